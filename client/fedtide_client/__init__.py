@@ -1,0 +1,1 @@
+"""The Task, local training, the Flower ClientApp and the connection to a server."""

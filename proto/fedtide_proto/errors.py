@@ -1,0 +1,29 @@
+"""The failures that are reported as a sentence, without a traceback."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+
+class FedtideError(Exception):
+    """A run cannot go on, for a reason that the message gives in full. Exit status 1."""
+
+
+class InputError(FedtideError):
+    """Something that the user gave is wrong. Exit status 2."""
+
+
+class DivergenceError(FedtideError):
+    """Training left the finite numbers."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The sentence that follows "unknown X": the nearest known word, or else the choices."""
+    choices = list(known)
+    nearest = get_close_matches(word.lower(), choices, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {listing(choices, 20)}."
+
+
+def listing(names: Sequence[str], most: int = 8) -> str:
+    """Names for a message, cut short so that a large roster does not flood it."""
+    rest = len(names) - most
+    return ", ".join(names[:most]) + (f" and {rest:,} more" if rest > 0 else "")

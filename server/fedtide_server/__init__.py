@@ -1,0 +1,1 @@
+"""The round loop, the gRPC Grid, the run directory and the Prometheus metrics."""

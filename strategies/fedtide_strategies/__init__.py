@@ -1,0 +1,1 @@
+"""Federated methods as recipes over small stages, and the Flower Strategy that hosts them."""
