@@ -1,0 +1,135 @@
+"""Measures a model on the task's test data or on a client's held-out data."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from fedtide_client.task import Task
+from fedtide_client.training.examples import Examples, pieces
+from fedtide_client.training.replica import Replica, choose_device
+from fedtide_client.training.seeding import seeded
+from fedtide_client.training.single import checked_loss
+from fedtide_proto.errors import InputError
+from fedtide_proto.layout import Weights
+from fedtide_proto.randomness import derive_seed
+
+
+class Evaluation(NamedTuple):
+    metrics: dict[str, float]
+    """The loss, a classifier's accuracy, and the task's own metrics."""
+    examples: int
+
+
+class Evaluator:
+    """Has a model of its own, so it may run in a thread beside training."""
+
+    def __init__(
+        self, task: Task, *, seed: int, device: str = "auto", frozen: Mapping[str, Tensor] | None = None
+    ) -> None:
+        self._task, self._seed = task, seed
+        self._replica = Replica(task, seed, choose_device(device), frozen)
+        self._data: dict[str | None, Examples] = {}
+        self._busy = threading.Lock()
+
+    @torch.no_grad()
+    def evaluate(self, weights: Weights, client: str | None = None) -> Evaluation:
+        totals: dict[str, float] = defaultdict(float)
+        guesses: list[Tensor | None] = []
+        with self._busy:
+            examples, replica = self._load(client), self._replica
+            replica.load(weights, training=False)
+            for number, rows in enumerate(pieces(np.arange(examples.count))):
+                # Seeded a batch at a time, so that training in another thread waits for one batch at most.
+                with seeded(derive_seed(self._seed, "evaluation", number, client or ""), replica.device):
+                    inputs, targets = replica.place(examples.take(rows))
+                    outputs = replica.forward(inputs)
+                    with _LossWatcher() as watcher:
+                        loss = self._task.loss(outputs, targets)
+                    totals["loss"] += checked_loss(loss).item() * len(rows)
+                    guesses.append(_right_guesses(watcher.calls, outputs, targets, len(rows)))
+                    for name, metric in self._task.metrics.items():
+                        totals[name] += _number(metric(outputs, targets), name) * len(rows)
+        metrics = {name: total / examples.count for name, total in totals.items()}
+        judged = [right for right in guesses if right is not None]
+        if len(judged) == len(guesses) and len(right := torch.cat(judged)):
+            metrics = {"loss": metrics["loss"], "accuracy": int(right.sum()) / len(right)} | metrics
+        return Evaluation(metrics, examples.count)
+
+    def _load(self, client: str | None) -> Examples:
+        if client not in self._data:
+            task = self._task
+            if client is None and task.test_data:
+                load, source = task.test_data, "test_data()"
+            elif client is not None and task.client_test_data:
+                load, source = partial(task.client_test_data, client), f"client_test_data({client!r})"
+            else:
+                field = "test_data" if client is None else "client_test_data"
+                raise InputError(f"The task has no `{field}` to evaluate on. Add it to the Task.")
+            self._data[client] = Examples(task, load, self._seed, client or "", source)
+        return self._data[client]
+
+
+class _Call(NamedTuple):
+    function: Callable[..., Any]
+    scores: Tensor
+    targets: Tensor
+    ignored: int
+
+
+_MULTICLASS = (functional.cross_entropy, functional.nll_loss)
+_THRESHOLDS: dict[Callable[..., Any], float] = {
+    functional.binary_cross_entropy_with_logits: 0.0,
+    functional.binary_cross_entropy: 0.5,
+}
+
+
+class _LossWatcher(TorchFunctionMode):
+    """Notes the classification losses that a task's loss calls, however it wraps or reshapes them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[_Call] = []
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _MULTICLASS or func in _THRESHOLDS:
+            self.calls.append(_Call(func, args[0], args[1], kwargs.get("ignore_index", -100)))
+        return func(*args, **kwargs)
+
+
+def _right_guesses(calls: list[_Call], outputs: Any, targets: Any, count: int) -> Tensor | None:
+    """Whether each prediction of a batch is right, or None if the model is not a classifier."""
+    if calls:
+        function, scores, labels, ignored = calls[0]
+        if function in _THRESHOLDS:
+            binary = labels.numel() == count and bool(((labels == 0) | (labels == 1)).all())
+            return ((scores > _THRESHOLDS[function]) == labels).flatten() if binary else None
+        classes = min(1, scores.ndim - 1)
+        if labels.is_floating_point():
+            labels = labels.argmax(classes)
+        return (scores.argmax(classes) == labels)[labels != ignored]
+    # A loss written by hand: go by the shapes.
+    if not isinstance(outputs, Tensor) or not isinstance(targets, Tensor) or targets.is_floating_point():
+        return None
+    if outputs.ndim != 2 or outputs.shape[1] < 2 or targets.shape != outputs.shape[:1]:
+        return None
+    return outputs.argmax(1) == targets if 0 <= targets.min() <= targets.max() < outputs.shape[1] else None
+
+
+def _number(value: Any, name: str) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(
+            f"The task's metric {name!r} must return one number: its mean over the batch."
+        ) from None

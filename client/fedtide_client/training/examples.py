@@ -1,0 +1,111 @@
+"""Batches from whatever data set a task returns."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, default_collate
+
+from fedtide_client.task import Task
+from fedtide_client.training.seeding import seeded
+from fedtide_proto.errors import InputError
+from fedtide_proto.randomness import derive_seed
+
+Rows = NDArray[np.int64]
+
+PIECE = 256
+"""The most examples that go through the model at once in a full batch or an evaluation."""
+
+
+class BulkDataset(Dataset[tuple[Tensor, Tensor]]):
+    """A data set with no randomness of its own that hands out many rows in one call."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """New tensors with the inputs and the targets of these rows."""
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        inputs, targets = self.take(torch.tensor([range(len(self))[index]]))
+        return inputs[0], targets[0]
+
+
+class Examples:
+    """One client's data, or the test data, checked and ready to be batched."""
+
+    __slots__ = ("_collate", "_dataset", "_rows", "bulk", "count")
+
+    def __init__(self, task: Task, load: Callable[[], Any], seed: int, client: str, source: str) -> None:
+        """`source` names the call `load` in messages."""
+        # Training and held-out data get the same seed, so that a random split made in both agrees.
+        with seeded(derive_seed(seed, "data", client=client)):
+            dataset = load()
+            self.count = _count(dataset, source)
+            self._collate = task.collate or default_collate
+            self._rows: Rows | None = None
+            while task.collate is None and _indexes_as(dataset, Subset):
+                rows = np.asarray(dataset.indices, dtype=np.int64)
+                self._rows = rows if self._rows is None else rows[self._rows]
+                dataset = dataset.dataset
+            if self._rows is not None and self._rows.min() < 0:
+                self._rows = np.where(self._rows < 0, self._rows + len(dataset), self._rows)
+            self._dataset = dataset
+            self.bulk = task.collate is None and (
+                isinstance(dataset, BulkDataset)
+                or (_indexes_as(dataset, TensorDataset) and len(dataset.tensors) == 2)
+            )
+            """Whether `take` runs none of the user's code."""
+            if not self.bulk and not _is_pair(self.take(np.zeros(1, np.int64))):
+                raise InputError(
+                    "The task's `collate` must return one (input, target) pair."
+                    if task.collate
+                    else f"The examples of {source} are not (input, target) pairs. Return pairs, or give "
+                    "the task a `collate` that turns a list of examples into one."
+                )
+
+    def take(self, rows: Rows) -> tuple[Any, Any]:
+        if self._rows is not None:
+            rows = self._rows[rows]
+        if not self.bulk:
+            batch: tuple[Any, Any] = self._collate([self._dataset[row] for row in rows.tolist()])
+            return batch
+        index = torch.from_numpy(rows)
+        if isinstance(self._dataset, BulkDataset):
+            return self._dataset.take(index)
+        inputs, targets = (t.detach().index_select(0, index.to(t.device)) for t in self._dataset.tensors)
+        return inputs, targets
+
+
+def pieces(rows: Rows) -> list[Rows]:
+    """Near-equal parts that bound memory. A last part of one row would break BatchNorm."""
+    return np.array_split(rows, -(-len(rows) // PIECE))
+
+
+def _count(dataset: Any, source: str) -> int:
+    indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not indexable or isinstance(dataset, IterableDataset | str | Tensor):
+        raise InputError(
+            f"{source} returned {type(dataset).__name__}. Return a list of (input, target) pairs, or a "
+            "Dataset with __len__ and __getitem__; Fedtide makes the batches itself."
+        )
+    columns = isinstance(dataset, tuple) and dataset and isinstance(dataset[0], Tensor | np.ndarray)
+    if columns or (isinstance(dataset, Mapping) and dataset and 0 not in dataset):
+        raise InputError(f"{source} returned columns, not examples. Return TensorDataset(inputs, targets).")
+    if not len(dataset):
+        raise InputError(f"{source} returned no examples. At least one is needed.")
+    return len(dataset)
+
+
+def _indexes_as(dataset: Any, kind: type[Dataset[Any]]) -> bool:
+    """False for a subclass that changes its examples as they are read."""
+    return type(dataset).__getitem__ is kind.__getitem__
+
+
+def _is_pair(batch: Any) -> bool:
+    return isinstance(batch, tuple | list) and len(batch) == 2

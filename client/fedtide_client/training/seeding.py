@@ -1,0 +1,37 @@
+"""Makes users' code repeatable although it draws from the global random generators."""
+
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+CPU = torch.device("cpu")
+
+# The global generators belong to the whole process, and evaluation runs in a thread beside training.
+_turn = threading.RLock()
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
+    """Seed the generators of torch, NumPy and Python for a block, then put them back as they were."""
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+    with _turn:
+        states = [generator.get_state() for generator in generators]
+        numpy_state, python_state = np.random.get_state(), random.getstate()
+        try:
+            for generator in generators:
+                generator.manual_seed(seed)
+            # Torch's CPU generator is the same Mersenne Twister as NumPy's, and takes the low bits.
+            np.random.seed(seed >> 31)
+            random.seed(seed)
+            yield
+        finally:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+            np.random.set_state(numpy_state)
+            random.setstate(python_state)

@@ -1,0 +1,92 @@
+"""What the built-in image tasks share: pixels kept as bytes, and a Task made from them."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from math import inf
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.utils.data import Subset
+
+from fedtide.tasks.partitions import Partition, Shares
+from fedtide_client.task import Task
+from fedtide_client.training.examples import BulkDataset
+from fedtide_proto.errors import InputError
+
+Split = Literal["train", "test"]
+
+
+class Images(BulkDataset):
+    """Labelled images. Only the rows of a batch become floats, so clients cost no memory of their own."""
+
+    def __init__(
+        self,
+        pixels: NDArray[np.uint8],
+        labels: NDArray[np.integer],
+        mean: Sequence[float],
+        deviation: Sequence[float],
+        white: int = 255,
+    ) -> None:
+        """`mean` and `deviation` are per channel, on a scale where `white` is 1."""
+        self.pixels = torch.tensor(pixels)
+        self.labels = torch.tensor(labels, dtype=torch.int64)
+        self._centre = white * torch.tensor(mean).view(-1, 1, 1)
+        self._scale = 1 / (white * torch.tensor(deviation).view(-1, 1, 1))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        inputs = self.pixels.index_select(0, rows).float().sub_(self._centre).mul_(self._scale)
+        return inputs, self.labels.index_select(0, rows)
+
+
+def image_task(
+    load: Callable[[Split], Images],
+    model: Callable[[], nn.Module],
+    clients: Sequence[str],
+    seed: int,
+    partition: Partition,
+    alpha: float,
+    examples_per_client: int | None,
+    augment: Callable[[Tensor, torch.Generator], Tensor] | None = None,
+) -> Task:
+    """A classification task that reads no data until a client or an evaluation needs it."""
+    if not 0 < alpha < inf:
+        raise InputError(f"task.alpha is {alpha}. Give a number above 0; smaller makes clients differ more.")
+    if examples_per_client is not None and examples_per_client < 1:
+        raise InputError(f"task.examples_per_client is {examples_per_client}. Give 1 or more.")
+
+    @cache
+    def shares() -> Shares:
+        return Shares(load("train").labels.numpy(), clients, seed, partition, alpha, examples_per_client)
+
+    return Task(
+        model=model,
+        loss=nn.functional.cross_entropy,
+        client_data=lambda client: Subset(load("train"), shares().rows(client)),  # type: ignore[arg-type]
+        test_data=lambda: load("test"),
+        augment=augment,
+    )
+
+
+def download(url: str, sha256: str) -> Path:
+    """The file at `url`, from the user's cache if it is there and intact."""
+    import pooch
+    from filelock import FileLock
+
+    folder, name = Path(pooch.os_cache("fedtide")), url.rpartition("/")[2]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # The client processes of one machine start together, and one download serves them all.
+        with FileLock(folder / f"{name}.lock"):
+            return Path(pooch.retrieve(url, f"sha256:{sha256}", fname=name, path=folder))
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Could not download {url} into {folder}: {error}\n"
+            "Fetch the data set another way and set task.data_dir to its folder."
+        ) from None
