@@ -15,6 +15,7 @@ YES = frozenset({"true", "yes", "wahr", "vrai", "verdadero"})
 NO = frozenset({"false", "no", "falsch", "faux", "falso"})
 _LARGEST = 1e100  # Squares of anything larger would overflow in a variance.
 _SHEET_MARKS: WeakKeyDictionary[Sheet, set[DecimalMark]] = WeakKeyDictionary()
+_RESPELL = "Save numbers without thousands separators, and not with exactly three decimals."
 _CURRENCY = re.compile(r"^([+\-(]?)[$€£¥₹]\s*|\s*[$€£¥₹]$")
 
 
@@ -26,7 +27,7 @@ def _spelling(decimal: str, group: str) -> re.Pattern[str]:
 _SPELLINGS = {".": _spelling(".", ","), ",": _spelling(",", ".")}
 
 
-def numbers(column: Column, decimal: DecimalMark | None = None) -> NDArray[np.float64]:
+def numbers(column: Column, decimal: DecimalMark | None = None, cure: str = _RESPELL) -> NDArray[np.float64]:
     """Each distinct text's number, or NaN where it is none.
 
     Whether 1.234 and 1,234 hold a decimal mark follows from the column's other cells, else from `decimal`,
@@ -38,11 +39,7 @@ def numbers(column: Column, decimal: DecimalMark | None = None) -> NDArray[np.fl
     if unsure.any():
         mark = _evident_mark(column, point, comma) or decimal or _sheet_mark(column)
         if mark is None:
-            column.refuse(
-                unsure,
-                "may have a decimal mark or a thousands separator. Save numbers without thousands "
-                "separators and with two, or four or more, decimals.",
-            )
+            column.refuse(unsure, f"may have a decimal mark or a thousands separator. {cure}")
         values[unsure] = (point if mark == "." else comma)[unsure]
     return values
 

@@ -1,0 +1,132 @@
+"""The task's options, what a site tells the server, and what all agree on."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
+
+from fedtide.sheets import name_key
+from fedtide.sheets.sheet import DecimalMark
+from fedtide_proto.errors import InputError
+
+Kind = Literal["auto", "classification", "regression"]
+Model = Literal["linear", "mlp"]
+Content = Literal["numbers", "dates", "text", "yes or no", "nothing"]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Spelling(_Record):
+    """How to read what a file itself leaves open."""
+
+    decimal: DecimalMark | None
+    day_first: bool | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    data: Path
+    target: str
+    client_column: str | None
+    kind: Kind
+    classes: tuple[str, ...] | None
+    features: tuple[str, ...] | None
+    ignore: tuple[str, ...]
+    categorical: tuple[str, ...]
+    holdout: float
+    test_file: Path | None
+    model: Model
+    hidden: int
+    min_rows: int
+    spelling: Spelling
+
+    def __post_init__(self) -> None:
+        if self.classes is not None and self.kind == "regression":
+            raise InputError('task.classes does not go with kind = "regression". Remove one of them.')
+        barred = set(map(name_key, [self.target, *self.ignore]))
+        if both := [name for name in self.features or () if name_key(name) in barred]:
+            raise InputError(f"task.features names {both[0]!r}, which is the target or ignored. Remove it.")
+
+
+class Moments(_Record):
+    count: PositiveInt
+    mean: float
+    variance: NonNegativeFloat
+
+
+class ColumnSummary(_Record):
+    name: str
+    content: Content
+    gaps: bool = False
+    moments: Moments | None = None
+    counts: dict[str, PositiveInt] = {}
+    """Only values that at least `min_rows` rows share."""
+    withheld: str | None = None
+    """Why the site says nothing of this column's values."""
+
+
+class TargetSummary(_Record):
+    content: Content
+    labels: list[str] | None = None
+    moments: Moments | None = None
+    whole_values: int | None = None
+    """How many different values there are, if all are whole numbers."""
+
+
+class Summary(_Record):
+    """Everything about a site's rows that leaves the site."""
+
+    rows: PositiveInt
+    target: TargetSummary
+    columns: list[ColumnSummary]
+
+
+class Scale(_Record):
+    mean: float
+    deviation: PositiveFloat
+
+
+class Feature(_Record):
+    name: str
+    content: Literal["numbers", "dates", "text"]
+    scale: Scale | None = None
+    categories: list[str] = []
+    gaps: bool
+    """Whether a further input says that the value is missing."""
+
+    @property
+    def width(self) -> int:
+        return (1 if self.scale else len(self.categories)) + self.gaps
+
+
+class Agreement(_Record):
+    """Enough to turn rows into inputs, build the model, and turn its outputs into predictions."""
+
+    table_format: Literal[1]
+    target: str
+    classes: list[str] = []
+    target_scale: Scale | None = None
+    """Given for regression alone."""
+    features: list[Feature]
+    left_out: dict[str, str]
+    """Columns that are not features, with the reason."""
+    model: Model
+    hidden: PositiveInt
+    spelling: Spelling
+
+
+_R = TypeVar("_R", bound=_Record)
+
+
+def parse(record: type[_R], data: Any, what: str) -> _R:
+    try:
+        return record.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(
+            f"{what} is not that of a table task ({'.'.join(map(str, first['loc']))}: {first['msg']}). "
+            "Use the same task and the same version of Fedtide everywhere."
+        ) from None

@@ -1,0 +1,285 @@
+import io
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import typer
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import save_file
+from typer.testing import CliRunner
+
+from fedtide.cli import own_data
+from fedtide.tasks.table import make_task, predict
+from fedtide_proto.errors import InputError
+
+
+def site(label, shift=0, rows=20, **columns):
+    base = {"dose": np.arange(rows) / 4 + shift, "ward": (["east", "west"] * rows)[:rows], "y": label}
+    return pd.DataFrame(base | columns)
+
+
+def survey(folder, frames, **options):
+    """The surveyed task, the summaries and the agreement, each through JSON as on the wire."""
+    for client, frame in frames.items():
+        text = frame if isinstance(frame, str) else frame.to_csv(index=False)
+        (folder / f"{client}.csv").write_text(text, "utf-8")
+    options = {"data": folder / "{client}.csv", "target": "y", "holdout": 0} | options
+    task = make_task(clients=list(frames), seed=0, **options)
+    summaries = {client: json.loads(json.dumps(task.describe(client), allow_nan=False)) for client in frames}
+    return task, summaries, json.loads(json.dumps(task.agree(summaries), sort_keys=True))
+
+
+def tensors(folder, frames, **options):
+    task, _, agreement = survey(folder, frames, **options)
+    return {client: task.build(agreement).client_data(client).tensors for client in frames}
+
+
+def test_sites_with_one_class_each_share_labels_categories_and_scaling(tmp_path):
+    frames = {"a": site("well"), "b": site("ill", 10, ward="north")}
+    data = tensors(tmp_path, frames)
+    dose = np.concatenate([frame.dose for frame in frames.values()])
+    wards = pd.get_dummies(pd.concat(frames.values()).ward).to_numpy()
+    expected = np.column_stack([(dose - dose.mean()) / dose.std(), wards])
+    assert torch.cat([data["a"][0], data["b"][0]]).numpy() == pytest.approx(expected, abs=1e-6)
+    assert data["a"][1].tolist() == [1] * 20
+    assert data["b"][1].tolist() == [0] * 20
+
+
+@given(st.lists(st.lists(st.integers(-1000, 1000), min_size=5, max_size=9), min_size=1, max_size=3))
+def test_the_scale_is_that_of_the_pooled_rows(tmp_path_factory, parts):
+    parts = [np.array(part) + 1e9 for part in [*parts, range(5)]]
+    frames = {f"s{n}": pd.DataFrame({"x": part, "y": part / 7}) for n, part in enumerate(parts)}
+    _, _, agreement = survey(tmp_path_factory.getbasetemp(), frames)
+    pooled = np.concatenate(parts)
+    assert agreement["features"][0]["scale"] == pytest.approx(
+        {"mean": pooled.mean(), "deviation": pooled.std()}
+    )
+
+
+def test_a_site_that_spells_everything_differently_gives_the_same_tensors(tmp_path):
+    days = pd.date_range("2024-01-05", periods=20)
+    clean = site([1, 0] * 10, smoker=[1, 0, 0, 0] * 5, seen=days, code=[1, 2] * 10)
+    other = clean.assign(
+        y=["TRUE", "false"] * 10,
+        ward=[" East", "WEST "] * 10,
+        smoker=["Yes", "no", "No", "no"] * 5,
+        seen=days.strftime("%d/%m/%Y"),
+        code=["01", "2,0"] * 10,
+        remark="extra",
+    )
+    text = "Export\n\n" + other.iloc[:, ::-1].rename(columns=str.upper).to_csv(sep=";", decimal=",")
+    data = tensors(tmp_path, {"a": clean, "b": text, "c": clean}, categorical=["code"])
+    assert data["a"][0].shape == (20, 7)
+    assert all(map(torch.equal, data["a"], data["b"]))
+
+
+def test_one_file_a_folder_and_a_pattern_give_the_same_rows(tmp_path):
+    frames = {"1": site("ill"), "2": site("well", 3)}
+    expected = tensors(tmp_path, frames, holdout=0.2)
+    (folder := tmp_path / "folder").mkdir()
+    frames["1"].to_parquet(folder / "1.parquet")
+    frames["2"].to_csv(folder / "2.CSV")
+    pd.concat([frames["1"].assign(Site=1.0), frames["2"].assign(Site=2.0)]).to_csv(tmp_path / "all.csv")
+    for options in {"data": folder}, {"data": tmp_path / "all.csv", "client_column": "site"}:
+        data = tensors(tmp_path, frames, holdout=0.2, **options)
+        assert all(torch.equal(data[id][part], expected[id][part]) for id in frames for part in (0, 1))
+
+
+def test_no_row_shows_in_a_summary(tmp_path):
+    large = site(
+        np.arange(120) * 1000 + 777,
+        rows=120,
+        fullName=[f"Secret{n % 4}" for n in range(120)],
+        note=[f"secret remark {n % 60}" if n < 100 else "secret" for n in range(120)],
+        town=["Oslo"] * 116 + ["Secretville"] * 4,
+        rare=[98765.0] + [None] * 119,
+    )
+    single = large[:1].assign(dose=4321.5, y=55555, ward="secret ward")
+    _, summaries, agreement = survey(tmp_path, {"large": large, "single": single})
+    sent = json.dumps(summaries).lower()
+    assert not [text for text in ["secret", "98765", "4321.5", "55555", "119777", "29.75"] if text in sent]
+    assert [feature["name"] for feature in agreement["features"]] == ["dose", "town", "ward"]
+    assert set(agreement["left_out"]) == {"fullName", "note", "rare"}
+
+
+def test_ids_are_features_only_when_asked_for(tmp_path):
+    frames = {"a": site([0, 1] * 10, store_id=[7, 9] * 10, has_phone=["yes", "no"] * 10)}
+    for options, names in [
+        ({}, ["dose", "has_phone", "ward"]),
+        ({"categorical": ["store_id"], "ignore": ["Ward"]}, ["dose", "has_phone", "store_id"]),
+        ({"features": ["store_id"]}, ["store_id"]),
+    ]:
+        assert [feature["name"] for feature in survey(tmp_path, frames, **options)[2]["features"]] == names
+
+
+def test_a_missing_number_is_the_mean_with_a_flag_and_a_missing_target_drops_the_row(tmp_path, caplog):
+    frame = pd.DataFrame({"x": [1, 3, 1, 3, 1, 3, "n/a", "-", 50], "y": ["none", "mild"] * 4 + [""]})
+    inputs, targets = tensors(tmp_path, {"a": frame})["a"]
+    assert inputs.tolist() == [[-1, 0], [1, 0]] * 3 + [[0, 1]] * 2
+    assert targets.tolist() == [1, 0] * 4
+    assert "left out: 10" in caplog.text
+
+
+def test_held_out_rows_are_apart_from_training_and_from_the_scale(tmp_path):
+    task, _, agreement = survey(tmp_path, {"a": site([0, 1] * 10)}, holdout=None)
+    built = task.build(agreement)
+    training, held_out = (load("a").tensors[0][:, 0] for load in (built.client_data, built.client_test_data))
+    assert (len(training), len(held_out)) == (16, 4)
+    assert len(set(training.tolist()) | set(held_out.tolist())) == 20
+    assert training.mean() == pytest.approx(0, abs=1e-6)
+
+
+def test_the_server_needs_only_its_test_file(tmp_path):
+    _, summaries, agreement = survey(tmp_path, {"a": site("ill"), "b": site("well")})
+    site(["WELL", "ill"], rows=2).to_csv(test := tmp_path / "test.csv")
+    server = make_task(clients=["a", "b"], seed=0, data=tmp_path / "elsewhere", target="y", test_file=test)
+    assert server.agree(dict(reversed(summaries.items()))) == agreement
+    built = server.build(agreement)
+    inputs, targets = built.test_data().tensors
+    assert built.model()(inputs).shape == (2, 2)
+    assert targets.tolist() == [1, 0]
+    assert built.client_test_data is None
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "classes"),
+    [
+        ([10, 2], {}, ["2", "10"]),
+        ([100, 200], {"kind": "classification"}, ["100", "200"]),
+        ([0, 1], {"kind": "regression"}, []),
+        ([0.5, 1], {}, []),
+        (range(100, 120), {}, []),
+        (["NA", "EU"], {"classes": ["NA", "EU", "SA"]}, ["NA", "EU", "SA"]),
+    ],
+)
+def test_the_kind_of_problem(tmp_path, values, options, classes):
+    task, _, agreement = survey(tmp_path, {"a": site((list(values) * 10)[:20])}, **options)
+    assert agreement["classes"] == classes
+    assert len(task.build(agreement).client_data("a")) == 20
+
+
+def test_regression_errors_are_in_the_targets_units(tmp_path):
+    prices = np.arange(20) * 1000.5
+    task, _, agreement = survey(tmp_path, {"a": site(prices)})
+    built = task.build(agreement)
+    _, targets = built.client_data("a").tensors
+    the_mean = torch.zeros_like(targets)
+    assert built.metrics["mae"](the_mean, targets) == pytest.approx(np.abs(prices - prices.mean()).mean())
+    assert built.metrics["mse"](the_mean, targets) == pytest.approx(prices.var())
+
+
+@pytest.mark.parametrize(
+    ("other", "options", "message"),
+    [
+        (site("well", dose="high"), {}, "'dose' holds numbers at a but text at b"),
+        (
+            site("well", dose=["about 3", *range(19)]),
+            {},
+            "b.csv, row 2, column 'dose': 'about 3' is not a num",
+        ),
+        (site("well", dose=[*range(19), np.inf]), {}, "b.csv, row 21, column 'dose': 'inf' is infinite"),
+        (site("well", dose="01/02/2024"), {}, "b.csv, row 2.*task.day_first"),
+        ("dose;ward;y\n1.250;east;well\n", {}, "b.csv, row 2.*task.decimal"),
+        (site("well").drop(columns="dose"), {}, "'dose' is missing at b"),
+        (site(1), {}, "numbers at b but text at a"),
+        (site("ILL"), {}, "needs 2 to 1,000 labels, but has 1"),
+        (site(""), {}, "no row of client 'b' has a value"),
+        (site([f"name {n}" for n in range(20)]), {}, "20 different values in 20 rows"),
+        (site("well"), {"kind": "regression"}, "a.csv, row 2, column 'y': 'ill' is not a number"),
+        (site("well"), {"target": "wart"}, "a.csv has no column 'wart'. Did you mean 'ward'"),
+        (site("well"), {"ignore": ["dos"]}, "task.ignore names 'dos'.*Did you mean 'dose'"),
+        (site("well"), {"features": ["Y"]}, "is the target"),
+        (site("well"), {"min_rows": 21}, "No column is left"),
+        (site("well"), {"client_column": "ward"}, "no row for client 'a'.*east, west"),
+    ],
+)
+def test_sites_that_cannot_agree_are_told_why(tmp_path, other, options, message):
+    with pytest.raises(InputError, match=message):
+        survey(tmp_path, {"a": site("ill"), "b": other}, **options)
+
+
+def test_a_target_that_may_be_codes_or_a_quantity_is_asked_about(tmp_path):
+    with pytest.raises(InputError, match=r"Set task\.kind"):
+        survey(tmp_path, {"a": site([100, 200] * 10)})
+
+
+def test_one_file_for_all_needs_a_client_column(tmp_path):
+    with pytest.raises(InputError, match="every client would train on the same rows"):
+        survey(tmp_path, {"a": site("ill"), "b": site("well")}, data=tmp_path / "a.csv")
+
+
+def test_a_summary_of_another_task_is_refused(tmp_path):
+    task, _, _ = survey(tmp_path, {"a": site([0, 1] * 10)})
+    with pytest.raises(InputError, match="summary of 'a' is not that of a table task"):
+        task.agree({"a": {"words": 3}})
+
+
+@pytest.mark.parametrize(
+    ("late", "message"),
+    [
+        (site(["ill"] * 19 + ["unsure"]), r"late\.csv, row 21, column 'y': 'unsure'.*task\.classes"),
+        (site("ill", ward=1), r"late\.csv, row 2, column 'ward': '1' is none of this run's categories"),
+    ],
+)
+def test_a_late_site_that_does_not_fit_is_told_why(tmp_path, late, message):
+    task, _, agreement = survey(tmp_path, {"a": site("ill"), "b": site("well")})
+    late.to_csv(tmp_path / "late.csv", index=False)
+    with pytest.raises(InputError, match=message):
+        task.build(agreement).client_data("late")
+
+
+def saved_run(folder, frames, weight):
+    """A linear run whose averaged model has these weights, and whose last model their negatives."""
+    _, _, agreement = survey(folder, frames, model="linear")
+    (run := folder / "run").mkdir()
+    (run / "agreement.json").write_text(json.dumps(agreement))
+    for name, sign in ("averaged", 1.0), ("model", -1.0):
+        state = {"0.weight": sign * torch.tensor(weight), "0.bias": torch.zeros(len(weight))}
+        save_file(state, run / f"{name}.safetensors")
+    return run
+
+
+def test_predictions_are_in_the_targets_units_and_keep_the_index(tmp_path, caplog):
+    frame = site(np.arange(20) / 4 * 100 + 0.5)  # y = 100 dose + 0.5
+    run = saved_run(tmp_path, {"a": frame}, [[1, 0, 0]])
+    rows = pd.DataFrame({"WARD": ["north", None], "dose": [7, None]}, index=["p", "q"])
+    assert predict(run, rows).prediction.to_dict() == pytest.approx({"p": 700.5, "q": frame.y.mean()})
+    assert "knows nothing of north" in caplog.text
+    assert predict(run, rows[:0]).empty
+
+
+@pytest.mark.parametrize("labels", [["ill", "well"], [3, 7], [False, True]])
+def test_predicted_labels_equal_the_users_own(tmp_path, labels):
+    frame = site(labels * 10)
+    run = saved_run(tmp_path, {"a": frame}, [[0, 1, 0], [0, 0, 1]])
+    predictions = predict(str(run), str(tmp_path / "a.csv"))
+    assert predictions.prediction.tolist() == frame.y.tolist()
+    assert predictions[f"probability_{labels[0]}"][0] == pytest.approx(np.e / (np.e + 1))
+    assert predict(run, frame, averaged=False).prediction.tolist() == labels[::-1] * 10
+
+
+def test_the_command_copies_rows_as_text_and_overwrites_nothing(tmp_path):
+    run = saved_run(tmp_path, {"a": site(["=ill", "well"] * 10)}, [[0, 1, 0], [0, 0, 1]])
+    (rows := tmp_path / "new.csv").write_text("who,dose,ward\n=1+1,-2,east\n")
+    app = typer.Typer()
+    app.command()(own_data.predict)
+    printed = CliRunner().invoke(app, [str(run), str(rows)]).stdout
+    assert pd.read_csv(io.StringIO(printed)).iloc[0, :4].tolist() == ["'=1+1", -2, "east", "'=ill"]
+    own_data.predict(run, rows, tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text() == printed
+    with pytest.raises(InputError, match="File exists"):
+        own_data.predict(run, rows, rows)
+
+
+def test_predicting_without_a_column_or_a_model_is_refused(tmp_path):
+    run = saved_run(tmp_path, {"a": site([0, 1] * 10)}, [[0, 1, 0], [0, 0, 1]])
+    with pytest.raises(InputError, match="has no column 'dose'"):
+        predict(run, pd.DataFrame({"ward": ["east"]}))
+    with pytest.raises(InputError, match=r"There is no .*agreement\.json"):
+        predict(tmp_path, site(0))
+    (run / "averaged.safetensors").write_bytes(b"cut")
+    with pytest.raises(InputError, match=r"averaged\.safetensors is damaged"):
+        predict(run, site(0))
