@@ -59,7 +59,7 @@ def read_trace(path: Path, round_seconds: float, clients: Sequence[str] | None =
     """The trace in a file, for the given roster or else for the file's own clients."""
     step = _step(round_seconds)
     file = TraceFile(path)
-    roster = file.clients if clients is None else clients
+    roster = file.clients() if clients is None else clients
     spells = file.spells(_match(file, roster), round_seconds)
     if spells.length < step:
         raise InputError(
@@ -71,7 +71,7 @@ def read_trace(path: Path, round_seconds: float, clients: Sequence[str] | None =
 
 def trace_clients(path: Path) -> tuple[str, ...]:
     """The ids in a trace, in the file's order."""
-    return TraceFile(path).clients
+    return TraceFile(path).clients()
 
 
 def write_trace(
@@ -114,19 +114,22 @@ def _step(round_seconds: float) -> int:
     return round(round_seconds * TICKS)
 
 
-def _match(file: TraceFile, roster: Sequence[str]) -> list[int | None]:
-    """Each roster id's place among the file's clients, or None for one that is never online."""
-    ids, path = file.clients, file.sheet.source
-    exact = {client: at for at, client in enumerate(ids)}
-    taken = set(roster)
-    loose = {name_key(client): at for at, client in enumerate(ids) if client not in taken}
-    places = [exact.get(client, loose.get(name_key(client))) for client in roster]
-    used = set(places)
-    unknown = [client for at, client in enumerate(ids) if at not in used]
-    absent = [client for client, at in zip(roster, places, strict=True) if at is None]
+def _match(file: TraceFile, roster: Sequence[str]) -> dict[int, int]:
+    """From places among the file's ids to places in the roster."""
+    ids, path = file.ids, file.sheet.source
+    exact = {client: at for at, client in enumerate(roster)}
+    loose = {name_key(client): at for at, client in enumerate(roster)}
+    found = (exact.get(client, loose.get(name_key(client))) for client in ids)
+    owners = {place: owner for place, owner in enumerate(found) if owner is not None}
+    matched = set(owners.values())
+    unknown = [client for place, client in enumerate(ids) if place not in owners]
+    absent = [client for at, client in enumerate(roster) if at not in matched]
     counted = list(roster) == [str(number) for number in range(len(roster))]
+    by_position = counted and unknown and 0 not in matched
+    if by_position or (file.wide and len(matched) < len(owners)):
+        file.clients()  # Refuses two spellings of one id.
 
-    if counted and unknown and places[0] is None:
+    if by_position:
         if len(ids) < len(roster):
             raise InputError(
                 f"{path} has {len(ids):,} clients, but the roster has {len(roster):,}. "
@@ -138,7 +141,7 @@ def _match(file: TraceFile, roster: Sequence[str]) -> list[int | None]:
             "Clients 0 to %d follow the first %d of the %d in %s: %s.",
             *(len(roster) - 1, len(roster), len(ids), path, listing([ids[at] for at in order])),
         )
-        return list(order)
+        return {place: owner for owner, place in enumerate(order)}
     # In the long form an id without rows was never online, unless a stray id suggests a misspelling.
     if absent and (file.wide or (unknown and not counted)):
         strays = f" It has {listing(unknown)}, which the roster lacks." if unknown else ""
@@ -150,4 +153,4 @@ def _match(file: TraceFile, roster: Sequence[str]) -> list[int | None]:
         logger.warning("Never online, for want of a row in %s: %s.", path, listing(absent))
     if unknown:
         logger.warning("In %s but not in the roster, so left out: %s.", path, listing(unknown))
-    return places
+    return owners

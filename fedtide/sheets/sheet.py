@@ -16,17 +16,16 @@ from fedtide_proto.errors import InputError, suggestion
 
 DecimalMark = Literal[".", ","]
 
-MISSING = frozenset(
-    {"", "?", "na", "n/a", "n.a.", "<na>", "nan", "nat", "null", "\\n"}
-    | {"#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
-)
+BLANK = frozenset({"", "na", "n/a", "n.a.", "<na>", "nan", "nat", "null", "\\n"})
+MISSING = BLANK | {"?", "#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
 # These can be real labels ("none", "-"), so they count as missing only among numbers and dates.
 NO_QUANTITY = MISSING | {"none", "missing", "unknown", "-", "--", "–", "—", "."}
 
 
 def name_key(name: str) -> str:
     """What two spellings of one name share: "Blood Pressure" is "blood_pressure"."""
-    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+    key = re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+    return key.removesuffix(".") or key
 
 
 @dataclass(frozen=True, eq=False)

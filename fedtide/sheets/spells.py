@@ -1,7 +1,6 @@
 """A trace file of either form, as the spells during which each client is online."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from fedtide.sheets.escaping import unescape_cell
 from fedtide.sheets.files import read_sheet
 from fedtide.sheets.numbers import NO, YES, numbers
-from fedtide.sheets.sheet import MISSING, Column, name_key
+from fedtide.sheets.sheet import BLANK, Column, name_key
 from fedtide.sheets.times import DAY, moment, seconds
 from fedtide_proto.errors import InputError
 
@@ -30,6 +29,8 @@ _UNITS |= {"(?<!of )days?": DAY}
 _UNIT = re.compile(rf"\b(?:{'|'.join(f'({words})' for words in _UNITS)})[)\]]?$")
 _ONLINE = YES | {"1", "y", "x", "on", "online", "up", "available"}
 _OFFLINE = NO | {"0", "n", "off", "offline", "down", "unavailable"}
+_NO_DECIMALS = re.compile(r"(?<=^[01])([.,]0+)?(e\+?0+)?$")
+_REMARKS = re.compile(r"(note|remark|comment)s?|")
 _FORMS = "A trace has a time column and a 1/0 column per client, or the columns client, start and end."
 _TIME_CURE = "Write seconds throughout, or timestamps such as 2024-01-31 08:00 or 2024-01-31T08:00+01:00."
 
@@ -50,28 +51,44 @@ class TraceFile:
         self.sheet = sheet = read_sheet(path, _TIME + _START)
         self.wide = self._find(_START) is None or self._find(_END) is None
         if self.wide:
-            if self._find(["client", "client id", "device", "device id"]) is not None or len(sheet.names) < 2:
+            if self._find(["client", "client id", "device", "device id"]) is not None:
                 raise InputError(f"{path} has the columns {', '.join(sheet.names[:8])}. {_FORMS}")
             at = self._find(_TIME)
             self._time = at if at is not None else sheet.names.index("") if "" in sheet.names else 0
             if re.fullmatch(r"[\d.,]+", title := sheet.names[self._time]) or moment(title):
                 raise InputError(f"{path} has no header: its first row begins with {title!r}. {_FORMS}")
-            self._positions = [at for at, name in enumerate(sheet.names) if name and at != self._time]
-            names: Sequence[str] = [sheet.names[at] for at in self._positions]
-            if twice := [name for name, count in Counter(names).items() if count > 1]:
-                raise InputError(f"{path} has more than one column {twice[0]!r}. Rename or delete one.")
+            self._positions = [
+                at
+                for at, name in enumerate(sheet.names)
+                if at != self._time and not _REMARKS.fullmatch(name_key(name))
+            ]
+            names = [sheet.names[at] for at in self._positions]
         else:
             self._ids = self._column(_CLIENT)
             self._ids.refuse(
                 self._ids.among(frozenset({""})), "names no client. Fill it in or delete the row."
             )
             names = self._ids.texts
-        self.clients = tuple(map(unescape_cell, names))
+        self.ids = tuple(map(unescape_cell, names))
+        """Every spelling that occurs, in the file's order."""
+        if not self.ids:
+            raise InputError(f"{path} has no column for any client. {_FORMS}")
 
-    def spells(self, places: Sequence[int | None], round_seconds: float) -> Spells:
-        """The spells of a roster, given each of its clients' place in `clients`."""
-        chosen = {place: client for client, place in enumerate(places) if place is not None}
-        return (self._wide if self.wide else self._long)(chosen, round_seconds)
+    def clients(self) -> tuple[str, ...]:
+        """The ids, if they can serve as a roster."""
+        seen: dict[str, str] = {}
+        for client in self.ids:
+            if (key := name_key(client)) in seen:
+                raise InputError(
+                    f"{self.sheet.source} has both {seen[key]!r} and {client!r}. If they are one client, "
+                    "keep one column or spelling. If not, rename one or list both in clients.names."
+                )
+            seen[key] = client
+        return self.ids
+
+    def spells(self, owners: dict[int, int], round_seconds: float) -> Spells:
+        """The spells of a roster. `owners` leads from places in `ids` to places in the roster."""
+        return (self._wide if self.wide else self._long)(owners, round_seconds)
 
     def _find(self, names: Iterable[str]) -> int | None:
         """The position of the column with the earliest of these names, which a unit may follow."""
@@ -84,15 +101,15 @@ class TraceFile:
             raise InputError(f"{self.sheet.source} has no column {names[0]!r}. {_FORMS}")
         return self.sheet.column(self.sheet.names[at])
 
-    def _wide(self, chosen: dict[int, int], round_seconds: float) -> Spells:
+    def _wide(self, owners: dict[int, int], round_seconds: float) -> Spells:
         column = self.sheet.column_at(self._time)
-        column.refuse(column.among(MISSING), "gives no time. Fill it in or delete the row.")
+        column.refuse(column.among(BLANK), "gives no time. Fill it in or delete the row.")
         (elapsed,) = _elapsed([column], round_seconds)
         ticks = elapsed.astype(np.int64)
         first = moment(column.texts[0])
         if first and not first.days and (back := np.flatnonzero(np.diff(ticks) < 0)).size:
             raise column.fault(back[0] + 1, "is earlier than the row above. Give the times their dates.")
-        states = _states([self.sheet.column_at(self._positions[place]) for place in chosen])
+        states = _states([self.sheet.column_at(self._positions[place]) for place in owners])
         times, rows, same_time = np.unique(ticks, return_index=True, return_inverse=True)
         if (clash := np.flatnonzero((states != states[:, rows[same_time]]).any(axis=0))).size:
             other = self.sheet.rows[rows[same_time[clash[0]]]]
@@ -107,10 +124,10 @@ class TraceFile:
             )
         times = np.append(times, 2 * times[-1] - times[-2])
         client, edge = np.nonzero(np.diff(states[:, rows], prepend=False, append=False))
-        clients = np.array(list(chosen.values()), np.int64)
+        clients = np.array(list(owners.values()), np.int64)
         return Spells(clients[client[::2]], times[edge[::2]], times[edge[1::2]], int(times[-1]))
 
-    def _long(self, chosen: dict[int, int], round_seconds: float) -> Spells:
+    def _long(self, owners: dict[int, int], round_seconds: float) -> Spells:
         columns = [self._column(_START), self._column(_END)]
         start, end = _elapsed(columns, round_seconds)
         if (wrong := np.flatnonzero(np.isnan(start) & ~np.isnan(end))).size:
@@ -121,7 +138,7 @@ class TraceFile:
             )
         length = np.nanmax([start, end])
         end[np.isnan(end)] = length
-        client = np.array([chosen.get(place, -1) for place in range(len(self.clients))])[self._ids.codes]
+        client = np.array([owners.get(place, -1) for place in range(len(self.ids))])[self._ids.codes]
         keep = (client >= 0) & (end > start)
         if self._find(_STATE) is not None:
             keep &= _states([self._column(_STATE)])[0]
@@ -133,9 +150,7 @@ def _states(columns: Sequence[Column]) -> NDArray[np.bool_]:
     states = np.empty((len(columns), len(columns[0].codes)), bool)
     gap, explicit = None, False
     for row, column in zip(states, columns, strict=True):
-        words = [
-            re.sub(r"[.,]0*(e\+?0+)?$", "", text.lower()) if text != "." else text for text in column.texts
-        ]
+        words = [_NO_DECIMALS.sub("", name_key(text)) for text in column.texts]
         known = [not word or word in _ONLINE or word in _OFFLINE for word in words]
         column.refuse(~np.array(known), f"is not 1 or 0, true or false, or yes or no. {_FORMS}")
         row[:] = np.array([word in _ONLINE for word in words])[column.codes]
@@ -149,7 +164,7 @@ def _states(columns: Sequence[Column]) -> NDArray[np.bool_]:
 def _elapsed(columns: Sequence[Column], round_seconds: float) -> list[NDArray[np.float64]]:
     """Each row's whole ticks since the earliest time in any of the columns, or NaN where it has none."""
     if any(moment(text) for column in columns for text in column.distinct[:20].to_pylist()):
-        values = seconds(columns, MISSING, _TIME_CURE, durations=True)
+        values = seconds(columns, BLANK, _TIME_CURE, durations=True)
     else:
         values = [_counted_seconds(column, round_seconds) for column in columns]
     ticks = [np.rint(own * TICKS)[column.codes] for column, own in zip(columns, values, strict=True)]
@@ -160,7 +175,7 @@ def _elapsed(columns: Sequence[Column], round_seconds: float) -> list[NDArray[np
 
 def _counted_seconds(column: Column, round_seconds: float) -> NDArray[np.float64]:
     values = numbers(column)
-    column.refuse(~np.isfinite(values) & ~column.among(MISSING), f"is not a time. {_TIME_CURE}")
+    column.refuse(~np.isfinite(values) & ~column.among(BLANK), f"is not a time. {_TIME_CURE}")
     key = name_key(column.name)
     if unit := _UNIT.search(key):
         values = values * list(_UNITS.values())[(unit.lastindex or 0) - 1]

@@ -56,6 +56,7 @@ def test_rows_hold_until_the_next_and_the_last_as_long_as_the_one_before(saved):
         wide([f"27 Oct 2024 {t}" for t in ["01:00 CEST", "02:00 CEST", "02:00 CET", "03:00 UTC+1"]]),
         "time,oslo,lyon\n7200,0,1\n0,1,0\n10800,0,0\n3600,1,1\n0,1,0\n",
         "oslo,lyon,Time\nTRUE,no,0\nYes,1.0,3600\nFALSE,online,7200\n0,0,10800\n",
+        "time,oslo,lyon,Remarks\n0,1E+00,0,checked\n3600,1,1,\n7200,0.00,1,\n10800,0,0,\n",
         "time,oslo,lyon\n0,x,\n3600,x,x\n7200,,x\n10800,,\n",
         "\ufeffUptime;;\r\n;;\r\nTime;oslo;lyon\r\n0,5;1;0\r\n3.600,5;1;1\r\n\r\n7200,5;0;1\r\n10800,5;0;0\r\n",
         "client,start,end\noslo,0,7200\nlyon,3600,10800\nlyon,14400,14400\n",
@@ -91,7 +92,10 @@ def test_a_spell_without_an_end_lasts_to_the_end_and_one_without_times_is_none(s
         ("time,a\n0,1\n60,1\n0,0\n", "row 4.*also the time of row 2.*clocks went back"),
         ("time,a\n0,1\n", "one time only"),
         ("time,a\n0,1\n1,1\n", "less than one round"),
-        ("time,a,a\n0,1,1\n60,1,1\n", "more than one column 'a'"),
+        ("time,a,a\n0,1,1\n60,1,1\n", "both 'a' and 'a'"),
+        ("client,start,end\noslo,0,60\nOslo,60,120\n", "both 'oslo' and 'Oslo'"),
+        ("client,start,end\na,0,#REF!\nb,0,60\n", "row 2, column 'end'"),
+        ("time\n0\n60\n", "no column for any client"),
         ("0,1,0\n60,1,1\n120,0,0\n", "no header"),
         ("time,a\n01/02/2024,1\n02/02/2024,0\n", "row 2.*day or the month first"),
         ("time,a\n13/02/2024,1\n02/14/2024,0\n", "row 3.*other dates have the day first"),
@@ -142,6 +146,12 @@ def test_a_roster_that_does_not_fit_is_refused(saved, text, roster, message):
         read_trace(saved(text), 1, roster)
 
 
+def test_the_roster_decides_whether_two_spellings_are_one_client(saved):
+    path = saved("client,start,end\noslo,0,1\nOslo,1,2\n")
+    assert table(read_trace(path, 1, ["oslo"])) == [[1], [1]]
+    assert table(read_trace(path, 1, ["Oslo", "oslo"])) == [[0, 1], [1, 0]]
+
+
 def test_a_client_without_rows_is_never_online(saved, caplog):
     assert table(read_trace(saved("client,start,end\n1,0,1\n"), 1, ["0", "1"])) == [[0, 1]]
     assert "Never online" in caplog.text
@@ -165,7 +175,7 @@ def test_rounds_and_rates_match_a_search_of_the_spells(tmp_path_factory, spells,
     assert trace.rates() == pytest.approx(np.mean(expected, axis=0))
 
 
-IDS = ["=1+1", "'=x", "'a", "-1", "@b", "007", "NA", "Total", "total", "start", 'a,"b";c', "Zürich", "1.000"]
+IDS = ["=1+1", "'=x", "'a", "-1", "@b", "007", "NA", "Total", "start", 'a,"b";c', "Zürich", "1.000"]
 
 
 @given(

@@ -21,7 +21,7 @@ SMALL_CLASSES = range(-1, 11)
 # predicts nothing but the order of the file.
 _IDENTIFYING = re.compile(
     r"(^|[ .-])(id|uuid|mrn|ssn|(first|last|sur|user|full)?name|e-?mail|phone|address)$"
-    r"|^(id |unnamed: \d+$|index$)|^(patient|person|customer|subject|user)( ?(id|no\.?|nr\.?|number))?$"
+    r"|^(id |unnamed: \d+$|index$)|^(patient|person|customer|subject|user)( ?(id|no|nr|number))?$"
 )
 
 
