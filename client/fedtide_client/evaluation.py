@@ -3,20 +3,22 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fedtide_client.task import Task
-from fedtide_client.training.examples import Examples, pieces
+from fedtide_client.training.examples import PIECE, Examples, pieces
+from fedtide_client.training.recording import Form, Recording, Unrecordable, form_of, record
+from fedtide_client.training.replay import Replay, pool_first
 from fedtide_client.training.replica import Replica, choose_device
 from fedtide_client.training.seeding import seeded
-from fedtide_client.training.single import checked_loss
 from fedtide_proto.errors import InputError
 from fedtide_proto.layout import Weights
 from fedtide_proto.randomness import derive_seed
@@ -38,6 +40,11 @@ class Evaluator:
         self._replica = Replica(task, seed, choose_device(device), frozen)
         self._data: dict[str | None, Examples] = {}
         self._busy = threading.Lock()
+        # Only convolutions gain from a replay, and their activations are large.
+        convolutional = any(isinstance(module, nn.Conv2d) for module in self._replica.model.modules())
+        self._replaying = convolutional and self._replica.device.type == "cpu"
+        self._piece = PIECE // 4 if convolutional else PIECE
+        self._recordings: dict[Form, Recording] = {}
 
     @torch.no_grad()
     def evaluate(self, weights: Weights, client: str | None = None) -> Evaluation:
@@ -46,15 +53,15 @@ class Evaluator:
         with self._busy:
             examples, replica = self._load(client), self._replica
             replica.load(weights, training=False)
-            for number, rows in enumerate(pieces(np.arange(examples.count))):
+            for number, rows in enumerate(pieces(np.arange(examples.count), self._piece)):
                 # Seeded a batch at a time, so that training in another thread waits for one batch at most.
                 with seeded(derive_seed(self._seed, "evaluation", number, client or ""), replica.device):
                     inputs, targets = replica.place(examples.take(rows))
-                    outputs = replica.forward(inputs)
+                    outputs = self._forward(inputs, weights)
                     with _LossWatcher() as watcher:
-                        loss = self._task.loss(outputs, targets)
-                    totals["loss"] += checked_loss(loss).item() * len(rows)
-                    guesses.append(_right_guesses(watcher.calls, outputs, targets, len(rows)))
+                        loss = replica.loss(outputs, targets)
+                    totals["loss"] += loss.item() * len(rows)
+                    guesses.append(_right_guesses(watcher, outputs, targets, len(rows)))
                     for name, metric in self._task.metrics.items():
                         totals[name] += _number(metric(outputs, targets), name) * len(rows)
         metrics = {name: total / examples.count for name, total in totals.items()}
@@ -62,6 +69,20 @@ class Evaluator:
         if len(judged) == len(guesses) and len(right := torch.cat(judged)):
             metrics = {"loss": metrics["loss"], "accuracy": int(right.sum()) / len(right)} | metrics
         return Evaluation(metrics, examples.count)
+
+    def _forward(self, inputs: Any, weights: Weights) -> Any:
+        replica = self._replica
+        if self._replaying:
+            with suppress(Unrecordable):
+                if (form := form_of(inputs)) not in self._recordings:
+                    try:
+                        recording = record(replica, replica.forward, form, training=False)
+                    finally:
+                        replica.load(weights, training=False)
+                    self._recordings[form] = pool_first(recording)
+                return Replay(replica, self._recordings, torch.initial_seed())(inputs)
+            self._replaying = False
+        return replica.forward(inputs)
 
     def _load(self, client: str | None) -> Examples:
         if client not in self._data:
@@ -85,6 +106,12 @@ class _Call(NamedTuple):
 
 
 _MULTICLASS = (functional.cross_entropy, functional.nll_loss)
+_REGRESSION = (
+    functional.mse_loss,
+    functional.l1_loss,
+    functional.gaussian_nll_loss,
+    functional.poisson_nll_loss,
+)
 _THRESHOLDS: dict[Callable[..., Any], float] = {
     functional.binary_cross_entropy_with_logits: 0.0,
     functional.binary_cross_entropy: 0.5,
@@ -97,6 +124,7 @@ class _LossWatcher(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[_Call] = []
+        self.regression = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -104,13 +132,14 @@ class _LossWatcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _MULTICLASS or func in _THRESHOLDS:
             self.calls.append(_Call(func, args[0], args[1], kwargs.get("ignore_index", -100)))
+        self.regression |= func in _REGRESSION
         return func(*args, **kwargs)
 
 
-def _right_guesses(calls: list[_Call], outputs: Any, targets: Any, count: int) -> Tensor | None:
+def _right_guesses(loss: _LossWatcher, outputs: Any, targets: Any, count: int) -> Tensor | None:
     """Whether each prediction of a batch is right, or None if the model is not a classifier."""
-    if calls:
-        function, scores, labels, ignored = calls[0]
+    if loss.calls:
+        function, scores, labels, ignored = loss.calls[0]
         if function in _THRESHOLDS:
             binary = labels.numel() == count and bool(((labels == 0) | (labels == 1)).all())
             return ((scores > _THRESHOLDS[function]) == labels).flatten() if binary else None
@@ -118,6 +147,8 @@ def _right_guesses(calls: list[_Call], outputs: Any, targets: Any, count: int) -
         if labels.is_floating_point():
             labels = labels.argmax(classes)
         return (scores.argmax(classes) == labels)[labels != ignored]
+    if loss.regression:
+        return None
     # A loss written by hand: go by the shapes.
     if not isinstance(outputs, Tensor) or not isinstance(targets, Tensor) or targets.is_floating_point():
         return None

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -61,13 +62,8 @@ class Examples:
                 or (_indexes_as(dataset, TensorDataset) and len(dataset.tensors) == 2)
             )
             """Whether `take` runs none of the user's code."""
-            if not self.bulk and not _is_pair(self.take(np.zeros(1, np.int64))):
-                raise InputError(
-                    "The task's `collate` must return one (input, target) pair."
-                    if task.collate
-                    else f"The examples of {source} are not (input, target) pairs. Return pairs, or give "
-                    "the task a `collate` that turns a list of examples into one."
-                )
+            if not self.bulk:
+                _check_example(task, dataset[0 if self._rows is None else int(self._rows[0])], source)
 
     def take(self, rows: Rows) -> tuple[Any, Any]:
         if self._rows is not None:
@@ -82,9 +78,9 @@ class Examples:
         return inputs, targets
 
 
-def pieces(rows: Rows) -> list[Rows]:
+def pieces(rows: Rows, most: int = PIECE) -> list[Rows]:
     """Near-equal parts that bound memory. A last part of one row would break BatchNorm."""
-    return np.array_split(rows, -(-len(rows) // PIECE))
+    return np.array_split(rows, -(-len(rows) // most))
 
 
 def _count(dataset: Any, source: str) -> int:
@@ -94,12 +90,25 @@ def _count(dataset: Any, source: str) -> int:
             f"{source} returned {type(dataset).__name__}. Return a list of (input, target) pairs, or a "
             "Dataset with __len__ and __getitem__; Fedtide makes the batches itself."
         )
-    columns = isinstance(dataset, tuple) and dataset and isinstance(dataset[0], Tensor | np.ndarray)
-    if columns or (isinstance(dataset, Mapping) and dataset and 0 not in dataset):
+    if isinstance(dataset, Mapping) and 0 not in dataset:
         raise InputError(f"{source} returned columns, not examples. Return TensorDataset(inputs, targets).")
     if not len(dataset):
         raise InputError(f"{source} returned no examples. At least one is needed.")
     return len(dataset)
+
+
+def _check_example(task: Task, example: Any, source: str) -> None:
+    if task.collate:
+        if not _is_pair(task.collate([example])):
+            raise InputError("The task's `collate` must return one (input, target) pair.")
+        return
+    with suppress(TypeError):
+        if _is_pair(default_collate([example])):
+            return
+    raise InputError(
+        f"The examples of {source} are not (input, target) pairs of tensors, arrays or numbers. Return "
+        "TensorDataset(inputs, targets), or give the task a `collate` that makes a batch of such examples."
+    )
 
 
 def _indexes_as(dataset: Any, kind: type[Dataset[Any]]) -> bool:

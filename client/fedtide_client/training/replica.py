@@ -12,6 +12,8 @@ from fedtide_proto.errors import InputError
 from fedtide_proto.layout import Layout, Role, Weights
 from fedtide_proto.randomness import derive_seed
 
+TRAVELLING: tuple[Role, ...] = ("parameters", "statistics", "counters")
+
 
 def build_model(task: Task, seed: int) -> nn.Module:
     """The task's initial model, on the CPU. It is the same in every process."""
@@ -52,7 +54,7 @@ class Replica:
     def __init__(
         self, task: Task, seed: int, device: torch.device, frozen: Mapping[str, Tensor] | None
     ) -> None:
-        self.device = device
+        self.device, self._loss = device, task.loss
         self.model = build_model(task, seed)
         self.layout = Layout.of(self.model)
         self.model.to(device)
@@ -74,11 +76,9 @@ class Replica:
             for value in (*vars(module).values(), *module.buffers(recurse=False))
             if isinstance(value, Tensor) and id(value) not in travelling and not value.requires_grad
         ]
-        self._buffers: dict[str, Tensor] = {
-            slot.names[0]: state[slot.names[0]]
-            for slot in self.layout.slots
-            if slot.role in ("statistics", "counters")
-        }
+        buffers = self.layout.having("statistics") + self.layout.having("counters")
+        self.tensors: list[Tensor] = self.parameters + [state[slot.names[0]] for slot in buffers]
+        """All that training may change: the parameters, then the statistics, then the counters."""
 
     @torch.no_grad()
     def load(self, weights: Weights, *, training: bool) -> None:
@@ -88,19 +88,14 @@ class Replica:
         for tensor, initial in self._local_tensors:
             if not torch.equal(tensor, initial):  # An expanded constant cannot be written to.
                 tensor.copy_(initial)
-        for parameter, part in zip(self.parameters, self.parts(weights.parameters), strict=True):
-            parameter.copy_(part)
-            parameter.grad = None
-        for slot, part in (
-            *self.layout.views(weights.statistics, "statistics"),
-            *self.layout.views(weights.counters, "counters"),
-        ):
-            self._buffers[slot.names[0]].copy_(part)
+        for tensor, part in zip(self.tensors, self.parts(weights), strict=True):
+            tensor.copy_(part)
+            tensor.grad = None
         self.model.train(training)
 
-    def parts(self, vector: Tensor) -> list[Tensor]:
-        """Views of a flat vector that match `parameters`."""
-        return [part for _, part in self.layout.views(vector, "parameters")]
+    def parts(self, weights: Weights) -> list[Tensor]:
+        """Views of `weights` that match `tensors`."""
+        return [part for role in TRAVELLING for _, part in self.layout.views(getattr(weights, role), role)]
 
     def buffers(self, role: Role, dtype: torch.dtype) -> Tensor:
         """The statistics or counters as they now are, flat and on the CPU."""
@@ -116,6 +111,18 @@ class Replica:
 
     def forward(self, inputs: Any) -> Any:
         return self.model(**inputs) if isinstance(inputs, Mapping) else self.model(inputs)
+
+    def loss(self, outputs: Any, targets: Any) -> Tensor:
+        loss = self._loss(outputs, targets)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise InputError(
+                f"The task's loss returned {found}. Return the batch's mean as a one-value tensor."
+            )
+        return loss
+
+    def objective(self, inputs: Any, targets: Any) -> Tensor:
+        return self.loss(self.forward(inputs), targets)
 
 
 def _copy_containers(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Trains one client through autograd. It works for any model."""
+"""Trains one client. With the model's own forward as the objective, it works for any model."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,72 +6,64 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedtide_client.training.examples import Rows
 from fedtide_client.training.replica import Replica
 from fedtide_client.training.rule import Descent
-from fedtide_client.training.turn import Turn
+from fedtide_client.training.turn import Step, Turn
 from fedtide_proto.errors import InputError
 from fedtide_proto.layout import Weights
 from fedtide_proto.work import LocalWork, Update
 
-Forward = Callable[[Any], Any]
+Objective = Callable[[Any, Any], Tensor]
+"""A batch's (input, target) to its loss under a replica's present weights."""
 
 
 @torch.no_grad()
-def train_client(replica: Replica, forward: Forward, weights: Weights, work: LocalWork, turn: Turn) -> Update:
+def train_client(
+    replica: Replica, objective: Objective, weights: Weights, work: LocalWork, turn: Turn
+) -> Update:
     replica.load(weights, training=True)
-    x = weights.parameters.to(replica.device)
-    descent = Descent(work, x, None if turn.shift is None else turn.shift.to(x))
-    gradient = torch.empty_like(x)
-    gradients = replica.parts(gradient)
-    moves = list(zip(replica.parameters, replica.parts(x), replica.parts(descent.delta), strict=True))
-    losses = []
-    for step, pieces in enumerate(turn.steps(work)):
-        if step:
-            for parameter, start, moved in moves:
-                torch.add(start, moved, out=parameter)
-        losses.append(backpropagate(replica, forward, turn, pieces, gradients))
-        descent.step(gradient)
+    descent = Descent(replica.layout, work, weights.parameters.to(replica.device), turn.shift)
+    losses: list[Tensor] = []
+    for step in turn.steps(work):
+        if losses:
+            descent.write(replica.parameters)
+        loss, gradients = differentiate(replica, objective, step)
+        descent.step(gradients)
+        losses.append(loss)
+        del gradients  # As large as the model, and the next step makes its own.
     return Update(
         delta=descent.delta.cpu(),
-        statistics=replica.buffers("statistics", x.dtype),
+        statistics=replica.buffers("statistics", replica.layout.dtype),
         counters=replica.buffers("counters", torch.int64),
         examples=turn.examples.count,
         loss=torch.stack(losses).mean().item(),
     )
 
 
-def backpropagate(
-    replica: Replica, forward: Forward, turn: Turn, pieces: list[Rows], gradients: list[Tensor]
-) -> Tensor:
-    """Write the mean gradient over all the pieces' rows into `gradients`, and return the mean loss."""
-    count = sum(map(len, pieces))
-    mean = gradients[0].new_zeros(())
-    for gradient in gradients:
-        gradient.zero_()
-    for rows in pieces:
-        inputs, targets = replica.place(turn.batch(rows))
+def differentiate(replica: Replica, objective: Objective, step: Step) -> tuple[Tensor, list[Tensor]]:
+    """A step's mean loss and its gradient for each parameter, in travelling precision."""
+    totals: list[Tensor] = []
+    for share, batch in step:
         with torch.enable_grad():
-            loss = checked_loss(turn.task.loss(forward(inputs), targets))
-            if not loss.requires_grad:
-                raise InputError(
-                    "The task's loss does not depend on any trainable parameter. Look for detach(), "
-                    "item(), argmax() or torch.no_grad() in the model and the loss."
-                )
-            loss.backward()
-        share = len(rows) / count
-        mean.add_(loss.detach().view(()), alpha=share)
-        for gradient, parameter in zip(gradients, replica.parameters, strict=True):
-            if parameter.grad is not None:
-                gradient.add_(parameter.grad.to(gradient.dtype), alpha=share)
-                parameter.grad = None
-    return mean
+            loss = objective(*replica.place(batch))
+        if not loss.requires_grad:
+            raise InputError(
+                "The task's loss does not depend on any trainable parameter. Look for detach(), item(), "
+                "argmax() or torch.no_grad() in the model and the loss."
+            )
+        loss.backward()
+        found = [loss.detach().view(()), *map(_take_gradient, replica.parameters)]
+        found = [tensor.to(replica.layout.dtype) for tensor in found]
+        if totals:
+            for total, tensor in zip(totals, found, strict=True):
+                total.add_(tensor, alpha=share)
+        else:
+            totals = found if share == 1 else [tensor * share for tensor in found]
+    return totals[0], totals[1:]
 
 
-def checked_loss(loss: Any) -> Tensor:
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-        raise InputError(
-            f"The task's loss returned {found}. Return the batch's mean as a tensor of one value."
-        )
-    return loss
+def _take_gradient(parameter: Tensor) -> Tensor:
+    gradient, parameter.grad = parameter.grad, None
+    if gradient is None:
+        return torch.zeros_like(parameter)
+    return gradient.to_dense() if gradient.is_sparse else gradient

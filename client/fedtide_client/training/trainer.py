@@ -1,7 +1,10 @@
-"""Holds a process's model and data, and turns the server's orders into updates."""
+"""Holds a process's model and data, and picks the engine that trains each client."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from queue import SimpleQueue
 from typing import Literal
 
 import numpy as np
@@ -9,16 +12,29 @@ import torch
 from torch import Tensor
 
 from fedtide_client.task import Task
-from fedtide_client.training.examples import Examples, pieces
+from fedtide_client.training.examples import Examples
+from fedtide_client.training.planning import SINGLE, Plan, Planner
+from fedtide_client.training.recording import threads
 from fedtide_client.training.replica import Replica, choose_device
 from fedtide_client.training.seeding import seeded
-from fedtide_client.training.single import backpropagate, train_client
+from fedtide_client.training.single import differentiate, train_client
 from fedtide_client.training.turn import Turn
 from fedtide_proto.layout import Weights
 from fedtide_proto.work import LocalWork, Update
 
+log = logging.getLogger(__name__)
+
+Job = Callable[[Replica], list[Update]]
+
 
 class Trainer:
+    """Turns the server's orders into updates. It serves one thread at a time.
+
+    A client's engine follows from the model, the loss and the shape of that client's batches, never from
+    timing, data values or who was trained before. `together` allows clients to be stacked, after which the
+    last bits of an update may depend on the rest of the cohort. `workers` never changes a bit.
+    """
+
     def __init__(
         self,
         task: Task,
@@ -31,16 +47,24 @@ class Trainer:
         workers: int = 1,
     ) -> None:
         self._task, self._seed = task, seed
-        self._replica = Replica(task, seed, choose_device(device), frozen)
+        self._new_replica = partial(Replica, task, seed, choose_device(device), frozen)
+        self._replica = self._new_replica()
+        self._replicas = [self._replica]
+        self._workers = workers if self._replica.device.type == "cpu" else 1
+        self._pool = threads(self._workers)
         self._data: dict[str, Examples] = {}
+        self._planner = Planner(self._replica, stack=together) if engine == "auto" else None
+        self._prepared = False
         self.layout = self._replica.layout
-        self.engine = "single"
+        self.engine: str = "single"
 
     def prepare(self, client: str, work: LocalWork) -> None:
-        self._load(client)
+        """Set `engine` to the one that trains this client."""
+        self.engine = self._plan(self._turn(client, work.round), work).engine
+        self._prepared = True
 
     def examples(self, client: str) -> int:
-        return self._load(client).count
+        return self._turn(client, 0).examples.count
 
     def train(
         self,
@@ -49,30 +73,77 @@ class Trainer:
         clients: Sequence[str],
         shifts: Sequence[Tensor] | None = None,
     ) -> list[Update | Exception]:
-        results: list[Update | Exception] = []
+        """Each client's update, or the exception that its data or the task's code raised."""
+        results: dict[int, Update | Exception] = {}
+        turns: dict[int, Turn] = {}
+        groups: dict[Plan, list[int]] = defaultdict(list)
         for place, client in enumerate(clients):
             try:
-                shift = None if shifts is None else shifts[place]
-                turn = Turn(self._task, self._seed, work.round, client, self._load(client), shift)
-                with seeded(turn.model_seed, self._replica.device):
-                    results.append(train_client(self._replica, self._replica.forward, weights, work, turn))
+                if not self._prepared:
+                    self.prepare(client, work)
+                turns[place] = self._turn(client, work.round, None if shifts is None else shifts[place])
+                plan = self._plan(turns[place], work)
             except Exception as error:
-                results.append(error)
-        return results
+                results[place] = error
+            else:
+                groups[plan].append(place)
+
+        blocks = [
+            (plan, block.tolist())
+            for plan, places in groups.items()
+            if plan.engine != "single"
+            for block in np.array_split(places, -(-len(places) // plan.block))
+        ]
+        jobs = [partial(plan.run, weights, work, [turns[n] for n in block]) for plan, block in blocks]
+        for (_, block), updates in zip(blocks, self._spread(jobs), strict=True):
+            results.update(zip(block, updates, strict=False))
+
+        # Also whoever failed above: the model's own code tells whose fault it was, with the user's frames.
+        for place in sorted(turns.keys() - results.keys()):
+            results[place] = self._train_single(weights, work, turns[place])
+        return [results[place] for place in range(len(clients))]
 
     def gradient(self, weights: Weights, client: str, rows: Sequence[int] | None, round: int) -> Tensor:
         """The mean gradient of the training loss over some of a client's rows, or over all of them."""
-        turn = Turn(self._task, self._seed, round, client, self._load(client))
+        turn, replica = self._turn(client, round), self._replica
         chosen = np.arange(turn.examples.count) if rows is None else np.array(rows, dtype=np.int64)
-        replica = self._replica
-        gradient = torch.empty_like(weights.parameters, device=replica.device)
         with seeded(turn.model_seed, replica.device):
             replica.load(weights, training=True)
-            backpropagate(replica, replica.forward, turn, pieces(chosen), replica.parts(gradient))
-        return gradient.cpu()
+            _, gradients = differentiate(replica, replica.objective, turn.whole(chosen))
+        return torch.cat([gradient.flatten() for gradient in gradients]).cpu()
 
-    def _load(self, client: str) -> Examples:
+    def _turn(self, client: str, round: int, shift: Tensor | None = None) -> Turn:
         if client not in self._data:
             load = partial(self._task.client_data, client)
             self._data[client] = Examples(self._task, load, self._seed, client, f"client_data({client!r})")
-        return self._data[client]
+        return Turn(self._task, self._seed, round, client, self._data[client], shift)
+
+    def _plan(self, turn: Turn, work: LocalWork) -> Plan:
+        return self._planner.plan(turn, work) if self._planner else SINGLE
+
+    def _train_single(self, weights: Weights, work: LocalWork, turn: Turn) -> Update | Exception:
+        try:
+            with seeded(turn.model_seed, self._replica.device):
+                return train_client(self._replica, self._replica.objective, weights, work, turn)
+        except Exception as error:
+            return error
+
+    def _spread(self, jobs: Sequence[Job]) -> Iterable[list[Update]]:
+        """Each job's updates, or none if it failed. Torch releases the GIL, so threads use the cores."""
+        while len(self._replicas) < min(self._workers, len(jobs)):
+            self._replicas.append(self._new_replica())
+        idle: SimpleQueue[Replica] = SimpleQueue()
+        for replica in self._replicas:
+            idle.put(replica)
+
+        def attempt(job: Job) -> list[Update]:
+            replica = idle.get()
+            try:
+                return job(replica)
+            except Exception:
+                log.debug("Training again with the model's own code", exc_info=True)
+                return []
+            finally:
+                idle.put(replica)
+
+        return (self._pool.map if min(self._workers, len(jobs)) > 1 else map)(attempt, jobs)

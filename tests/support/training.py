@@ -1,0 +1,63 @@
+"""Small tasks for the tests of local training and evaluation."""
+
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from fedtide_client.task import Task
+from fedtide_client.training import Trainer, build_model
+from fedtide_proto.layout import Layout
+
+CLIENTS = ["a", "b", "c"]
+
+
+class Net(nn.Module):
+    """A user's own module: `forward(self, x)` over named parts."""
+
+    def __init__(self, forward, **parts):
+        super().__init__()
+        self.run = forward
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x):
+        return self.run(self, x)
+
+
+def mlp(*middle):
+    return nn.Sequential(nn.Linear(6, 8), *(middle or [nn.Tanh()]), nn.Linear(8, 3))
+
+
+def points(client, shape=(6,), count=20):
+    draws = torch.Generator().manual_seed(sum(client.encode()))
+    return TensorDataset(
+        torch.randn(count, *shape, generator=draws), torch.randint(3, (count,), generator=draws)
+    )
+
+
+def task_of(model=mlp, **fields):
+    return Task(**{"model": model, "loss": nn.functional.cross_entropy, "client_data": points} | fields)
+
+
+def start(task):
+    model = build_model(task, 0)
+    return Layout.of(model).pack(model.state_dict())
+
+
+def train(task, work, clients=CLIENTS, shifts=None, **options):
+    """The engine that a new Trainer chose, and its updates."""
+    trainer = Trainer(task, seed=0, device="cpu", **options)
+    updates = trainer.train(start(task), work, clients, shifts)
+    for update in updates:
+        if isinstance(update, Exception):
+            raise update
+    return trainer.engine, updates
+
+
+def distance(found, expected):
+    return float((found.double() - expected).norm() / expected.norm())
+
+
+def bits(update):
+    tensors = update.delta, update.statistics, update.counters
+    return [tensor.numpy().tobytes() for tensor in tensors], update.loss, update.examples
