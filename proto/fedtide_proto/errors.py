@@ -12,6 +12,14 @@ class InputError(FedtideError):
     """Something that the user gave is wrong. Exit status 2."""
 
 
+class MismatchError(InputError):
+    """A client was set up differently from its server. The message holds no data, so both may see it."""
+
+
+class MalformedError(FedtideError):
+    """The other end sent something that breaks the protocol."""
+
+
 class DivergenceError(FedtideError):
     """Training left the finite numbers."""
 

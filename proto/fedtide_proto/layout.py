@@ -24,6 +24,9 @@ class Weights(NamedTuple):
     counters: Tensor
     """Integer and bool buffers, as int64."""
 
+    def to(self, dtype: torch.dtype) -> "Weights":
+        return Weights(self.parameters.to(dtype), self.statistics.to(dtype), self.counters)
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -91,7 +94,8 @@ class Layout:
 
     def frozen(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The parameters that training never changes, under the first name of each."""
-        return {slot.names[0]: state[slot.names[0]].detach().cpu() for slot in self.having("frozen")}
+        slots = self.having("frozen")
+        return {slot.names[0]: state[slot.names[0]].detach().to("cpu", slot.dtype) for slot in slots}
 
     def views(self, vector: Tensor, role: Role) -> Iterator[tuple[Slot, Tensor]]:
         """Each slot of a role with its part of `vector`, shaped but neither copied nor cast."""
@@ -100,7 +104,7 @@ class Layout:
             yield slot, part.view(slot.shape)
 
     def unpack(self, weights: Weights, frozen: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """A `state_dict` with the model's own names, shapes and dtypes. It may share memory with `weights`."""
+        """A `state_dict` with the model's own names, shapes and dtypes, copied only where cast."""
         parts = {
             **dict(self.views(weights.parameters, "parameters")),
             **dict(self.views(weights.statistics, "statistics")),

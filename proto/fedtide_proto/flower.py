@@ -1,0 +1,37 @@
+"""The only module that touches Flower's internals, which is why Flower's version is pinned."""
+
+import time
+
+from flwr.app import Error, Message, Metadata, RecordDict
+from flwr.app.constants import DEFAULT_TTL
+from flwr.app.message.message import make_message
+from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
+from flwr.supercore.run import Run
+from flwr.supercore.task_identity import TaskIdentity
+
+__all__ = ["RUN_ID", "SERVER_NODE", "ErrorCode", "Run", "allow_messages", "rebuild", "set_id"]
+
+RUN_ID = 1
+SERVER_NODE: int = SUPERLINK_NODE_ID
+
+
+def allow_messages() -> None:
+    """Let `Message(...)` work outside Flower's runtime, which would otherwise have set this identity."""
+    if TaskIdentity._run_id is None:
+        TaskIdentity.run_id = RUN_ID
+        TaskIdentity.node_id = SERVER_NODE
+        TaskIdentity.task_id = 1
+
+
+def set_id(message: Message, message_id: str) -> None:
+    """Give a message its id, as every Grid does on sending."""
+    message.metadata.__dict__["_message_id"] = message_id
+
+
+def rebuild(body: RecordDict | Error, *, id: str, reply_to: str, node: int, type: str, group: str) -> Message:
+    """A received message. `node` is the client's end, whichever way it went."""
+    source, destination = (node, SERVER_NODE) if reply_to else (SERVER_NODE, node)
+    metadata = Metadata(RUN_ID, id, source, destination, reply_to, group, time.time(), DEFAULT_TTL, type)
+    if isinstance(body, Error):
+        return make_message(metadata, error=body)
+    return make_message(metadata, content=body)

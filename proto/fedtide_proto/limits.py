@@ -1,0 +1,29 @@
+"""The protocol's version, limits and timing, which both ends must agree on."""
+
+VERSION = 1
+
+CHUNK_BYTES = 2 * 2**20
+FRAME_BYTES = 16 * 2**20
+"""A chunk, with room for a parcel's letters."""
+PARCEL_BYTES = 64 * 2**30
+"""The most that a client accepts. A server's limit follows from its model."""
+TENSORS = 50_000
+DIMENSIONS = 32
+ID_LENGTH = 128
+CLIENTS_PER_STREAM = 20_000
+REASON_LENGTH = 1_000
+
+UNIDENTIFIED_STREAMS = 512
+HELLO_SECONDS = 10.0
+PING_SECONDS = 1.5
+"""How long a stream has to show that it is alive when another claims its ids."""
+
+CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", FRAME_BYTES),
+    # gRPC's own threads answer these pings, so a client that is busy training stays connected.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+)

@@ -1,0 +1,126 @@
+"""What Fedtide's server and ClientApp say to each other, as Flower records.
+
+| Message type   | The server sends                   | The client answers                |
+|----------------|------------------------------------|-----------------------------------|
+| `query.survey` | the settings that both must share  | its id and a summary of its data  |
+| `query.setup`  | `Setup`, and the frozen parameters | its id and its number of examples |
+| `train`        | the model, `LocalWork`, a shift    | `Update`                          |
+| `evaluate`     | the last and the averaged model    | metrics on its held-out data      |
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Literal
+
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+from torch import Tensor
+
+from fedtide_proto.errors import MalformedError
+from fedtide_proto.layout import Layout, Weights
+from fedtide_proto.tensors import to_array, to_tensor
+from fedtide_proto.work import LocalWork, Update
+
+SURVEY = "query.survey"
+SETUP = "query.setup"
+TRAIN = "train"
+EVALUATE = "evaluate"
+
+EXAMPLES = "num-examples"
+
+
+class Code(IntEnum):
+    """Error codes beyond Flower's own."""
+
+    BAD_INPUT = 100
+    LOST = 101
+    """The experiment's availability drops this reply."""
+    SURPLUS = 102
+    """Enough others had replied first."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a client needs once, before it can train."""
+
+    run: str
+    """Differs with each start of a server, so that a client knows when to build its model anew."""
+    seed: int
+    threads: int
+    engine: Literal["auto", "single"]
+    shared: dict[str, Any]
+    """The settings that decide a client's data, which its own experiment file must agree on."""
+    layout: list[str]
+    agreement: dict[str, Any] | None
+
+
+def write_json(value: Mapping[str, Any]) -> RecordDict:
+    return RecordDict({"json": ConfigRecord({"text": json.dumps(value)})})
+
+
+def read_json(content: RecordDict) -> dict[str, Any]:
+    try:
+        return dict(json.loads(str(content["json"]["text"])))
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise MalformedError("the message holds no JSON object") from error
+
+
+def write_tensors(tensors: Mapping[str, Tensor]) -> ArrayRecord:
+    return ArrayRecord({name: to_array(tensor) for name, tensor in tensors.items()})
+
+
+def read_tensors(content: RecordDict, name: str) -> dict[str, Tensor]:
+    record = content.get(name)
+    if not isinstance(record, ArrayRecord):
+        raise MalformedError(f"the message has no tensors named {name!r}")
+    return {key: to_tensor(array) for key, array in record.items()}
+
+
+def write_weights(weights: Weights) -> ArrayRecord:
+    return write_tensors({name: vector for name, vector in weights._asdict().items() if vector.numel()})
+
+
+class WeightsReader:
+    """Reads `Weights`, and refuses any that do not fit a layout."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._empty = Weights(*(torch.empty(0, dtype=d) for d in (layout.dtype, layout.dtype, torch.int64)))
+        sizes = layout.size("parameters"), layout.size("statistics"), layout.size("counters")
+        self._expected = {
+            name: (str(vector.dtype).removeprefix("torch."), (size,))
+            for name, vector, size in zip(Weights._fields, self._empty, sizes, strict=True)
+            if size
+        }
+
+    def __call__(self, content: RecordDict, name: str = "arrays") -> Weights:
+        record = content.get(name)
+        arrays = record if isinstance(record, ArrayRecord) else ArrayRecord()
+        found = {key: (array.dtype, array.shape) for key, array in arrays.items()}
+        if found != self._expected:
+            raise MalformedError(f"expected the tensors {self._expected}, got {found!s:.300}")
+        return self._empty._replace(**read_tensors(content, name))
+
+
+def write_work(work: LocalWork) -> ConfigRecord:
+    return ConfigRecord(dict(vars(work)))
+
+
+def read_work(content: RecordDict) -> LocalWork:
+    fields: dict[str, Any] = dict(content["config"])
+    return LocalWork(**fields)
+
+
+def write_update(update: Update) -> RecordDict:
+    arrays = write_weights(Weights(update.delta, update.statistics, update.counters))
+    metrics = MetricRecord({EXAMPLES: update.examples, "loss": update.loss})
+    return RecordDict({"arrays": arrays, "metrics": metrics})
+
+
+def read_update(content: RecordDict, read_weights: WeightsReader) -> Update:
+    metrics = content.get("metrics") or MetricRecord()
+    examples, loss = metrics.get(EXAMPLES), metrics.get("loss")
+    if not isinstance(examples, int) or not isinstance(loss, float):
+        raise MalformedError("the reply lacks its loss or its number of examples")
+    return Update(*read_weights(content), examples=examples, loss=loss)

@@ -1,0 +1,33 @@
+"""Write the typed stubs for fleet.proto. With --check, fail if the committed ones are stale."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+
+def generate(into: Path) -> None:
+    plugins = Path(sys.executable).parent
+    command = [sys.executable, "-m", "grpc_tools.protoc", f"--proto_path={HERE}"]
+    command += [f"--plugin={plugins / name}" for name in ("protoc-gen-mypy", "protoc-gen-mypy_grpc")]
+    command += [f"--{kind}_out={into}" for kind in ("python", "grpc_python")]
+    command += [f"--{kind}_out=quiet:{into}" for kind in ("mypy", "mypy_grpc")]
+    subprocess.run([*command, "fedtide_proto/fleet.proto"], check=True)
+
+
+def check() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        generate(Path(folder))
+        for fresh in Path(folder).glob("*/*"):
+            committed = HERE / fresh.relative_to(folder)
+            if not committed.exists() or committed.read_bytes() != fresh.read_bytes():
+                sys.exit(f"{committed} is stale. Run `make stubs`.")
+
+
+if __name__ == "__main__":
+    if "--check" in sys.argv:
+        check()
+    else:
+        generate(HERE)
