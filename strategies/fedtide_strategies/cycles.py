@@ -1,4 +1,4 @@
-"""The availability cycle, learnt from who has been reachable so far, in memory that grows with neither N nor time.
+"""The availability cycle, learnt from who has been reachable so far, in bounded memory.
 
 Each round leaves a checksum of who was reachable, which shows exact repeats, and a count sketch (Charikar,
 Chen and Farach-Colton, 2002), which shows how alike two rounds were. Sketches are kept at several levels,
@@ -47,8 +47,10 @@ def observe(state: StageState, reachable: Mask) -> StageState:
     rounds = state["filed"] + len(pending)
     if rounds >= state["next_search"]:
         state = _filed(state, pending)
-        pause = min(1 + rounds // 8, _LONGEST_PAUSE)
-        return {**state, "cycle": _search(state) or 0, "next_search": rounds + pause}
+        cycle = _search(state) or 0
+        settled = cycle and abs(cycle - state["cycle"]) <= cycle / 10
+        pause = min(1 + rounds // (3 if settled else 8), _LONGEST_PAUSE)
+        return {**state, "cycle": cycle, "next_search": rounds + pause}
     return _filed(state, pending) if len(pending) == _PENDING else {**state, "pending": pending}
 
 

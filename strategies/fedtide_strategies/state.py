@@ -1,0 +1,38 @@
+"""Everything that one round hands to the next."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from fedtide_proto.layout import Weights
+from fedtide_strategies.stage import History, StageState
+
+_TUPLES = {"model": Weights, "average": Weights, "history": History}
+
+
+@dataclass(frozen=True)
+class State:
+    """Never written to, so another thread can evaluate or save one while the next round runs."""
+
+    round: int
+    """Rounds finished."""
+    model: Weights
+    """In float64, so that small steps survive."""
+    average: Weights
+    history: History
+    as_declared: bool
+    """Whether every absence so far was one that the experiment declares."""
+    calendar: StageState
+    selection: StageState
+    weighting: StageState
+    memory: StageState
+    correction: StageState
+    window: StageState
+
+    def to_tree(self) -> dict[str, Any]:
+        """As nested dicts of tensors, arrays and numbers."""
+        return vars(self) | {name: getattr(self, name)._asdict() for name in _TUPLES}
+
+    @classmethod
+    def from_tree(cls, tree: Mapping[str, Any]) -> Self:
+        return cls(**{**tree, **{name: kind(**tree[name]) for name, kind in _TUPLES.items()}})
