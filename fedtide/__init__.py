@@ -1,1 +1,36 @@
 """Federated learning on Flower that trains the right model when clients come and go."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedtide.api import run as run
+    from fedtide.api import simulate as simulate
+    from fedtide.result import Result as Result
+    from fedtide.tasks.table import predict as predict
+    from fedtide_client.task import SurveyedTask as SurveyedTask
+    from fedtide_client.task import Task as Task
+    from fedtide_proto.errors import DivergenceError as DivergenceError
+    from fedtide_proto.errors import FedtideError as FedtideError
+    from fedtide_proto.errors import InputError as InputError
+    from fedtide_strategies.stage import Round as Round
+    from fedtide_strategies.stage import Selection as Selection
+    from fedtide_strategies.stage import Weighting as Weighting
+
+# Imported on first use, so that `fedtide --help` does not wait for torch.
+_HOMES = {
+    "fedtide.api": ("run", "simulate"),
+    "fedtide.result": ("Result",),
+    "fedtide.tasks.table": ("predict",),
+    "fedtide_client.task": ("SurveyedTask", "Task"),
+    "fedtide_proto.errors": ("DivergenceError", "FedtideError", "InputError"),
+    "fedtide_strategies.stage": ("Round", "Selection", "Weighting"),
+}
+__all__ = [name for names in _HOMES.values() for name in names]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(module), name)
+    raise AttributeError(f"module 'fedtide' has no attribute {name!r}")

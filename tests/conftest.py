@@ -1,5 +1,6 @@
 import os
 
+import pytest
 import torch
 from hypothesis import settings
 
@@ -11,3 +12,13 @@ os.environ |= {
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def fedtide(tmp_path):
+    """Starts real `fedtide` processes in tmp_path, and ends any that are left."""
+    from support.processes import Terminals
+
+    terminals = Terminals(tmp_path)
+    yield terminals
+    terminals.close()

@@ -1,0 +1,124 @@
+"""Keeps a ClientApp connected to a server until the run ends, however often either end is cut off."""
+
+import logging
+import random
+import secrets
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import grpc
+from flwr.app import Context, RecordDict
+from flwr.clientapp import ClientApp
+
+from fedtide_client.app import CLIENT_ID
+from fedtide_client.desk import Desk
+from fedtide_client.hours import Hours
+from fedtide_client.stream import Stream
+from fedtide_proto import flower, limits
+from fedtide_proto.address import Address
+from fedtide_proto.errors import FedtideError, InputError, listing
+from fedtide_proto.fleet_pb2 import Farewell, Hello
+from fedtide_proto.fleet_pb2_grpc import FleetStub
+
+log = logging.getLogger("fedtide")
+
+_RETRY_SECONDS = 0.5
+_CLOCK_SECONDS = 0.2
+# A proxy named in the environment is a host that the user did not name for this.
+_OPTIONS = (*limits.CHANNEL_OPTIONS, ("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1))
+
+
+class Connection:
+    def __init__(
+        self,
+        app: ClientApp,
+        server: Address,
+        clients: Sequence[str],
+        *,
+        credentials: grpc.ChannelCredentials | None = None,
+        hours: Hours | None = None,
+        node_configs: Mapping[str, Mapping[str, bool | float | int | str]] | None = None,
+    ) -> None:
+        flower.allow_messages()
+        self.online = False
+        """Whether the server has this process's clients right now."""
+        self._app = app
+        self._server = server
+        self._clients = clients
+        self._credentials = credentials
+        self._hours = hours
+        self._instance = secrets.token_hex(16)
+        self._contexts = {
+            id: Context(
+                flower.RUN_ID, 0, {**(node_configs or {}).get(id, {}), CLIENT_ID: id}, RecordDict(), {}
+            )
+            for id in clients
+        }
+        self._said = ""
+
+    def run(self) -> None:
+        """Return when the server finishes the run. Raise if it fails the run or refuses this process."""
+        desk = Desk(self._app)
+        try:
+            while not (farewell := self._attend(desk)):
+                # The jitter keeps a fleet from coming back in one wave.
+                time.sleep(_RETRY_SECONDS * random.uniform(0.5, 1.5))
+        finally:
+            desk.close()
+        if farewell.cause != Farewell.FINISHED:
+            raise (InputError if farewell.cause == Farewell.REFUSED else FedtideError)(farewell.reason)
+        log.info("The server finished the run.")
+
+    def _attend(self, desk: Desk) -> Farewell | None:
+        """One stream, on a channel of its own: a reused one would back off for minutes."""
+        resting = self._hours is not None and not self._hours.now()
+        hello = Hello(version=limits.VERSION, clients=self._clients, instance=self._instance, resting=resting)
+        stream, over = Stream(hello, desk, self._contexts), threading.Event()
+        with self._channel() as channel:
+            call = FleetStub(channel).Attend(stream.outgoing())
+            if self._hours:
+                threading.Thread(
+                    target=self._keep_hours, args=(resting, call.cancel, over), daemon=True
+                ).start()
+            try:
+                for frame in call:
+                    if frame.HasField("farewell"):
+                        return frame.farewell
+                    if frame.HasField("welcome"):
+                        self.online = not resting
+                        state = "Resting outside the online hours" if resting else "Connected"
+                        self._say(
+                            f"{state}: client {listing(self._clients)} of the server at {self._server}."
+                        )
+                    stream.receive(frame)
+                self._say(f"The server at {self._server} has gone. Trying again until it is back.")
+            except grpc.RpcError as error:
+                self._explain(error)
+            finally:
+                self.online = False
+                over.set()
+                stream.close()
+        return None
+
+    def _channel(self) -> grpc.Channel:
+        if self._credentials:
+            return grpc.secure_channel(str(self._server), self._credentials, _OPTIONS)
+        return grpc.insecure_channel(str(self._server), _OPTIONS)
+
+    def _explain(self, error: grpc.RpcError) -> None:
+        if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+            raise InputError(f"What listens at {self._server} is not a Fedtide server. Check --server.")
+        if error.code() != grpc.StatusCode.CANCELLED:
+            self._say(f"Waiting for the server at {self._server}.")
+
+    def _keep_hours(self, resting: bool, hang_up: Callable[[], object], over: threading.Event) -> None:
+        # The clock is read again and again because a device sleeps, and its time zone can change.
+        while not over.wait(_CLOCK_SECONDS):
+            if self._hours and self._hours.now() == resting:
+                hang_up()
+
+    def _say(self, news: str) -> None:
+        if news != self._said:
+            self._said = news
+            log.info("%s", news)

@@ -1,0 +1,34 @@
+"""What the server is told when a client fails, and what stays in the client's own log."""
+
+import logging
+
+from flwr.app import Error
+
+from fedtide_proto.errors import FedtideError, InputError, MismatchError
+from fedtide_proto.flower import ErrorCode
+from fedtide_proto.vocabulary import Code
+
+log = logging.getLogger("fedtide")
+
+_LOGGED_AT_MOST = 100
+
+
+class Failures:
+    """An exception's text can quote the data, so the server learns only its type."""
+
+    def __init__(self) -> None:
+        self._logged: set[str] = set()
+
+    def report(self, client: str, error: BaseException) -> Error:
+        if isinstance(error, MismatchError):
+            return Error(Code.BAD_INPUT, str(error))
+        if repr(error) not in self._logged and len(self._logged) < _LOGGED_AT_MOST:
+            self._logged.add(repr(error))
+            if isinstance(error, FedtideError):
+                log.error("Client %s: %s", client, error)
+            else:
+                log.error("Client %s failed:", client, exc_info=error)
+        if isinstance(error, InputError):
+            return Error(Code.BAD_INPUT, "its data or settings were refused, as its own log explains")
+        reason = f"it raised {type(error).__name__}, as its own log shows"
+        return Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason)

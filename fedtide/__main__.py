@@ -1,0 +1,3 @@
+from fedtide.cli import main
+
+main()

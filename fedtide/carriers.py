@@ -1,0 +1,69 @@
+"""The three ways in which Fedtide itself runs a prepared experiment."""
+
+import logging
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+
+from fedtide.display import Progress
+from fedtide.experiment.loading import Source, locate
+from fedtide.experiment.prepared import Prepared
+from fedtide.fleet import Fleet, RemoteFleet
+from fedtide.launcher import cores, launched, process_count
+from fedtide.result import Result
+from fedtide.session import Session
+from fedtide.simulation import SimulatedFleet
+from fedtide_proto.address import Address
+from fedtide_proto.errors import InputError
+from fedtide_server.listener import Listener
+from fedtide_server.metrics import Metrics
+from fedtide_server.run_directory import FACTS, RunDirectory, Start
+
+log = logging.getLogger("fedtide")
+
+
+def choose_directory(source: Source, out: str | Path | None, start: Start) -> RunDirectory:
+    if out is not None:
+        return RunDirectory(Path(out), start)
+    path = locate(source) if isinstance(source, str | Path) else Path("experiment")
+    if start == "new":
+        name = f"{path.stem}-{datetime.now():%Y%m%d-%H%M%S}"
+        taken = len(list(Path("runs").glob(f"{name}*")))
+        return RunDirectory(Path("runs", f"{name}-{taken + 1}" if taken else name), start)
+    if not (path.parent / FACTS).exists():
+        raise InputError("To resume, name the run's folder with --out.")
+    return RunDirectory(path.parent, start)
+
+
+@dataclass
+class Job:
+    prepared: Prepared
+    directory: RunDirectory
+    device: str = "auto"
+    metrics: Metrics | None = None
+    progress: Progress = field(default_factory=Progress)
+
+    def simulate(self, workers: int | None = None) -> Result:
+        workers = workers or max(1, cores() // self.prepared.experiment.local.threads)
+        with self.directory:
+            return self.on(SimulatedFleet(self.prepared, self.device, workers))
+
+    def serve(self, address: Address) -> Result:
+        with self.directory, Listener(address, self.prepared.experiment.clients.ids) as listener:
+            log.info("Listening on %s.", listener.address)
+            return self.on(RemoteFleet(self.prepared, listener.grid))
+
+    def run(self, processes: int | None = None) -> Result:
+        experiment = self.prepared.experiment
+        count = process_count(experiment, processes)
+        with (
+            self.directory,
+            Listener(Address("127.0.0.1", 0), experiment.clients.ids) as listener,
+            launched(experiment, listener.address, count, self.device, listener.grid),
+        ):
+            log.info("Starting %d client processes.", count)
+            return self.on(RemoteFleet(self.prepared, listener.grid, launched=True))
+
+    def on(self, fleet: Fleet) -> Result:
+        """Run in the directory, which the caller holds open."""
+        return Session(self.prepared, self.directory, fleet, self.device, self.metrics, self.progress).run()

@@ -1,0 +1,49 @@
+"""The `fedtide` command. Its modules import what is heavy only inside the command that needs it."""
+
+from typing import Annotated
+
+import typer
+
+from fedtide.cli import bounds, certs, comparing, explaining, own_data, training
+from fedtide.cli.boundary import guarded
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for command in (
+    own_data.init,
+    training.simulate,
+    training.run,
+    training.server,
+    training.client,
+    *comparing.COMMANDS,
+    *explaining.COMMANDS,
+    *bounds.COMMANDS,
+    own_data.predict,
+):
+    app.command()(command)
+app.add_typer(certs.app, name="certs")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"fedtide {version('fedtide')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _fedtide(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Federated learning that trains the right model when clients come and go.
+
+    Try: fedtide run demo
+    """
+
+
+def main() -> None:
+    guarded(lambda: app(prog_name="fedtide"))

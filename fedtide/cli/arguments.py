@@ -1,0 +1,31 @@
+"""The arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+DEFAULT_ADDRESS = "127.0.0.1:7600"
+LINGER_SECONDS = 20.0
+
+ExperimentName = Annotated[
+    str, typer.Argument(metavar="EXP", help="A TOML file, a run's folder or a preset.")
+]
+Settings = Annotated[
+    list[str] | None, typer.Option("--set", metavar="TABLE.KEY=VALUE", help="Change a key. Repeatable.")
+]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="Where the results go. [default: under runs/]")]
+Resume = Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")]
+ResumeOrStart = Annotated[
+    bool, typer.Option("--resume-or-start", help="The same, but start one if there is none: for services.")
+]
+Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:1, or auto for a GPU if there is one.")]
+MetricsAddress = Annotated[
+    str | None,
+    typer.Option(
+        "--metrics", metavar="[HOST:]PORT", help="Serve Prometheus metrics, on loopback by default."
+    ),
+]
+Linger = Annotated[
+    float, typer.Option(min=0, metavar="SECONDS", help="Keep --metrics up this long after the end.")
+]

@@ -1,0 +1,71 @@
+"""Checks the keys of [task] and [strategy] against the signature of the function that takes them."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, get_type_hints
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from fedtide.experiment.complaints import complaints
+from fedtide.experiment.schema import Strategy, plain_word
+from fedtide_proto.errors import InputError, suggestion
+from fedtide_strategies.recipes import RECIPES
+
+_CONFIG = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
+
+
+def strategy_keys(name: str) -> set[str]:
+    """The keys that carry over when a file's strategy is replaced by this one."""
+    own = inspect.signature(RECIPES[name]).parameters if name in RECIPES else {}
+    # A selection or period that was chosen for another method is just what `auto` must not be told.
+    return {"name", *own} if name == "auto" else {*Strategy.model_fields, *own}
+
+
+def named_parameters(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(function).parameters
+    return {name: p for name, p in parameters.items() if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)}
+
+
+def bind(
+    function: Callable[..., object],
+    given: Mapping[str, Any],
+    table: str,
+    owner: str,
+    *,
+    supplied: tuple[str, ...] = (),
+    also_known: tuple[str, ...] = (),
+    folder_of: Callable[[str], Path] = lambda key: Path(),
+) -> dict[str, Any]:
+    """The given options, checked by annotation, and the defaults of the rest. The caller adds `supplied`."""
+    parameters = {name: p for name, p in named_parameters(function).items() if name not in supplied}
+    takes_any = any(p.kind == p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
+    for key in given:
+        if key in supplied or not (key in parameters or takes_any):
+            known = [*parameters, *also_known]
+            raise InputError(f"Unknown key '{table}.{key}' for {owner}. {suggestion(key, known or ['name'])}")
+    try:
+        hints = get_type_hints(function, include_extras=True)
+    except (NameError, TypeError):  # Annotations that exist only for a type checker.
+        hints = {}
+    options = dict(given)
+    for name, parameter in parameters.items():
+        if name in given:
+            value = _checked(given[name], hints.get(name, Any), f"{table}.{name}")
+            options[name] = folder_of(name) / value.expanduser() if isinstance(value, Path) else value
+        elif parameter.default is parameter.empty:
+            raise InputError(f"{table}.{name} is missing, and {owner} needs it. Add it under [{table}].")
+        else:
+            options[name] = parameter.default
+    return options
+
+
+def _checked(value: Any, annotation: Any, key: str) -> Any:
+    # A list around it, because a config may not be given for a model or a dataclass itself.
+    adapter = TypeAdapter(list[annotation], config=_CONFIG)
+    try:
+        return adapter.validate_python([value])[0]
+    except ValidationError as error:
+        if plain_word(value) != value and any(detail["type"] == "literal_error" for detail in error.errors()):
+            return _checked(plain_word(value), annotation, key)
+        raise InputError(complaints(error, key=key)) from None

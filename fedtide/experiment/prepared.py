@@ -1,0 +1,82 @@
+"""An experiment with everything that it names built and checked, before anything is written."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from fedtide.experiment.loading import CODE_KEYS, PATH_KEYS, flatten
+from fedtide.experiment.method import build_algorithm, build_recipe
+from fedtide.experiment.schedule import build_schedule
+from fedtide.experiment.schema import Experiment, TaskTable
+from fedtide.experiment.task import FROM_PYTHON, LoadedTask, load_task
+from fedtide_client.task import SurveyedTask, Task
+from fedtide_proto.errors import InputError
+from fedtide_server.availability import Schedule
+from fedtide_strategies.algorithm import Algorithm
+from fedtide_strategies.stage import Selection, Weighting
+
+FREE_ON_RESUME = (
+    *("rounds", "time_limit", "evaluation.every"),
+    *(f"server.{key}" for key in ("deadline", "start_with", "patience", "round_seconds", "checkpoint_every")),
+)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    experiment: Experiment
+    """With every default filled in."""
+    task: LoadedTask
+    schedule: Schedule
+    algorithm: Algorithm
+
+    @classmethod
+    def of(
+        cls,
+        experiment: Experiment,
+        task: Task | SurveyedTask | None = None,
+        selection: Selection | None = None,
+        weighting: Weighting | None = None,
+    ) -> Self:
+        recipe, strategy = build_recipe(experiment.strategy, selection, weighting)
+        schedule = build_schedule(experiment)
+        algorithm = build_algorithm(experiment, recipe, schedule)
+        loaded = load_task(experiment) if task is None else LoadedTask(task, TaskTable(name=FROM_PYTHON), {})
+        strategy.period = algorithm.calendar.period
+        filled = experiment.model_copy(update={"task": loaded.table, "strategy": strategy, "compare": None})
+        return cls(filled, loaded, schedule, algorithm)
+
+    @property
+    def objective(self) -> str:
+        match self.experiment.clients.target:
+            case "uniform":
+                return "the mean of the clients' losses, every client counting equally (uniform)"
+            case "examples":
+                return "the mean loss over all examples, so larger clients count for more (examples)"
+        return "the clients' losses weighted by the list in clients.target"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What decides the result. A path counts by its last part, so that a project can be moved."""
+        return {
+            key: Path(value).name if _is_path(key, value) else value
+            for key, value in flatten(self.experiment.to_dict()).items()
+            if key not in FREE_ON_RESUME
+        }
+
+    def check_same_as(self, earlier: dict[str, Any], directory: Path) -> None:
+        now = self.settings
+        changes = [
+            f"{key} was {earlier.get(key, 'not set')!r:.60} and is now {now.get(key, 'not set')!r:.60}"
+            for key in sorted(now.keys() | earlier.keys())
+            if now.get(key) != earlier.get(key)
+        ]
+        if changes:
+            raise InputError(
+                f"The experiment has changed since {directory} was started: {'; '.join(changes[:5])}. "
+                "Undo that to resume, or start a new run from its model with `start_from`."
+            )
+
+
+def _is_path(key: str, value: object) -> bool:
+    may_be = key in PATH_KEYS or key in CODE_KEYS or key.startswith("task.")
+    return may_be and isinstance(value, str) and Path(value).is_absolute()

@@ -1,0 +1,233 @@
+"""The tables and keys of an experiment file, with their defaults and the rules between them."""
+
+from collections import Counter
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    model_validator,
+)
+
+from fedtide_proto import limits
+from fedtide_proto.errors import listing
+
+MOST_CLIENTS = 1_000_000
+
+
+def plain_word(value: Any) -> Any:
+    """A choice as people type it: `FedAvg` and `wait_for_all` are `fedavg` and `wait-for-all`."""
+    return value.strip().lower().replace("_", "-") if isinstance(value, str) and ":" not in value else value
+
+
+def _valid_id(id: str) -> str:
+    if not 0 < len(id) <= limits.ID_LENGTH or not id.isprintable() or "," in id or id != id.strip():
+        raise ValueError(
+            f"an id has 1 to {limits.ID_LENGTH} printable characters, no comma and no outer spaces"
+        )
+    return id
+
+
+Word = BeforeValidator(plain_word)
+Count = Annotated[int, Field(ge=1, le=10**12)]
+Whole = Annotated[int, Field(ge=0, le=10**12)]
+Positive = Annotated[float, Field(gt=0)]
+Seconds = Annotated[float, Field(gt=0, le=10**8)]
+NonNegative = Annotated[float, Field(ge=0)]
+Chance = Annotated[float, Field(ge=0, le=1)]
+Spell = Annotated[float, Field(ge=1)]
+BatchSize = Annotated[Annotated[int, Field(ge=1, le=10**7)] | Literal["full"], Word]
+
+AVAILABILITY_KEYS = {
+    # kind: (required, optional)
+    "always": ((), ()),
+    "cycle": (("groups", "rounds_online"), ("offset",)),
+    "bernoulli": (("probability",), ("groups",)),
+    "markov": (("rounds_online", "rounds_offline"), ("groups",)),
+    "trace": (("file", "round_seconds"), ()),
+}
+KEYS_OF_EVERY_KIND = ("kind", "lost", "join", "leave")
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class TaskTable(Table):
+    """Every other key is an option of the task."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+
+
+class Clients(Table):
+    count: Annotated[int, Field(ge=1, le=MOST_CLIENTS)] | None = None
+    names: (
+        Annotated[
+            list[Annotated[str, AfterValidator(_valid_id)]], Field(min_length=1, max_length=MOST_CLIENTS)
+        ]
+        | None
+    ) = None
+    per_round: Count | None = None
+    target: Annotated[Literal["uniform", "examples"] | list[NonNegative], Word] = "uniform"
+
+    @cached_property
+    def ids(self) -> list[str]:
+        return self.names or [str(number) for number in range(self.count or 0)]
+
+    @property
+    def cohort(self) -> int:
+        return self.per_round or len(self.ids)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        size = len(self.names) if self.names else self.count
+        if size is None or self.count not in (None, size):
+            raise ValueError("give either `count` or `names`")
+        if twice := [name for name, times in Counter(self.names or ()).items() if times > 1]:
+            raise ValueError(
+                f"`names` has the duplicate {listing(twice)}; every client needs an id of its own"
+            )
+        self.per_round = self.per_round or size
+        if self.per_round > size:
+            raise ValueError(f"per_round = {self.per_round} is above the count of {size} clients; lower it")
+        if isinstance(self.target, list) and (len(self.target) != size or not sum(self.target) > 0):
+            raise ValueError(f"`target` needs a weight for each of the {size} clients, and not all zero")
+        return self
+
+
+class Availability(Table):
+    kind: Annotated[Literal["always", "cycle", "bernoulli", "markov", "trace"], Word] = "always"
+    groups: Count | None = None
+    rounds_online: Count | Spell | list[Spell] | None = None
+    rounds_offline: Spell | list[Spell] | None = None
+    offset: Annotated[Whole | Literal["random"], Word] | None = None
+    probability: Chance | list[Chance] | None = None
+    file: str | None = None
+    round_seconds: Seconds | None = None
+    lost: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    join: dict[str, Count] | None = None
+    leave: dict[str, Count] | None = None
+
+    @model_validator(mode="after")
+    def _fits_its_kind(self) -> Self:
+        required, optional = AVAILABILITY_KEYS[self.kind]
+        given = [key for key, value in self if value is not None and key not in KEYS_OF_EVERY_KIND]
+        if stray := [key for key in given if key not in (*required, *optional)]:
+            raise ValueError(
+                f'kind = "{self.kind}" does not take {listing(stray)}; remove it or change `kind`'
+            )
+        if missing := [key for key in required if key not in given]:
+            raise ValueError(f'kind = "{self.kind}" needs {listing(missing)}')
+        if self.kind == "cycle":
+            self.offset = self.offset or 0
+            if not isinstance(self.rounds_online, int):
+                raise ValueError("a cycle's rounds_online is one whole number")
+        return self
+
+
+class Local(Table):
+    steps: Annotated[int, Field(ge=1, le=10**7)] = 10
+    batch_size: BatchSize = 32
+    lr: Positive = 0.05
+    lr_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    lr_decay_every: Count = 1
+    optimizer: Annotated[Literal["sgd", "adam"], Word] = "sgd"
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    weight_decay: NonNegative = 0.0
+    clip: NonNegative = 0.0
+    threads: Annotated[int, Field(ge=1, le=1024)] = 1
+    engine: Annotated[Literal["auto", "single"], Word] = "auto"
+
+    @model_validator(mode="after")
+    def _one_optimizer(self) -> Self:
+        if self.optimizer == "adam" and self.momentum:
+            raise ValueError("Adam has a momentum of its own; remove `momentum`")
+        return self
+
+
+class Warmup(Table):
+    rounds: Whole = 0
+    lr: Positive | None = None
+    batch_size: BatchSize | None = None
+
+
+class Strategy(Table):
+    """Every other key is a parameter of the recipe."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Annotated[str, Word] = "auto"
+    selection: Annotated[str, Word] | None = None
+    weighting: str | None = None
+    period: Annotated[Count | Literal["auto"], Word] | None = None
+
+
+class Server(Table):
+    deadline: Seconds = 60.0
+    start_with: Count | None = None
+    patience: Annotated[float, Field(ge=0, le=10**8)] = 120.0
+    round_seconds: Seconds | None = None
+    over_select: Whole = 0
+    min_replies: Count = 1
+    max_update_norm: Positive | None = None
+    checkpoint_every: Count | None = None
+    memory_budget_gb: Positive = 4.0
+
+
+class Evaluation(Table):
+    every: Count | None = None
+    average_rate: Annotated[float, Field(gt=0, le=1)] | None = None
+
+
+class Compare(Table):
+    """What `fedtide compare` runs when its command line does not say."""
+
+    seeds: Count = 1
+    grid: dict[str, Any] = {}
+    variants: dict[str, dict[str, Any]] = {}
+
+
+class Experiment(Table):
+    rounds: Count
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    time_limit: Seconds | None = None
+    start_from: str | None = None
+    task: TaskTable
+    clients: Clients
+    availability: Availability = Field(default_factory=Availability)
+    local: Local = Field(default_factory=Local)
+    warmup: Warmup = Field(default_factory=Warmup)
+    strategy: Strategy = Field(default_factory=Strategy)
+    server: Server = Field(default_factory=Server)
+    evaluation: Evaluation = Field(default_factory=Evaluation)
+    compare: Compare | None = None
+
+    _option_folders: dict[str, Path] = PrivateAttr(default_factory=dict)
+    """What each task option is relative to, should it turn out to be a path."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        size, server = len(self.clients.ids), self.server
+        for key, value, most, what in (
+            ("availability.groups", self.availability.groups, size, "clients"),
+            ("server.start_with", server.start_with, size, "clients"),
+            ("server.min_replies", server.min_replies, self.clients.cohort, "clients.per_round"),
+        ):
+            if value and value > most:
+                raise ValueError(f"{key} = {value} is above the {most} {what}; lower it")
+        self.evaluation.every = self.evaluation.every or -(-self.rounds // 50)
+        return self
+
+    def option_folder(self, key: str) -> Path:
+        return self._option_folders.get(key, Path())
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_none=True)

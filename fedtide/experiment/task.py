@@ -1,0 +1,90 @@
+"""The task that an experiment names."""
+
+import hashlib
+import importlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, to_jsonable_python
+
+from fedtide.experiment import code
+from fedtide.experiment.options import bind, named_parameters
+from fedtide.experiment.schema import Experiment, TaskTable, plain_word
+from fedtide_client.task import SurveyedTask, Task
+from fedtide_client.training.seeding import seeded
+from fedtide_proto.errors import InputError, suggestion
+from fedtide_proto.randomness import derive_seed
+
+BUILT_IN = {"digits": "digits", "fashion-mnist": "fashion_mnist", "cifar10": "cifar10", "table": "table"}
+PARTITION_KEYS = ("partition", "alpha", "examples_per_client")
+FROM_PYTHON = "<given in Python>"
+
+
+@dataclass(frozen=True)
+class LoadedTask:
+    source: Task | SurveyedTask
+    table: TaskTable
+    """With the task's defaults filled in and its paths made absolute."""
+    shared: dict[str, Any]
+    """The settings that decide which data a client has, and so must be the same on server and client."""
+
+
+def load_task(experiment: Experiment) -> LoadedTask:
+    # Whatever a task draws at random while it is made must come out the same in every process.
+    with seeded(derive_seed(experiment.seed, "task")):
+        return _load(experiment)
+
+
+def _load(experiment: Experiment) -> LoadedTask:
+    name = plain_word(experiment.task.name)
+    if name in BUILT_IN:
+        make = importlib.import_module(f"fedtide.tasks.{BUILT_IN[name]}").make_task
+    elif ":" in name:
+        make = code.find(name, "task.name")
+    elif experiment.task.name == FROM_PYTHON:
+        raise InputError("This experiment's task was given in Python. Pass it again, or set task.name.")
+    else:
+        raise InputError(
+            f"Unknown task {experiment.task.name!r}. {suggestion(name, BUILT_IN)} "
+            'For your own, write name = "task.py:make_task".'
+        )
+    ids = experiment.clients.ids
+    supplied = {
+        key: v for key, v in (("clients", ids), ("seed", experiment.seed)) if key in named_parameters(make)
+    }
+    given = experiment.task.model_extra or {}
+    # A task of one's own may have an option that happens to be called `clients` or `seed`.
+    supplied = {key: value for key, value in supplied.items() if name in BUILT_IN or key not in given}
+    owner = f"the task {name if name in BUILT_IN else Path(name).name}"
+    options = bind(make, given, "task", owner, supplied=tuple(supplied), folder_of=experiment.option_folder)
+    source = make(**options, **supplied)
+    if not isinstance(source, Task | SurveyedTask):
+        raise InputError(f"{name} returned {type(source).__name__}. It must return a fedtide.Task.")
+
+    shared: dict[str, Any] = {"seed": experiment.seed}
+    if "clients" in supplied:
+        shared["clients"] = f"{len(ids)} ids #{hashlib.sha256(','.join(ids).encode()).hexdigest()[:8]}"
+    if name in BUILT_IN:
+        shared |= {"task.name": name} | {
+            f"task.{key}": options[key] for key in PARTITION_KEYS if key in options
+        }
+    return LoadedTask(source, TaskTable(name=name, **_writable(options)), shared)
+
+
+def _writable(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that a file can hold. A default such as a function stays in the code."""
+    writable = {}
+    for key, value in options.items():
+        try:
+            plain = to_jsonable_python(value)
+        except PydanticSerializationError:
+            continue
+        if key != "name" and not _holds_none(plain):
+            writable[key] = plain
+    return writable
+
+
+def _holds_none(value: object) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return value is None or any(map(_holds_none, inner))

@@ -1,0 +1,76 @@
+"""The clients of a run: who is connected, and what each weighs in the objective."""
+
+import time
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from fedtide_server.availability import Schedule
+from fedtide_strategies.stage import Floats, Indices, Mask
+
+Target = Literal["uniform", "examples"] | Sequence[float]
+
+
+def target_weights(target: Target, examples: Indices) -> Floats:
+    """p, summing to 1. Under "examples", a client that has not reported yet counts as average."""
+    if not isinstance(target, str):
+        weights = np.array(target, np.float64)
+    elif target == "examples" and examples.any():
+        weights = np.where(examples > 0, examples, examples[examples > 0].mean(dtype=np.float64))
+    else:
+        weights = np.ones(len(examples))
+    return weights / float(weights.sum())
+
+
+class Roster:
+    """Clients are their positions in `ids`. Flower's node ids change with every connection."""
+
+    def __init__(self, ids: Sequence[str], target: Target, schedule: Schedule) -> None:
+        self.ids = ids
+        self.schedule = schedule
+        self.nodes = [0] * len(ids)
+        self.connected: Mask = np.zeros(len(ids), bool)
+        self.examples: Indices = np.zeros(len(ids), np.int64)
+        self.left_at: Floats = np.full(len(ids), -np.inf)
+        """When each client last disconnected, on the monotonic clock."""
+        self._target = target
+        self._weights: Floats | None = None
+
+    @cached_property
+    def position(self) -> dict[str, int]:
+        return {id: position for position, id in enumerate(self.ids)}
+
+    @property
+    def target(self) -> Floats:
+        if self._weights is None:
+            self._weights = target_weights(self._target, self.examples)
+        return self._weights
+
+    def names(self, clients: Mask) -> list[str]:
+        return [self.ids[client] for client in np.flatnonzero(clients).tolist()]
+
+    def reachable(self, round: int) -> Mask:
+        return self.connected & self.schedule.online(round)
+
+    def all_connected(self) -> bool:
+        return bool(self.connected.all())
+
+    def note_examples(self, client: int, count: int) -> None:
+        """Only a client's first count is kept."""
+        if not self.examples[client]:
+            self.examples[client] = count
+            if self._target == "examples":
+                self._weights = None
+
+    def join(self, client: int, node: int) -> None:
+        self.nodes[client], self.connected[client] = node, True
+
+    def leave(self, client: int) -> None:
+        self.nodes[client], self.connected[client], self.left_at[client] = 0, False, time.monotonic()
+
+    def restore(self, examples: Indices, were_connected: Mask) -> None:
+        """Take up from a checkpoint, whose clients count as having just left."""
+        self.examples, self._weights = examples.copy(), None
+        self.left_at[were_connected] = time.monotonic()

@@ -1,0 +1,69 @@
+"""Tells a bad client, which costs itself a round, from a run that has gone wrong for everybody."""
+
+import logging
+from collections import Counter
+
+from fedtide_proto.errors import DivergenceError, FedtideError
+from fedtide_server.roster import Roster
+from fedtide_strategies.screening import REJECTIONS, Missed, RejectedError
+from fedtide_strategies.strategy import Report
+
+log = logging.getLogger("fedtide")
+
+_ENOUGH_CLIENTS = 200
+_WARNINGS = 20
+_EXPECTED = frozenset({Missed.LOST, Missed.SURPLUS, Missed.DISCONNECTED})
+
+
+class Watchdog:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._failing: dict[int, RejectedError] = {}
+        """Who has been rejected since anybody last gave a sound update."""
+        self._warned: set[tuple[int, Missed]] = set()
+        self._basis: str | None = None
+
+    def watch(self, report: Report) -> None:
+        number = report.plan.round.number
+        if report.outcome.basis not in (None, self._basis):
+            self._basis = report.outcome.basis
+            log.info("Inclusion probabilities from round %d: %s.", number, self._basis)
+        for client, miss in report.missed.items():
+            self._warn(number, client, miss)
+        if report.outcome.weights or any(miss.reason == Missed.TOO_FEW for miss in report.missed.values()):
+            self._failing.clear()
+            return
+        self._failing |= {client: miss for client, miss in report.missed.items() if miss.reason in REJECTIONS}
+        if len(self._failing) > min(len(self._roster.ids) / 2, _ENOUGH_CLIENTS):
+            raise self._verdict(number)
+
+    def finish(self, number: int, anybody_counted: bool) -> None:
+        if self._failing and not anybody_counted:
+            raise self._verdict(number)
+        if not anybody_counted:
+            raise FedtideError(
+                "No update was counted in any round, so the model is untrained. See `missed` in the ledger, "
+                "and check server.deadline, server.min_replies and [availability]."
+            )
+
+    def _warn(self, number: int, client: int, miss: RejectedError) -> None:
+        if (
+            miss.reason in _EXPECTED
+            or (client, miss.reason) in self._warned
+            or len(self._warned) >= _WARNINGS
+        ):
+            return
+        self._warned.add((client, miss.reason))
+        log.warning("Round %d: client %s was not counted: %s.", number, self._roster.ids[client], miss)
+
+    def _verdict(self, number: int) -> FedtideError:
+        [(reason, count)] = Counter(miss.reason for miss in self._failing.values()).most_common(1)
+        if reason == Missed.NON_FINITE:
+            return DivergenceError(
+                f"the updates of {count} clients in a row were not finite by round {number}"
+            )
+        example = next(miss for miss in self._failing.values() if miss.reason == reason)
+        return FedtideError(
+            f"Stopped at round {number}: the last {len(self._failing)} clients asked were all rejected, "
+            f"for example because {example}. Mend that, then run again with --resume."
+        )

@@ -1,0 +1,88 @@
+"""Clients with exact gradients, f_n(x) = a_n |x − c_n|² / 2, and rounds over them with no carrier."""
+
+from dataclasses import dataclass, replace
+from inspect import signature
+
+import numpy as np
+import torch
+
+from fedtide_proto.layout import Weights
+from fedtide_proto.work import LocalWork, Update
+from fedtide_strategies.algorithm import Algorithm
+from fedtide_strategies.recipes import RECIPES
+
+REQUIRED_KEYS = {"amplification": 1.7, "mu": 0.3, "beta": 0.6}
+
+
+def named(name, period=None, **keys):
+    """A recipe, with a value for each key that it requires."""
+    required = {key: REQUIRED_KEYS[key] for key in signature(RECIPES[name]).parameters if key in REQUIRED_KEYS}
+    recipe = RECIPES[name](**required | keys)
+    return replace(recipe, period=period or recipe.period)
+
+
+def weights(parameters, statistics=(), counters=()):
+    floats = (torch.tensor(np.array(vector, float)) for vector in (parameters, statistics))
+    return Weights(*floats, torch.tensor(counters, dtype=torch.int64))
+
+
+def update(delta, statistics=(), counters=(), examples=10, loss=1.0):
+    return Update(*weights(delta, statistics, counters), examples, loss)
+
+
+def algorithm(recipe, clients, per_round, steps=3, lr=0.05, **settings):
+    def work(number):
+        return LocalWork(number, steps, "full", lr)
+
+    return Algorithm(recipe, clients, per_round, **{"work": work, "dtype": torch.float64} | settings)
+
+
+@dataclass
+class Quadratics:
+    centres: np.ndarray
+    curvatures: np.ndarray
+
+    @classmethod
+    def drawn(cls, random, clients):
+        return cls(random.normal(size=(clients, 2)), random.uniform(0.5, 2, clients))
+
+    def gradient(self, client, y):
+        return self.curvatures[client] * (y - self.centres[client])
+
+    def replies(self, state, plan, lost=()):
+        x, work, replies = state.model.parameters.numpy(), plan.work, {}
+        for client in set(plan.asked.tolist()) - set(lost):
+            y, shift = x, plan.shifts[client].numpy() if plan.shifts else 0
+            for _ in range(work.steps):
+                y = y - work.lr * (self.gradient(client, y) + work.mu * (y - x) + shift)
+            replies[client] = update(y - x)
+        return replies
+
+    def rounds(self, algorithm, start, online, target=None, lost=None):
+        """Each round's plan, outcome and resulting state. `target` is one row, or one per round."""
+        online = np.asarray(online, bool)
+        targets = np.broadcast_to(1 / online.shape[1] if target is None else target, online.shape)
+        state, played = algorithm.init(weights(start)), []
+        for t, reachable in enumerate(online):
+            plan = algorithm.plan(state, reachable, targets[t])
+            replies = self.replies(state, plan, () if lost is None else np.flatnonzero(lost[t]).tolist())
+            state, outcome = algorithm.commit(state, plan, replies)
+            played.append((plan, outcome, state))
+        return played
+
+
+def path(played):
+    """The model after each round."""
+    return np.array([state.model.parameters.numpy() for _, _, state in played])
+
+
+def bits(tree):
+    """A value that is equal for two trees only if they hold the same bits. Refuses what cannot be saved."""
+    if isinstance(tree, dict):
+        assert all(type(key) is str for key in tree)
+        return {key: bits(value) for key, value in tree.items()}
+    if isinstance(tree, torch.Tensor | np.ndarray):
+        array = tree.numpy() if isinstance(tree, torch.Tensor) else tree
+        return type(tree), array.dtype, array.shape, array.tobytes()
+    assert type(tree) in (bool, int, float)
+    return repr(tree)
