@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from support import quadratics
+from support import bowls
 
 
 def train(fedtide, experiment, *settings, out="run", processes=("0", "1")):
@@ -14,12 +14,12 @@ def train(fedtide, experiment, *settings, out="run", processes=("0", "1")):
     fedtide.server(experiment, *changes, out=out).succeeds()
     for client in clients:
         client.succeeds()
-    return np.array(quadratics.point(fedtide.folder / out))
+    return np.array(bowls.point(fedtide.folder / out))
 
 
 def test_local_steps_drift_away_from_the_optimum(fedtide, tmp_path):
     a, lr = 0.25, 0.04
-    path = quadratics.write(tmp_path, [[0.0], [0.0]], rounds=1, task={"wave": a}, local={"lr": lr})
+    path = bowls.write(tmp_path, [[0.0], [0.0]], rounds=1, task={"wave": a}, local={"lr": lr})
     assert train(fedtide, path) == pytest.approx(-lr * a * math.sin(lr * a), rel=1e-9)
     assert train(fedtide, path, "local.steps=1", out="one") == pytest.approx(0, abs=1e-15)
 
@@ -36,7 +36,7 @@ def test_local_steps_drift_away_from_the_optimum(fedtide, tmp_path):
 def test_only_inverse_probability_weights_reach_the_weighted_optimum(fedtide, tmp_path):
     # The optimum of 0.9 w²/2 + 0.1 (w − 2)²/2 is 0.2. FedAvg forgets the weights of a cohort of one.
     clients = {"per_round": 1, "target": [0.9, 0.1]}
-    path = quadratics.write(
+    path = bowls.write(
         tmp_path,
         [[0.0], [2.0]],
         1200,
@@ -46,13 +46,13 @@ def test_only_inverse_probability_weights_reach_the_weighted_optimum(fedtide, tm
     )
     for name, optimum in ("fedavg", 1.0), ("horvitz-thompson", 0.2):
         train(fedtide, path, f"strategy.name={name}", out=name)
-        assert quadratics.point(tmp_path / name, "averaged") == pytest.approx([optimum], rel=0.2)
+        assert bowls.point(tmp_path / name, "averaged") == pytest.approx([optimum], rel=0.2)
 
 
 def test_amplification_reaches_what_no_step_size_can(fedtide, tmp_path):
     centres = [[-1.0, 0.0], [1.0, 0.0], [0.0, math.sqrt(3)]]
     optimum = np.mean(centres, 0)
-    path = quadratics.write(
+    path = bowls.write(
         tmp_path,
         centres,
         rounds=15,
