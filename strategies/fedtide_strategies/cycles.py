@@ -18,7 +18,7 @@ from fedtide_strategies import recurrence
 from fedtide_strategies.stage import Floats, Indices, Mask, StageState
 
 LONGEST = 16_000
-"""The longest cycle that is sure to be within reach, in rounds."""
+"""The longest cycle that can be found, in rounds."""
 
 _BUCKETS = 64
 _LEVELS = 10
@@ -49,7 +49,7 @@ def observe(state: StageState, reachable: Mask) -> StageState:
         state = _filed(state, pending)
         cycle = _search(state) or 0
         settled = cycle and abs(cycle - state["cycle"]) <= cycle / 10
-        pause = min(1 + rounds // (3 if settled else 8), _LONGEST_PAUSE)
+        pause = min(1 + rounds // (3 if settled else 6), _LONGEST_PAUSE)
         return {**state, "cycle": cycle, "next_search": rounds + pause}
     return _filed(state, pending) if len(pending) == _PENDING else {**state, "pending": pending}
 
@@ -84,7 +84,7 @@ def _hashing(clients: int) -> tuple[Indices, Floats]:
 def _filed(state: StageState, summaries: Floats) -> StageState:
     before, after = state["filed"], state["filed"] + len(summaries)
     levels = dict(state["levels"])
-    new: NDArray[np.float32] = summaries[:, 1:].astype(np.float32)
+    new: NDArray[np.floating] = summaries[:, 1:].astype(np.float32)
     for level in range(_LEVELS):
         if not len(new):
             break

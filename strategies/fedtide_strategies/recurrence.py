@@ -158,7 +158,7 @@ def _widespread(rises: Floats) -> bool:
 
 
 def _snapped(rough: float, checksums: Checksums) -> int:
-    """The gap at which the very same change mostly recurs, if it is near. A few absences then cost no precision."""
+    """The nearby gap at which the very same change mostly recurs, so a few absences cost no precision."""
     times = np.flatnonzero(checksums[1:] != checksums[:-1])
     changes = checksums[times].astype(np.uint64) << np.uint64(32) | checksums[times + 1]
     order = np.argsort(changes, kind="stable")

@@ -49,7 +49,7 @@ class Balanced(Selection):
 
 
 def _usual(before: StageState, round: Round, turns: Floats, chances: Indices) -> StageState:
-    """Per round, in recent windows that spanned a cycle: each client's chances, and the mean client's turns."""
+    """Per round of recent windows that spanned a cycle: each client's chances, and the mean turns."""
     length = round.window_end - round.window_start + 1
     if not round.learnt_cycle or length < 0.9 * round.learnt_cycle or not chances.any():
         return {}
@@ -68,7 +68,8 @@ def _urgency(state: StageState, round: Round, clients: Indices, turns: Floats) -
     left = left.clip(1, round.window_end - round.number + 1)
     due = np.floor(state["usual"]["turns"] * length + 1e-9) - turns
     # The chances left are an estimate, and adding a few keeps a small one from deciding everything.
-    return np.where(due > 0, due / (left + 4), due - left / (2 * length + 1))
+    urgency: Floats = np.where(due > 0, due / (left + 4), due - left / (2 * length + 1))
+    return urgency
 
 
 def _turns(state: StageState, round: Round) -> Floats:

@@ -16,7 +16,9 @@ REQUIRED_KEYS = {"amplification": 1.7, "mu": 0.3, "beta": 0.6}
 
 def named(name, period=None, **keys):
     """A recipe, with a value for each key that it requires."""
-    required = {key: REQUIRED_KEYS[key] for key in signature(RECIPES[name]).parameters if key in REQUIRED_KEYS}
+    required = {
+        key: REQUIRED_KEYS[key] for key in signature(RECIPES[name]).parameters if key in REQUIRED_KEYS
+    }
     recipe = RECIPES[name](**required | keys)
     return replace(recipe, period=period or recipe.period)
 
