@@ -109,7 +109,7 @@ def test_ids_are_features_only_when_asked_for(tmp_path):
     frames = {"a": site([0, 1] * 10, store_id=[7, 9] * 10, has_phone=["yes", "no"] * 10)}
     for options, names in [
         ({}, ["dose", "has_phone", "ward"]),
-        ({"categorical": ["store_id"], "ignore": ["Ward"]}, ["dose", "has_phone", "store_id"]),
+        ({"categorical": ["store_id"], "ignore": "Ward"}, ["dose", "has_phone", "store_id"]),
         ({"features": ["store_id"]}, ["store_id"]),
     ]:
         assert [feature["name"] for feature in survey(tmp_path, frames, **options)[2]["features"]] == names
@@ -169,6 +169,28 @@ def test_regression_errors_are_in_the_targets_units(tmp_path):
     the_mean = torch.zeros_like(targets)
     assert built.metrics["mae"](the_mean, targets) == pytest.approx(np.abs(prices - prices.mean()).mean())
     assert built.metrics["mse"](the_mean, targets) == pytest.approx(prices.var())
+
+
+@pytest.mark.parametrize("model", ["linear", "mlp"])
+def test_regression_on_many_correlated_columns_is_stable_at_the_default_step(tmp_path, model):
+    draw = np.random.default_rng(0)
+    frames = {}
+    for client, rows, shift in ("a", 200, 0), ("far", 20, 4), ("single", 1, 1):
+        x = draw.normal(shift, 1, (rows, 1)) + 0.3 * draw.normal(size=(rows, 60))
+        frames[client] = pd.DataFrame(x).add_prefix("x").assign(y=x.sum(1))
+    task, _, agreement = survey(tmp_path, frames, model=model, holdout=0.2)
+    built = task.build(agreement)
+    for client in frames:
+        torch.manual_seed(0)
+        network = built.model()
+        optimizer = torch.optim.SGD(network.parameters(), lr=0.05)
+        inputs, targets = built.client_data(client).tensors
+        for _ in range(50):
+            optimizer.zero_grad()
+            built.loss(network(inputs), targets).backward()
+            optimizer.step()
+        inputs, targets = built.client_test_data(client).tensors
+        assert built.loss(network(inputs), targets) < 0.25  # Guessing the mean gives 1.
 
 
 @pytest.mark.parametrize(

@@ -30,9 +30,9 @@ def make_task(
     client_column: str | None = None,
     kind: Kind = "auto",
     classes: Sequence[str | int | bool] | None = None,
-    features: Sequence[str] | None = None,
-    ignore: Sequence[str] = (),
-    categorical: Sequence[str] = (),
+    features: Sequence[str] | str | None = None,
+    ignore: Sequence[str] | str = (),
+    categorical: Sequence[str] | str = (),
     holdout: Annotated[float, Field(ge=0, lt=1)] | None = None,
     test_file: Path | None = None,
     model: Model = "mlp",
@@ -48,9 +48,9 @@ def make_task(
         client_column=client_column,
         kind=kind,
         classes=None if classes is None else tuple(map(str, classes)),
-        features=None if features is None else tuple(features),
-        ignore=tuple(ignore),
-        categorical=tuple(categorical),
+        features=None if features is None else _names(features),
+        ignore=_names(ignore),
+        categorical=_names(categorical),
         holdout=holdout if holdout is not None else 0.0 if test_file else 0.2,
         test_file=Path(test_file) if test_file else None,
         model=model,
@@ -69,3 +69,7 @@ def make_task(
         agree=merge,
         build=lambda agreed: build(parse(Agreement, agreed, "The agreement"), options, sites),
     )
+
+
+def _names(columns: Sequence[str] | str) -> tuple[str, ...]:
+    return (columns,) if isinstance(columns, str) else tuple(columns)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from fedtide.sheets import name_key
 from fedtide.tasks.table.columns import label_key, label_text
+from fedtide.tasks.table.encoding import MAX_DEVIATIONS
 from fedtide.tasks.table.schema import Agreement, ColumnSummary, Feature, Moments, Options, Scale, Summary
 from fedtide_proto.errors import InputError, listing, suggestion
 
@@ -15,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 MAX_CATEGORIES = 200
 MAX_CLASSES = 1000
+_POWER = 4
 
 
 def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
@@ -67,6 +69,7 @@ def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
         classes=classes,
         target_scale=scale,
         features=features,
+        input_gain=1 if classes else _gain(features, summaries.values()),
         left_out=left_out,
         model=options.model,
         hidden=options.hidden,
@@ -127,6 +130,26 @@ def _scale(reported: Iterable[Moments | None]) -> Scale | None:
     deviation = math.sqrt(variance)
     # A constant such as 0.1 leaves rounding error, which must not be blown up into a signal.
     return Scale(mean=mean, deviation=deviation) if deviation > 1e-13 * abs(mean) else None
+
+
+def _gain(features: list[Feature], summaries: Iterable[Summary]) -> float:
+    """What keeps the mean squared length of a row of inputs within `_POWER` at every site.
+
+    The curvature of squared error is up to twice that length, and SGD diverges past 2 / curvature. So without
+    this, the learning rate that suits five columns would blow up on thirty correlated ones.
+    """
+    longest = float(len(features))
+    for summary in summaries:
+        moments = {name_key(column.name): column.moments for column in summary.columns}
+        power = 0.0
+        for feature in features:
+            own, scale = moments.get(name_key(feature.name)), feature.scale
+            square = (
+                (own.variance + (own.mean - scale.mean) ** 2) / scale.deviation**2 if own and scale else 1
+            )
+            power += min(square, MAX_DEVIATIONS**2)
+        longest = max(longest, power)
+    return math.sqrt(min(1, _POWER / longest))
 
 
 def _classes(options: Options, summaries: Mapping[str, Summary]) -> list[str]:

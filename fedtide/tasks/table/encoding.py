@@ -26,7 +26,8 @@ def build(agreement: Agreement, options: Options, sites: Sites) -> Task:
     @cache
     def split(client: str) -> tuple[TensorDataset, TensorDataset]:
         table, training, held_out = sites.site(client)
-        return examples(table, training), examples(table, held_out)
+        # A site of one row has none to spare, and evaluation needs at least one.
+        return examples(table, training), examples(table, held_out if len(held_out) else training)
 
     def test_data(path: Path) -> TensorDataset:
         table, labelled = sites.read(path)
@@ -51,7 +52,12 @@ def network(agreement: Agreement) -> nn.Sequential:
     width, outputs = sum(feature.width for feature in agreement.features), len(agreement.classes) or 1
     if agreement.model == "linear":
         return nn.Sequential(nn.Linear(width, outputs))
-    return nn.Sequential(nn.Linear(width, agreement.hidden), nn.ReLU(), nn.Linear(agreement.hidden, outputs))
+    first = nn.Linear(width, agreement.hidden)
+    if agreement.target_scale:
+        # Torch's default makes the hidden layer's output longer than a narrow input, which undoes the gain.
+        for parameter in first.parameters():
+            nn.init.normal_(parameter, std=agreement.hidden**-0.5)
+    return nn.Sequential(first, nn.ReLU(), nn.Linear(agreement.hidden, outputs))
 
 
 def inputs(agreement: Agreement, table: Table, rows: Rows) -> Tensor:
@@ -81,7 +87,7 @@ def inputs(agreement: Agreement, table: Table, rows: Rows) -> Tensor:
         start += feature.width
         if feature.gaps:
             matrix[:, start - 1] = missing
-    return torch.from_numpy(matrix)
+    return torch.from_numpy(matrix).mul_(agreement.input_gain)
 
 
 def _targets(agreement: Agreement, table: Table, rows: Rows) -> Tensor:

@@ -111,6 +111,8 @@ class Agreement(_Record):
     target_scale: Scale | None = None
     """Given for regression alone."""
     features: list[Feature]
+    input_gain: PositiveFloat
+    """Every input is multiplied by this."""
     left_out: dict[str, str]
     """Columns that are not features, with the reason."""
     model: Model
