@@ -40,14 +40,14 @@ class BulkDataset(Dataset[tuple[Tensor, Tensor]]):
 class Examples:
     """One client's data, or the test data, checked and ready to be batched."""
 
-    __slots__ = ("_collate", "_dataset", "_rows", "bulk", "count")
+    __slots__ = ("_collate", "_rows", "bulk", "count", "source")
 
-    def __init__(self, task: Task, load: Callable[[], Any], seed: int, client: str, source: str) -> None:
-        """`source` names the call `load` in messages."""
+    def __init__(self, task: Task, load: Callable[[], Any], seed: int, client: str, call: str) -> None:
+        """`call` is the name of `load` in messages."""
         # Training and held-out data get the same seed, so that a random split made in both agrees.
         with seeded(derive_seed(seed, "data", client=client)):
             dataset = load()
-            self.count = _count(dataset, source)
+            self.count = _count(dataset, call)
             self._collate = task.collate or default_collate
             self._rows: Rows | None = None
             while task.collate is None and _indexes_as(dataset, Subset):
@@ -56,25 +56,30 @@ class Examples:
                 dataset = dataset.dataset
             if self._rows is not None and self._rows.min() < 0:
                 self._rows = np.where(self._rows < 0, self._rows + len(dataset), self._rows)
-            self._dataset = dataset
+            self.source = dataset
             self.bulk = task.collate is None and (
                 isinstance(dataset, BulkDataset)
                 or (_indexes_as(dataset, TensorDataset) and len(dataset.tensors) == 2)
             )
             """Whether `take` runs none of the user's code."""
             if not self.bulk:
-                _check_example(task, dataset[0 if self._rows is None else int(self._rows[0])], source)
+                _check_example(task, dataset[0 if self._rows is None else int(self._rows[0])], call)
 
     def take(self, rows: Rows) -> tuple[Any, Any]:
-        if self._rows is not None:
-            rows = self._rows[rows]
+        return self.take_located(self.locate(rows))
+
+    def locate(self, rows: Rows) -> Rows:
+        """Where these rows are in `source`, the data set of which the examples may be a subset."""
+        return rows if self._rows is None else self._rows[rows]
+
+    def take_located(self, rows: Rows) -> tuple[Any, Any]:
         if not self.bulk:
-            batch: tuple[Any, Any] = self._collate([self._dataset[row] for row in rows.tolist()])
+            batch: tuple[Any, Any] = self._collate([self.source[row] for row in rows.tolist()])
             return batch
         index = torch.from_numpy(rows)
-        if isinstance(self._dataset, BulkDataset):
-            return self._dataset.take(index)
-        inputs, targets = (t.detach().index_select(0, index.to(t.device)) for t in self._dataset.tensors)
+        if isinstance(self.source, BulkDataset):
+            return self.source.take(index)
+        inputs, targets = (t.detach().index_select(0, index.to(t.device)) for t in self.source.tensors)
         return inputs, targets
 
 
@@ -83,21 +88,21 @@ def pieces(rows: Rows, most: int = PIECE) -> list[Rows]:
     return np.array_split(rows, -(-len(rows) // most))
 
 
-def _count(dataset: Any, source: str) -> int:
+def _count(dataset: Any, call: str) -> int:
     indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if not indexable or isinstance(dataset, IterableDataset | str | Tensor):
         raise InputError(
-            f"{source} returned {type(dataset).__name__}. Return a list of (input, target) pairs, or a "
+            f"{call} returned {type(dataset).__name__}. Return a list of (input, target) pairs, or a "
             "Dataset with __len__ and __getitem__; Fedtide makes the batches itself."
         )
     if isinstance(dataset, Mapping) and 0 not in dataset:
-        raise InputError(f"{source} returned columns, not examples. Return TensorDataset(inputs, targets).")
+        raise InputError(f"{call} returned columns, not examples. Return TensorDataset(inputs, targets).")
     if not len(dataset):
-        raise InputError(f"{source} returned no examples. At least one is needed.")
+        raise InputError(f"{call} returned no examples. At least one is needed.")
     return len(dataset)
 
 
-def _check_example(task: Task, example: Any, source: str) -> None:
+def _check_example(task: Task, example: Any, call: str) -> None:
     if task.collate:
         if not _is_pair(task.collate([example])):
             raise InputError("The task's `collate` must return one (input, target) pair.")
@@ -106,7 +111,7 @@ def _check_example(task: Task, example: Any, source: str) -> None:
         if _is_pair(default_collate([example])):
             return
     raise InputError(
-        f"The examples of {source} are not (input, target) pairs of tensors, arrays or numbers. Return "
+        f"The examples of {call} are not (input, target) pairs of tensors, arrays or numbers. Return "
         "TensorDataset(inputs, targets), or give the task a `collate` that makes a batch of such examples."
     )
 

@@ -62,3 +62,9 @@ def dropout_mask(name: str, like: Tensor, kwargs: Mapping[str, Any], draws: torc
     kept = 1 - kwargs["p"]
     shape = like.shape if name == "dropout" else (*like.shape[:2], 1, 1)
     return like.new_empty(shape).bernoulli_(kept, generator=draws).div_(kept)
+
+
+def unweighted_mean(options: Mapping[str, Any]) -> bool:
+    """Whether a call of `cross_entropy` with these keyword arguments counts all classes alike."""
+    defaults = all(options[key] is None for key in ("weight", "size_average", "reduce"))
+    return defaults and options["reduction"] == "mean"

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from fedtide_client.training.examples import pieces
+from fedtide_client.training.perceptron import Perceptron
 from fedtide_client.training.recording import Form, Recording, Unrecordable, form_of, record
 from fedtide_client.training.replay import Replay, pool_first
 from fedtide_client.training.replica import Replica
@@ -27,11 +28,17 @@ class Plan:
     recordings: Mapping[Form, Recording] = field(default_factory=dict)
     block: int = 1
     """The most clients that one `run` takes."""
+    perceptron: Perceptron | None = None
+
+    def blocks(self, places: list[int]) -> list[list[int]]:
+        """The fewest groups that fit, of near-equal size."""
+        count = -(-len(places) // self.block)
+        return [places[first::count] for first in range(count)]
 
     def run(self, weights: Weights, work: LocalWork, turns: Sequence[Turn], replica: Replica) -> list[Update]:
         if self.engine == "stacked":
             (recording,) = self.recordings.values()
-            return train_block(replica, recording, weights, work, turns)
+            return train_block(replica, recording, self.perceptron, weights, work, turns)
         (turn,) = turns
         return [train_client(replica, Replay(replica, self.recordings, turn.model_seed), weights, work, turn)]
 
@@ -79,8 +86,11 @@ class Planner:
     def _record(self, forms: tuple[Form, ...], *, stack: bool) -> Plan:
         replica = self._replica
         recordings = {form: record(replica, replica.objective, form, training=True) for form in forms}
-        if stack and (block := block_size(replica, recordings[forms[0]])) > 1:
-            return Plan("stacked", recordings, block)
-        if replica.device.type != "cpu":
+        first, on_cpu = recordings[forms[0]], replica.device.type == "cpu"
+        if stack and (block := block_size(replica, first)) > 1:
+            # Its way with ignored labels is to fail, from which a GPU does not recover.
+            perceptron = Perceptron.of(first, len(replica.parameters)) if on_cpu else None
+            return Plan("stacked", recordings, block, perceptron)
+        if not on_cpu:
             return SINGLE
         return Plan("replayed", {form: pool_first(recording) for form, recording in recordings.items()})

@@ -1,12 +1,20 @@
 """The local update rule."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fedtide_proto.layout import Layout
 from fedtide_proto.work import LocalWork
+
+
+class Product(NamedTuple):
+    """A stack of gradients that is still two factors, `left @ right`."""
+
+    left: Tensor
+    right: Tensor
 
 
 class Descent:
@@ -32,19 +40,28 @@ class Descent:
         self._shift = [] if shift is None else parts(shift.to(x))
         self._velocity = parts(torch.zeros_like(self.delta)) if adam or work.momentum else []
         self._square = parts(torch.zeros_like(self.delta)) if adam else []
+        self._bare = not (self._shift or self._velocity or work.mu or work.weight_decay or work.clip)
 
     def write(self, parameters: Sequence[Tensor]) -> None:
         """Set `parameters` to y, rounded to their own precision."""
         for parameter, start, moved in zip(parameters, self._x, self._delta, strict=True):
             torch.add(start, moved, out=parameter)
 
-    def step(self, gradients: Sequence[Tensor]) -> None:
+    def step(self, gradients: Sequence[Tensor | Product]) -> None:
         """Take a step. `gradients` has one tensor for each parameter, and is not written to."""
         work = self._work
         self._steps += 1
-        if work.clip:
-            gradients = self._clipped(gradients)
-        for place, gradient in enumerate(gradients):
+        if self._bare:
+            for delta, gradient in zip(self._delta, gradients, strict=True):
+                if isinstance(gradient, Product):
+                    delta.baddbmm_(*gradient, alpha=-work.lr)
+                else:
+                    delta.add_(gradient, alpha=-work.lr)
+            return
+        whole = [
+            torch.bmm(*gradient) if isinstance(gradient, Product) else gradient for gradient in gradients
+        ]
+        for place, gradient in enumerate(self._clipped(whole) if work.clip else whole):
             if work.weight_decay:
                 gradient = gradient.add(self._x[place], alpha=work.weight_decay)
             if pull := work.mu + work.weight_decay:

@@ -5,16 +5,16 @@ A small model's time goes on the overhead of each call, which the block then pay
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedtide_client.training import operations
-from fedtide_client.training.recording import Call, Recording, Unrecordable, Value, form_of
+from fedtide_client.training.perceptron import Perceptron
+from fedtide_client.training.recording import Call, Recording, Unrecordable, Value
 from fedtide_client.training.replica import Replica
 from fedtide_client.training.rule import Descent
-from fedtide_client.training.turn import Turn
+from fedtide_client.training.turn import Turn, stacked_minibatches
 from fedtide_proto.layout import Weights
 from fedtide_proto.work import LocalWork, Update
 
@@ -33,7 +33,12 @@ def block_size(replica: Replica, recording: Recording) -> int:
 
 @torch.no_grad()
 def train_block(
-    replica: Replica, recording: Recording, weights: Weights, work: LocalWork, turns: Sequence[Turn]
+    replica: Replica,
+    recording: Recording,
+    perceptron: Perceptron | None,
+    weights: Weights,
+    work: LocalWork,
+    turns: Sequence[Turn],
 ) -> list[Update]:
     """The replica gives shapes, dtypes and the device, and is not changed."""
     assert work.batch_size != "full"
@@ -45,38 +50,49 @@ def train_block(
         tensor.new_empty(count, *tensor.shape).copy_(part)
         for tensor, part in zip(replica.tensors, replica.parts(weights), strict=True)
     ]
-    parameters = [tensor.requires_grad_() for tensor in tensors[: len(replica.parameters)]]
+    parameters = tensors[: len(replica.parameters)]
     dropping = any(call.name in operations.DROPOUTS for call in recording.calls)
     draws = [torch.Generator().manual_seed(turn.model_seed) for turn in turns] if dropping else []
     losses: list[Tensor] = []
-    for batches in zip(*(turn.minibatches(work.steps, work.batch_size) for turn in turns), strict=True):
-        inputs, targets = (torch.stack(part) for part in zip(*batches, strict=True))
-        values = [*tensors, *replica.place((inputs, targets))]
-        if form_of(values[-2][0], values[-1][0]) != recording.form:
+    for batch in stacked_minibatches(turns, work.steps, work.batch_size):
+        values = [*tensors, *replica.place(batch)]
+        if tuple((part.shape[1:], part.dtype) for part in values[-2:]) != recording.form:
             raise Unrecordable("its batches differ in shape")
         if losses:
             descent.write(parameters)
-        with torch.enable_grad():
-            for call in recording.calls:
-                values.append(_run(call, values, draws))
-            total = values[-1].sum()  # No client's loss depends on another's parameters.
-        descent.step(torch.autograd.grad(total, parameters, materialize_grads=True))
-        losses.append(values[-1].detach().reshape(count))
+        loss, gradients = (
+            perceptron.differentiate(values)
+            if perceptron
+            else _differentiate(recording, values, parameters, draws)
+        )
+        descent.step(gradients)
+        losses.append(loss)
 
     buffers = [tensor.view(count, -1).cpu() for tensor in tensors[len(parameters) :]]
     border = len(layout.having("statistics"))
     statistics = _join(buffers[:border], count, layout.dtype)
     counters = _join(buffers[border:], count, torch.int64)
-    means = torch.stack(losses).mean(0).tolist()
     # Copies, or one remembered update would keep its whole block in memory.
-    return [
-        Update(delta.clone(), statistics[n].clone(), counters[n].clone(), turn.examples.count, means[n])
-        for n, (turn, delta) in enumerate(zip(turns, descent.delta.cpu(), strict=True))
-    ]
+    deltas = map(torch.clone, descent.delta.cpu())
+    sizes, means = [turn.examples.count for turn in turns], torch.stack(losses).mean(0).tolist()
+    return list(map(Update, deltas, statistics, counters, sizes, means))
 
 
 def _join(buffers: list[Tensor], count: int, dtype: torch.dtype) -> Tensor:
     return torch.cat([torch.empty(count, 0, dtype=dtype), *(buffer.to(dtype) for buffer in buffers)], dim=1)
+
+
+@torch.enable_grad()
+def _differentiate(
+    recording: Recording, values: list[Tensor], parameters: list[Tensor], draws: list[torch.Generator]
+) -> tuple[Tensor, Sequence[Tensor]]:
+    for parameter in parameters:
+        parameter.requires_grad_()
+    for call in recording.calls:
+        values.append(_run(call, values, draws))
+    # No client's loss depends on another's parameters, so the sum has each one's gradient.
+    gradients = torch.autograd.grad(values[-1].sum(), parameters, materialize_grads=True)
+    return values[-1].detach().flatten(), gradients
 
 
 def _run(call: Call, values: list[Tensor], draws: list[torch.Generator]) -> Tensor:
@@ -92,7 +108,8 @@ def _run(call: Call, values: list[Tensor], draws: list[torch.Generator]) -> Tens
         return torch.mul(subject, torch.stack(masks) if masks[0].ndim else 1)
     if call.name == "linear" and len(args) == 3 and stacked == [True, True, args[2] is not None]:
         return _linear(*args).reshape(len(subject), *call.shape)
-    if call.name == "cross_entropy" and stacked == [True, True] and _plain_mean(*args, **kwargs):
+    labelled = stacked == [True, True] and (subject.ndim, args[1].ndim) == (3, 2)
+    if call.name == "cross_entropy" and labelled and operations.unweighted_mean(kwargs):
         losses = call.function(subject.mT, args[1], **kwargs | {"reduction": "none"})
         return losses.sum(1).div((args[1] != kwargs["ignore_index"]).sum(1))
     reads = call.reads()
@@ -112,8 +129,3 @@ def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # W xᵀ and not x Wᵀ: the weight's gradient then comes out in the weight's own layout.
     columns = inputs.reshape(len(inputs), -1, inputs.shape[-1]).mT
     return (weight @ columns if bias is None else torch.baddbmm(bias[..., None], weight, columns)).mT
-
-
-def _plain_mean(scores: Tensor, targets: Tensor, **options: Any) -> bool:
-    unweighted = all(options[key] is None for key in ("weight", "size_average", "reduce"))
-    return unweighted and options["reduction"] == "mean" and (scores.ndim, targets.ndim) == (3, 2)

@@ -89,10 +89,10 @@ class Trainer:
                 groups[plan].append(place)
 
         blocks = [
-            (plan, block.tolist())
+            (plan, block)
             for plan, places in groups.items()
             if plan.engine != "single"
-            for block in np.array_split(places, -(-len(places) // plan.block))
+            for block in plan.blocks(places)
         ]
         jobs = [partial(plan.run, weights, work, [turns[n] for n in block]) for plan, block in blocks]
         for (_, block), updates in zip(blocks, self._spread(jobs), strict=True):

@@ -1,7 +1,8 @@
 """One client's turn in one round: the batches it sees, and the seeds of its other draws."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from hashlib import shake_128
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 from fedtide_client.task import Task
 from fedtide_client.training.examples import PIECE, Examples, Rows, pieces
 from fedtide_client.training.seeding import seeded
-from fedtide_proto.randomness import derive_seed, generator
+from fedtide_proto.randomness import derive_seed
 from fedtide_proto.work import LocalWork
 
 Batch = tuple[Any, Any]
@@ -43,11 +44,17 @@ class Turn:
         for number, piece in enumerate(pieces(rows)):
             yield len(piece) / len(rows), self.read(piece, f"{step}.{number}")
 
+    def draw(self, steps: int, size: int) -> Rows:
+        """The rows of each step, drawn with replacement."""
+        # A hash as the stream, since starting a NumPy generator is slow beside a small model's steps.
+        stream = shake_128(derive_seed(self.seed, "minibatches", self.round, self.client).to_bytes(8))
+        numbers = np.frombuffer(stream.digest(8 * steps * size), "<i8")
+        rows: Rows = numbers.reshape(steps, size) % self.examples.count
+        return rows
+
     def minibatches(self, steps: int, size: int) -> Iterator[Batch]:
-        """A batch for each step, drawn with replacement."""
-        draws = generator(self.seed, "minibatches", self.round, self.client)
-        rows = draws.integers(self.examples.count, size=(steps, size))
-        if not self._plain:
+        rows = self.draw(steps, size)
+        if not self.plain:
             yield from (self.read(rows[step], str(step)) for step in range(steps))
             return
         ahead = max(1, PIECE // size)  # Reading several steps' rows costs little more than reading one's.
@@ -58,7 +65,7 @@ class Turn:
 
     def read(self, rows: Rows, label: str) -> Batch:
         """A training batch. `label` tells apart the draws of the turn's several reads."""
-        if self._plain:
+        if self.plain:
             return self.examples.take(rows)
         with seeded(derive_seed(self.seed, f"reading {label}", self.round, self.client)):
             inputs, targets = self.examples.take(rows)
@@ -68,5 +75,22 @@ class Turn:
         return inputs, targets
 
     @property
-    def _plain(self) -> bool:
+    def plain(self) -> bool:
+        """Whether reading runs none of the user's code."""
         return self.examples.bulk and not self.task.augment
+
+
+def stacked_minibatches(turns: Sequence[Turn], steps: int, size: int) -> Iterator[Batch]:
+    """The turns' minibatches for each step, with a first axis for the client."""
+    first = turns[0].examples
+    if not all(turn.plain and turn.examples.source is first.source for turn in turns):
+        for batches in zip(*(turn.minibatches(steps, size) for turn in turns), strict=True):
+            yield (
+                torch.stack([inputs for inputs, _ in batches]),
+                torch.stack([targets for _, targets in batches]),
+            )
+        return
+    # Subsets of one data set are read in one call.
+    for rows in np.hstack([turn.examples.locate(turn.draw(steps, size)) for turn in turns]):
+        inputs, targets = (part.view(len(turns), size, *part.shape[1:]) for part in first.take_located(rows))
+        yield inputs.detach(), targets.detach()

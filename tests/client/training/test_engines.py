@@ -8,15 +8,17 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import TensorDataset
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 from fedtide_client.training import Trainer, operations, stacked
+from fedtide_client.training.perceptron import Perceptron
 from fedtide_client.training.recording import form_of, record
 from fedtide_client.training.replica import Replica
 from fedtide_proto.work import LocalWork
 from support.training import CLIENTS, Net, bits, distance, mlp, points, start, task_of, train
 
 WORK = LocalWork(round=1, steps=3, batch_size=4, lr=0.1)
+SHARED = points("shared")
 CLASS_WEIGHTS = torch.tensor([1.0, 2.0, 5.0])
 
 
@@ -104,7 +106,24 @@ def frozen_first():
     return model
 
 
+def deep():
+    middle = nn.ReLU(inplace=True), nn.Linear(8, 8), nn.Linear(8, 8), nn.Sigmoid(), nn.Linear(8, 8), nn.Tanh()
+    return nn.Sequential(nn.Flatten(), mlp(*middle), nn.ReLU())
+
+
+PERCEPTRONS = {
+    "deep": task_of(deep, client_data=lambda client: points(client, (2, 3))),
+    "own forward": around(lambda _, h: h.relu()),
+    "one data set": task_of(client_data=lambda client: Subset(SHARED, range(ord(client) % 3, 20, 3))),
+}
 STACKED = {
+    **PERCEPTRONS,
+    "two activations": around(lambda _, h: h.relu().tanh()),
+    "skipped activation": around(lambda _, h: (h.relu(), h)[1]),
+    "layer used twice": around(lambda net, h: net.inner(net.inner(h)), inner=lambda: nn.Linear(8, 8)),
+    "rows mixed": around(lambda net, h: net.inner(h.view(-1, 4)).view(-1, 8), inner=lambda: nn.Linear(4, 4)),
+    "smoothed": task_of(loss=nn.CrossEntropyLoss(label_smoothing=0.1)),
+    "summed": task_of(loss=nn.CrossEntropyLoss(reduction="sum")),
     "activations": around(lambda net, h: sum(kind(h) for kind in net.kinds), kinds=activations),
     "arithmetic": around(arithmetic),
     "shapes": around(shapes, narrow=lambda: nn.Linear(4, 4, bias=False)),
@@ -116,7 +135,7 @@ STACKED = {
     "binary": task_of(loss=binary),
     "nll": task_of(loss=lambda output, target: F.nll_loss(output.log_softmax(1), target.long())),
     "class weights": task_of(loss=nn.CrossEntropyLoss(CLASS_WEIGHTS)),
-    "ignored class": task_of(loss=nn.CrossEntropyLoss(ignore_index=2, label_smoothing=0.1)),
+    "ignored class": task_of(loss=nn.CrossEntropyLoss(ignore_index=2)),
     "soft labels": task_of(client_data=relabelled(lambda labels: F.one_hot(labels, 3).float())),
     "augment": task_of(lambda: mlp(nn.Dropout()), augment=lambda x, _: x + torch.randn(6)),
 }
@@ -218,15 +237,23 @@ def test_fast_engines_agree_with_the_models_own_code(name, caplog):
         assert_close(updates, expected)
 
 
-def test_every_recordable_call_is_among_the_cases_above():
-    def names(tasks):
-        for task in tasks.values():
-            replica = Replica(task, 0, torch.device("cpu"), None)
-            form = form_of(*task.client_data("a")[:4])
-            yield from (call.name for call in record(replica, replica.objective, form, training=True).calls)
+def test_the_cases_above_cover_every_recordable_call_and_the_written_out_gradient():
+    names, perceptrons = {}, set()
+    for case, task in (STACKED | REPLAYED).items():
+        replica = Replica(task, 0, torch.device("cpu"), None)
+        form = form_of(*default_collate([task.client_data("a")[0]] * 4))
+        recording = record(replica, replica.objective, form, training=True)
+        names[case] = {call.name for call in recording.calls}
+        if case in STACKED and Perceptron.of(recording, len(replica.parameters)):
+            perceptrons.add(case)
+    assert set().union(*map(names.get, STACKED)) == operations.STACKABLE
+    assert set().union(*names.values()) == operations.RECORDABLE
+    assert perceptrons == set(PERCEPTRONS)
 
-    assert set(names(STACKED)) == operations.STACKABLE
-    assert set(names(REPLAYED)) >= operations.RECORDABLE - operations.STACKABLE
+
+def test_a_label_of_minus_100_is_ignored_as_torch_ignores_it():
+    task = task_of(client_data=relabelled(lambda labels: labels.index_fill(0, torch.arange(5), -100)))
+    assert_close(train(task, WORK, together=True)[1], train(task, WORK, engine="single")[1])
 
 
 @pytest.mark.parametrize("name", SINGLE)

@@ -1,5 +1,7 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -8,13 +10,23 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 from fedtide_client.training import Trainer, build_model
-from fedtide_proto.randomness import generator
+from fedtide_client.training.turn import Turn
 from fedtide_proto.work import LocalWork
 from support.training import CLIENTS, Net, distance, mlp, points, start, task_of, train
 
 ENGINES = pytest.mark.parametrize(
     "options", [{"engine": "single"}, {}, {"together": True}], ids=["single", "replayed", "stacked"]
 )
+
+
+def drawn(count, work, client):
+    return Turn(None, 0, work.round, client, SimpleNamespace(count=count)).draw(work.steps, work.batch_size)
+
+
+def test_minibatches_are_drawn_uniformly_and_with_replacement():
+    rows = drawn(7, LocalWork(1, 24_500, 2, 0.1), "a")
+    # Each of the 49 ordered pairs is expected 500 times, with a standard deviation of 22.
+    assert np.abs(np.bincount(rows @ [7, 1], minlength=49) - 500).max() < 90
 
 
 def by_torch_optim(task, work, client, shift):
@@ -28,8 +40,7 @@ def by_torch_optim(task, work, client, shift):
         optimizer = torch.optim.SGD(parameters, work.lr, work.momentum, weight_decay=work.weight_decay)
     inputs, targets = task.client_data(client).tensors
     losses = []
-    draws = generator(0, "minibatches", work.round, client)
-    for rows in draws.integers(len(inputs), size=(work.steps, work.batch_size)):
+    for rows in drawn(len(inputs), work, client):
         optimizer.zero_grad()
         losses.append(task.loss(model(inputs[rows].double()), targets[rows]))
         losses[-1].backward()
