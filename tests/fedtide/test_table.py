@@ -233,6 +233,15 @@ def test_one_file_for_all_needs_a_client_column(tmp_path):
         survey(tmp_path, {"a": site("ill"), "b": site("well")}, data=tmp_path / "a.csv")
 
 
+def test_a_site_with_another_target_is_refused_early_or_late(tmp_path):
+    task, _, agreement = survey(tmp_path, {"a": site([0, 1] * 10)})
+    other = make_task(clients=["a"], seed=0, data=tmp_path / "a.csv", target="ward")
+    with pytest.raises(InputError, match="target is 'ward' at a but 'y' on the server"):
+        task.agree({"a": other.describe("a")})
+    with pytest.raises(InputError, match="predicts 'y', not 'ward'"):
+        other.build(agreement)
+
+
 def test_a_summary_of_another_task_is_refused(tmp_path):
     task, _, _ = survey(tmp_path, {"a": site([0, 1] * 10)})
     with pytest.raises(InputError, match="summary of 'a' is not that of a table task"):

@@ -22,6 +22,11 @@ _POWER = 4
 def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
     columns: dict[str, dict[str, ColumnSummary]] = defaultdict(dict)
     for client, summary in summaries.items():
+        for key, value in options.question.items():
+            if (theirs := summary.question.get(key)) != value:
+                raise InputError(
+                    f"task.{key} is {theirs!r} at {client} but {value!r} on the server. Make them the same."
+                )
         for column in summary.columns:
             columns[name_key(column.name)][client] = column
     known = {*columns, name_key(options.target), name_key(options.client_column or "")} - {""}

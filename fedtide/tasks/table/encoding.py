@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
+from fedtide.sheets import name_key
 from fedtide.tasks.table.columns import Rows, Table
 from fedtide.tasks.table.schema import Agreement, Options
 from fedtide.tasks.table.sites import Sites
@@ -20,6 +21,11 @@ MAX_DEVIATIONS = 10
 
 
 def build(agreement: Agreement, options: Options, sites: Sites) -> Task:
+    if name_key(agreement.target) != name_key(options.target):
+        raise InputError(
+            f"This run predicts {agreement.target!r}, not {options.target!r}. Correct task.target."
+        )
+
     def examples(table: Table, rows: Rows) -> TensorDataset:
         return TensorDataset(inputs(agreement, table, rows), _targets(agreement, table, rows))
 

@@ -50,6 +50,11 @@ class Options:
         if both := [name for name in self.features or () if name_key(name) in barred]:
             raise InputError(f"task.features names {both[0]!r}, which is the target or ignored. Remove it.")
 
+    @property
+    def question(self) -> dict[str, str]:
+        """The options that say what is to be learnt. Paths and what a site withholds are its own affair."""
+        return {"target": name_key(self.target), "kind": self.kind, "classes": ", ".join(self.classes or ())}
+
 
 class Moments(_Record):
     count: PositiveInt
@@ -79,6 +84,7 @@ class TargetSummary(_Record):
 class Summary(_Record):
     """Everything about a site's rows that leaves the site."""
 
+    question: dict[str, str]
     rows: PositiveInt
     target: TargetSummary
     columns: list[ColumnSummary]

@@ -43,7 +43,12 @@ def summarise(options: Options, site: Site) -> Summary:
         for name in options.ignore
         if name in table.sheet
     ]
-    return Summary(rows=len(site.training), target=_target(options, site), columns=columns + ignored)
+    return Summary(
+        question=options.question,
+        rows=len(site.training),
+        target=_target(options, site),
+        columns=columns + ignored,
+    )
 
 
 def _identifying(name: str) -> bool:
