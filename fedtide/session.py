@@ -17,6 +17,7 @@ from fedtide.experiment.prepared import Prepared
 from fedtide.fleet import Fleet
 from fedtide.initial import initial_model
 from fedtide.interruption import interruptible
+from fedtide.probing import probe_rounds
 from fedtide.result import Result
 from fedtide_client.evaluation import Evaluator
 from fedtide_client.task import Json, SurveyedTask, Task
@@ -177,8 +178,9 @@ class Session:
             experiment.evaluation.every or 1,
             on_clients,
         )
+        extras = probe_rounds(experiment, course, strategy, self.fleet)
         return Loop(
-            course, strategy, self.fleet.grid, roster, recorder, self.fleet.await_round, start
+            course, strategy, self.fleet.grid, roster, recorder, self.fleet.await_round, start, extras
         ), recorder
 
     def _task(self, checkpoint: Checkpoint | None) -> tuple[Task, Json | None]:

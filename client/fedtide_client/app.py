@@ -51,6 +51,9 @@ class Handlers:
     def evaluate(self, client: str, order: RecordDict, state: RecordDict) -> RecordDict:
         return self.site(state).evaluate(client, order)
 
+    def probe(self, client: str, order: RecordDict, state: RecordDict) -> RecordDict:
+        return self.site(state).probe(client, order)
+
     def site(self, state: RecordDict) -> Site:
         """The site for the setup in `state`, which all the clients of a process share."""
         key = state["json"]["text"]
@@ -83,6 +86,7 @@ def client_app(handlers: Handlers, mods: list[Mod] | None = None) -> ClientApp:
 
     app.query("survey")(answering(handlers.survey))
     app.query("setup")(answering(handlers.setup))
+    app.query("probe")(answering(handlers.probe))
     app.train()(answering(handlers.train))
     app.evaluate()(answering(handlers.evaluate))
     return app

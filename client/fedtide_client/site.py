@@ -10,6 +10,7 @@ from flwr.app import MetricRecord, RecordDict
 from torch import Tensor
 
 from fedtide_client.evaluation import Evaluator
+from fedtide_client.probing import answer_probe
 from fedtide_client.task import Task
 from fedtide_client.training import Trainer, build_model
 from fedtide_proto import vocabulary
@@ -58,6 +59,9 @@ class Site:
         averaged = self._evaluator.evaluate(self.read_weights(order, "averaged"), client)
         figures = last.metrics | {f"averaged_{name}": value for name, value in averaged.metrics.items()}
         return RecordDict({"metrics": MetricRecord({**figures, vocabulary.EXAMPLES: last.examples})})
+
+    def probe(self, client: str, order: RecordDict) -> RecordDict:
+        return answer_probe(self.trainer, self.read_weights, client, order)
 
 
 def check_shared(own: Mapping[str, Any], servers: Mapping[str, Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Self
 from fedtide.experiment.loading import CODE_KEYS, PATH_KEYS, flatten
 from fedtide.experiment.method import build_algorithm, build_recipe
 from fedtide.experiment.schedule import build_schedule
-from fedtide.experiment.schema import Experiment, TaskTable
+from fedtide.experiment.schema import Experiment, Probes, TaskTable
 from fedtide.experiment.task import FROM_PYTHON, LoadedTask, load_task
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_proto.errors import InputError
@@ -18,6 +18,7 @@ from fedtide_strategies.stage import Selection, Weighting
 FREE_ON_RESUME = (
     *("rounds", "time_limit", "evaluation.every"),
     *(f"server.{key}" for key in ("deadline", "start_with", "patience", "round_seconds", "checkpoint_every")),
+    *(f"probes.{key}" for key in Probes.model_fields),
 )
 
 

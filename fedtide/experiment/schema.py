@@ -187,6 +187,15 @@ class Evaluation(Table):
     average_rate: Annotated[float, Field(gt=0, le=1)] | None = None
 
 
+class Probes(Table):
+    """Having this table turns probe rounds on, unless `every` is 0."""
+
+    every: Whole | None = None
+    clients: Annotated[int, Field(ge=2, le=2000)] = 30
+    examples: Annotated[int, Field(ge=8, le=10**7)] = 256
+    deadline: Seconds | None = None
+
+
 class Compare(Table):
     """What `fedtide compare` runs when its command line does not say."""
 
@@ -208,10 +217,11 @@ class Experiment(Table):
     strategy: Strategy = Field(default_factory=Strategy)
     server: Server = Field(default_factory=Server)
     evaluation: Evaluation = Field(default_factory=Evaluation)
+    probes: Probes | None = None
     compare: Compare | None = None
 
     _option_folders: dict[str, Path] = PrivateAttr(default_factory=dict)
-    """What each task option is relative to, should it turn out to be a path."""
+    """What each task option is relative to, should it turn out to be a path. "" stands for the defaults."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -224,10 +234,12 @@ class Experiment(Table):
             if value and value > most:
                 raise ValueError(f"{key} = {value} is above the {most} {what}; lower it")
         self.evaluation.every = self.evaluation.every or -(-self.rounds // 50)
+        if self.probes and self.probes.every is None:
+            self.probes.every = -(-self.rounds // 10)
         return self
 
     def option_folder(self, key: str) -> Path:
-        return self._option_folders.get(key, Path())
+        return self._option_folders.get(key) or self._option_folders.get("", Path())
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)

@@ -6,6 +6,7 @@
 | `query.setup`  | `Setup`, and the frozen parameters | its id and its number of examples |
 | `train`        | the model, `LocalWork`, a shift    | `Update`                          |
 | `evaluate`     | the last and the averaged model    | metrics on its held-out data      |
+| `query.probe`  | a model, `LocalWork`, a `Request`  | a `Reading` (see probe.py)        |
 """
 
 import json
@@ -27,6 +28,7 @@ SURVEY = "query.survey"
 SETUP = "query.setup"
 TRAIN = "train"
 EVALUATE = "evaluate"
+PROBE = "query.probe"
 
 EXAMPLES = "num-examples"
 
