@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fedtide.api import run as run
     from fedtide.api import simulate as simulate
+    from fedtide.comparison import compare as compare
     from fedtide.result import Result as Result
     from fedtide.tasks.table import predict as predict
     from fedtide_client.task import SurveyedTask as SurveyedTask
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that `fedtide --help` does not wait for torch.
 _HOMES = {
     "fedtide.api": ("run", "simulate"),
+    "fedtide.comparison": ("compare",),
     "fedtide.result": ("Result",),
     "fedtide.tasks.table": ("predict",),
     "fedtide_client.task": ("SurveyedTask", "Task"),

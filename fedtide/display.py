@@ -46,6 +46,11 @@ class Progress:
         log.info("%s", line)
 
 
+class Silence(Progress):
+    def __call__(self, record: Mapping[str, Any]) -> None:
+        """Shows nothing."""
+
+
 class LiveProgress(Progress):
     def __init__(self, console: Console) -> None:
         super().__init__()

@@ -52,12 +52,12 @@ def summary(prepared: Prepared, result: Result) -> str:
     if "coverage" in metrics:
         rows["Measured on"] = f"clients' held-out data, covering {metrics['coverage']:.0%} of the objective"
     if result.worst:
-        rows["Worst clients"] = ", ".join(
-            f"{id} (loss {own.get('loss', inf):.4g})" for id, own in result.worst.items()
-        )
+        losses = (f"{id} (loss {own.get('loss', inf):.4g})" for id, own in result.worst.items())
+        rows["Worst clients"] = ", ".join(losses)
     if result.never_counted:
         rows["Never counted"] = f"client {listing(result.never_counted)}"
     rows["Results"] = f"{result.directory}: {MODEL}, {AVERAGED}, {LEDGER}"
     rows["Next"] = f"fedtide diagnose {shlex.quote(str(result.directory))}"
-    head = f"Finished {result.rounds:,} rounds of {prepared.experiment.strategy.name} in {result.seconds:,.1f} s."
+    strategy = prepared.experiment.strategy.name
+    head = f"Finished {result.rounds:,} rounds of {strategy} in {result.seconds:,.1f} s."
     return "\n".join([head, *(f"  {name:<16}{text}" for name, text in rows.items())])

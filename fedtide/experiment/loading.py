@@ -21,9 +21,12 @@ PATH_KEYS = ("start_from", "availability.file")
 CODE_KEYS = ("task.name", "strategy.selection", "strategy.weighting")
 
 
-def load_experiment(source: Source, overrides: Mapping[str, Any] | None = None) -> Experiment:
-    """Paths in the file are relative to it, and paths in `overrides` to the working directory."""
+def load_experiment(
+    source: Source, overrides: Mapping[str, Any] | None = None, variant: Mapping[str, Any] | None = None
+) -> Experiment:
+    """Paths in the file or a `variant` of it are relative to it, and those in `overrides` to the caller."""
     overrides = flatten(overrides or {})
+    changes = {**(variant or {}), **overrides}
     if isinstance(source, Mapping):
         tables, folder, where = copy.deepcopy(dict(source)), Path.cwd(), "The experiment"
     else:
@@ -33,8 +36,8 @@ def load_experiment(source: Source, overrides: Mapping[str, Any] | None = None) 
             Path.cwd() if path.parent == PRESETS else path.parent,
             str(source),
         )
-    _drop_superseded(tables, overrides)
-    for key, value in overrides.items():
+    _drop_superseded(tables, changes)
+    for key, value in changes.items():
         table, name = _table_of(tables, key, create=True)
         table[name] = value
 
@@ -50,7 +53,9 @@ def load_experiment(source: Source, overrides: Mapping[str, Any] | None = None) 
         experiment = Experiment.model_validate(tables)
     except ValidationError as error:
         raise InputError(f"{where}: {complaints(error, Experiment)}") from None
-    experiment._option_folders = {key: folder_of(f"task.{key}") for key in experiment.task.model_extra or ()}
+    experiment._option_folders = {
+        key: folder_of(f"task.{key}") for key in ("", *(experiment.task.model_extra or ()))
+    }
     return experiment
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from fedtide.experiment.complaints import complaints
 from fedtide.experiment.schema import Strategy, plain_word
@@ -50,14 +51,29 @@ def bind(
         hints = {}
     options = dict(given)
     for name, parameter in parameters.items():
-        if name in given:
-            value = _checked(given[name], hints.get(name, Any), f"{table}.{name}")
-            options[name] = folder_of(name) / value.expanduser() if isinstance(value, Path) else value
-        elif parameter.default is parameter.empty:
+        if name not in given and parameter.default is parameter.empty:
             raise InputError(f"{table}.{name} is missing, and {owner} needs it. Add it under [{table}].")
+        # A default that has been through a file is the default still, though a tuple has become a list.
+        if name in given and given[name] != as_written(parameter.default):
+            value = _checked(given[name], hints.get(name, Any), f"{table}.{name}")
         else:
-            options[name] = parameter.default
+            value = parameter.default
+        options[name] = folder_of(name) / value.expanduser() if isinstance(value, Path) else value
     return options
+
+
+def as_written(value: object) -> Any:
+    """A value as an experiment file holds it, or None if it cannot: a function, say."""
+    try:
+        plain = to_jsonable_python(value)
+    except PydanticSerializationError:
+        return None
+    return None if _holds_none(plain) else plain
+
+
+def _holds_none(value: object) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return value is None or any(map(_holds_none, inner))
 
 
 def _checked(value: Any, annotation: Any, key: str) -> Any:

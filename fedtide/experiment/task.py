@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import PydanticSerializationError, to_jsonable_python
-
 from fedtide.experiment import code
-from fedtide.experiment.options import bind, named_parameters
+from fedtide.experiment.options import as_written, bind, named_parameters
 from fedtide.experiment.schema import Experiment, TaskTable, plain_word
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_client.training.seeding import seeded
@@ -69,22 +67,5 @@ def _load(experiment: Experiment) -> LoadedTask:
         shared |= {"task.name": name} | {
             f"task.{key}": options[key] for key in PARTITION_KEYS if key in options
         }
-    return LoadedTask(source, TaskTable(name=name, **_writable(options)), shared)
-
-
-def _writable(options: dict[str, Any]) -> dict[str, Any]:
-    """The options that a file can hold. A default such as a function stays in the code."""
-    writable = {}
-    for key, value in options.items():
-        try:
-            plain = to_jsonable_python(value)
-        except PydanticSerializationError:
-            continue
-        if key != "name" and not _holds_none(plain):
-            writable[key] = plain
-    return writable
-
-
-def _holds_none(value: object) -> bool:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return value is None or any(map(_holds_none, inner))
+    written = {key: plain for key, value in options.items() if (plain := as_written(value)) is not None}
+    return LoadedTask(source, TaskTable(**written | {"name": name}), shared)

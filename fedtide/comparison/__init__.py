@@ -1,0 +1,70 @@
+"""Strategies by seeds by a grid of settings, simulated side by side."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from joblib import Parallel, delayed, effective_n_jobs
+from joblib.parallel import get_active_backend
+
+from fedtide.comparison.entries import Budget, plan_entries
+from fedtide.comparison.table import Row, summarise, write_csv
+from fedtide.comparison.trial import Trial, run_trial
+from fedtide.experiment.loading import Source, locate
+from fedtide.launcher import cores
+from fedtide.report import write_report
+from fedtide_proto.errors import InputError
+
+log = logging.getLogger("fedtide")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    directory: Path
+    rows: list[Row]
+    """One for each strategy and point of the grid, as in `compare.csv`."""
+    report: Path | None
+
+
+def compare(
+    experiment: Source,
+    strategies: Sequence[str] = (),
+    *,
+    seeds: int | None = None,
+    grid: Mapping[str, Sequence[Any]] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    budget: Budget = "rounds",
+    amount: float | None = None,
+    out: str | Path | None = None,
+    jobs: int = -1,
+    device: str = "auto",
+) -> Comparison:
+    """Simulate every combination through joblib's active backend. Called again, it takes up where it was."""
+    entries = plan_entries(experiment, strategies, seeds, grid or {}, overrides or {}, budget, amount)
+    name = locate(experiment).stem if isinstance(experiment, str | Path) else "experiment"
+    directory = Path(out or Path("runs", f"compare-{name}"))
+    if (directory / "experiment.toml").exists():
+        raise InputError(f"{directory} holds an experiment or a run. Give --out a folder of its own.")
+    jobs = min(effective_n_jobs(jobs), len(entries))
+    workers = max(1, cores() // jobs)
+    log.info("Comparing in %s: %d runs, %d at a time.", directory, len(entries), jobs)
+
+    streams = get_active_backend()[0].supports_return_generator
+    parallel = Parallel(jobs, batch_size=1, return_as="generator_unordered" if streams else "list")
+    trials: dict[tuple[str, int], Trial] = {}
+    for trial in parallel(
+        delayed(run_trial)(entry, directory.absolute(), device, workers) for entry in entries
+    ):
+        trials[trial.label, trial.seed] = trial
+        log.info("%d/%d: %s, seed %d: %s.", len(trials), len(entries), trial.label, trial.seed, trial.status)
+    ordered = [trials[entry.label, entry.seed] for entry in entries]
+
+    rows = summarise(ordered)
+    write_csv(directory / "compare.csv", rows)
+    write_csv(directory / "runs.csv", [trial.row() for trial in ordered])
+    started = [
+        directory / entry.folder for entry, trial in zip(entries, ordered, strict=True) if trial.rounds
+    ]
+    return Comparison(directory, rows, write_report(started, directory / "report.html") if started else None)

@@ -1,0 +1,131 @@
+"""The runs that a comparison consists of, all checked before the first one starts."""
+
+import hashlib
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from fedtide.experiment.loading import Source, flatten, load_experiment
+from fedtide.experiment.options import strategy_keys
+from fedtide.experiment.prepared import Prepared
+from fedtide.experiment.schema import Compare, Experiment, plain_word
+from fedtide_proto.errors import InputError, suggestion
+from fedtide_strategies.recipes import RECIPES
+
+Budget = Literal["rounds", "steps", "seconds"]
+
+MOST_RUNS = 10_000
+DEFAULT_SECONDS = 60.0
+_ENDLESS = 10**12
+
+
+@dataclass(frozen=True)
+class Entry:
+    label: str
+    seed: int
+    experiment: dict[str, Any]
+    """Whole, with absolute paths, so that a worker needs nothing else."""
+
+    @property
+    def folder(self) -> Path:
+        name = re.sub(r"[^\w=.,+-]", "_", self.label.replace(" ", ",")).lstrip(".")
+        if name != self.label.replace(" ", ",") or len(name.encode()) > 120:
+            name = f"{name[:40]}-{hashlib.sha256(self.label.encode()).hexdigest()[:8]}"
+        return Path(name, f"seed-{self.seed}")
+
+
+def plan_entries(
+    source: Source,
+    strategies: Sequence[str],
+    seeds: int | None,
+    grid: Mapping[str, Sequence[Any]],
+    overrides: Mapping[str, Any],
+    budget: Budget,
+    amount: float | None,
+) -> list[Entry]:
+    overrides = flatten(overrides)
+    base = load_experiment(source, overrides)
+    table = base.compare or Compare()
+    grid = {key: values for key, values in flatten(table.grid).items() if key not in overrides} | flatten(
+        grid
+    )
+    variants = {
+        name: _variant(name, table, base) for name in strategies or table.variants or [base.strategy.name]
+    }
+    seeds = table.seeds if seeds is None else seeds
+    _check(grid, overrides, variants, seeds, amount)
+
+    entries: dict[tuple[str, int], Entry] = {}
+    for name, variant in variants.items():
+        strategy = variant["strategy.name"]
+        for point in _points({key: values for key, values in grid.items() if _takes(strategy, key)}):
+            changes = {key: value for key, value in overrides.items() if _takes(strategy, key)} | point
+            changes.pop("strategy.name", None)
+            changes |= _within(budget, amount, base, load_experiment(source, changes, variant))
+            filled = Prepared.of(load_experiment(source, changes, variant)).experiment.to_dict()
+            label = " ".join([name, *(f"{key}={value}" for key, value in point.items())])
+            for seed in range(base.seed, base.seed + seeds):
+                entries[label, seed] = Entry(label, seed, filled | {"seed": seed})
+    return list(entries.values())
+
+
+def _variant(name: str, table: Compare, base: Experiment) -> dict[str, Any]:
+    if name in table.variants:
+        variant = flatten(table.variants[name])
+        return variant | {"strategy.name": plain_word(variant.get("strategy.name", base.strategy.name))}
+    if plain_word(name) not in RECIPES:
+        raise InputError(f"Unknown strategy {name!r}. {suggestion(name, [*table.variants, *RECIPES])}")
+    return {"strategy.name": plain_word(name)}
+
+
+def _takes(strategy: str, key: str) -> bool:
+    return not key.startswith("strategy.") or key.removeprefix("strategy.") in strategy_keys(strategy)
+
+
+def _check(
+    grid: Mapping[str, Any],
+    overrides: Mapping[str, Any],
+    variants: Mapping[str, Mapping[str, Any]],
+    seeds: int,
+    amount: float | None,
+) -> None:
+    for key, values in grid.items():
+        if key in ("seed", "strategy.name"):
+            raise InputError(
+                f"{key} cannot be in the grid. Use {'--seeds' if key == 'seed' else '--strategies'}."
+            )
+        if not isinstance(values, list | tuple) or not values:
+            raise InputError(f"The grid's {key} needs a list of values, as in --grid {key}=1,2,3.")
+    names = [variant["strategy.name"] for variant in variants.values()]
+    for key in (*grid, *overrides):
+        if not any(_takes(name, key) for name in names):
+            known = {f"strategy.{own}" for name in names for own in strategy_keys(name)}
+            raise InputError(f"None of the strategies takes {key}. {suggestion(key, sorted(known))}")
+    runs = len(variants) * seeds * math.prod(map(len, grid.values()))
+    if not 1 <= runs <= MOST_RUNS:
+        raise InputError(f"That makes {runs:,} runs, and a comparison has from 1 to {MOST_RUNS:,}.")
+    if amount is not None and not 0 < amount < math.inf:
+        raise InputError(f"--amount {amount:g} must be above 0.")
+
+
+def _points(grid: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Any]]:
+    for values in itertools.product(*grid.values()):
+        yield dict(zip(grid, values, strict=True))
+
+
+def _within(budget: Budget, amount: float | None, base: Experiment, own: Experiment) -> dict[str, Any]:
+    """The keys that give `own` the same budget as every other run."""
+    match budget:
+        case "rounds":
+            return {"rounds": math.ceil(amount)} if amount else {}
+        case "steps":
+            steps = amount or base.rounds * base.clients.cohort * base.local.steps
+            return {"rounds": max(1, round(steps / (own.clients.cohort * own.local.steps)))}
+        case "seconds":
+            limit = amount or base.time_limit or DEFAULT_SECONDS
+            return {"rounds": _ENDLESS, "time_limit": limit, "evaluation.every": own.evaluation.every}
+    raise InputError(f"Unknown budget {budget!r}. Choose from: rounds, steps, seconds.")

@@ -1,0 +1,62 @@
+"""A comparison's figures over seeds, as rows, as CSV and as text."""
+
+import csv
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from fedtide.comparison.trial import DIVERGED, FINISHED, Trial
+from fedtide.sheets.escaping import escape_cell
+from fedtide_server.files import replacing
+
+Row = dict[str, Any]
+
+
+def summarise(trials: Sequence[Trial]) -> list[Row]:
+    """Means and sample standard deviations over the seeds that finished."""
+    rows = []
+    for label, group in groupby(trials, lambda trial: trial.label):
+        own = list(group)
+        finished = [trial for trial in own if trial.status == FINISHED]
+        failures = len(own) - len(finished)
+        status = f"{DIVERGED} ({failures} of {len(own)})" if failures else FINISHED
+        row: Row = {"strategy": label, "seeds": len(own), "status": status}
+        for cost in "rounds", "steps", "bytes":
+            row[cost] = round(fmean(getattr(trial, cost) for trial in finished or own))
+        row["seconds"] = round(fmean(trial.seconds for trial in finished or own), 3)
+        for name in dict.fromkeys(name for trial in finished for name in trial.metrics):
+            values = [trial.metrics[name] for trial in finished if name in trial.metrics]
+            row[name], row[f"{name}_std"] = fmean(values), stdev(values) if len(values) > 1 else None
+        rows.append(row)
+    return rows
+
+
+def write_csv(path: Path, rows: Sequence[Row]) -> None:
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        for cells in (columns, *([row.get(name) for name in columns] for row in rows)):
+            csv.writer(file).writerow(escape_cell(cell) if isinstance(cell, str) else cell for cell in cells)
+
+
+def as_text(rows: Sequence[Row]) -> str:
+    name = "accuracy" if any("accuracy" in row for row in rows) else "loss"
+    scale, form, unit = (100, ".1f", " %") if name == "accuracy" else (1, ".4g", "")
+
+    def figure(row: Row, key: str) -> str:
+        if key not in row:
+            return "-"
+        spread = "" if row[f"{key}_std"] is None else f" ± {row[f'{key}_std'] * scale:{form}}"
+        return f"{row[key] * scale:{form}}{spread}"
+
+    lines = [["Strategy", f"Last {name}{unit}", f"Averaged{unit}", "Rounds", "Local steps", "MB", ""]]
+    for row in rows:
+        costs = f"{row['rounds']:,}", f"{row['steps']:,}", f"{row['bytes'] / 1e6:,.1f}"
+        note = "" if row["status"] == FINISHED else row["status"]
+        lines.append([row["strategy"], figure(row, name), figure(row, f"averaged_{name}"), *costs, note])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:-1], widths[1:]), line[-1]]).rstrip()
+        for line in lines
+    )

@@ -1,0 +1,57 @@
+"""One run of a comparison, and its figures."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from fedtide.carriers import Job
+from fedtide.comparison.entries import Entry
+from fedtide.display import Silence
+from fedtide.experiment.loading import load_experiment
+from fedtide.experiment.prepared import Prepared
+from fedtide_proto.errors import DivergenceError
+from fedtide_server.run_directory import LEDGER, RunDirectory
+
+FINISHED = "finished"
+DIVERGED = "diverged"
+
+
+@dataclass
+class Trial:
+    label: str
+    seed: int
+    status: str
+    rounds: int = 0
+    steps: int = 0
+    bytes: int = 0
+    seconds: float = 0.0
+    metrics: dict[str, float] = field(default_factory=dict)
+    """Means over the last tenth of the rounds, because under a cycle any one round is a matter of luck."""
+
+    def row(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "metrics"} | self.metrics
+
+
+def run_trial(entry: Entry, directory: Path, device: str, workers: int) -> Trial:
+    run = RunDirectory(directory / entry.folder, "either")
+    trial = Trial(entry.label, entry.seed, FINISHED)
+    try:
+        Job(Prepared.of(load_experiment(entry.experiment)), run, device, progress=Silence()).simulate(workers)
+    except DivergenceError:
+        trial.status = DIVERGED
+
+    evaluations = {}
+    with (run.path / LEDGER).open(encoding="utf-8") as ledger:
+        for record in map(json.loads, ledger):
+            trial.rounds, trial.seconds = record["round"], record["time"]
+            trial.steps += record["steps"] * len(record["asked"])
+            trial.bytes += sum(record["bytes"].values())
+            if "metrics" in record:
+                evaluations[record["round"]] = record["metrics"]
+    if trial.status == FINISHED:
+        late = [metrics for round, metrics in evaluations.items() if round > 0.9 * trial.rounds]
+        names = dict.fromkeys(name for metrics in late for name in metrics)
+        trial.metrics = {name: fmean(metrics[name] for metrics in late if name in metrics) for name in names}
+    return trial

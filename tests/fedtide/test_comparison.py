@@ -1,0 +1,93 @@
+import csv
+
+import pytest
+
+import fedtide
+from fedtide.comparison.entries import plan_entries
+from fedtide.experiment.loading import PRESETS
+from support import bowls
+from support.processes import ledger
+
+EXPERIMENT = bowls.experiment(
+    [[0.0], [1.0], [5.0]],
+    40,
+    task={"noise": 1.0},
+    clients={"per_round": 2},
+    availability={"kind": "bernoulli", "probability": 0.7},
+)
+
+
+def rows(path):
+    with path.open() as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_command_runs_a_grid_in_parallel_and_survives_divergence(fedtide, tmp_path):
+    path = bowls.write(tmp_path, [[1.0], [2.0]], 200, task={"noise": 1.0})
+    output = fedtide(
+        *("compare", path, "--strategies", "fedavg,amplified", "--seeds", "2", "--out", "all", "--jobs", "2"),
+        *("--grid", "local.lr=0.05,30", "--grid", "strategy.amplification=2"),
+    ).succeeds()
+    table = {row["strategy"]: row for row in rows(tmp_path / "all/compare.csv")}
+    assert {label: row["status"] for label, row in table.items()} == {
+        "fedavg local.lr=0.05": "finished",
+        "fedavg local.lr=30": "diverged (2 of 2)",
+        "amplified local.lr=0.05 strategy.amplification=2": "finished",
+        "amplified local.lr=30 strategy.amplification=2": "diverged (2 of 2)",
+    }
+    assert "diverged (2 of 2)" in output
+    assert (tmp_path / "all/report.html").exists()
+
+    runs = [ledger(tmp_path / f"all/fedavg,local.lr=0.05/seed-{seed}") for seed in (0, 1)]
+    late = [[line["metrics"]["loss"] for line in lines[180:] if "metrics" in line] for lines in runs]
+    first, second = (sum(losses) / len(losses) for losses in late)
+    row = table["fedavg local.lr=0.05"]
+    assert float(row["loss"]) == pytest.approx((first + second) / 2)
+    assert float(row["loss_std"]) == pytest.approx(abs(first - second) / 2**0.5)
+    assert int(row["steps"]) == 200 * 2 * 2
+
+
+def test_methods_share_availability_and_finished_runs_are_not_run_again(tmp_path):
+    fedtide.compare(EXPERIMENT, ["fedavg"], out=tmp_path, jobs=1)
+    first = ledger(tmp_path / "fedavg/seed-0")
+    result = fedtide.compare(EXPERIMENT, ["fedavg", "mifa"], out=tmp_path, jobs=1)
+    assert ledger(tmp_path / "fedavg/seed-0") == first
+    assert [line["online"] for line in ledger(tmp_path / "mifa/seed-0")] == [line["online"] for line in first]
+    assert [row["strategy"] for row in result.rows] == ["fedavg", "mifa"]
+
+
+def test_a_budget_of_steps_gives_more_rounds_to_fewer_steps():
+    entries = plan_entries(EXPERIMENT, [], 1, {"local.steps": [1, 8]}, {}, "steps", None)
+    assert [entry.experiment["rounds"] for entry in entries] == [80, 10]
+
+
+def test_a_budget_of_seconds_ends_with_the_first_round_past_it(tmp_path):
+    fedtide.compare(EXPERIMENT, budget="seconds", amount=0.2, out=tmp_path, jobs=1)
+    *earlier, last = ledger(tmp_path / "fedavg/seed-0")
+    assert all(line["time"] < 0.2 for line in earlier)
+    assert last["time"] >= 0.2
+    assert "metrics" in last
+
+
+def test_a_label_is_neither_a_path_nor_a_formula(tmp_path):
+    experiment = EXPERIMENT | {"rounds": 1, "compare": {"variants": {"=1+1/../../x": {}}}}
+    fedtide.compare(experiment, out=tmp_path / "all", jobs=1)
+    assert [path.name for path in tmp_path.iterdir()] == ["all"]
+    assert not rows(tmp_path / "all/compare.csv")[0]["strategy"].startswith("=")
+
+
+def test_bad_input_is_refused_before_any_run(tmp_path):
+    for strategies, grid, message in (
+        (["fedavg", "fedprox"], {}, "strategy.mu is missing"),
+        (["fedavg"], {"strategy.amplification": [2]}, "None of the strategies takes"),
+        (["fedavg"], {"local.lr": [0.1, -1]}, "greater than 0"),
+    ):
+        with pytest.raises(fedtide.InputError, match=message):
+            fedtide.compare(EXPERIMENT, strategies, grid=grid, out=tmp_path / "all")
+    assert not (tmp_path / "all").exists()
+
+
+@pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.toml")))
+def test_every_run_of_a_preset_is_valid_and_different(preset):
+    entries = plan_entries(preset, [], 1, {}, {}, "rounds", None)
+    assert len({str(entry.experiment) for entry in entries}) == len(entries)
