@@ -21,8 +21,6 @@ log = logging.getLogger("fedtide")
 
 TOLERATED_SHARE = 0.05
 """The share of the objective that may be newly absent without stopping the rounds."""
-REJOIN_SECONDS = 5.0
-"""What running clients need to find a restarted server."""
 _LOOK_SECONDS = 1.0
 _REPEAT_SECONDS = 10.0
 
@@ -56,8 +54,8 @@ class Gate:
 
     def await_return(self, *, finished: bool) -> None:
         """After a resume: give everybody who was connected the time to come back."""
-        seconds = REJOIN_SECONDS if finished or self._patience.round_seconds else self._patience.seconds
-        self._await_absent(seconds, tolerated=0)
+        briefly = finished or self._patience.round_seconds
+        self._await_absent(self._grid.join_seconds if briefly else self._patience.seconds, tolerated=0)
 
     def await_round(self) -> None:
         self._grid.check()
@@ -84,7 +82,7 @@ class Gate:
         if connected.sum() < needed:
             self._wait(lambda: ~connected if connected.sum() < needed else None, f"as a round needs {needed}")
             # Whoever else is coming back with them should not miss the rounds that follow.
-            self._wait(lambda: None if connected.all() else ~connected, "to follow", REJOIN_SECONDS)
+            self._wait(lambda: None if connected.all() else ~connected, "to follow", self._grid.join_seconds)
 
     def _await_absent(self, seconds: float, tolerated: float) -> None:
         roster = self._roster

@@ -38,6 +38,9 @@ def failed(message_id: str, node: int, code: int, reason: str) -> Message:
 class EventGrid(Grid):
     """Subclasses carry the messages, and call `wake` whenever a node comes or goes or a reply arrives."""
 
+    join_seconds = 5.0
+    """What running clients need to find a restarted server and be set up."""
+
     def __init__(self) -> None:
         flower.allow_messages()
         self._run = flower.Run.create_empty(flower.RUN_ID)
