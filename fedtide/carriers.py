@@ -1,6 +1,7 @@
 """The three ways in which Fedtide itself runs a prepared experiment."""
 
 import logging
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -48,10 +49,19 @@ class Job:
         with self.directory:
             return self.on(SimulatedFleet(self.prepared, self.device, workers))
 
-    def serve(self, address: Address) -> Result:
-        with self.directory, Listener(address, self.prepared.experiment.clients.ids) as listener:
-            log.info("Listening on %s.", listener.address)
-            return self.on(RemoteFleet(self.prepared, listener.grid))
+    def serve(
+        self, address: Address, until: ExitStack, certs: Path | None = None, insecure: bool = False
+    ) -> Result:
+        """Clients that come too late are told that the run is over, `until` that stack closes."""
+        listener = Listener(address, self.prepared.experiment.clients.ids, certs=certs, insecure=insecure)
+        with self.directory:
+            until.enter_context(listener)
+            log.info("Listening on %s%s.", listener.address, " with mutual TLS" if certs else "")
+            if not (certs or address.is_loopback):
+                log.warning("With --insecure, whoever can reach this port can read the model and join.")
+            result = self.on(RemoteFleet(self.prepared, listener.grid))
+        listener.finish()
+        return result
 
     def run(self, processes: int | None = None) -> Result:
         experiment = self.prepared.experiment

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
+from math import inf
+from pathlib import Path
 
 import torch
 
@@ -11,6 +13,7 @@ from fedtide.experiment.task import load_task
 from fedtide_client.app import Handlers, client_app
 from fedtide_client.connection import Connection
 from fedtide_client.hours import Hours
+from fedtide_client.metrics import ClientMetrics
 from fedtide_client.task import Task
 from fedtide_client.training.examples import Examples
 from fedtide_client.training.replica import choose_device
@@ -24,6 +27,10 @@ def connect(
     *,
     device: str = "auto",
     hours: Hours | None = None,
+    certs: Path | None = None,
+    insecure: bool = False,
+    give_up_after: float = inf,
+    metrics: ClientMetrics | None = None,
 ) -> Connection:
     """Bad data or a bad device is reported here, whether or not the server is up yet."""
     torch.set_num_threads(experiment.local.threads)
@@ -38,4 +45,10 @@ def connect(
         source = replace(source, describe=cache(source.describe))
         for id in ids:
             source.describe(id)
-    return Connection(client_app(Handlers(source, loaded.shared, device)), server, ids, hours=hours)
+    app = client_app(Handlers(source, loaded.shared, device), [metrics] if metrics else None)
+    connection = Connection(
+        app, server, ids, hours=hours, certs=certs, insecure=insecure, give_up_after=give_up_after
+    )
+    if metrics:
+        metrics.watch(connection)
+    return connection

@@ -6,6 +6,8 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from math import inf
+from pathlib import Path
 
 import grpc
 from flwr.app import Context, RecordDict
@@ -13,10 +15,12 @@ from flwr.clientapp import ClientApp
 
 from fedtide_client.app import CLIENT_ID
 from fedtide_client.desk import Desk
+from fedtide_client.handshake import check_handshake
 from fedtide_client.hours import Hours
 from fedtide_client.stream import Stream
 from fedtide_proto import flower, limits
 from fedtide_proto.address import Address
+from fedtide_proto.certificates import Identity, check_speaks_for, clients_of
 from fedtide_proto.errors import FedtideError, InputError, listing
 from fedtide_proto.fleet_pb2 import Farewell, Hello
 from fedtide_proto.fleet_pb2_grpc import FleetStub
@@ -39,10 +43,28 @@ class Connection:
         credentials: grpc.ChannelCredentials | None = None,
         hours: Hours | None = None,
         node_configs: Mapping[str, Mapping[str, bool | float | int | str]] | None = None,
+        certs: Path | None = None,
+        insecure: bool = False,
+        give_up_after: float = inf,
     ) -> None:
+        """`certs` is this process's folder from `fedtide certs`."""
+        self._identity = Identity.load(certs, "client") if certs else None
+        if self._identity:
+            self._identity.warn_of_expiry()
+            check_speaks_for(clients_of(self._identity.certificate), clients)
+            credentials = grpc.ssl_channel_credentials(*self._identity.pems())
+        if not (credentials or insecure or server.is_loopback):
+            raise InputError(
+                f"{server} is not a loopback address, so the client requires TLS. Add --certs with this "
+                "client's folder from `fedtide certs`, or add --insecure on a network you trust."
+            )
         flower.allow_messages()
         self.online = False
         """Whether the server has this process's clients right now."""
+        self.connected = False
+        """Whether it has a stream to the server, which it keeps outside its online hours too."""
+        self._give_up_after = give_up_after
+        self._last_contact = time.monotonic()
         self._app = app
         self._server = server
         self._clients = clients
@@ -59,9 +81,14 @@ class Connection:
 
     def run(self) -> None:
         """Return when the server finishes the run. Raise if it fails the run or refuses this process."""
-        desk = Desk(self._app)
+        desk, self._last_contact = Desk(self._app), time.monotonic()
         try:
             while not (farewell := self._attend(desk)):
+                if time.monotonic() - self._last_contact > self._give_up_after:
+                    raise FedtideError(
+                        f"No server has answered at {self._server} for {self._give_up_after:g} s "
+                        "(--give-up-after). Start the server, then this client again."
+                    )
                 # The jitter keeps a fleet from coming back in one wave.
                 time.sleep(_RETRY_SECONDS * random.uniform(0.5, 1.5))
         finally:
@@ -86,7 +113,7 @@ class Connection:
                     if frame.HasField("farewell"):
                         return frame.farewell
                     if frame.HasField("welcome"):
-                        self.online = not resting
+                        self.connected, self.online = True, not resting
                         state = "Resting outside the online hours" if resting else "Connected"
                         self._say(
                             f"{state}: client {listing(self._clients)} of the server at {self._server}."
@@ -96,7 +123,9 @@ class Connection:
             except grpc.RpcError as error:
                 self._explain(error)
             finally:
-                self.online = False
+                if self.connected:
+                    self._last_contact = time.monotonic()
+                self.connected = self.online = False
                 over.set()
                 stream.close()
         return None
@@ -109,6 +138,14 @@ class Connection:
     def _explain(self, error: grpc.RpcError) -> None:
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:
             raise InputError(f"What listens at {self._server} is not a Fedtide server. Check --server.")
+        if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in str(error.details()):
+            raise FedtideError(
+                f"A message's records are over the limit of {limits.FRAME_BYTES:,} bytes. "
+                "Send large values as arrays."
+            )
+        foreign_tls = self._credentials and not self._identity
+        if error.code() == grpc.StatusCode.UNAVAILABLE and not (self.connected or foreign_tls):
+            check_handshake(self._server, self._identity)
         if error.code() != grpc.StatusCode.CANCELLED:
             self._say(f"Waiting for the server at {self._server}.")
 

@@ -27,5 +27,9 @@ MetricsAddress = Annotated[
     ),
 ]
 Linger = Annotated[
-    float, typer.Option(min=0, metavar="SECONDS", help="Keep --metrics up this long after the end.")
+    float, typer.Option(min=0, metavar="SECONDS", help="Keep --metrics up this long after the end, or inf.")
 ]
+Certs = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Use mutual TLS, with this folder from `fedtide certs`.")
+]
+Insecure = Annotated[bool, typer.Option("--insecure", help="Allow plain text off loopback.")]

@@ -1,3 +1,187 @@
+"""`fedtide certs`: the certificates for mutual TLS."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
-app = typer.Typer()
+from fedtide.cli.arguments import Settings
+from fedtide_proto.errors import InputError, listing
+
+if TYPE_CHECKING:
+    from fedtide.authority.groups import Group
+    from fedtide.authority.store import Issued
+
+app = typer.Typer(no_args_is_help=True, help="Make, renew and withdraw the certificates for mutual TLS.")
+
+_DIRECTORY = Path("certs")
+_DAYS = 730
+_MOST_SHOWN = 20
+
+Roster = Annotated[str | None, typer.Argument(metavar="[EXP]", help="An experiment whose roster to use.")]
+Directory = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The folder of all certificates.")]
+Hosts = Annotated[
+    list[str] | None,
+    typer.Option("--host", metavar="NAME", help="A name or IP address that clients will dial. Repeatable."),
+]
+Singles = Annotated[
+    str | None, typer.Option("--id", metavar="IDS", help="One certificate each: 3, 0-49 or oslo,lyon.")
+]
+Shared = Annotated[
+    list[str] | None,
+    typer.Option("--process", metavar="IDS", help="One certificate for all of these. Repeatable."),
+]
+Days = Annotated[int, typer.Option(min=1, max=3_653, help="How long the new certificates last.")]
+
+
+@app.command()
+def init(
+    experiment: Roster = None,
+    hosts: Hosts = None,
+    ids: Singles = None,
+    shared: Shared = None,
+    processes: Annotated[
+        int | None, typer.Option(min=1, help="Split the clients into this many blocks, a certificate each.")
+    ] = None,
+    settings: Settings = None,
+    directory: Directory = _DIRECTORY,
+    days: Days = _DAYS,
+    keep: Annotated[bool, typer.Option("--keep", help="Make only what is missing: for services.")] = False,
+) -> None:
+    """Make an authority, the server's certificate and one for each client."""
+    from fedtide.authority.store import Store
+
+    groups, names = _groups(experiment, settings, ids, shared, processes), _hosts(hosts)
+    if Store.exists(directory) and not keep:
+        raise InputError(
+            f"{directory} already holds a certificate authority, which is never overwritten. "
+            "Use `fedtide certs add` or `renew`, or give another --dir."
+        )
+    with Store.open(directory, create=True) as store:
+        made = [] if store.server else [store.issue_server(names, days)]
+        made += store.add(groups, days, keep=True)
+    _report("Wrote", made)
+    typer.echo(
+        f"Give each machine its own folder only, and name it with --certs. Keep {directory / 'authority'} "
+        "to yourself."
+        if made
+        else f"{directory} is complete."
+    )
+
+
+@app.command()
+def add(
+    experiment: Roster = None,
+    ids: Singles = None,
+    shared: Shared = None,
+    settings: Settings = None,
+    directory: Directory = _DIRECTORY,
+    days: Days = _DAYS,
+) -> None:
+    """Make certificates for more clients. A running server accepts them at once.
+
+    With EXP alone, that is everyone on its roster who has never had one.
+    """
+    from fedtide.authority.store import Store
+
+    groups = _groups(experiment, settings, ids, shared, None)
+    with Store.open(directory) as store:
+        if ids is None and not shared:
+            known = {id for issued in store.issued for id in issued.clients}
+            groups = [group for group in groups if known.isdisjoint(group.ids)]
+        _report("Wrote", store.add(groups, days))
+    if not groups:
+        typer.echo("Every client of the roster has had a certificate.")
+
+
+@app.command()
+def renew(
+    ids: Annotated[
+        str | None, typer.Option("--id", metavar="IDS", help="These clients' certificates.")
+    ] = None,
+    server: Annotated[bool, typer.Option("--server", help="The server's, with any further --host.")] = False,
+    hosts: Hosts = None,
+    directory: Directory = _DIRECTORY,
+    days: Days = _DAYS,
+) -> None:
+    """Make new keys and certificates. The old ones are set aside, and valid unless withdrawn."""
+    from fedtide.authority.store import Store
+
+    if not (server or (ids and not hosts)):
+        raise InputError("Say what to renew: --id IDS, or --server with any further --host.")
+    names = _hosts(hosts)
+    with Store.open(directory) as store:
+        made = store.renew(ids, days) if ids else []
+        _report("Renewed", [*made, store.issue_server(names, days)] if server else made)
+    typer.echo("Copy each folder to its machine, and restart the process there.")
+
+
+@app.command()
+def withdraw(
+    ids: Annotated[str, typer.Option("--id", metavar="IDS", help="3, 0-49 or oslo,lyon.")],
+    directory: Directory = _DIRECTORY,
+) -> None:
+    """Withdraw every certificate that names these clients, also from a running server."""
+    from fedtide.authority.store import Store
+    from fedtide_proto.certificates import WITHDRAWN
+
+    with Store.open(directory) as store:
+        _report("Withdrew", store.withdraw(ids))
+    typer.echo(
+        f"Unless the server runs from {directory / 'server'}, copy {directory / 'authority' / WITHDRAWN} "
+        "into its --certs folder now. It needs no restart."
+    )
+
+
+@app.command("list")
+def show(directory: Directory = _DIRECTORY) -> None:
+    """Show every certificate made so far."""
+    from fedtide.authority.store import Store
+
+    with Store.open(directory) as store:
+        for issued in store.issued:
+            end = issued.certificate.not_valid_after_utc
+            state = f"{'valid until' if end > datetime.now(UTC) else 'expired on'} {end:%Y-%m-%d}"
+            withdrawn = issued.certificate.serial_number in store.withdrawn
+            typer.echo(f"{'withdrawn' if withdrawn else state:<24}{_describe(issued)}")
+
+
+def _groups(
+    experiment: str | None,
+    settings: list[str] | None,
+    ids: str | None,
+    shared: list[str] | None,
+    processes: int | None,
+) -> list["Group"]:
+    from fedtide.authority.groups import choose_groups
+
+    roster = None
+    if experiment:
+        from fedtide.experiment.loading import load_experiment, parse_settings
+
+        roster = load_experiment(experiment, parse_settings(settings or ())).clients.ids
+    return choose_groups(roster, ids, shared or [], processes)
+
+
+def _hosts(hosts: list[str] | None) -> list[str]:
+    """Checked now, so that a slip leaves nothing half made."""
+    from fedtide.authority.signing import host_name
+
+    return [str(host_name(name).value) for name in ",".join(hosts or ()).replace(",", " ").split()]
+
+
+def _describe(issued: "Issued") -> str:
+    from fedtide_proto.certificates import hosts_of
+
+    if clients := issued.clients:
+        return f"{issued.folder}: client {listing(clients)}"
+    return f"{issued.folder}: the server at {', '.join(hosts_of(issued.certificate))}"
+
+
+def _report(verb: str, certificates: Sequence["Issued"]) -> None:
+    for issued in certificates[:_MOST_SHOWN]:
+        typer.echo(f"{verb} {_describe(issued)}")
+    if (rest := len(certificates) - _MOST_SHOWN) > 0:
+        typer.echo(f"and {rest:,} more, which `fedtide certs list` shows.")

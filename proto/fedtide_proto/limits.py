@@ -5,16 +5,26 @@ VERSION = 1
 CHUNK_BYTES = 2 * 2**20
 FRAME_BYTES = 16 * 2**20
 """A chunk, with room for a parcel's letters."""
+LETTER_BYTES = 4 * 2**20
+"""What a client's frame may hold beside its chunks. Parsing takes many times that much memory."""
+HELLO_BYTES = 2**20
 PARCEL_BYTES = 64 * 2**30
 """The most that a client accepts. A server's limit follows from its model."""
 TENSORS = 50_000
 DIMENSIONS = 32
 ID_LENGTH = 128
 CLIENTS_PER_STREAM = 20_000
+CERTIFICATE_BYTES = 60_000
+"""Of ids in one certificate. TLS libraries refuse a chain of over 100 kB."""
 REASON_LENGTH = 1_000
 
 UNIDENTIFIED_STREAMS = 512
+SPARE_CONNECTIONS = 1_024
+"""Beyond two for each client of the roster: a live one, and a dead one that has not been noticed yet."""
 HELLO_SECONDS = 10.0
+"""For the handshake, again for opening a stream, and again for its first frame."""
+REFUSALS_LOGGED = 10
+"""In a minute."""
 PING_SECONDS = 1.5
 """How long a stream has to show that it is alive when another claims its ids."""
 

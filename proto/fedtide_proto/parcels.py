@@ -5,11 +5,14 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
 from flwr.app import Array, Message
+from google.protobuf.message import DecodeError
 
 from fedtide_proto import limits
 from fedtide_proto.errors import MalformedError
 from fedtide_proto.fleet_pb2 import Frame, Parcel
 from fedtide_proto.letters import read_letter, write_letter
+
+_CHUNK_TAG = Frame.CHUNKS_FIELD_NUMBER << 3 | 2
 
 
 def pack(messages: Iterable[Message], held_seconds: float = 0.0) -> Iterator[Frame]:
@@ -42,6 +45,38 @@ def pack(messages: Iterable[Message], held_seconds: float = 0.0) -> Iterator[Fra
     yield frame
 
 
+def read_frame(data: bytes, most_letter_bytes: int = limits.LETTER_BYTES) -> Frame:
+    """Parse a frame from a client, once a look at its outline has shown that this is affordable."""
+    end, chunks, letter_bytes = len(data), 0, len(data)
+    # Protobuf writes fields in order of number, so at most one comes before the chunks.
+    position = _field_end(data, 0) if data and data[0] != _CHUNK_TAG else 0
+    while position < end and data[position] == _CHUNK_TAG:
+        if (chunks := chunks + 1) > limits.TENSORS:
+            raise MalformedError(f"a frame has over {limits.TENSORS:,} chunks")
+        start, position = position, _field_end(data, position)
+        letter_bytes -= position - start
+    if letter_bytes > most_letter_bytes:
+        raise MalformedError(
+            f"{letter_bytes:,} bytes beside a frame's tensors are over the limit of {most_letter_bytes:,}"
+        )
+    try:
+        return Frame.FromString(data)
+    except DecodeError:
+        raise MalformedError("a frame is damaged") from None
+
+
+def _field_end(data: bytes, start: int) -> int:
+    """Every field of a Frame is a one-byte tag, a length as a varint, and that many bytes."""
+    length = 0
+    for place, byte in enumerate(data[start + 1 : start + 6]):
+        length |= (byte & 0x7F) << 7 * place
+        if byte < 0x80:
+            if data[start] & 0x87 == 2 and (end := start + place + 2 + length) <= len(data):
+                return end
+            break
+    raise MalformedError("a frame is damaged")
+
+
 class Unpacker:
     """Reassembles one parcel. Limits are checked first, and memory is taken only as bytes arrive."""
 
@@ -58,7 +93,8 @@ class Unpacker:
             )
         # A copy, because a reference would keep the first frame's chunks in memory.
         self.parcel = Parcel()
-        self.parcel.CopyFrom(parcel)
+        if keep:
+            self.parcel.CopyFrom(parcel)
         self.keep = keep
         self._data = [b""] * len(self._sizes)
         self._unfinished = deque(index for index, size in enumerate(self._sizes) if size)

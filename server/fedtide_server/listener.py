@@ -2,8 +2,11 @@
 
 import asyncio
 import socket
+import sys
 import threading
 from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
 from types import TracebackType
 from typing import Self
 
@@ -12,13 +15,16 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from fedtide_proto import limits
 from fedtide_proto.address import Address
+from fedtide_proto.certificates import Identity
 from fedtide_proto.errors import DivergenceError, InputError
-from fedtide_proto.fleet_pb2 import DESCRIPTOR, Farewell, Frame
+from fedtide_proto.fleet_pb2 import DESCRIPTOR, Farewell
+from fedtide_server.badges import Withdrawals
 from fedtide_server.grpc_grid import GrpcGrid
 from fedtide_server.service import FleetService
 
 SERVICE = DESCRIPTOR.services_by_name["Fleet"].full_name
 _GRACE_SECONDS = 3
+_OWN_FILES = 128
 
 
 def check_free(address: Address, flag: str) -> None:
@@ -33,6 +39,22 @@ def check_free(address: Address, flag: str) -> None:
         ) from error
 
 
+def _most_connections(clients: int) -> int:
+    """Fewer than the process can open, or idle connections could keep it from writing a checkpoint."""
+    wanted = 2 * clients + limits.SPARE_CONNECTIONS
+    if sys.platform == "win32":
+        return wanted
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < wanted + _OWN_FILES:
+        soft = wanted + _OWN_FILES if hard == resource.RLIM_INFINITY else min(wanted + _OWN_FILES, hard)
+        with suppress(ValueError):  # macOS has a lower ceiling than it reports.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+        return resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _OWN_FILES
+    return wanted
+
+
 class Listener:
     """A context in which `grid` is served at `address`.
 
@@ -45,19 +67,40 @@ class Listener:
         address: Address,
         roster: Collection[str] | None,
         credentials: grpc.ServerCredentials | None = None,
+        *,
+        certs: Path | None = None,
+        insecure: bool = False,
     ) -> None:
+        """`certs` is the server's folder from `fedtide certs`. Bare `credentials` bind no client ids."""
+        withdrawals = None
+        if certs:
+            identity = Identity.load(certs, "server")
+            identity.warn_of_expiry()
+            authority, key, certificate = identity.pems()
+            credentials = grpc.ssl_server_credentials([(key, certificate)], authority, True)
+            withdrawals = Withdrawals(identity)
+        if not (credentials or insecure or address.is_loopback):
+            raise InputError(
+                f"Other machines can reach {address}, so the server requires TLS. Make certificates with "
+                "`fedtide certs init` and add --certs certs/server, or add --insecure on a network you trust."
+            )
         self.address = address
+        self._clients = limits.CLIENTS_PER_STREAM if roster is None else len(roster)
         self._credentials = credentials
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="fedtide-grpc", daemon=True)
         self.grid = GrpcGrid(self._loop)
-        self._service = FleetService(self.grid, roster)
+        self._service = FleetService(self.grid, roster, withdrawals)
 
     def __enter__(self) -> Self:
         check_free(self.address, "--listen")
         self._thread.start()
         asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
         return self
+
+    def finish(self) -> None:
+        """Tell the clients that the run is over, and from now on tell everyone who joins."""
+        self._loop.call_soon_threadsafe(self._service.close, Farewell(cause=Farewell.FINISHED))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         farewell = None
@@ -70,10 +113,21 @@ class Listener:
         self._thread.join()
 
     async def _start(self) -> None:
-        # Without this option a second server could share the port and take half the clients.
-        self._server = grpc.aio.server(options=(*limits.CHANNEL_OPTIONS, ("grpc.so_reuseport", 0)))
-        attend = grpc.stream_stream_rpc_method_handler(
-            self._service.attend, Frame.FromString, Frame.SerializeToString
+        connections, milliseconds = _most_connections(self._clients), int(limits.HELLO_SECONDS * 1000)
+        options = (
+            *limits.CHANNEL_OPTIONS,
+            # Without this a second server could share the port and take half the clients.
+            ("grpc.so_reuseport", 0),
+            ("grpc.max_allowed_incoming_connections", connections),
+            ("grpc.server_handshake_timeout_ms", milliseconds),
+            # Idle means without a stream, so a client that is waiting or training is never idle.
+            ("grpc.max_connection_idle_ms", milliseconds),
+            # A compressed frame would be inflated before its size could be checked.
+            ("grpc.compression_enabled_algorithms_bitset", 1),
+        )
+        self._server = grpc.aio.server(options=options, maximum_concurrent_rpcs=connections)
+        attend: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_stream_rpc_method_handler(
+            self._service.attend
         )
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(SERVICE, {"Attend": attend})]
@@ -87,7 +141,9 @@ class Listener:
             port = self._server.add_insecure_port(str(self.address))
         self.address = self.address._replace(port=port)
         await self._server.start()
+        self._review = asyncio.create_task(self._service.review_certificates())
 
     async def _stop(self, farewell: Farewell | None) -> None:
+        self._review.cancel()
         self._service.close(farewell)
         await self._server.stop(_GRACE_SECONDS)

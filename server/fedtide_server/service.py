@@ -1,7 +1,6 @@
 """The Fleet service: who may join, and the life of a stream. All streams share one event loop."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Collection
 from contextlib import suppress
 
@@ -9,36 +8,47 @@ import grpc
 from grpc.aio import ServicerContext
 
 from fedtide_proto import limits
+from fedtide_proto.certificates import check_speaks_for
 from fedtide_proto.errors import InputError, MalformedError, listing
 from fedtide_proto.fleet_pb2 import Farewell, Frame, Hello, Ping, Welcome
-from fedtide_proto.parcels import Unpacker
+from fedtide_proto.parcels import Unpacker, read_frame
+from fedtide_server.badges import Badge, Withdrawals
 from fedtide_server.grpc_grid import GrpcGrid
 from fedtide_server.link import Link
+from fedtide_server.rationing import RationedLog
 
-log = logging.getLogger("fedtide")
-
-Context = ServicerContext[Frame, Frame]
+# Bytes, so that a frame's size is known before it is parsed.
+Context = ServicerContext[bytes, bytes]
+_REVIEW_SECONDS = 1.0
 
 
 class FleetService:
-    def __init__(self, grid: GrpcGrid, roster: Collection[str] | None) -> None:
-        """With no roster, any id may join."""
+    def __init__(
+        self, grid: GrpcGrid, roster: Collection[str] | None, withdrawals: Withdrawals | None = None
+    ) -> None:
+        """With no roster, any id may join. With `withdrawals`, certificates decide who may claim an id."""
         self._grid = grid
         self._roster = None if roster is None else dict.fromkeys(roster)
         self._links: set[Link] = set()
         self._holders: dict[str, Link] = {}
+        self._withdrawals = withdrawals
+        self._badges: dict[Link, Badge] = {}
+        self._log = RationedLog()
         self._unidentified = 0
         self._farewell: Farewell | None = None
 
-    async def attend(self, _: AsyncIterator[Frame], context: Context) -> None:
+    async def attend(self, _: AsyncIterator[bytes], context: Context) -> None:
         if self._unidentified >= limits.UNIDENTIFIED_STREAMS:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "too many clients are joining at once")
         self._unidentified += 1
         try:
             link = await self._admit(context)
         except InputError as refusal:
-            log.warning("Refused a client at %s. %s", context.peer(), refusal)
-            await context.write(Frame(farewell=Farewell(cause=Farewell.REFUSED, reason=str(refusal))))
+            self._log.warn(f"Refused a client at {context.peer()}. {refusal}")
+            farewell = Frame(farewell=Farewell(cause=Farewell.REFUSED, reason=str(refusal)))
+            # gRPC would log a traceback for each client that has left without hearing this.
+            with suppress(grpc.aio.BaseError, TimeoutError):
+                await asyncio.wait_for(context.write(farewell.SerializeToString()), limits.HELLO_SECONDS)
             return
         finally:
             self._unidentified -= 1
@@ -46,8 +56,9 @@ class FleetService:
             return
 
         async def send(frame: Frame) -> None:
-            self._grid.count(sent=frame.ByteSize())
-            await context.write(frame)
+            data = frame.SerializeToString()
+            self._grid.count(sent=len(data))
+            await context.write(data)
 
         work = link.write(send), self._read(link, context), link.ended.wait()
         tasks = [asyncio.ensure_future(coroutine) for coroutine in work]
@@ -68,18 +79,37 @@ class FleetService:
             else:
                 link.ended.set()
 
+    async def review_certificates(self) -> None:
+        """End the streams whose certificates are withdrawn or expire. TLS looks only when they begin."""
+        while self._withdrawals:
+            await asyncio.sleep(_REVIEW_SECONDS)
+            self._withdrawals.refresh()
+            for link, badge in list(self._badges.items()):
+                try:
+                    self._withdrawals.check(badge)
+                except InputError as refusal:
+                    del self._badges[link]
+                    self._log.warn(f"Dropped a client. {refusal}")
+                    self._drop(link, Farewell.REFUSED, str(refusal))
+
     async def _admit(self, context: Context) -> Link | None:
-        frame = None
-        with suppress(TimeoutError):
-            frame = await asyncio.wait_for(context.read(), limits.HELLO_SECONDS)
-        if not isinstance(frame, Frame):
+        badge = None
+        if self._withdrawals:
+            badge = Badge.of(next(iter(context.auth_context()["x509_pem_cert"])))
+            self._withdrawals.check(badge)
+        if (hello := await _read_hello(context)) is None:
             return None
-        self._check(frame.hello)
-        link = Link(frame.hello)
+        self._check(hello)
+        if badge:
+            check_speaks_for(badge.clients, hello.clients)
+        self._check_roster(hello)
+        link = Link(hello)
         # Ids can change hands while a rival is being pinged, so look again after each.
         while rival := next((self._holders[id] for id in link.clients if id in self._holders), None):
             await self._displace(rival, link)
         self._links.add(link)
+        if badge:
+            self._badges[link] = badge
         self._holders |= dict.fromkeys(link.clients, link)
         self._grid.seat(link)
         link.say(Frame(welcome=Welcome(nodes=link.nodes)))
@@ -98,7 +128,9 @@ class FleetService:
             raise InputError(f"A process must name from 1 to {limits.CLIENTS_PER_STREAM:,} different ids.")
         if not all(0 < len(id) <= limits.ID_LENGTH and id.isprintable() for id in ids):
             raise InputError(f"A client id must be from 1 to {limits.ID_LENGTH} printable characters.")
-        if self._roster is not None and (unknown := [id for id in ids if id not in self._roster]):
+
+    def _check_roster(self, hello: Hello) -> None:
+        if self._roster is not None and (unknown := [id for id in hello.clients if id not in self._roster]):
             raise InputError(
                 f"The server's roster has no client {listing(unknown)}. "
                 "Give --id one that is under [clients] in the server's experiment file."
@@ -119,9 +151,16 @@ class FleetService:
                 )
         self._release(rival)
 
+    def _drop(self, link: Link, cause: Farewell.Cause.ValueType, reason: str) -> None:
+        """Its clients stop counting now. The stream ends even if nobody reads the farewell."""
+        link.farewell(cause, reason)
+        self._grid.unseat(link)
+        asyncio.get_running_loop().call_later(limits.PING_SECONDS, link.ended.set)
+
     def _release(self, link: Link) -> None:
         if link in self._links:
             self._links.remove(link)
+            self._badges.pop(link, None)
             for client in link.clients:
                 del self._holders[client]
             self._grid.unseat(link)
@@ -131,16 +170,17 @@ class FleetService:
     async def _read(self, link: Link, context: Context) -> None:
         unpacker = None
         try:
-            while isinstance(frame := await context.read(), Frame):
+            while isinstance(data := await context.read(), bytes):
                 link.heard.set()
-                self._grid.count(received=frame.ByteSize())
-                unpacker = self._take(link, frame, unpacker)
-                del frame  # An idle stream must not hold its last chunk.
+                self._grid.count(received=len(data))
+                unpacker = self._take(link, read_frame(data), unpacker)
+                del data  # An idle stream must not hold its last chunk.
         except MalformedError as error:
-            log.warning("Dropped client %s: %s.", listing(link.clients), error)
-            link.farewell(Farewell.FAILED, f"The server dropped this client: {error}.")
-            self._grid.unseat(link)
-            await asyncio.sleep(limits.PING_SECONDS)  # Time for the farewell to leave.
+            self._log.warn(f"Dropped client {listing(link.clients)}: {error}.")
+            self._drop(link, Farewell.FAILED, f"The server dropped this client: {error}.")
+        else:
+            return
+        await link.ended.wait()
 
     def _take(self, link: Link, frame: Frame, unpacker: Unpacker | None) -> Unpacker | None:
         """Add a frame to the reply that is under way, and deliver the reply once it is whole."""
@@ -159,3 +199,23 @@ class FleetService:
         if unpacker.keep:
             self._grid.deliver(unpacker.messages()[0], unpacker.parcel.letters[0].held_seconds)
         return None
+
+
+async def _read_hello(context: Context) -> Hello | None:
+    data = None
+    with suppress(TimeoutError):
+        data = await asyncio.wait_for(context.read(), limits.HELLO_SECONDS)
+    if not isinstance(data, bytes):
+        return None
+    if len(data) > limits.HELLO_BYTES:
+        raise InputError(
+            f"A first frame of {len(data):,} bytes is over the limit of {limits.HELLO_BYTES:,}. "
+            "Spread the ids over more processes."
+        )
+    try:
+        frame = read_frame(data)
+    except MalformedError:
+        frame = Frame()
+    if not frame.HasField("hello"):
+        raise InputError("The stream did not begin with a Hello. Connect with `fedtide client`.")
+    return frame.hello

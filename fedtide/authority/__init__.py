@@ -1,0 +1,1 @@
+"""The small certificate authority behind `fedtide certs`."""

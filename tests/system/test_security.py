@@ -1,0 +1,182 @@
+"""Mutual TLS as an operator meets it: real commands, real processes and the message for each mistake."""
+
+import shutil
+import time
+
+import grpc
+import pytest
+from cryptography import x509
+
+from fedtide.authority.groups import Group
+from fedtide.authority.store import Store
+from fedtide_proto.address import Address
+from fedtide_proto.certificates import Identity, read
+from fedtide_proto.fleet_pb2 import Farewell
+from fedtide_server.listener import Listener
+from support import bowls, until
+from support.wire import hello, make_certs, stream
+
+CENTRES = [[-1.0], [1.0], [3.0]]
+
+
+@pytest.fixture
+def experiment(tmp_path):
+    return bowls.write(tmp_path, CENTRES)
+
+
+@pytest.fixture
+def certs(tmp_path):
+    return make_certs(tmp_path / "certs", "0", "1,2")
+
+
+def listening(fedtide, certs):
+    return Listener(Address.parse(fedtide.address), ["0", "1", "2"], certs=certs and certs / "server")
+
+
+def everywhere(fedtide):
+    """The test's own port on every interface, which is not a loopback address."""
+    return fedtide.address.replace("127.0.0.1", "0.0.0.0")
+
+
+def test_a_run_over_tls_gives_the_same_model_as_one_with_insecure(fedtide, experiment, tmp_path):
+    fedtide("certs", "init", experiment, "--id", "0", "--process", "1-2").succeeds()
+    shutil.move(tmp_path / "certs/authority", tmp_path / "locked-away")
+    clients = [
+        fedtide.client(experiment, "0", "--certs", "certs/clients/0"),
+        fedtide("client", experiment, "--server", fedtide.address, "--certs", "certs/clients/1-2"),
+    ]
+    assert "mutual TLS" in fedtide.server(experiment, "--certs", "certs/server").succeeds()
+    for client in clients:
+        client.succeeds()
+
+    fedtide.address = everywhere(fedtide)
+    client = fedtide.client(experiment, "0-2", "--insecure")
+    assert "Warning: With --insecure" in fedtide.server(experiment, "--insecure", out="plain").succeeds()
+    client.succeeds()
+    assert bowls.point(tmp_path / "run") == bowls.point(tmp_path / "plain") != [0.0]
+
+
+def test_off_loopback_both_ends_require_tls(fedtide, experiment, certs, tmp_path):
+    fedtide.address = everywhere(fedtide)
+    fedtide.server(experiment).refuses("requires TLS", "fedtide certs init", "--insecure")
+    assert not (tmp_path / "run").exists()
+    fedtide.client(experiment, "0").refuses("requires TLS", "--certs", "--insecure")
+    fedtide.server(experiment, "--insecure", "--certs", certs / "server").refuses("contradict")
+
+
+def test_plain_text_and_tls_do_not_meet(fedtide, experiment, certs):
+    with listening(fedtide, certs):
+        fedtide.client(experiment, "0").refuses("requires TLS", "--certs")
+    with listening(fedtide, None) as plain:
+        fedtide.client(experiment, "0", "--certs", certs / "clients/0").refuses("does not use TLS")
+        assert plain.grid.take_traffic().sent == 0
+
+
+def test_a_server_of_another_authority_is_refused(fedtide, experiment, certs, tmp_path):
+    with listening(fedtide, make_certs(tmp_path / "other")):
+        client = fedtide.client(experiment, "0", "--certs", certs / "clients/0")
+        client.refuses("certificate of the server", "another certificate authority")
+
+
+def test_a_server_under_another_name_is_refused(fedtide, experiment, certs):
+    fedtide.address = everywhere(fedtide)
+    with listening(fedtide, certs):
+        client = fedtide.client(experiment, "0", "--certs", certs / "clients/0")
+        client.refuses("not for the host name 0.0.0.0", "--host")
+
+
+def test_a_server_whose_certificate_expires_is_refused_and_cannot_restart(fedtide, experiment, tmp_path):
+    certs = make_certs(tmp_path / "certs", "0", server_days=3 / 86_400)
+    end = Identity.load(certs / "server", "server").certificate.not_valid_after_utc.timestamp()
+    with listening(fedtide, certs):
+        until(lambda: time.time() > end + 1)
+        client = fedtide.client(experiment, "0", "--certs", certs / "clients/0")
+        client.refuses("certificate of the server", "has expired", "renew --server")
+    fedtide.server(experiment, "--certs", certs / "server").refuses("server's certificate", "expired on")
+
+
+def test_a_client_whose_certificate_has_expired_is_told_so(fedtide, experiment, tmp_path):
+    certs = make_certs(tmp_path / "certs", "0", client_days=-0.5)
+    client = fedtide.client(experiment, "0", "--certs", certs / "clients/0")
+    client.refuses("client's certificate", "expired on", "fedtide certs renew")
+
+
+def test_a_stream_ends_when_its_certificate_expires(fedtide, tmp_path):
+    certs = make_certs(tmp_path / "certs", "0", client_days=4 / 86_400)
+    with listening(fedtide, certs), stream(fedtide.address, certs / "clients/0") as bare:
+        assert bare.send(hello("0")).receive().HasField("welcome")
+        assert "expired on" in bare.receive().farewell.reason
+
+
+def test_the_server_itself_turns_away_foreign_and_expired_certificates(fedtide, certs, tmp_path):
+    """A real client would notice these in its own files, and not even try."""
+    with Store.open(certs) as store:
+        [expired] = store.add([Group("1", ["1"])], days=-0.5)
+    authority = Identity.load(certs / "server", "server").authority
+    with listening(fedtide, certs) as server:
+        for folder in make_certs(tmp_path / "other", "1") / "clients/1", expired.folder:
+            own = read(folder / "client.crt", x509.load_pem_x509_certificate)
+            identity = Identity(folder, "client", authority, own)
+            with stream(fedtide.address, identity) as bare, pytest.raises(grpc.RpcError):
+                bare.send(hello("1")).receive()
+        assert server.grid.get_node_ids() == []
+
+
+def test_a_certificate_speaks_for_its_own_ids_only(fedtide, experiment, certs):
+    fedtide.client(experiment, "1", "--certs", certs / "clients/0").refuses("may not speak for client 1")
+    servers_own = Identity.load(certs / "server", "server")
+    with listening(fedtide, certs) as server:
+        for identity, claim in (
+            (certs / "clients/0", hello("1")),
+            (certs / "clients/0", hello("0", "1")),
+            (certs / "clients/0", hello("1", resting=True)),
+            (servers_own, hello("1")),
+        ):
+            with stream(fedtide.address, identity) as bare:
+                farewell = bare.send(claim).receive().farewell
+            assert farewell.cause == Farewell.REFUSED
+            assert "may not speak for client 1" in farewell.reason
+        assert server.grid.get_node_ids() == []
+
+
+def test_withdrawal_and_renewal_take_effect_on_a_running_server(fedtide, certs, tmp_path):
+    experiment = bowls.write(tmp_path, CENTRES, rounds=100_000, server={"round_seconds": 0.05})
+    server = fedtide.server(experiment, "--certs", certs / "server")
+    others = fedtide.client(experiment, "1,2", "--certs", certs / "clients/1+2")
+    shutil.copytree(certs / "clients/0", stolen := tmp_path / "stolen")
+    thief = fedtide.client(experiment, "0", "--certs", stolen)
+
+    def last_counted():
+        return {id for record in fedtide.ledger()[-1:] for id in record["weights"]}
+
+    until(lambda: last_counted() == {"0", "1", "2"})
+    fedtide("certs", "withdraw", "--id", "0").succeeds()
+    thief.refuses("has been withdrawn")
+    until(lambda: last_counted() == {"1", "2"})
+
+    fedtide("certs", "renew", "--id", "0").succeeds()
+    fedtide.client(experiment, "0", "--certs", stolen).refuses("has been withdrawn")
+    fedtide.client(experiment, "0", "--certs", certs / "clients/0")
+    until(lambda: last_counted() == {"0", "1", "2"})
+    assert server.running
+    assert others.running
+
+
+def test_an_old_or_damaged_list_lets_nobody_back_in(fedtide, certs, caplog):
+    path = certs / "server/withdrawn.crl"
+    before = path.read_bytes()
+    with listening(fedtide, certs), stream(fedtide.address, certs / "clients/0") as resting:
+        assert resting.send(hello("0", resting=True)).receive().HasField("welcome")
+        fedtide("certs", "withdraw", "--id", "0").succeeds()
+        assert "withdrawn" in resting.receive().farewell.reason
+        path.write_bytes(before[:50])
+        until(lambda: "is damaged" in caplog.text)
+        path.write_bytes(before)
+        with stream(fedtide.address, certs / "clients/0") as bare:
+            assert "withdrawn" in bare.receive().farewell.reason
+
+
+def test_a_client_can_give_up_on_a_server_that_never_comes(fedtide, experiment):
+    client = fedtide.client(experiment, "0", "--give-up-after", "0.1")
+    assert client.wait() == 1
+    assert "No server has answered" in client.output
