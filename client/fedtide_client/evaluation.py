@@ -54,7 +54,7 @@ class Evaluator:
             examples, replica = self._load(client), self._replica
             replica.load(weights, training=False)
             for number, rows in enumerate(pieces(np.arange(examples.count), self._piece)):
-                # Seeded a batch at a time, so that training in another thread waits for one batch at most.
+                # Seeded a batch at a time, so that training in another thread can take turns with it.
                 with seeded(derive_seed(self._seed, "evaluation", number, client or ""), replica.device):
                     inputs, targets = replica.place(examples.take(rows))
                     outputs = self._forward(inputs, weights)

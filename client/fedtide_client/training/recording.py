@@ -89,6 +89,9 @@ def record(replica: Replica, function: Callable[..., Tensor], form: Form, *, tra
             for _ in range(2):
                 replica.load(weights, training=training)
                 runs.append(pool.submit(_Recorder(replica).run, function, form).result())
+            # A tensor made out of sight, as by TorchScript, passes for a constant, but a new one each time.
+            if runs[0] != runs[1]:
+                raise Unrecordable("its calls differ from one batch to the next")
         except Unrecordable:
             raise
         except Exception as error:
@@ -96,9 +99,6 @@ def record(replica: Replica, function: Callable[..., Tensor], form: Form, *, tra
         finally:
             if collecting:
                 gc.enable()
-    # A tensor made out of sight, as by TorchScript, passes for a constant, but for another one each time.
-    if runs[0] != runs[1]:
-        raise Unrecordable("its calls differ from one batch to the next")
     return runs[0]
 
 

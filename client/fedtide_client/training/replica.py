@@ -1,6 +1,7 @@
 """A copy of the user's model that can be set to any weights and remembers nothing of its last use."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -58,6 +59,8 @@ class Replica:
         self.model = build_model(task, seed)
         self.layout = Layout.of(self.model)
         self.model.to(device)
+        if device != CPU and isinstance(task.loss, nn.Module):
+            self._loss = deepcopy(task.loss).to(device)  # It may hold class weights.
         state = self.model.state_dict(keep_vars=True)
         self.parameters: list[Tensor] = [state[slot.names[0]] for slot in self.layout.having("parameters")]
         for name, tensor in (frozen or {}).items():
