@@ -1,0 +1,12 @@
+"""Every strategy with the keys that it requires."""
+
+from fedtide_strategies.recipes import RECIPES
+
+_KEYS = {
+    "amplified": {"amplification": 2.0},
+    "amplified-scaffold": {"amplification": 1.5},
+    "fedprox": {"mu": 0.5},
+    "fedau": {"cutoff": 5},
+    "fedstale": {"beta": 0.5},
+}
+METHODS = {name: {"name": name, **_KEYS.get(name, {})} for name in RECIPES}

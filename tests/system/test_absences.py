@@ -1,0 +1,131 @@
+"""Clients that are late, slow, broken, doubled or gone."""
+
+import signal
+
+import pytest
+
+from support import bowls, until
+from support.proxy import Proxy
+
+CENTRES = [[0.0], [0.0], [4.0], [4.0]]
+ENDLESS = 10**8
+
+
+def write(folder, rounds=ENDLESS, **tables):
+    return bowls.write(folder, CENTRES, rounds, task={"orders": str(folder)}, **tables)
+
+
+def counted_after(fedtide, client, round):
+    return any(client in line["weights"] for line in fedtide.ledger()[round:])
+
+
+def test_the_server_waits_for_the_whole_roster_and_says_how_not_to(fedtide, tmp_path):
+    path = write(tmp_path, 3)
+    server = fedtide.server(path)
+    first = fedtide.client(path, "0-2")
+    server.says("Waiting for client 3 to join. To start without them, add --set server.start_with=")
+    assert not fedtide.ledger()
+    server.signal(signal.SIGINT)
+    server.wait()
+    output = fedtide.server(path, "--set", "server.start_with=3").succeeds()
+    assert "Never counted   client 3" in output
+    first.succeeds()
+
+
+def test_an_outage_of_half_the_roster_uses_up_no_rounds(fedtide, tmp_path):
+    path = write(tmp_path, 60)
+    (tmp_path / "hang-2").touch()
+    server = fedtide.server(path)
+    fedtide.client(path, "0-1")
+    half = fedtide.client(path, "2-3")
+    until((tmp_path / "hanging-2").exists)
+    half.kill()
+    server.says("Waiting for client 2, 3 to come back")
+    assert [line["missed"] for line in fedtide.ledger()] == [{"2": "disconnected", "3": "disconnected"}]
+    (tmp_path / "hang-2").unlink()
+    fedtide.client(path, "2-3").succeeds()
+    server.succeeds()
+    assert bowls.point(tmp_path / "run") == pytest.approx([2], abs=0.01)
+
+
+def test_a_client_that_never_returns_is_given_up(fedtide, tmp_path):
+    path = write(tmp_path, 20, server={"patience": 0.5})
+    (tmp_path / "hang-3").touch()
+    server, _, lost = fedtide.server(path), fedtide.client(path, "0-2"), fedtide.client(path, "3")
+    until((tmp_path / "hanging-3").exists)
+    lost.kill()
+    assert "Going on without client 3" in server.succeeds()
+    assert fedtide.ledger()[-1]["asked"] == ["0", "1", "2"]
+
+
+def test_a_slow_client_misses_deadlines_builds_no_backlog_and_comes_back(fedtide, tmp_path):
+    path = write(tmp_path, server={"deadline": 0.2})
+    (tmp_path / "hang-3").touch()
+    _ = fedtide.server(path), fedtide.client(path, "0-2"), fedtide.client(path, "3")
+    until(lambda: sum(line["missed"] == {"3": "deadline"} for line in fedtide.ledger()) >= 3)
+    (tmp_path / "hang-3").unlink()
+    until(lambda: counted_after(fedtide, "3", 0))
+    # Had its answer to round 1 been counted in a later round, the steps would not add up.
+    x = 0.0
+    for line in fedtide.ledger():
+        step = sum(q * (CENTRES[int(n)][0] - x) * (1 - 0.95**2) for n, q in line["weights"].items())
+        assert line["update_norm"] == pytest.approx(abs(step), rel=1e-5, abs=1e-12)
+        x += step
+
+
+def test_a_stuck_client_still_ends_with_the_run(fedtide, tmp_path):
+    path = write(tmp_path, 2, server={"over_select": 1}, clients={"per_round": 3})
+    (tmp_path / "hang-3").touch()
+    server, _, stuck = fedtide.server(path), fedtide.client(path, "0-2"), fedtide.client(path, "3")
+    server.succeeds()
+    stuck.succeeds()
+    for line in fedtide.ledger():
+        assert line["missed"] == {"3": "surplus"}
+        assert line["weights"] == pytest.approx(dict.fromkeys("012", 1 / 3))
+
+
+def test_a_restarted_client_displaces_its_dead_stream_but_a_live_twin_is_refused(fedtide, tmp_path):
+    path = write(tmp_path, server={"deadline": 600})
+    _ = fedtide.server(path), fedtide.client(path, "0-2")
+    with Proxy(fedtide.address) as proxy:
+        first = fedtide("client", path, "--server", proxy.address, "--id", "3")
+        until(fedtide.ledger)
+        fedtide.client(path, "3").refuses("Client 3 is already connected")
+        proxy.silence()
+        first.kill()
+        done = len(fedtide.ledger())
+        fedtide.client(path, "3")
+        until(lambda: counted_after(fedtide, "3", done + 10))
+    assert sum("examples" in line for line in fedtide.ledger()) == 1
+
+
+def test_a_client_whose_data_has_changed_is_refused(fedtide, tmp_path):
+    path = write(tmp_path)
+    _, _, first = fedtide.server(path), fedtide.client(path, "0-2"), fedtide.client(path, "3")
+    until(fedtide.ledger)
+    first.kill()
+    fedtide.client(path, "3", "--set", "task.sizes=[8,8,8,9]").refuses("has 9 examples but had 8")
+
+
+def test_bad_clients_cost_only_themselves_and_keep_their_secrets(fedtide, tmp_path):
+    path = write(tmp_path, 5)
+    (tmp_path / "fail-2").touch()
+    (tmp_path / "nan-3").touch()
+    server, client = fedtide.server(path), fedtide.client(path, "0-3")
+    assert "secret" not in server.succeeds()
+    assert "a secret row" in client.succeeds()
+    assert 'bowls.py", line' in client.output
+    assert all(line["missed"] == {"2": "error", "3": "non-finite"} for line in fedtide.ledger())
+    assert bowls.point(tmp_path / "run") == [0.0]
+
+
+def test_a_paced_run_follows_the_clock_and_waits_for_nobody(fedtide, tmp_path):
+    path = write(tmp_path, server={"round_seconds": 0.05})
+    server = fedtide.server(path)
+    fedtide.client(path, "0")
+    fedtide.client(path, "1", "--online", "0-2/4")
+    until(lambda: sum("1" in line["online"] for line in fedtide.ledger()) >= 2)
+    lines = fedtide.ledger()
+    assert any("1" in line["offline"] for line in lines)
+    assert lines[-1]["time"] >= 0.05 * (len(lines) - 1)
+    assert "to come back" not in server.output
