@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: install demo test lint stubs bench
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	touch $@
+
+.venv/dev-installed: .venv/installed
+	$(PIP) --editable '.[dev]'
+	touch $@
+
+demo: install
+	out=runs/demo-$$(date +%Y%m%d-%H%M%S); \
+	$(BIN)/fedtide run demo --processes 4 --out $$out && $(BIN)/fedtide report $$out
+
+test: .venv/dev-installed
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python proto/generate.py --check
+
+stubs: .venv/dev-installed
+	$(BIN)/python proto/generate.py
+
+bench: .venv/dev-installed
+	$(BIN)/python benchmarks/rounds.py
+	$(BIN)/python benchmarks/simulator.py
+	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/endurance.py
