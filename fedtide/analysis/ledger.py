@@ -32,6 +32,8 @@ class Run:
         """Nothing that the experiment names is imported or opened."""
         if not path.exists():
             raise InputError(f"{path} does not exist. Give the directory of a run, as its --out named it.")
+        if path.is_dir() and (inside := find_runs(path)) and inside != [path]:
+            raise InputError(f"{path} is a folder of runs. Give one of them, such as {inside[0]}.")
         if missing := [name for name in (LEDGER, EXPERIMENT, FACTS) if not (path / name).is_file()]:
             raise InputError(
                 f"{path} has no {missing[0]}, so it is not a run that has started. "
