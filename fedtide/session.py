@@ -4,7 +4,7 @@ import json
 import logging
 import secrets
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fedtide.display import Progress
+from fedtide.experiment.method import within_budget
 from fedtide.experiment.prepared import Prepared
 from fedtide.fleet import Fleet
 from fedtide.initial import initial_model
@@ -113,7 +114,7 @@ class Session:
         layout, weights, frozen = initial_model(
             task, experiment.seed, None if checkpoint else experiment.start_from
         )
-        algorithm = self._algorithm(layout)
+        algorithm = within_budget(self.prepared.algorithm, layout, experiment)
         if checkpoint:
             start, frozen = checkpoint.snapshot, self.directory.frozen()
             if layout.describe() != checkpoint.layout:
@@ -193,21 +194,6 @@ class Session:
             # As the clients will read it, so that everybody builds from the very same values.
             agreement = json.loads(json.dumps(source.agree(self.fleet.summaries(source))))
         return source.build(agreement), agreement
-
-    def _algorithm(self, layout: Layout) -> Algorithm:
-        algorithm, experiment = replace(self.prepared.algorithm, dtype=layout.dtype), self.prepared.experiment
-        vectors = algorithm.recipe.vectors_per_client * algorithm.clients
-        needed, budget = (
-            vectors * layout.size("parameters") * layout.dtype.itemsize / 1e9,
-            experiment.server.memory_budget_gb,
-        )
-        if needed <= budget:
-            return algorithm
-        cause = f"needs {needed:,.3g} GB to remember every client, over server.memory_budget_gb = {budget:g}"
-        if algorithm.recipe.lean is None:
-            raise InputError(f"{experiment.strategy.name} {cause}. Raise that, or use auto.")
-        log.warning("%s %s, so it will do without remembered updates.", experiment.strategy.name, cause)
-        return replace(algorithm, recipe=replace(algorithm.recipe, **algorithm.recipe.lean))
 
     def _evaluation(
         self, task: Task, weights: Weights, frozen: Mapping[str, Tensor]

@@ -1,5 +1,6 @@
 """The algorithm that an experiment's [strategy], [local] and [warmup] tables describe."""
 
+import logging
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -10,6 +11,7 @@ from fedtide.experiment import code
 from fedtide.experiment.options import bind
 from fedtide.experiment.schema import Experiment, Local, Strategy, Warmup
 from fedtide_proto.errors import InputError, listing, suggestion
+from fedtide_proto.layout import Layout
 from fedtide_proto.work import LocalWork
 from fedtide_server.availability import Schedule
 from fedtide_server.roster import target_weights
@@ -19,6 +21,8 @@ from fedtide_strategies.recipes import RECIPES, Recipe
 from fedtide_strategies.selection import SELECTIONS, Uniform
 from fedtide_strategies.stage import Declared, Selection, Stage, Weighting
 from fedtide_strategies.weighting import InverseProbability
+
+log = logging.getLogger("fedtide")
 
 _Stage = TypeVar("_Stage", bound=Stage)
 
@@ -71,6 +75,23 @@ def build_algorithm(experiment: Experiment, recipe: Recipe, schedule: Schedule) 
         warmup=experiment.warmup.rounds,
         declared=_declared(experiment, recipe, schedule),
     )
+
+
+def within_budget(algorithm: Algorithm, layout: Layout, experiment: Experiment) -> Algorithm:
+    """The algorithm for this model: in its precision, and remembering no more than the server may hold."""
+    algorithm = replace(algorithm, dtype=layout.dtype)
+    vectors = algorithm.recipe.vectors_per_client * algorithm.clients
+    needed, budget = (
+        vectors * layout.size("parameters") * layout.dtype.itemsize / 1e9,
+        experiment.server.memory_budget_gb,
+    )
+    if needed <= budget:
+        return algorithm
+    cause = f"needs {needed:,.3g} GB to remember every client, over server.memory_budget_gb = {budget:g}"
+    if algorithm.recipe.lean is None:
+        raise InputError(f"{experiment.strategy.name} {cause}. Raise that, or use auto.")
+    log.warning("%s %s, so it will do without remembered updates.", experiment.strategy.name, cause)
+    return replace(algorithm, recipe=replace(algorithm.recipe, **algorithm.recipe.lean))
 
 
 def local_work(local: Local, warmup: Warmup, round: int) -> LocalWork:
