@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from fedtide.experiment.ids import parse_ids
 from fedtide.experiment.schema import MOST_CLIENTS, Clients
 from fedtide_proto import limits
-from fedtide_proto.certificates import client_names
+from fedtide_proto.certificates import client_name
 from fedtide_proto.errors import InputError
 
 _NAME_LENGTH = 40
@@ -24,8 +24,7 @@ class Group:
     ids: Sequence[str]
 
     def __post_init__(self) -> None:
-        # Each name has a tag and a length of up to three bytes.
-        size = sum(len(name.value) + 4 for name in client_names(self.ids))
+        size = len(client_name(self.ids).value)
         if size > limits.CERTIFICATE_BYTES:
             raise InputError(
                 f"{len(self.ids):,} ids take {size:,} bytes, over the {limits.CERTIFICATE_BYTES:,} that "

@@ -24,7 +24,7 @@ from fedtide_proto.certificates import (
     AUTHORITY,
     WITHDRAWN,
     Role,
-    client_names,
+    client_name,
     clients_of,
     hosts_of,
     read,
@@ -124,7 +124,7 @@ class Store:
         made = []
         for group in new:
             taken.add(folded(name := group.folder_name(taken)))
-            made.append(self._issue("client", self._root / "clients" / name, client_names(group.ids), days))
+            made.append(self._issue("client", self._root / "clients" / name, [client_name(group.ids)], days))
         return made
 
     def renew(self, ids: str, days: float) -> list[Issued]:
@@ -142,7 +142,7 @@ class Store:
                 "them all back in, or make a certificate without them with `fedtide certs add`."
             )
         return [
-            self._issue("client", old.folder, client_names(old.clients), days, renewing=True)
+            self._issue("client", old.folder, [client_name(old.clients)], days, renewing=True)
             for old in chosen
         ]
 

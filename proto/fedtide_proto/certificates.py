@@ -25,14 +25,15 @@ Role = Literal["server", "client"]
 T = TypeVar("T")
 
 
-def client_names(ids: Iterable[str]) -> list[x509.GeneralName]:
-    """Ids as URIs, which no TLS library takes for a host's name."""
-    return [x509.UniformResourceIdentifier(_SCHEME + quote(id, safe="")) for id in ids]
+def client_name(ids: Iterable[str]) -> x509.UniformResourceIdentifier:
+    """Ids as a URI, which no TLS library takes for a host's name."""
+    return x509.UniformResourceIdentifier(_SCHEME + ",".join(quote(id, safe="") for id in ids))
 
 
 def clients_of(certificate: x509.Certificate) -> list[str]:
     uris = _names(certificate).get_values_for_type(x509.UniformResourceIdentifier)
-    return [unquote(uri.removeprefix(_SCHEME)) for uri in uris if uri.startswith(_SCHEME)]
+    lists = (uri.removeprefix(_SCHEME) for uri in uris if uri.startswith(_SCHEME))
+    return [unquote(id) for ids in lists for id in ids.split(",")]
 
 
 def hosts_of(certificate: x509.Certificate) -> list[str]:

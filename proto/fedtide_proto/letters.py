@@ -22,7 +22,9 @@ def write_letter(letter: Letter, message: Message, index_of: Callable[[Array], i
     letter.group = metadata.group_id
     if message.has_error():
         letter.failure.code = message.error.code
-        letter.failure.reason = (message.error.reason or "")[: limits.REASON_LENGTH]
+        # An error can quote a file name that is not UTF-8, which protobuf refuses.
+        reason = (message.error.reason or "")[: limits.REASON_LENGTH]
+        letter.failure.reason = reason.encode(errors="replace").decode()
         return
     for name, record in message.content.items():
         if isinstance(record, ArrayRecord):

@@ -14,8 +14,8 @@ TENSORS = 50_000
 DIMENSIONS = 32
 ID_LENGTH = 128
 CLIENTS_PER_STREAM = 20_000
-CERTIFICATE_BYTES = 60_000
-"""Of ids in one certificate. TLS libraries refuse a chain of over 100 kB."""
+CERTIFICATE_BYTES = 15_000
+"""Of ids in one certificate. gRPC's handshake fails once it outgrows one 16 kB TLS record."""
 REASON_LENGTH = 1_000
 
 UNIDENTIFIED_STREAMS = 512

@@ -19,16 +19,18 @@ def pack(messages: Iterable[Message], held_seconds: float = 0.0) -> Iterator[Fra
     """The frames of one parcel, made as they are needed. An Array that messages share goes once."""
     frame = Frame()
     arrays: list[Array] = []
-    positions: dict[int, int] = {}
+    positions: dict[object, int] = {}
 
     def index_of(array: Array) -> int:
-        if id(array) not in positions:
-            positions[id(array)] = len(arrays)
+        # An ArrayRecord copies the Arrays that it is given, but not their bytes.
+        key = id(array.data), array.dtype, tuple(array.shape), array.stype
+        if key not in positions:
+            positions[key] = len(arrays)
             arrays.append(array)
             frame.parcel.tensors.add(
                 dtype=array.dtype, shape=array.shape, stype=array.stype, size=len(array.data)
             )
-        return positions[id(array)]
+        return positions[key]
 
     for message in messages:
         write_letter(frame.parcel.letters.add(held_seconds=held_seconds), message, index_of)
