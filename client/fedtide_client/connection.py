@@ -43,6 +43,7 @@ class Connection:
         credentials: grpc.ChannelCredentials | None = None,
         hours: Hours | None = None,
         node_configs: Mapping[str, Mapping[str, bool | float | int | str]] | None = None,
+        run_config: Mapping[str, bool | float | int | str] | None = None,
         certs: Path | None = None,
         insecure: bool = False,
         give_up_after: float = inf,
@@ -73,7 +74,11 @@ class Connection:
         self._instance = secrets.token_hex(16)
         self._contexts = {
             id: Context(
-                flower.RUN_ID, 0, {**(node_configs or {}).get(id, {}), CLIENT_ID: id}, RecordDict(), {}
+                flower.RUN_ID,
+                0,
+                {**(node_configs or {}).get(id, {}), CLIENT_ID: id},
+                RecordDict(),
+                dict(run_config or {}),
             )
             for id in clients
         }
