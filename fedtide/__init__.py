@@ -32,6 +32,8 @@ __all__ = [name for names in _HOMES.values() for name in names]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "flower":
+        return import_module("fedtide.flower")
     for module, names in _HOMES.items():
         if name in names:
             return getattr(import_module(module), name)

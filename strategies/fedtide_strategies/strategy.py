@@ -1,12 +1,12 @@
 """The Flower Strategy that hosts every recipe: it turns plans into messages, and replies into commits."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
@@ -66,7 +66,9 @@ class RecipeStrategy(Strategy):
         *,
         min_replies: int = 1,
         max_update_norm: float | None = None,
+        retarget: Callable[[Mapping[int, RecordDict]], Floats] | None = None,
     ) -> None:
+        """`retarget` gives a round's target from its sound replies, where only those tell clients' sizes."""
         self.algorithm = algorithm
         self.state = state
         self.roster = roster
@@ -74,6 +76,7 @@ class RecipeStrategy(Strategy):
         self.report: Report | None = None
         self._min_replies = min_replies
         self._max_update_norm = max_update_norm
+        self._retarget = retarget
         self._largest = min(torch.finfo(slot.dtype).max for slot in layout.having("parameters"))
         self._open: tuple[Plan, ArrayRecord, list[Message]] | None = None
 
@@ -105,7 +108,11 @@ class RecipeStrategy(Strategy):
     ) -> tuple[ArrayRecord, MetricRecord | None]:
         assert self._open is not None, "configure_train comes first"
         (plan, sent, orders), self._open = self._open, None
-        updates, missed = self._sort(plan, sent, orders, replies)
+        answers = _match(plan, orders, replies)
+        updates, missed = self._sort(plan, sent, answers)
+        if self._retarget:
+            target = self._retarget({client: answers[client].content for client in updates})
+            plan = replace(plan, round=replace(plan.round, target=target))
         state, outcome = self.algorithm.commit(self.state, plan, updates)
         low, high = state.model.parameters.aminmax()
         if not -self._largest <= low.item() <= high.item() <= self._largest:
@@ -144,17 +151,14 @@ class RecipeStrategy(Strategy):
         return {n: figures for n, reply in answered.items() if (figures := read_figures(reply.content))}
 
     def _sort(
-        self, plan: Plan, sent: ArrayRecord, orders: list[Message], replies: Iterable[Message]
+        self, plan: Plan, sent: ArrayRecord, answers: Mapping[int, Message]
     ) -> tuple[dict[int, Update], dict[int, RejectedError]]:
-        """Sound updates and misses, in roster order. An order counts once, and only in its own round."""
-        answers: dict[str, Message] = {}
-        for reply in replies:
-            answers.setdefault(reply.metadata.reply_to_message_id, reply)
+        """Sound updates and misses, in roster order."""
         updates: dict[int, Update] = {}
         missed: dict[int, RejectedError] = {}
-        for client, order in zip(plan.asked.tolist(), orders, strict=True):
+        for client in plan.asked.tolist():
             try:
-                updates[client] = self._read(client, answers.get(order.metadata.message_id), sent)
+                updates[client] = self._read(client, answers.get(client), sent)
             except RejectedError as rejection:
                 # A fresh one, because a traceback would keep the reply in memory.
                 missed[client] = RejectedError(rejection.reason, str(rejection))
@@ -174,3 +178,13 @@ class RecipeStrategy(Strategy):
             raise RejectedError(Missed.MALFORMED, str(error)) from error
         screen(update, self.state.model.statistics, int(self.roster.examples[client]), self._max_update_norm)
         return update
+
+
+def _match(plan: Plan, orders: list[Message], replies: Iterable[Message]) -> dict[int, Message]:
+    """Each asked client's reply. An order counts once, and only in its own round."""
+    answers: dict[str | int, Message] = {}
+    # A Grid that a user wrote for a test may give its messages no ids.
+    for reply in replies:
+        answers.setdefault(reply.metadata.reply_to_message_id or reply.metadata.src_node_id, reply)
+    keys = (order.metadata.message_id or order.metadata.dst_node_id for order in orders)
+    return {n: answers[key] for n, key in zip(plan.asked.tolist(), keys, strict=True) if key in answers}

@@ -1,0 +1,1 @@
+"""Handwritten digits, written as any Flower app is."""

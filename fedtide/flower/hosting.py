@@ -1,0 +1,122 @@
+"""Any ServerApp and ClientApp on Fedtide's gRPC Grid, without a SuperLink."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from math import inf
+from pathlib import Path
+
+from flwr.app import Context, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
+
+from fedtide.flower.logs import show_logs
+from fedtide.flower.nodes import PARTITION_ID
+from fedtide.flower.project import Config, load
+from fedtide_client.app import CLIENT_ID
+from fedtide_client.connection import Connection
+from fedtide_proto import flower
+from fedtide_proto.address import Address
+from fedtide_proto.errors import FedtideError, InputError
+from fedtide_server.listener import Listener
+
+log = logging.getLogger("fedtide")
+
+DEFAULT_ADDRESS = "127.0.0.1:7600"
+REPLY_BYTES = 2 * 2**30
+_ARGUMENTS = {
+    "--certs certs/server": 'certs="certs/server"',
+    "--certs": "`certs`",
+    "--insecure": "insecure=True",
+    "--listen": "it",
+    "--server": "`address`",
+    "--give-up-after": "give_up_after",
+}
+
+
+@contextmanager
+def listen(
+    address: str = DEFAULT_ADDRESS,
+    *,
+    certs: str | Path | None = None,
+    insecure: bool = False,
+    max_reply_bytes: int = REPLY_BYTES,
+) -> Iterator[Grid]:
+    """A Grid of whoever joins at `address`. Leaving the block without an error ends the clients too."""
+    show_logs()
+    with ExitStack() as stack:
+        with _naming_arguments():
+            listener = Listener(Address.parse(address), None, certs=_path(certs), insecure=insecure)
+            listener.grid.reply_bytes = max_reply_bytes
+            stack.enter_context(listener)
+        log.info("Listening on %s%s.", listener.address, " with mutual TLS" if certs else "")
+        if not (certs or listener.address.is_loopback):
+            log.warning("With insecure=True, whoever can reach this port can read the model and join.")
+        yield listener.grid
+
+
+def serve(
+    app: ServerApp | str | Path,
+    address: str = DEFAULT_ADDRESS,
+    *,
+    run_config: Config | None = None,
+    certs: str | Path | None = None,
+    insecure: bool = False,
+    max_reply_bytes: int = REPLY_BYTES,
+) -> None:
+    """Run a ServerApp, or that of the Flower app in a folder, whose run config `run_config` then changes."""
+    server, config = load(app, ServerApp, run_config or {})
+    with listen(address, certs=certs, insecure=insecure, max_reply_bytes=max_reply_bytes) as grid:
+        server(grid, Context(flower.RUN_ID, flower.SERVER_NODE, {}, RecordDict(), config))
+
+
+def join(
+    app: ClientApp | str | Path,
+    address: str = DEFAULT_ADDRESS,
+    *,
+    node_config: Config | Sequence[Config],
+    run_config: Config | None = None,
+    certs: str | Path | None = None,
+    insecure: bool = False,
+    give_up_after: float = inf,
+) -> None:
+    """Run a ClientApp, or that of the Flower app in a folder, until the server ends.
+
+    With several node configs this process is that many nodes, which take their turns one at a time.
+    """
+    show_logs()
+    configs = [node_config] if isinstance(node_config, Mapping) else node_config
+    nodes = {str(config.get(CLIENT_ID, config.get(PARTITION_ID, ""))): config for config in configs}
+    if not nodes or "" in nodes or len(nodes) < len(configs):
+        raise InputError(
+            f"Each node_config needs a {CLIENT_ID!r} or {PARTITION_ID!r} of its own, "
+            f'as in node_config={{"{PARTITION_ID}": 0, "num-partitions": 2}}.'
+        )
+    client, config = load(app, ClientApp, run_config or {})
+    with _naming_arguments():
+        Connection(
+            client,
+            Address.parse(address),
+            list(nodes),
+            node_configs=nodes,
+            run_config=config,
+            certs=_path(certs),
+            insecure=insecure,
+            give_up_after=give_up_after,
+        ).run()
+
+
+@contextmanager
+def _naming_arguments() -> Iterator[None]:
+    """The carrier's errors name options of the command line, which are arguments here."""
+    try:
+        yield
+    except FedtideError as error:
+        raise type(error)(
+            re.sub("|".join(_ARGUMENTS), lambda flag: _ARGUMENTS[flag[0]], str(error))
+        ) from None
+
+
+def _path(folder: str | Path | None) -> Path | None:
+    return None if folder is None else Path(folder).expanduser()

@@ -1,0 +1,11 @@
+"""Fedtide's log lines among Flower's, which `flwr run --stream` shows."""
+
+import logging
+
+
+def show_logs() -> None:
+    """Unless the program has set up logging for itself."""
+    log = logging.getLogger("fedtide")
+    if not log.hasHandlers():
+        log.handlers = list(logging.getLogger("flwr").handlers)
+        log.setLevel(logging.INFO)

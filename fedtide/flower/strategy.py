@@ -1,0 +1,227 @@
+"""Fedtide's methods in the place of Flower's FedAvg, for a ServerApp and ClientApp of the user's own."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy as FlowerStrategy
+
+from fedtide.experiment.method import within_budget
+from fedtide.flower.logs import show_logs
+from fedtide.flower.method import Method
+from fedtide.flower.roles import Trainable, layout_of
+from fedtide.flower.seating import Anonymous, Named, Seating
+from fedtide_proto.errors import FedtideError, InputError, MalformedError
+from fedtide_proto.randomness import generator
+from fedtide_server.grid import EventGrid
+from fedtide_strategies.screening import REJECTIONS
+from fedtide_strategies.stage import Floats
+from fedtide_strategies.stock import ROUND, Keys, Stock, mean_metrics, weight_of
+from fedtide_strategies.strategy import RecipeStrategy, Report
+
+log = logging.getLogger("fedtide")
+
+Aggregate = Callable[[list[RecordDict], str], MetricRecord]
+
+
+class Strategy(FlowerStrategy):
+    """Takes FedAvg's arguments, and as `options` the keys of an experiment's [strategy] table.
+
+    `clients` is the size of the whole fleet, connected or not, or else its ids. With ids, or with `ask_ids`,
+    each node is asked who it is. `trainable` is the model, or the names of its trainable arrays, or "all".
+    """
+
+    def __init__(
+        self,
+        name: str = "auto",
+        *,
+        clients: int | Sequence[str] | None = None,
+        ask_ids: bool = False,
+        target: str | Sequence[float] = "examples",
+        trainable: Trainable = None,
+        seed: int = 0,
+        max_update_norm: float | None = None,
+        memory_budget_gb: float | None = None,
+        fraction_train: float = 1.0,
+        fraction_evaluate: float = 1.0,
+        min_train_nodes: int = 2,
+        min_evaluate_nodes: int = 2,
+        min_available_nodes: int = 2,
+        weighted_by_key: str = "num-examples",
+        arrayrecord_key: str = "arrays",
+        configrecord_key: str = "config",
+        train_metrics_aggr_fn: Aggregate | None = None,
+        evaluate_metrics_aggr_fn: Aggregate | None = None,
+        **options: Any,
+    ) -> None:
+        show_logs()
+        for key, fraction in ("fraction_train", fraction_train), ("fraction_evaluate", fraction_evaluate):
+            if not 0 <= fraction <= 1:
+                raise InputError(f"{key} is {fraction}, and must be from 0 to 1.")
+        limits = {"max_update_norm": max_update_norm, "memory_budget_gb": memory_budget_gb}
+        self._method = method = Method(name, options, target, seed, limits)
+        self._clients = clients
+        self._named = ask_ids or method.is_per_client or not isinstance(clients, int | None)
+        self._trainable = trainable
+        self._train = fraction_train, min_train_nodes
+        self._evaluate = fraction_evaluate, min_evaluate_nodes
+        self._min_available = min_available_nodes
+        self._keys = Keys(arrayrecord_key, configrecord_key, weighted_by_key)
+        self._aggregate_train = train_metrics_aggr_fn or mean_metrics
+        self._aggregate_evaluate = evaluate_metrics_aggr_fn or mean_metrics
+        if clients is not None or not method.is_per_client:
+            method.build(1 if clients is None else clients, 1)
+        if clients is None and (self._named or not method.is_plain):
+            raise InputError(
+                f"{name} weighs each client against the whole fleet, whose size the connected nodes do not "
+                "tell. Add clients=COUNT, counting those that are offline."
+            )
+        self._host: RecipeStrategy | None = None
+        self._seating: Seating = Anonymous([], "uniform")
+        self._latest: dict[str, bytes] = {}
+        self._sound: list[RecordDict] = []
+        self._rejected: set[int] | None = set()
+        """The nodes rejected so far, until somebody's update has been counted."""
+
+    @property
+    def averaged_arrays(self) -> ArrayRecord:
+        """The running average of the model, which is steadier than the last one when clients come and go."""
+        return self._host.dialect.arrays(self._host.state.average) if self._host else ArrayRecord()
+
+    def summary(self) -> None:
+        method, size = self._method, self._size()
+        fleet = "the connected nodes" if size is None else f"{size} clients"
+        log.info("\t└──> Fedtide's %s on %s, with the target %s", method.name, fleet, method.target)
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        # Starting again from the last result carries on. From any other model, it is a new run.
+        if server_round == 1 and _contents(arrays) != self._latest:
+            self._host, self._rejected = None, set()
+        if not self._train[0]:
+            return []
+        host = self._ready(arrays, grid, self._train[1])
+        return host.configure_train(server_round, arrays, _numbered(config, server_round), grid)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        if self._host is None or not self._train[0]:
+            return None, None
+        arrays, _ = self._host.aggregate_train(server_round, replies)
+        self._latest = _contents(arrays)
+        assert self._host.report is not None
+        self._watch(server_round, self._host.report)
+        sound, self._sound = self._sound, []
+        return arrays, self._aggregate_train(sound, self._keys.weight) if sound else None
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        if not self._evaluate[0]:
+            return []
+        host = self._ready(arrays, grid, self._evaluate[1])
+        orders = host.configure_evaluate(server_round, arrays, _numbered(config, server_round), grid)
+        chosen = generator(self._method.seed, "evaluation", server_round).permutation(len(orders))
+        return [orders[n] for n in sorted(chosen[: _share(len(self._seating.ids), *self._evaluate)])]
+
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
+        places, sound = {node: place for place, node in enumerate(self._seating.nodes)}, []
+        for reply in sorted(replies, key=lambda reply: places.get(reply.metadata.src_node_id, -1)):
+            try:
+                if reply.has_error():
+                    raise MalformedError(reply.error.reason)
+                weight_of(reply.content, self._keys.weight)
+                sound.append(reply.content)
+            except MalformedError as error:
+                log.warning("Round %d: an evaluation was not counted: %s.", server_round, error)
+        return self._aggregate_evaluate(sound, self._keys.weight) if sound else None
+
+    def _size(self) -> int | None:
+        return self._clients if isinstance(self._clients, int | None) else len(self._clients)
+
+    def _ready(self, arrays: ArrayRecord, grid: Grid, least: int) -> RecipeStrategy:
+        """The host, with `arrays` as its model, once enough nodes have their places."""
+        if self._host is None:
+            self._host = self._new_host(arrays, self._clients or 1)
+        elif _contents(arrays) != self._latest:
+            # A wrapper has changed the model, as Flower's for differential privacy do by adding noise.
+            start = self._host.algorithm.init(self._host.dialect.weights(arrays))
+            self._host.state = replace(self._host.state, model=start.model)
+        self._latest = _contents(arrays)
+        needed, said = max(1, least, self._min_available), -1
+        needed = min(needed, self._size() or needed)
+        while True:
+            nodes = list(grid.get_node_ids())
+            if self._clients is None and len(nodes) > len(self._seating.ids):
+                self._grow(arrays, len(nodes))
+            self._seating.refresh(grid, nodes)
+            if (connected := len(self._seating.connected)) >= needed:
+                return self._host
+            if connected != said:
+                log.info("Waiting for clients: %d of the %d needed are connected.", said := connected, needed)
+            grid.wait(1) if isinstance(grid, EventGrid) else time.sleep(1)
+
+    def _new_host(self, arrays: ArrayRecord, clients: int | Sequence[str]) -> RecipeStrategy:
+        size = clients if isinstance(clients, int) else len(clients)
+        experiment, algorithm = self._method.build(clients, _share(size, *self._train))
+        layout = layout_of(arrays, self._trainable, averaged_alike=self._method.is_plain)
+        algorithm = within_budget(algorithm, layout, experiment)
+        roster, dialect = experiment.clients, Stock(layout, self._keys)
+        self._seating = (Named if self._named else Anonymous)(roster.ids, roster.target)
+        return RecipeStrategy(
+            algorithm,
+            algorithm.init(dialect.weights(arrays)),
+            self._seating,
+            layout,
+            dialect,
+            max_update_norm=experiment.server.max_update_norm,
+            retarget=self._retarget,
+        )
+
+    def _grow(self, arrays: ArrayRecord, size: int) -> None:
+        """Plain FedAvg knows nothing of a client between rounds, so its roster can be made anew."""
+        assert self._host is not None
+        old, self._host = self._host.state, self._new_host(arrays, size)
+        self._host.state = replace(self._host.state, round=old.round, model=old.model, average=old.average)
+
+    def _retarget(self, sound: Mapping[int, RecordDict]) -> Floats:
+        self._sound = list(sound.values())
+        self._seating.resize({n: weight_of(reply, self._keys.weight) for n, reply in sound.items()})
+        return self._seating.target
+
+    def _watch(self, server_round: int, report: Report) -> None:
+        seating, asked = self._seating, len(report.plan.asked)
+        log.info("%d of %d asked were counted, on a roster of %d.", len(self._sound), asked, len(seating.ids))
+        for client, miss in report.missed.items():
+            log.warning("Round %d: %s was not counted: %s.", server_round, seating.name(client), miss)
+        if self._sound or self._rejected is None:
+            self._rejected = None
+            return
+        rejections = {
+            seating.nodes[n]: miss for n, miss in report.missed.items() if miss.reason in REJECTIONS
+        }
+        self._rejected |= rejections.keys()
+        if rejections and self._rejected >= set(filter(None, seating.nodes)):
+            raise FedtideError(
+                "Every connected node has been rejected and the model is untrained, "
+                f"for example because {next(iter(rejections.values()))}."
+            )
+
+
+def _share(clients: int, fraction: float, least: int) -> int:
+    return min(clients, max(1, int(clients * fraction), least))
+
+
+def _numbered(config: ConfigRecord, server_round: int) -> ConfigRecord:
+    return ConfigRecord({**config, ROUND: server_round})
+
+
+def _contents(arrays: ArrayRecord) -> dict[str, bytes]:
+    """Comparing these takes no time while the bytes are the same objects."""
+    return {name: array.data for name, array in arrays.items()}
