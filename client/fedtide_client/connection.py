@@ -88,23 +88,26 @@ class Connection:
         """Return when the server finishes the run. Raise if it fails the run or refuses this process."""
         desk, self._last_contact = Desk(self._app), time.monotonic()
         try:
-            while not (farewell := self._attend(desk)):
+            while not (farewell := self._attend(desk, resting := self._resting())):
                 if time.monotonic() - self._last_contact > self._give_up_after:
                     raise FedtideError(
                         f"No server has answered at {self._server} for {self._give_up_after:g} s "
                         "(--give-up-after). Start the server, then this client again."
                     )
-                # The jitter keeps a fleet from coming back in one wave.
-                time.sleep(_RETRY_SECONDS * random.uniform(0.5, 1.5))
+                if resting == self._resting():
+                    # The jitter keeps a fleet from coming back in one wave.
+                    time.sleep(_RETRY_SECONDS * random.uniform(0.5, 1.5))
         finally:
             desk.close()
         if farewell.cause != Farewell.FINISHED:
             raise (InputError if farewell.cause == Farewell.REFUSED else FedtideError)(farewell.reason)
         log.info("The server finished the run.")
 
-    def _attend(self, desk: Desk) -> Farewell | None:
+    def _resting(self) -> bool:
+        return self._hours is not None and not self._hours.now()
+
+    def _attend(self, desk: Desk, resting: bool) -> Farewell | None:
         """One stream, on a channel of its own: a reused one would back off for minutes."""
-        resting = self._hours is not None and not self._hours.now()
         hello = Hello(version=limits.VERSION, clients=self._clients, instance=self._instance, resting=resting)
         stream, over = Stream(hello, desk, self._contexts), threading.Event()
         with self._channel() as channel:
@@ -157,7 +160,7 @@ class Connection:
     def _keep_hours(self, resting: bool, hang_up: Callable[[], object], over: threading.Event) -> None:
         # The clock is read again and again because a device sleeps, and its time zone can change.
         while not over.wait(_CLOCK_SECONDS):
-            if self._hours and self._hours.now() == resting:
+            if self._resting() != resting:
                 hang_up()
 
     def _say(self, news: str) -> None:
