@@ -22,6 +22,8 @@ _WINDOWS_DEVICES = re.compile(r"con|prn|aux|nul|(com|lpt)\d", re.IGNORECASE)
 class Group:
     label: str
     ids: Sequence[str]
+    block: bool = False
+    """One of the numbered parts into which a roster is split."""
 
     def __post_init__(self) -> None:
         size = len(client_name(self.ids).value)
@@ -59,7 +61,9 @@ def choose_groups(
     if processes > len(ids):
         raise InputError(f"--processes {processes} is above the {len(ids)} clients to share out. Lower it.")
     return groups + [
-        Group(f"process-{n + 1}", ids[n * len(ids) // processes : (n + 1) * len(ids) // processes])
+        Group(
+            f"process-{n + 1}", ids[n * len(ids) // processes : (n + 1) * len(ids) // processes], block=True
+        )
         for n in range(processes)
     ]
 

@@ -104,27 +104,28 @@ class Store:
         self._publish_withdrawals()
         return issued
 
+    def serves(self, hosts: Iterable[str]) -> bool:
+        return self.server is not None and set(hosts) <= set(hosts_of(self.server.certificate))
+
     def add(self, groups: Sequence[Group], days: float, *, keep: bool = False) -> list[Issued]:
         """With `keep`, a group that has a certificate is passed over."""
         held = {frozenset(issued.clients): issued.folder for issued in self.issued}
-        taken = {folded(folder.name) for folder in held.values()}
+        taken = {folded(folder.name) for folder in self.current}
         wanted = {frozenset(group.ids): group for group in groups}
         if not keep and (twice := next((ids for ids in wanted if ids in held), None)):
             raise InputError(
                 f"Client {listing(wanted[twice].ids)} already has a certificate, in {held[twice]}. "
                 "To replace it, use `fedtide certs renew`."
             )
-        new = [group for ids, group in wanted.items() if ids not in held]
-        for group in new:
-            if group.label.startswith("process-") and group.label in taken:
-                raise InputError(
-                    f"{self._root / 'clients' / group.label} is for other clients than {listing(group.ids)}. "
-                    "After a change of roster or of the number of processes, start with an empty --dir."
-                )
         made = []
-        for group in new:
-            taken.add(folded(name := group.folder_name(taken)))
-            made.append(self._issue("client", self._root / "clients" / name, [client_name(group.ids)], days))
+        for ids, group in wanted.items():
+            if group.block:
+                made += self._fit_block(group, days)
+            elif ids not in held:
+                taken.add(folded(name := group.folder_name(taken)))
+                made.append(
+                    self._issue("client", self._root / "clients" / name, [client_name(group.ids)], days)
+                )
         return made
 
     def renew(self, ids: str, days: float) -> list[Issued]:
@@ -153,6 +154,20 @@ class Store:
         self.withdrawn |= {issued.certificate.serial_number for issued in chosen}
         self._publish_withdrawals()
         return chosen
+
+    def _fit_block(self, block: Group, days: float) -> list[Issued]:
+        """A block keeps its folder when the roster or the number of blocks changes."""
+        folder = self._root / "clients" / block.label
+        old = self.current.get(folder)
+        if old and old.clients == list(block.ids):
+            return []
+        latest = {id: issued.certificate.serial_number for issued in self.issued for id in issued.clients}
+        if barred := [id for id in block.ids if latest.get(id) in self.withdrawn]:
+            raise InputError(
+                f"Client {listing(barred)} has been withdrawn, and a new {folder} would let it back in. "
+                "Take it off the roster, or let it back in with `fedtide certs renew`."
+            )
+        return [self._issue("client", folder, [client_name(block.ids)], days, renewing=old is not None)]
 
     def _named(self, ids: str) -> set[str]:
         known = list(dict.fromkeys(id for issued in self.issued for id in issued.clients))

@@ -48,7 +48,9 @@ def init(
     settings: Settings = None,
     directory: Directory = _DIRECTORY,
     days: Days = _DAYS,
-    keep: Annotated[bool, typer.Option("--keep", help="Make only what is missing: for services.")] = False,
+    keep: Annotated[
+        bool, typer.Option("--keep", help="Make only what is missing or has changed: for services.")
+    ] = False,
 ) -> None:
     """Make an authority, the server's certificate and one for each client."""
     from fedtide.authority.store import Store
@@ -60,7 +62,7 @@ def init(
             "Use `fedtide certs add` or `renew`, or give another --dir."
         )
     with Store.open(directory, create=True) as store:
-        made = [] if store.server else [store.issue_server(names, days)]
+        made = [] if store.serves(names) else [store.issue_server(names, days)]
         made += store.add(groups, days, keep=True)
     _report("Wrote", made)
     typer.echo(

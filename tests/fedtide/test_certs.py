@@ -59,9 +59,20 @@ def test_processes_share_out_the_roster_in_blocks_and_keep_changes_nothing():
     assert holders() == {"process-1": ["0", "1"], "process-2": ["2", "3"], "process-3": ["4", "5", "6"]}
     before = contents()
     certs(*command)
-    with pytest.raises(InputError, match="for other clients"):
-        certs("init", "demo", "--processes", "3", "--keep")
     assert contents() == before
+
+
+def test_keep_follows_a_change_of_blocks_or_hosts_but_does_not_undo_a_withdrawal():
+    certs("init", "--id", "0-3", "--processes", "2")
+    authority = Path("certs/server/ca.crt").read_bytes()
+    certs("init", "--id", "0-3", "--processes", "3", "--host", "new", "--keep")
+    assert holders() == {"process-1": ["0"], "process-2": ["1"], "process-3": ["2", "3"]}
+    assert "new" in hosts_of(Identity.load(Path("certs/server"), "server").certificate)
+    assert Path("certs/server/ca.crt").read_bytes() == authority
+    certs("withdraw", "--id", "1")
+    assert "is complete" in certs("init", "--id", "0-3", "--processes", "3", "--keep")
+    with pytest.raises(InputError, match="Client 1 has been withdrawn"):
+        certs("init", "--id", "0-3", "--processes", "2", "--keep")
 
 
 def test_clients_are_added_later_and_nothing_is_overwritten():

@@ -1,0 +1,151 @@
+# A server, devices that come and go, Prometheus and Grafana: docker compose up
+# The blocks between "devices.py" marks are written by that script: python devices.py 8
+name: fedtide
+
+x-experiment: &experiment ${EXPERIMENT:-experiment.toml}
+x-experiment-folder: &experiment-folder ${EXPERIMENT_DIR:-./experiment}:/experiment:ro
+
+x-fedtide: &fedtide
+  build: {context: .., dockerfile: deploy/Dockerfile}
+  working_dir: /experiment
+  init: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-check: &check {interval: 15s, timeout: 10s, retries: 4, start_period: 2m}
+
+x-device: &device
+  <<: *fedtide
+  # A device exits with 0 when the run is over, and then stays down.
+  restart: on-failure:5
+  depends_on:
+    server: {condition: service_healthy}
+  healthcheck:
+    <<: *check
+    test: [CMD, python, -Pm, fedtide.cli.health, client, "127.0.0.1:9600"]
+
+x-all-certificates: &all-certificates
+  - *experiment-folder
+  - authority:/certs/authority
+  - server-certs:/certs/server
+  # devices.py: mounts
+  - device-1-certs:/certs/clients/process-1
+  - device-2-certs:/certs/clients/process-2
+  - device-3-certs:/certs/clients/process-3
+  - device-4-certs:/certs/clients/process-4
+  - device-5-certs:/certs/clients/process-5
+  # devices.py: end
+
+services:
+  # Docker makes new volumes for root. This hands them to the image's user, who runs everything else.
+  permissions:
+    <<: *fedtide
+    user: root
+    cap_add: [CHOWN]
+    network_mode: none
+    entrypoint: [sh, -c, "chown fedtide: /certs/authority /certs/server /certs/clients/*"]
+    volumes: *all-certificates
+
+  # The only Fedtide process that sees the authority's key.
+  certs:
+    <<: *fedtide
+    network_mode: none
+    depends_on:
+      permissions: {condition: service_completed_successfully}
+    command:
+      - certs
+      - init
+      - *experiment
+      - --dir=/certs
+      - --host=server,${SERVER_HOST:-localhost}
+      - --keep
+      # devices.py: count
+      - --processes=5
+      # devices.py: end
+    volumes: *all-certificates
+
+  server:
+    <<: *fedtide
+    restart: on-failure:5
+    stop_grace_period: 1m
+    depends_on:
+      certs: {condition: service_completed_successfully}
+    command:
+      - server
+      - *experiment
+      - --set=server.round_seconds=${ROUND_SECONDS:-0.5}
+      - --listen=0.0.0.0:7600
+      - --certs=/certs
+      - --out=/results/${RUN:-run}
+      - --resume-or-start
+      - --metrics=0.0.0.0:9600
+      # After the last round it keeps the final metrics up, and sends late devices home.
+      - --linger=inf
+    ports: ["${SERVER_BIND:-127.0.0.1}:${SERVER_PORT:-7600}:7600"]
+    volumes: [*experiment-folder, "server-certs:/certs:ro", "results:/results"]
+    healthcheck:
+      <<: *check
+      test: [CMD, python, -Pm, fedtide.cli.health, server, "127.0.0.1:7600", /certs]
+
+  # devices.py: services
+  device-1:
+    <<: *device
+    command: [client, *experiment, --online=0-6/30, "--server=server:7600", --certs=/certs,
+              "--metrics=0.0.0.0:9600", --give-up-after=300]
+    volumes: [*experiment-folder, "device-1-certs:/certs:ro"]
+  device-2:
+    <<: *device
+    command: [client, *experiment, --online=6-12/30, "--server=server:7600", --certs=/certs,
+              "--metrics=0.0.0.0:9600", --give-up-after=300]
+    volumes: [*experiment-folder, "device-2-certs:/certs:ro"]
+  device-3:
+    <<: *device
+    command: [client, *experiment, --online=12-18/30, "--server=server:7600", --certs=/certs,
+              "--metrics=0.0.0.0:9600", --give-up-after=300]
+    volumes: [*experiment-folder, "device-3-certs:/certs:ro"]
+  device-4:
+    <<: *device
+    command: [client, *experiment, --online=18-24/30, "--server=server:7600", --certs=/certs,
+              "--metrics=0.0.0.0:9600", --give-up-after=300]
+    volumes: [*experiment-folder, "device-4-certs:/certs:ro"]
+  device-5:
+    <<: *device
+    command: [client, *experiment, --online=24-30/30, "--server=server:7600", --certs=/certs,
+              "--metrics=0.0.0.0:9600", --give-up-after=300]
+    volumes: [*experiment-folder, "device-5-certs:/certs:ro"]
+  # devices.py: end
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    restart: unless-stopped
+    ports: ["127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"]
+    volumes: ["./prometheus:/etc/prometheus:ro", "prometheus:/prometheus"]
+    healthcheck:
+      <<: *check
+      test: [CMD, wget, -qO, /dev/null, "http://127.0.0.1:9090/-/ready"]
+
+  grafana:
+    image: grafana/grafana:12.3.1
+    restart: unless-stopped
+    ports: ["127.0.0.1:${GRAFANA_PORT:-3000}:3000"]
+    volumes:
+      - ./grafana/grafana.ini:/etc/grafana/grafana.ini:ro
+      - ./grafana/provisioning/datasources:/etc/grafana/provisioning/datasources:ro
+      - ./grafana/provisioning/dashboards:/etc/grafana/provisioning/dashboards:ro
+      - ./grafana/dashboards:/etc/grafana/dashboards:ro
+    healthcheck:
+      <<: *check
+      test: [CMD, wget, -qO, /dev/null, "http://127.0.0.1:3000/api/health"]
+
+volumes:
+  results:
+  prometheus:
+  authority:
+  server-certs:
+  # devices.py: volumes
+  device-1-certs:
+  device-2-certs:
+  device-3-certs:
+  device-4-certs:
+  device-5-certs:
+  # devices.py: end
