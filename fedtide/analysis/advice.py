@@ -70,16 +70,28 @@ def _strategy(seen: Participation, history: History) -> list[Recommendation]:
     period = experiment.strategy.period
     if method.holds_model or method.amplification > 1:
         window = seen.skew.get(period if isinstance(period, int) else seen.cycle or 0, 0.0)
-        if window < BALANCED and not seen.bias_among_heard.found:
-            return []
-        if seen.cycle and isinstance(period, int) and period % seen.cycle and not seen.bias_among_heard.found:
-            return [_fit_period(seen, seen.cycle, period, experiment.clients.cohort)]
+        if not seen.bias_among_heard.found:
+            if window < BALANCED and not _swings(history):
+                return []
+            if seen.cycle and isinstance(period, int) and period % seen.cycle and window >= BALANCED:
+                return [_fit_period(seen, seen.cycle, period, experiment.clients.cohort)]
     advice = [_use_auto(trouble)]
     if method.amplification > 1:
         lr = _rounded(experiment.local.lr * method.amplification)
         reason = f"The step was small because each window was amplified {method.amplification:g} times."
         advice.append(Recommendation("Raise the step to match", reason, "local", {"lr": lr}))
     return advice
+
+
+def _swings(history: History) -> bool:
+    """Whether, late in the run, the last model is far worse than its own running average."""
+    curves = history.curves
+    if not {"loss", "averaged_loss"} <= curves.keys():
+        return False
+    last, averaged = (
+        curves[name][len(curves[name]) * 3 // 4 :, 3].mean() for name in ("loss", "averaged_loss")
+    )
+    return bool(last > 1.25 * averaged > 0)
 
 
 def _use_auto(trouble: str) -> Recommendation:

@@ -1,0 +1,61 @@
+"""Learning curves, pooled over seeds and thinned to a line with a band that keeps every extreme."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fedtide.analysis.history import History
+from fedtide.report.thinning import bucket_width, close_up
+from fedtide_strategies.stage import Floats
+
+POINTS_IN_ALL = 20_000
+MOST_POINTS = 600
+
+
+def curves_of(groups: Sequence[Sequence[History]]) -> list[dict[str, Any]]:
+    """For each group and metric the `whole` run, and if any had to be thinned, also a `close` view."""
+    names = {name for seeds in groups for history in seeds for name in history.curves}
+    most = min(max(POINTS_IN_ALL // (len(groups) * len(names) or 1), 30), MOST_POINTS)
+    # The same rounds for every group: the last that most of them reached.
+    end = sorted(max(history.rounds for history in seeds) for seeds in groups)[len(groups) // 2]
+    cycles = [next((history.cycle for history in seeds if history.cycle), None) for seeds in groups]
+    start = end - max(map(close_up, cycles))
+    curves = []
+    for seeds, cycle in zip(groups, cycles, strict=True):
+        views = {}
+        for name in names & {name for history in seeds for name in history.curves}:
+            points = np.concatenate([history.curves[name] for history in seeds if name in history.curves])
+            views[name] = {"whole": thinned(points, most, cycle)}
+            last = points[(start < points[:, 0]) & (points[:, 0] <= end)]
+            if start > 0 and len(np.unique(last[:, 0])) > 1:
+                views[name]["close"] = thinned(last, most, cycle)
+        curves.append(dict(sorted(views.items())))
+    return curves
+
+
+def thinned(points: Floats, most: int, cycle: int | None) -> dict[str, Any]:
+    """`points` are rows of round, steps, time and value, from any number of seeds."""
+    points = points[np.argsort(points[:, 0], kind="stable")]
+    rounds, values = points[:, 0], points[:, 3]
+    few = len(np.unique(rounds)) <= most
+    width = 1 if few else bucket_width(int(rounds[-1] - rounds[0]) + 1, most, cycle)
+    # Counted from the end, so that the bucket cut short is the first, where the curve is steep anyway.
+    starts = np.flatnonzero(np.diff((rounds[-1] - rounds) // width, prepend=np.inf))
+    means = np.add.reduceat(points, starts) / np.diff(starts, append=len(points))[:, None]
+    # Where a slow seed ends early, the mean time of the others would step back.
+    steps, time = np.maximum.accumulate(means[:, 1:3]).T
+    return {
+        "width": width,
+        "round": means[:, 0].round().astype(int).tolist(),
+        "steps": steps.round().astype(int).tolist(),
+        "time": brief(time),
+        "mean": brief(means[:, 3]),
+        "low": brief(np.minimum.reduceat(values, starts)),
+        "high": brief(np.maximum.reduceat(values, starts)),
+    }
+
+
+def brief(values: Floats) -> list[float]:
+    """To five digits, and within what JSON and a chart can hold."""
+    return [float(f"{value:.5g}") for value in np.nan_to_num(values).clip(-1e300, 1e300).tolist()]

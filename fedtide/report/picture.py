@@ -1,0 +1,82 @@
+"""Who was online, asked and missed, as a picture of client by round whose size does not grow with the run."""
+
+from base64 import b64encode
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedtide.analysis.stretches import Stretch
+from fedtide.report.thinning import bucket_width, close_up
+from fedtide_strategies.stage import Floats, Indices
+
+CELLS_IN_ALL = 1_500_000
+MOST_ROWS, MOST_COLUMNS = 256, 600
+LEVELS = 6
+"""Shades each of online, asked and missed, so that a cell fits in a byte."""
+
+
+class Rows:
+    """A row for each client, or for each block of neighbours on a long roster."""
+
+    def __init__(self, ids: Sequence[str], most: int) -> None:
+        self.starts = np.arange(0, len(ids), -(-len(ids) // most))
+        self.sizes: Indices = np.diff(self.starts, append=len(ids))
+        self.names = [
+            ids[start] if size == 1 else f"{ids[start]} to {ids[start + size - 1]}"
+            for start, size in zip(self.starts.tolist(), self.sizes.tolist(), strict=True)
+        ]
+
+    def means(self, values: Floats) -> Floats:
+        means: Floats = np.add.reduceat(values, self.starts, axis=-1) / self.sizes
+        return means
+
+
+class Pictures:
+    """The `whole` run, and where that blurs single rounds, a `close` view of its end."""
+
+    def __init__(self, ids: Sequence[str], rounds: int, cycle: int | None, groups: int) -> None:
+        cells = CELLS_IN_ALL // (2 * groups)
+        self.rows = Rows(ids, min(MOST_ROWS, max(cells // 200, 16)))
+        columns = min(MOST_COLUMNS, max(cells // len(self.rows.names), 60))
+        self._views = {"whole": _Picture(self.rows, 1, rounds, bucket_width(rounds, columns, cycle))}
+        if rounds > max(columns, span := close_up(cycle)):
+            width = bucket_width(span, columns, cycle)
+            self._views["close"] = _Picture(self.rows, rounds - span + 1, rounds, width)
+
+    def drawing(self, stretches: Iterable[Stretch]) -> Iterator[Stretch]:
+        """The same stretches, drawn as they pass."""
+        for stretch in stretches:
+            for view in self._views.values():
+                view.add(stretch)
+            yield stretch
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: view.to_json() for name, view in self._views.items()}
+
+
+class _Picture:
+    def __init__(self, rows: Rows, first: int, last: int, width: int) -> None:
+        self._rows, self._width = rows, width
+        # Part of a cycle would show as a difference between clients, so every column is full.
+        columns = max((last - first + 1) // width, 1)
+        self._first = last - columns * width + 1
+        self._shares = np.zeros((3, columns, len(rows.names)))
+
+    def add(self, stretch: Stretch) -> None:
+        if stretch.rounds[-1] < self._first:
+            return
+        stretch = stretch.since(self._first)
+        planes = np.stack([stretch.online, stretch.counted, stretch.missed])
+        columns, starts = np.unique((stretch.rounds - self._first) // self._width, return_index=True)
+        for column, part in zip(columns, np.split(planes, starts[1:], axis=1), strict=True):
+            self._shares[:, column] += self._rows.means(part.sum(1)) / self._width
+
+    def to_json(self) -> dict[str, Any]:
+        online, counted, missed = self._shares
+        asked = counted + missed
+        shares = online, asked / (asked.max() or 1), missed / np.where(asked > 0, asked, 1)
+        # Whatever happened at all gets at least the palest shade.
+        levels = [np.maximum((share * (LEVELS - 1)).round(), share > 0) for share in shares]
+        cells = (levels[0] + LEVELS * levels[1] + LEVELS**2 * levels[2]).T.astype(np.uint8)
+        return {"first": self._first, "width": self._width, "cells": b64encode(cells.tobytes()).decode()}

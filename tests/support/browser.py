@@ -1,0 +1,104 @@
+"""Headless Chromium, driven over a pipe with the DevTools protocol."""
+
+import base64
+import json
+import os
+import shutil
+import subprocess
+from contextlib import contextmanager
+
+from support import require
+
+FLAGS = (
+    *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
+    *("--disable-component-update", "--disable-sync", "--hide-scrollbars", "--remote-debugging-pipe"),
+)
+
+
+@contextmanager
+def chromium(profile):
+    program = require(shutil.which("chromium") or shutil.which("chromium-browser"), "chromium")
+    as_root = ["--no-sandbox"] if os.geteuid() == 0 else []
+    # Chromium reads orders from descriptor 3 and answers on 4.
+    command = ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh", program, *FLAGS, *as_root]
+    command += [f"--user-data-dir={profile}", "about:blank"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        browser = Browser(process)
+        try:
+            yield browser
+            browser.call("Browser.close")
+            process.wait(60)
+        finally:
+            process.kill()
+
+
+class Browser:
+    """Shows one page at a time. `errors` and `requests` are that page's."""
+
+    def __init__(self, process):
+        self._process, self._unread, self._calls, self._session = process, b"", 0, None
+        self._events = []
+
+    def open(self, path, width=1280):
+        self._session = None
+        target = self.call("Target.createTarget", url="about:blank")["targetId"]
+        self._session = self.call("Target.attachToTarget", targetId=target, flatten=True)["sessionId"]
+        for domain in "Page", "Runtime", "Log", "Network":
+            self.call(f"{domain}.enable")
+        self.call(
+            "Emulation.setDeviceMetricsOverride", width=width, height=900, deviceScaleFactor=1, mobile=False
+        )
+        self._events, self._url = [], path.as_uri()
+        self.call("Page.navigate", url=self._url)
+        while not self._seen("Page.loadEventFired"):
+            self._receive()
+        self.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
+
+    def evaluate(self, script):
+        answer = self.call("Runtime.evaluate", expression=script, awaitPromise=True, returnByValue=True)
+        assert "exceptionDetails" not in answer, answer
+        return answer["result"].get("value")
+
+    def screenshot(self):
+        size = self.call("Page.getLayoutMetrics")["cssContentSize"]
+        shot = self.call("Page.captureScreenshot", captureBeyondViewport=True, clip=size | {"scale": 1})
+        return base64.b64decode(shot["data"])
+
+    @property
+    def errors(self):
+        return [
+            *self._seen("Runtime.exceptionThrown"),
+            *(call for call in self._seen("Runtime.consoleAPICalled") if call["type"] == "error"),
+            *(line for line in self._seen("Log.entryAdded") if line["entry"]["level"] == "error"),
+        ]
+
+    @property
+    def requests(self):
+        """For anything but the page itself and data that it holds."""
+        urls = [event["request"]["url"] for event in self._seen("Network.requestWillBeSent")]
+        return [url for url in urls if url != self._url and not url.startswith(("data:", "blob:"))]
+
+    def call(self, method, **params):
+        self._calls += 1
+        session = {"sessionId": self._session} if self._session and not method.startswith("Browser") else {}
+        order = {"id": self._calls, "method": method, "params": params, **session}
+        self._process.stdin.write(json.dumps(order).encode() + b"\0")
+        self._process.stdin.flush()
+        while (message := self._receive()).get("id") != self._calls:
+            pass
+        assert "error" not in message, message
+        return message["result"]
+
+    def _seen(self, method):
+        return [event["params"] for event in self._events if event.get("method") == method]
+
+    def _receive(self):
+        while b"\0" not in self._unread:
+            more = self._process.stdout.read1(2**20)
+            assert more, "Chromium ended"
+            self._unread += more
+        text, _, self._unread = self._unread.partition(b"\0")
+        message = json.loads(text)
+        if message.get("sessionId") == self._session:
+            self._events.append(message)
+        return message
