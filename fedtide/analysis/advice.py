@@ -35,9 +35,18 @@ class Recommendation:
         return [f"{self.table}.{key}={value}" for key, value in self.values.items()]
 
     @property
+    def replaces_table(self) -> bool:
+        """A new strategy would refuse the old one's keys."""
+        return "name" in self.values
+
+    @property
     def where(self) -> str:
-        # Another strategy's keys would be refused, so that table goes whole.
-        return f"Replace the whole [{self.table}] table with" if "name" in self.values else "Set"
+        if self.replaces_table:
+            return f"Replace the whole [{self.table}] table with"
+        return f"Keep the other keys of [{self.table}], and set"
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"replaces_table": self.replaces_table, "toml": self.toml, "set": self.settings}
 
 
 def recommend(seen: Participation, history: History | None) -> list[Recommendation]:

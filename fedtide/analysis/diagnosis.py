@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -52,10 +52,7 @@ class Diagnosis:
             "starved": {seen.ids[client]: cause for client, cause in seen.starved.items()},
             **(_course(history) if history else {}),
             "probes": self.probes.to_json() if self.probes else None,
-            "recommendations": [
-                asdict(advice) | {"toml": advice.toml, "set": advice.settings}
-                for advice in self.recommendations
-            ],
+            "recommendations": [advice.to_json() for advice in self.recommendations],
             "clients": _clients(seen),
         }
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from fedtide.analysis.stretches import running
 from fedtide_strategies.stage import Floats
 
 
@@ -27,14 +28,14 @@ class Imbalance:
         self._moments = {period: np.zeros(4) for period in self._total_at_opening}
 
     def add(self, weights: Floats) -> None:
-        totals = weights.cumsum(0)
-        totals += self._total
+        totals = running(np.add, self._total, weights)
         for period, opening in self._total_at_opening.items():
             ends = totals[(-self._steps - 1) % period :: period]
             if len(ends):
                 sums = weights if period == 1 else np.diff(ends, axis=0, prepend=opening[None])
+                # Not `@`, whose threads cost more than these small products.
                 mass = np.einsum("tn,n->t", sums, self._wanted) / period
-                squares = np.einsum("tn,tn->n", sums, sums).dot(self._inverse) / period**2
+                squares = np.einsum("tn,tn,n->", sums, sums, self._inverse) / period**2
                 self._moments[period] += len(ends), squares, mass.sum(), np.square(mass).sum()
                 self._total_at_opening[period] = ends[-1].copy()
         self._steps += len(weights)

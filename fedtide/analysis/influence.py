@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from fedtide.analysis.history import History
-from fedtide.analysis.stretches import Stretch
+from fedtide.analysis.stretches import Stretch, running
 from fedtide_strategies.stage import Floats, Indices
 
 
@@ -67,7 +67,7 @@ class Influence:
         return Steps(stretch.rounds, stretch.weights, effective)
 
     def _whole_windows(self, stretch: Stretch) -> Steps:
-        sums = self._pending + stretch.weights.cumsum(0)
+        sums = running(np.add, self._pending, stretch.weights)
         at_ends = sums[stretch.closes_window]
         self._pending = sums[-1] - at_ends[-1] if len(at_ends) else sums[-1]
         windows = np.diff(at_ends, axis=0, prepend=0)
@@ -79,7 +79,7 @@ class Influence:
         Control variates act alike, with β = 1, but only through the replies: in proportion to Σ q.
         """
         name, beta, weights = self._method.name, self._method.memory, stretch.weights
-        heard = self._heard | np.logical_or.accumulate(stretch.counted)
+        heard = running(np.logical_or, self._heard, stretch.counted)
         stores = stretch.closes_window | (name != "amplified-scaffold")
         latest_store = np.maximum.accumulate(np.where(stores, np.arange(1, len(stores) + 1), 0))
         remembered = np.vstack([self._remembered, heard])[np.append(0, latest_store)]

@@ -3,15 +3,18 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedtide.analysis.ledger import MISSHAPEN, Run
 from fedtide_strategies.stage import Floats, Indices, Mask
 
 if TYPE_CHECKING:
     from fedtide.trace import Trace
+
+_Cell = TypeVar("_Cell", bound=np.generic)
 
 CELLS = 200_000
 """The size of a stretch, which keeps its matrices in the processor's cache."""
@@ -50,6 +53,14 @@ def stretches_of_trace(trace: "Trace") -> Iterator[Stretch]:
         yield Stretch(rounds, online, online, np.zeros_like(online), weights, np.ones(len(rounds), bool))
 
 
+def running(operation: np.ufunc, start: NDArray[_Cell], rows: NDArray[_Cell]) -> NDArray[_Cell]:
+    """`operation.accumulate` from a start. NumPy's own goes column by column, which is slow for wide rows."""
+    result = np.empty_like(rows)
+    for row, out in zip(rows, result, strict=True):
+        start = operation(start, row, out)
+    return result
+
+
 def _length(clients: int) -> int:
     return min(max(CELLS // clients, 4), 1024)
 
@@ -75,8 +86,7 @@ def _stretch(run: Run, records: Iterable[Mapping[str, Any]], before: Mask) -> St
         raise run.damaged(rounds[-1], error) from None
     online, was_counted, was_missed = np.zeros((3, *weights.shape), bool)
     online[changed.places()] = was_counted[replies] = was_missed[missed.places()] = True
-    online[0] ^= before
-    online = np.logical_xor.accumulate(online)
+    online = running(np.logical_xor, before, online)
     return Stretch(np.array(rounds), online, was_counted, was_missed, weights, np.array(closes))
 
 

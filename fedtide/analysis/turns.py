@@ -23,7 +23,7 @@ class Turns:
         self.online += stretch.online.sum(0)
         self.missed += stretch.missed.sum(0)
         self.busy_rounds += int(stretch.online.any(1).sum())
-        clients, rows = np.nonzero(stretch.counted.T)
+        clients, rows = np.divmod(np.flatnonzero(stretch.counted.T), len(stretch.rounds))
         rounds = stretch.rounds[rows]
         first, last = np.diff(clients, prepend=-1) > 0, np.diff(clients, append=len(self.online)) > 0
         before = np.where(first, self.last_counted[clients], np.roll(rounds, 1))
@@ -61,8 +61,9 @@ class Turns:
         shortfall = fair - self.counted + self.counted * np.log(self.counted.clip(1) / max(fair, 1e-300))
         few = (self.counted < fair) & (shortfall > surprising) & (realised < self._target / 2)
         age = np.nan_to_num(self.age)
-        own_rate = (self.counted - 1) / (self.last_counted - self.first_counted + 1).clip(self.rounds / 20)
-        silent = (age > max(self.rounds / 4, 2 * (cycle or 0))) & (age * own_rate > surprising)
+        # The chance that all of a client's turns would fall before its silence.
+        early = -self.counted * np.log1p(-age / self.rounds)
+        silent = (age > max(self.rounds / 4, 2 * (cycle or 0))) & (early > surprising)
         # Whoever is never online is no matter of sampling, once the others have all had many chances.
         absent = (self.online == 0) & (self.online.mean() > surprising)
         cause = np.select(

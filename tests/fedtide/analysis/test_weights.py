@@ -1,0 +1,126 @@
+"""The figures of a diagnosis, against real runs and direct sums over their ledgers."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import fedtide
+from fedtide.analysis import stretches
+from fedtide.analysis.imbalance import Imbalance
+from support import bowls
+from support.ledgers import diagnosed, read_ledger, shifts, write_run
+
+CYCLE = {"kind": "cycle", "groups": 2, "rounds_online": 3}
+UNEVEN = {"kind": "bernoulli", "probability": [0.9, 0.6, 0.3, 0.15]}
+
+
+@pytest.fixture(autouse=True)
+def short_stretches(monkeypatch):
+    """So that every figure has to be carried from one stretch to the next."""
+    monkeypatch.setattr(stretches, "CELLS", 20)
+
+
+def column(diagnosis, name):
+    return np.array([client[name] for client in diagnosis["clients"].values()], float)
+
+
+def simulated(folder, rounds, **tables):
+    fedtide.simulate(bowls.experiment([[0.0], [1.0], [2.0], [3.0]], rounds, **tables), out=folder, workers=1)
+    return diagnosed(folder)
+
+
+def own_axis_task(clients):
+    """Client n always moves coordinate n by the same amount, so the model itself adds up its influence."""
+    return fedtide.Task(
+        model=lambda: bowls.Point([0.0] * clients),
+        loss=lambda x, target: -(x * target).sum(1).mean(),
+        client_data=lambda id: [
+            (torch.zeros(1), nn.functional.one_hot(torch.tensor(int(id)), clients).double())
+        ],
+    )
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        {"name": "fedavg"},
+        {"name": "horvitz-thompson"},
+        {"name": "amplified", "amplification": 4.0, "period": 7},
+        {"name": "wait-for-all", "period": 7},
+        {"name": "fedvarp"},
+        {"name": "mifa"},
+        {"name": "fedstale", "beta": 0.5},
+        {"name": "scaffold"},
+        {"name": "amplified-scaffold", "amplification": 2.0, "period": 7},
+        {"name": "auto"},
+    ],
+    ids=lambda strategy: strategy["name"],
+)
+def test_realised_weight_is_the_share_of_the_models_movement(tmp_path, strategy):
+    clients = {"per_round": 2, "target": [4.0, 3.0, 2.0, 1.0]}
+    experiment = bowls.experiment([[0.0]] * 4, 40, strategy=strategy, availability=UNEVEN, clients=clients)
+    experiment["task"] = {"name": "digits"}
+    fedtide.simulate(experiment, task=own_axis_task(4), out=tmp_path, workers=1)
+    moved = np.array(bowls.point(tmp_path))
+    assert column(diagnosed(tmp_path), "realised") == pytest.approx(moved / moved.sum(), abs=1e-6)
+
+
+@pytest.mark.parametrize("name", ["fedavg", "wait-for-all"])
+def test_imbalance_at_the_period_is_the_mean_of_the_ledgers_after_the_warm_up(tmp_path, name):
+    strategy = {"name": name, "period": 4}
+    diagnosis = simulated(tmp_path, 41, strategy=strategy, availability=UNEVEN, warmup={"rounds": 6})
+    windows = [record["window"]["imbalance"] for record in read_ledger(tmp_path)[6:] if "window" in record]
+    assert diagnosis["imbalance"]["4"] == pytest.approx(np.mean(windows), rel=1e-4)
+    assert diagnosis["first_round"] == 7
+    assert ("1" in diagnosis["imbalance"]) == (name == "fedavg")
+
+
+def test_waiting_for_all_is_one_exact_step_of_the_whole_roster(tmp_path):
+    diagnosis = simulated(tmp_path, 40, strategy={"name": "wait-for-all"}, availability=CYCLE)
+    assert set(diagnosis["imbalance"].values()) == {0}
+    assert diagnosis["effective_cohort"] == pytest.approx(4)
+    assert diagnosis["recommendations"] == []
+
+
+def test_the_target_is_the_latest_count_of_examples(tmp_path):
+    tables = {"task": {"sizes": [2, 4, 6, 8]}, "clients": {"target": "examples"}, "availability": CYCLE}
+    diagnosis = simulated(tmp_path, 8, **tables)
+    assert column(diagnosis, "target") == pytest.approx([0.1, 0.2, 0.3, 0.4])
+
+
+@given(st.integers(0, 999), st.integers(1, 30), st.lists(st.integers(1, 29), max_size=4, unique=True))
+def test_imbalance_follows_its_definition_however_the_rounds_arrive(seed, period, cuts):
+    random = np.random.default_rng(seed)
+    weights, target = random.random((30, 3)), np.array([0.7, 0.3, 0.0])
+    imbalance = Imbalance([period], target)
+    for part in np.split(weights, sorted(cuts)):
+        imbalance.add(part)
+    means = weights[: 30 // period * period].reshape(-1, period, 3).mean(1)
+    assert imbalance.values()[period] == pytest.approx(
+        ((means - target)[:, :2] ** 2 / target[:2]).sum(1).mean()
+    )
+
+
+def test_turns_staleness_and_cohort_match_a_count_round_by_round(tmp_path):
+    online = np.random.default_rng(1).random((60, 4)) < [0.9, 0.4, 0.1, 0]
+    diagnosis = diagnosed(write_run(tmp_path, online))
+    for client in range(3):
+        turns = np.flatnonzero(online[:, client])
+        ages = [round - turns[turns <= round].max() for round in range(turns[0], 60)]
+        own = diagnosis["clients"][str(client)]
+        assert (own["counted"], own["age"]) == (len(turns), ages[-1])
+        assert (own["staleness"], own["online"]) == pytest.approx((np.mean(ages), len(turns) / 60))
+    assert diagnosis["clients"]["3"]["staleness"] is None
+    sizes = online.sum(1)[online.any(1)]
+    assert diagnosis["effective_cohort"] == pytest.approx(1 / np.mean(1 / sizes))
+    assert diagnosis["speed_up"] == pytest.approx(sizes.min())
+
+
+def test_time_adds_up_to_the_runs_even_when_evaluation_overlaps(tmp_path):
+    seconds = {"download": 0.1, "train": 0.2, "upload": 0.05, "stragglers": 0.1, "evaluate": 0.4}
+    diagnosis = diagnosed(write_run(tmp_path, shifts(10, 2, 1, 1), fields=lambda _: {"seconds": seconds}))
+    expected = {"download": 1, "train": 2, "upload": 0.5, "stragglers": 1, "evaluate": 0.5, "other": 0}
+    assert diagnosis["seconds"] == pytest.approx(expected)

@@ -1,0 +1,54 @@
+"""Run directories written without training, for whatever reads them."""
+
+import json
+
+import numpy as np
+import tomli_w
+
+from fedtide.analysis.diagnosis import diagnose_run
+from fedtide.analysis.history import History
+from fedtide.analysis.ledger import Run
+
+
+def shifts(rounds, clients, groups, rounds_online):
+    """Who is online in each round, when blocks of the roster take turns."""
+    return np.arange(clients) * groups // clients == (np.arange(rounds) // rounds_online % groups)[:, None]
+
+
+def write_run(folder, online, per_round=None, seed=0, tables=(), fields=lambda record: {}):
+    """FedAvg with uniform selection on these rows of who is online. `fields` changes each round's record."""
+    rounds, count = np.shape(online)
+    tables = dict(tables)
+    clients = {"count": count, "per_round": per_round or count} | tables.pop("clients", {})
+    ids = np.array(clients.get("names") or [str(n) for n in range(count)], object)
+    experiment = {"rounds": rounds, "seed": seed, "task": {"name": "gone.py:make_task"}, "clients": clients}
+    experiment |= {"strategy": {"name": "fedavg"}} | tables
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "experiment.toml").write_text(tomli_w.dumps(experiment), encoding="utf-8")
+    (folder / "run.json").write_text('{"format": 1, "remembers_clients": false}')
+    random, before = np.random.default_rng(seed), np.zeros(count, bool)
+    with (folder / "rounds.jsonl").open("w") as ledger:
+        for number, now in enumerate(np.asarray(online, bool), 1):
+            asked = ids[random.permutation(np.flatnonzero(now))[:per_round]].tolist()
+            record = {
+                "round": number,
+                "asked": asked,
+                "weights": {id: 1 / len(asked) for id in asked},
+                "missed": {},
+                "online": ids[now & ~before].tolist(),
+                "offline": ids[before & ~now].tolist(),
+                "steps": 5,
+                "time": number / 2,
+                "seconds": {"train": 0.4, "stragglers": 0.1},
+            }
+            ledger.write(json.dumps(record | fields(record)) + "\n")
+            before = now
+    return folder
+
+
+def read_ledger(folder):
+    return [json.loads(line) for line in (folder / "rounds.jsonl").read_text().splitlines()]
+
+
+def diagnosed(folder):
+    return diagnose_run(History(Run.open(folder))).to_json()
