@@ -1,8 +1,6 @@
 """Measures one client's gradient, its noise, its curvature and its local steps, at the server's model."""
 
-import math
 import time
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +9,7 @@ from flwr.app import RecordDict
 from torch import Tensor
 
 from fedtide_client.training import Trainer
+from fedtide_client.training.curvature import hessian_times, largest_eigenvalue, norm, unit
 from fedtide_proto import probe, vocabulary
 from fedtide_proto.errors import FedtideError
 from fedtide_proto.layout import Weights
@@ -18,7 +17,6 @@ from fedtide_proto.probe import FEWEST_EXAMPLES, Figures, Reading, Request, Sket
 from fedtide_proto.randomness import derive_seed, generator
 from fedtide_proto.work import LocalWork
 
-LANCZOS_STEPS = 12
 SMALLEST_LOCAL_BATCH = 8
 """With smaller batches, a short turn's direction would give away one example's gradient."""
 STANDSTILL = 2.0**-60
@@ -59,26 +57,41 @@ class Measurement:
         first, second = self._sketch(here), self._sketch(self._gradient(x, others, "second"))
         gradient = (first + second) / 2 + work.weight_decay * self._sketch(x)
 
-        coarsest = max(torch.finfo(slot.dtype).eps for slot in self._trainer.layout.having("parameters"))
-        radius = max(3e-3, 16 * coarsest * _norm(x))
-
-        def curvature(direction: Tensor) -> Tensor:
-            moved = self._gradient(x.add(direction, alpha=radius), rows, "first")
-            return ((moved - here) / radius).add_(direction, alpha=work.weight_decay)
-
-        # The gradient usually leans toward the sharpest direction, and the random part misses none.
-        chance = torch.from_numpy(self._random.standard_normal(len(x), np.float32)).to(x.dtype)
-        smoothness = largest_eigenvalue(curvature, _unit(chance) + _unit(here) / 2)
+        smoothness = self._smoothness(rows, here, work.weight_decay)
         variance = self._variance(work)
         local, still, loss = self._local_directions(work)
         figures = Figures(
-            loss=loss + work.weight_decay * _norm(x) ** 2 / 2,
+            loss=loss + work.weight_decay * norm(x) ** 2 / 2,
             variance=variance,
-            gradient_noise=_norm(first - second) ** 2 / 4,
+            gradient_noise=norm(first - second) ** 2 / 4,
             smoothness=smoothness,
             evaluations=self._evaluations,
         )
         return Reading(Sketches(gradient, local, still), figures)
+
+    def _smoothness(self, rows: list[int], here: Tensor, decay: float) -> float:
+        x, draw = self._weights.parameters, derive_seed(self._request.seed, "first")
+        coarsest = max(torch.finfo(slot.dtype).eps for slot in self._trainer.layout.having("parameters"))
+        radius = max(1e-2, 16 * coarsest * norm(x))
+
+        def exact(direction: Tensor) -> Tensor:
+            self._spend(len(rows))
+            bend = hessian_times(self._trainer, self._weights, self._client, rows, draw, direction)
+            return bend.add_(direction, alpha=decay)
+
+        def by_difference(direction: Tensor) -> Tensor:
+            moved = self._gradient(x.add(direction, alpha=radius), rows, "first")
+            return ((moved - here) / radius).add_(direction, alpha=decay)
+
+        # The gradient usually leans toward the sharpest direction, and the random part misses none.
+        chance = torch.from_numpy(self._random.standard_normal(len(x), np.float32)).to(x.dtype)
+        start = unit(chance) + unit(here) / 2
+        try:
+            return largest_eigenvalue(exact, start)
+        except RuntimeError:
+            # Fused attention and some other layers have no second derivative. Differences are the second
+            # choice because they take a ReLU's kinks for curvature, and can read several times too high.
+            return largest_eigenvalue(by_difference, start)
 
     def _variance(self, work: LocalWork) -> float:
         """b times the variance of minibatches of b. With BatchNorm, one sample alone has no gradient."""
@@ -117,30 +130,3 @@ class Measurement:
         if time.monotonic() > self._give_up_at:
             raise FedtideError("It ran out of time. Lower probes.examples, or raise probes.deadline.")
         self._evaluations += examples
-
-
-def largest_eigenvalue(times: Callable[[Tensor], Tensor], start: Tensor) -> float:
-    """In absolute value, of the symmetric map `times`, by Lanczos' method. It holds three vectors."""
-    vector, before = _unit(start), torch.zeros_like(start)
-    matrix = np.zeros((LANCZOS_STEPS + 1, LANCZOS_STEPS + 1))
-    largest = beside = 0.0
-    for step in range(LANCZOS_STEPS):
-        image = times(vector)
-        matrix[step, step] = along = torch.dot(image, vector).item()
-        if not math.isfinite(along):
-            return math.inf
-        earlier, largest = largest, float(np.abs(np.linalg.eigvalsh(matrix[: step + 1, : step + 1])).max())
-        image = image - along * vector - beside * before
-        matrix[step + 1, step] = beside = _norm(image)
-        if beside <= 1e-6 * largest or (step > 1 and largest <= 1.01 * earlier):
-            break
-        vector, before = image / beside, vector
-    return largest
-
-
-def _norm(vector: Tensor) -> float:
-    return float(torch.linalg.vector_norm(vector, dtype=torch.float64))
-
-
-def _unit(vector: Tensor) -> Tensor:
-    return vector / (_norm(vector) or 1.0)

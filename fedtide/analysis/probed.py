@@ -57,6 +57,7 @@ class ProbeFindings:
         if self.corrected:
             verdict = f"Of what the strategy does not correct, {verdict[0].lower()}{verdict[1:]}"
         span = "1 round" if round(self.horizon) == 1 else f"{self.horizon:,.0f} rounds"
+        shown = list(self.delta_squared.items())[:: 1 + len(self.delta_squared) // 6]
         return [
             verdict if self.terms[self.dominant] else "The probes find no error that limits this run.",
             f"Squared error of the gradient over the {span} that the model averages, at {when}:",
@@ -67,7 +68,7 @@ class ProbeFindings:
             f"Gradient noise σ² = {self.sigma_squared:.3g}, heterogeneity ζ² = {self.zeta_squared:.3g}, "
             f"smoothness L = {self.smoothness:.3g}, |∇f|² = {self.gradient_squared:.3g}.",
             "Participation error δ²(P): "
-            + ", ".join(f"{value:.3g} at P = {period:,}" for period, value in self.delta_squared.items())
+            + ", ".join(f"{value:.3g} at P = {period:,}" for period, value in shown)
             + ".",
             *self.notes,
             f"Probing took {cost['seconds']:,.1f} s, {cost['bytes'] / 1e6:,.1f} MB "

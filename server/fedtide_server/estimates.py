@@ -71,7 +71,10 @@ class Sample:
         seen = size * (size - 1) / (roster * (roster - 1))
         pairs = np.transpose(sampled) @ sampled / len(sampled) * (self._apart - usual) / seen
         np.fill_diagonal(pairs, 0)
-        return float(usual * np.mean(squares) - pairs.sum()) / 2, math.sqrt((1 - seen) * (pairs**2).sum() / 2)
+        # Hoeffding's two parts of the variance of a sum over pairs. The rows' spread counts the second twice.
+        by_pair = (1 - seen) * (pairs**2).sum() / 2
+        by_client = (1 - size / roster) * size * pairs.sum(1).var()
+        return float(usual * np.mean(squares) - pairs.sum()) / 2, math.sqrt(max(by_pair, by_client - by_pair))
 
     def _drift(self) -> float:
         """|Σ p_n (u_n / ρ − ∇f_n)|², for local directions u. The common factor ρ only changes the pace."""

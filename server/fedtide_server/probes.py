@@ -112,7 +112,8 @@ class Prober:
         )
         work = report.plan.work if (report := self._strategy.report) else algorithm.work(1)
         order = probe.write_order(self._strategy.dialect.arrays(model), work, request)
-        return _Probe(number, order, sorted(drawn.tolist()))
+        # Left in random order, so that a deadline does not always cut off the end of the roster.
+        return _Probe(number, order, drawn.tolist())
 
     def _ask(self, open: _Probe, clients: list[int], number: int) -> None:
         orders = self._orders(open.order, clients, number)

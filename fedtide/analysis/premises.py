@@ -1,0 +1,147 @@
+"""What a bound starts from: checked constants, from options or from a probed run, and what they leave out."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from fedtide.analysis.bounds import Problem
+from fedtide.analysis.ledger import MISSHAPEN, Run
+from fedtide.experiment.schema import Experiment
+from fedtide_proto.errors import InputError, listing
+
+SMALLEST, LARGEST, MOST = 1e-30, 1e30, 10**12
+"""Within these, no product of constants overflows."""
+MAY_BE_ZERO = ("zeta_squared", "sigma_squared", "gap", "target")
+COUNTS = ("clients", "per_round", "steps", "rounds", "period")
+
+
+@dataclass(frozen=True)
+class Premises:
+    problem: Problem
+    lr: float | None = None
+    mu: float | None = None
+    target: float | None = None
+    period: int | None = None
+    amplification: float | None = None
+    largest_squares: float | None = None
+    """ρ², the largest Σ q² of any round, where a run shows it."""
+    outside: list[str] = field(default_factory=list)
+    """Each way in which the experiment is not what FedAvg's bounds assume."""
+    estimated: list[str] = field(default_factory=list)
+    """The constants that come from probes."""
+
+
+def premises(options: Mapping[str, Any], run: Path | None = None) -> Premises:
+    """`options` have the names of `Problem`'s and `Premises`' fields, and replace what the run gives."""
+    given = {name: value for name, value in options.items() if value is not None}
+    values = (_from_run(Run.open(run), given) if run else {}) | given
+    names = [field.name for field in fields(Problem)]
+    if missing := [_option(name) for name in names if name not in values]:
+        cure = (
+            f"{run} has no probe that tells. Give the options, or start the run with --set probes.every=100."
+            if run
+            else "Give each, or the directory of a run with probes."
+        )
+        raise InputError(f"The bound needs {listing(missing, len(names))}. {cure}")
+    values["batch_size"] = _batch_size(values["batch_size"])
+    _check(values, given)
+    if values.get("amplification", 1) != 1:
+        values["outside"] = [*values.get("outside", ()), "progress is amplified"]
+    return Premises(Problem(**{name: values.pop(name) for name in names}), **values)
+
+
+def _check(values: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        if name in COUNTS:
+            fits, wanted = 1 <= value <= MOST, f"a whole number from 1 to {MOST:.0e}"
+        elif name in (*MAY_BE_ZERO, "smoothness", "lr", "mu", "amplification"):
+            fits = SMALLEST <= value <= LARGEST or (value == 0 and name in MAY_BE_ZERO)
+            wanted = ("0 or " if name in MAY_BE_ZERO else "") + f"a positive number, {SMALLEST} to {LARGEST}"
+        else:
+            continue
+        if not fits:
+            origin = "is" if name in given else "comes out of the run as"
+            raise InputError(f"{_option(name)} {origin} {value}. Give {wanted}.")
+    if values["per_round"] > values["clients"]:
+        raise InputError(
+            f"--per-round {values['per_round']} is above --clients {values['clients']}. Lower it."
+        )
+    if values.get("mu", 0) > values["smoothness"]:
+        raise InputError(
+            f"--mu {values['mu']:g} is above the smoothness {values['smoothness']:g}, which no function "
+            "allows. Lower --mu, or raise --smoothness."
+        )
+    if "target" in values and "mu" not in values:
+        raise InputError("--target is a gap f(x) − f*, which only strong convexity bounds. Add --mu.")
+    if "amplification" in values and "period" not in values:
+        raise InputError("--amplification needs the window's length in rounds. Add --period.")
+
+
+def _batch_size(value: int | str) -> float:
+    text = str(value).strip().lower()
+    if text == "full":
+        return math.inf
+    if not (text.isdecimal() and 1 <= float(text) <= MOST):
+        raise InputError(f"--batch-size is {value!r:.40}. Give a whole number from 1, or 'full'.")
+    return int(text)
+
+
+def _option(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _from_run(run: Run, given: Mapping[str, Any]) -> dict[str, Any]:
+    experiment, probed = run.experiment, dict[str, float]()
+    largest_squares, irregular = 0.0, 0
+    for record in run.records():
+        try:
+            largest_squares = max(largest_squares, sum(q * q for q in record["weights"].values()))
+            irregular += bool(record["missed"]) or record["reachable"] < len(run.ids)
+            if "loss" in (probe := record.get("probe", ())):
+                if probe["round"] == 0:
+                    probed["gap"] = float(probe["loss"])
+                # These must hold at every model, so the worst count.
+                for name in "smoothness", "zeta_squared", "sigma_squared":
+                    probed[name] = max(probed.get(name, 0.0), probe[name] if probe[name] >= SMALLEST else 0.0)
+        except MISSHAPEN as error:
+            raise run.damaged(record["round"], error) from None
+    values: dict[str, Any] = {
+        "clients": len(run.ids),
+        "per_round": experiment.clients.cohort,
+        "steps": experiment.local.steps,
+        "batch_size": experiment.local.batch_size,
+        "lr": experiment.local.lr,
+        "rounds": experiment.rounds,
+        "largest_squares": None if "per_round" in given else largest_squares,
+        "outside": _outside(experiment, irregular),
+        "estimated": [name for name in probed if name not in given],
+    }
+    strategy = experiment.strategy
+    if "amplification" in given or "amplification" in (strategy.model_extra or {}):
+        window = {"amplification": getattr(strategy, "amplification", None), "period": strategy.period}
+        values |= {name: value for name, value in window.items() if isinstance(value, int | float)}
+    return probed | values
+
+
+def _outside(experiment: Experiment, irregular: int) -> list[str]:
+    clients, local, strategy = experiment.clients, experiment.local, experiment.strategy
+    sampled = clients.cohort < len(clients.ids)
+    equal = clients.target == "uniform" or (
+        isinstance(clients.target, list) and len(set(clients.target)) == 1
+    )
+    reasons = {
+        f"the strategy is {strategy.name}, not fedavg": strategy.name != "fedavg",
+        "the weighting is the experiment's own": strategy.weighting,
+        f"selection is {strategy.selection}, not uniform": sampled
+        and strategy.selection not in (None, "uniform"),
+        f"some clients were offline or missed their turn in {irregular:,} rounds": irregular,
+        "the objective weights clients unequally": not equal,
+        "the optimizer is Adam": local.optimizer == "adam",
+        "local steps have momentum": local.momentum,
+        "gradients are clipped": local.clip,
+        "the step size decays": local.lr_decay < 1,
+        "there is a warm-up": experiment.warmup.rounds,
+    }
+    return [reason for reason, applies in reasons.items() if applies]
