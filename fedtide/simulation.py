@@ -54,10 +54,10 @@ class LocalGrid(EventGrid):
             if isinstance(result, InputError):
                 raise result
             if isinstance(result, Exception):
-                self._replies.append(Message(self._failures.report(client, result), reply_to=order))
+                self._replies.append(flower.reply(self._failures.report(client, result), order))
             else:
                 self._traffic.received += _tensor_bytes(result)
-                self._replies.append(Message(result, reply_to=order))
+                self._replies.append(flower.reply(result, order))
         if self._race_seed is not None:
             race = generator(self._race_seed, "race", int(orders[0].metadata.group_id))
             self._replies = [self._replies[place] for place in race.permutation(len(self._replies))]

@@ -10,7 +10,7 @@ from flwr.clientapp.typing import Mod
 from fedtide_client.failures import Failures
 from fedtide_client.site import Site, check_shared
 from fedtide_client.task import SurveyedTask, Task
-from fedtide_proto import vocabulary
+from fedtide_proto import flower, vocabulary
 from fedtide_proto.errors import MismatchError
 from fedtide_proto.vocabulary import Setup
 
@@ -78,9 +78,9 @@ def client_app(handlers: Handlers, mods: list[Mod] | None = None) -> ClientApp:
         def answer(order: Message, context: Context) -> Message:
             client = str(context.node_config[CLIENT_ID])
             try:
-                return Message(handler(client, order.content, context.state), reply_to=order)
+                return flower.reply(handler(client, order.content, context.state), order)
             except Exception as error:
-                return Message(failures.report(client, error), reply_to=order)
+                return flower.reply(failures.report(client, error), order)
 
         return answer
 

@@ -22,11 +22,13 @@ from fedtide_proto import flower, limits
 from fedtide_proto.address import Address
 from fedtide_proto.certificates import Identity, check_speaks_for, clients_of
 from fedtide_proto.errors import FedtideError, InputError, listing
-from fedtide_proto.fleet_pb2 import Farewell, Hello
-from fedtide_proto.fleet_pb2_grpc import FleetStub
+from fedtide_proto.fleet_pb2 import DESCRIPTOR, Farewell, Hello
+from fedtide_proto.parcels import read_frame
 
 log = logging.getLogger("fedtide")
 
+# Not through the generated stub, which would copy every chunk in and out of a protobuf message.
+_METHOD = f"/{DESCRIPTOR.services_by_name['Fleet'].full_name}/Attend"
 _RETRY_SECONDS = 0.5
 _CLOCK_SECONDS = 0.2
 # A proxy named in the environment is a host that the user did not name for this.
@@ -111,13 +113,15 @@ class Connection:
         hello = Hello(version=limits.VERSION, clients=self._clients, instance=self._instance, resting=resting)
         stream, over = Stream(hello, desk, self._contexts), threading.Event()
         with self._channel() as channel:
-            call = FleetStub(channel).Attend(stream.outgoing())
+            attend: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(_METHOD)
+            call = attend(stream.outgoing())
             if self._hours:
                 threading.Thread(
                     target=self._keep_hours, args=(resting, call.cancel, over), daemon=True
                 ).start()
             try:
-                for frame in call:
+                for data in call:
+                    frame, chunks = read_frame(data, limits.FRAME_BYTES)
                     if frame.HasField("farewell"):
                         return frame.farewell
                     if frame.HasField("welcome"):
@@ -126,7 +130,7 @@ class Connection:
                         self._say(
                             f"{state}: client {listing(self._clients)} of the server at {self._server}."
                         )
-                    stream.receive(frame)
+                    stream.receive(frame, chunks)
                 self._say(f"The server at {self._server} has gone. Trying again until it is back.")
             except grpc.RpcError as error:
                 self._explain(error)

@@ -1,7 +1,7 @@
 """The client's end of one stream: orders in, replies out."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from queue import SimpleQueue
 
 from flwr.app import Context, Message
@@ -23,27 +23,27 @@ class Stream:
         self._unpacker: Unpacker | None = None
         self._withdrawn: set[str] = set()
         """Letters of the parcel that is still arriving."""
-        self._outbox: SimpleQueue[Iterable[Frame] | None] = SimpleQueue()
+        self._outbox: SimpleQueue[Iterable[bytes] | None] = SimpleQueue()
 
-    def outgoing(self) -> Iterator[Frame]:
-        yield Frame(hello=self.hello)
+    def outgoing(self) -> Iterator[bytes]:
+        yield Frame(hello=self.hello).SerializeToString()
         while (frames := self._outbox.get()) is not None:
             yield from frames
 
-    def receive(self, frame: Frame) -> None:
+    def receive(self, frame: Frame, chunks: Sequence[memoryview]) -> None:
         match frame.WhichOneof("kind"):
             case "welcome":
                 for node, client in zip(frame.welcome.nodes, self.hello.clients, strict=False):
                     self._by_node[node] = self._contexts[client]
                     self._contexts[client].node_id = node
             case "ping":
-                self._outbox.put([frame])
+                self._outbox.put([frame.SerializeToString()])
             case "withdrawal":
                 self._withdraw(frame.withdrawal.ids)
             case "parcel":
                 self._unpacker = Unpacker(frame.parcel, limits.PARCEL_BYTES)
         if self._unpacker:
-            self._unpacker.feed(frame.chunks)
+            self._unpacker.feed(chunks)
             if self._unpacker.complete:
                 for order in self._unpacker.messages():
                     if order.metadata.message_id not in self._withdrawn:
@@ -66,7 +66,7 @@ class Stream:
         self._jobs[order_id] = job = Job(order, context, answer, time.monotonic())
         self._desk.add(job)
 
-    def _upload(self, order_id: str, reply: Message, held_seconds: float) -> Iterator[Frame]:
+    def _upload(self, order_id: str, reply: Message, held_seconds: float) -> Iterator[bytes]:
         """Nothing, if the order has been withdrawn by the time the line is free."""
         if self._jobs.pop(order_id, None):
             yield from pack([reply], held_seconds)

@@ -44,7 +44,8 @@ def read_letter(letter: Letter, arrays: Sequence[Array]) -> Message:
         if letter.HasField("failure"):
             body = Error(letter.failure.code, letter.failure.reason[: limits.REASON_LENGTH])
         else:
-            body = RecordDict({record.name: _read_record(record, arrays) for record in letter.records})
+            records = {record.name: _read_record(record, arrays) for record in letter.records}
+            body = flower.record(RecordDict, records)
         return flower.rebuild(
             body,
             id=letter.id,
@@ -53,11 +54,13 @@ def read_letter(letter: Letter, arrays: Sequence[Array]) -> Message:
             type=letter.type,
             group=letter.group,
         )
-    except (IndexError, TypeError, ValueError) as error:
+    except (IndexError, ValueError) as error:
         raise MalformedError(f"a letter is not a Flower message: {error!s:.200}") from error
 
 
 def _entry_fields(value: object) -> dict[str, Any]:
+    if field := _FIELDS.get(type(value)):
+        return {field: (value,)}
     values = value if isinstance(value, list) else [value]
     fields: dict[str, Any] = {"is_list": isinstance(value, list)}
     if values:
@@ -67,12 +70,14 @@ def _entry_fields(value: object) -> dict[str, Any]:
 
 def _read_record(record: Record, arrays: Sequence[Array]) -> ArrayRecord | MetricRecord | ConfigRecord:
     if record.kind == Record.ARRAYS:
-        return ArrayRecord({entry.key: arrays[entry.tensor] for entry in record.entries})
+        return flower.record(ArrayRecord, {entry.key: arrays[entry.tensor] for entry in record.entries})
     values = {entry.key: _read_value(entry) for entry in record.entries}
     if record.kind == Record.METRICS:
-        return MetricRecord(values)
+        if any(entry.texts or entry.flags or entry.blobs for entry in record.entries):
+            raise ValueError("a metric is not a number")
+        return flower.record(MetricRecord, values)
     if record.kind == Record.CONFIG:
-        return ConfigRecord(values)
+        return flower.record(ConfigRecord, values)
     raise ValueError(f"unknown record kind {record.kind}")
 
 

@@ -1,22 +1,23 @@
 """Flower messages as a run of frames, and back."""
 
-import io
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
 from flwr.app import Array, Message
 from google.protobuf.message import DecodeError
 
-from fedtide_proto import limits
+from fedtide_proto import flower, limits
 from fedtide_proto.errors import MalformedError
 from fedtide_proto.fleet_pb2 import Frame, Parcel
 from fedtide_proto.letters import read_letter, write_letter
+from fedtide_proto.tensors import RAW
 
 _CHUNK_TAG = Frame.CHUNKS_FIELD_NUMBER << 3 | 2
 
 
-def pack(messages: Iterable[Message], held_seconds: float = 0.0) -> Iterator[Frame]:
-    """The frames of one parcel, made as they are needed. An Array that messages share goes once."""
+def pack(messages: Iterable[Message], held_seconds: float = 0.0) -> Iterator[bytes]:
+    """The encoded frames of one parcel, made as they are needed. An Array that messages share goes once."""
     frame = Frame()
     arrays: list[Array] = []
     positions: dict[object, int] = {}
@@ -35,46 +36,57 @@ def pack(messages: Iterable[Message], held_seconds: float = 0.0) -> Iterator[Fra
     for message in messages:
         write_letter(frame.parcel.letters.add(held_seconds=held_seconds), message, index_of)
 
+    # The chunks field is written by hand, because protobuf would copy each chunk three times.
+    pieces: list[bytes | memoryview] = [frame.SerializeToString()]
     filled = 0
     for array in arrays:
         for start in range(0, len(array.data), limits.CHUNK_BYTES):
-            chunk = array.data[start : start + limits.CHUNK_BYTES]
+            chunk = memoryview(array.data)[start : start + limits.CHUNK_BYTES]
             if filled + len(chunk) > limits.CHUNK_BYTES:
-                yield frame
-                frame, filled = Frame(), 0
-            frame.chunks.append(chunk)
+                yield b"".join(pieces)
+                pieces, filled = [], 0
+            pieces += _chunk_head(len(chunk)), chunk
             filled += len(chunk)
-    yield frame
+    yield b"".join(pieces)
 
 
-def read_frame(data: bytes, most_letter_bytes: int = limits.LETTER_BYTES) -> Frame:
-    """Parse a frame from a client, once a look at its outline has shown that this is affordable."""
-    end, chunks, letter_bytes = len(data), 0, len(data)
+def read_frame(data: bytes, most_letter_bytes: int = limits.LETTER_BYTES) -> tuple[Frame, list[memoryview]]:
+    """A frame without its chunks, and views of those. The rest is parsed only if it is small enough."""
     # Protobuf writes fields in order of number, so at most one comes before the chunks.
-    position = _field_end(data, 0) if data and data[0] != _CHUNK_TAG else 0
-    while position < end and data[position] == _CHUNK_TAG:
-        if (chunks := chunks + 1) > limits.TENSORS:
+    position = head = _field(data, 0)[1] if data and data[0] != _CHUNK_TAG else 0
+    chunks: list[memoryview] = []
+    while position < len(data) and data[position] == _CHUNK_TAG:
+        if len(chunks) == limits.TENSORS:
             raise MalformedError(f"a frame has over {limits.TENSORS:,} chunks")
-        start, position = position, _field_end(data, position)
-        letter_bytes -= position - start
-    if letter_bytes > most_letter_bytes:
+        start, position = _field(data, position)
+        chunks.append(memoryview(data)[start:position])
+    if (letter_bytes := head + len(data) - position) > most_letter_bytes:
         raise MalformedError(
             f"{letter_bytes:,} bytes beside a frame's tensors are over the limit of {most_letter_bytes:,}"
         )
     try:
-        return Frame.FromString(data)
+        frame = Frame.FromString(data[:head] + data[position:])
     except DecodeError:
         raise MalformedError("a frame is damaged") from None
+    return frame, [*chunks, *map(memoryview, frame.chunks)]
 
 
-def _field_end(data: bytes, start: int) -> int:
-    """Every field of a Frame is a one-byte tag, a length as a varint, and that many bytes."""
+def _chunk_head(length: int) -> bytes:
+    head = [_CHUNK_TAG]
+    while length >= 0x80:
+        head.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*head, length])
+
+
+def _field(data: bytes, start: int) -> tuple[int, int]:
+    """Where a field's content starts and ends. It follows a one-byte tag and its length as a varint."""
     length = 0
     for place, byte in enumerate(data[start + 1 : start + 6]):
         length |= (byte & 0x7F) << 7 * place
         if byte < 0x80:
             if data[start] & 0x87 == 2 and (end := start + place + 2 + length) <= len(data):
-                return end
+                return end - length, end
             break
     raise MalformedError("a frame is damaged")
 
@@ -93,39 +105,42 @@ class Unpacker:
             raise MalformedError(
                 f"{sum(self._sizes):,} bytes of tensors are over the limit of {most_bytes:,}"
             )
-        # A copy, because a reference would keep the first frame's chunks in memory.
-        self.parcel = Parcel()
-        if keep:
-            self.parcel.CopyFrom(parcel)
+        self.parcel = parcel if keep else Parcel()
         self.keep = keep
-        self._data = [b""] * len(self._sizes)
+        self._data: list[bytes | memoryview] = [b""] * len(self._sizes)
         self._unfinished = deque(index for index, size in enumerate(self._sizes) if size)
-        self._buffer = io.BytesIO()
         self._received = 0
 
     @property
     def complete(self) -> bool:
         return not self._unfinished
 
-    def feed(self, chunks: Sequence[bytes]) -> None:
+    def feed(self, chunks: Sequence[memoryview]) -> None:
         for chunk in chunks:
             size = self._sizes[self._unfinished[0]] if self._unfinished else 0
             # Fixing each chunk's length also fixes how many there can be.
             if not chunk or len(chunk) != min(size - self._received, limits.CHUNK_BYTES):
                 raise MalformedError(f"a chunk of {len(chunk):,} bytes does not fit the parcel's tensors")
+            if self.keep:
+                self._store(self._unfinished[0], chunk)
             self._received += len(chunk)
-            whole = len(chunk) == size
-            if self.keep and not whole:
-                self._buffer.write(chunk)
             if self._received == size:
-                index = self._unfinished.popleft()
-                if self.keep:
-                    self._data[index] = chunk if whole else self._buffer.getvalue()
-                self._buffer, self._received = io.BytesIO(), 0
+                self._unfinished.popleft()
+                self._received = 0
 
     def messages(self) -> list[Message]:
         arrays = [
-            Array(tensor.dtype, tuple(tensor.shape), tensor.stype, data)
-            for tensor, data in zip(self.parcel.tensors, self._data, strict=True)
+            # Other people's code gets the `bytes` that Flower promises it.
+            flower.array(t.dtype, tuple(t.shape), t.stype, data if t.stype == RAW else bytes(data))
+            for t, data in zip(self.parcel.tensors, self._data, strict=True)
         ]
         return [read_letter(letter, arrays) for letter in self.parcel.letters]
+
+    def _store(self, index: int, chunk: memoryview) -> None:
+        if len(chunk) == self._sizes[index]:
+            self._data[index] = bytes(chunk)
+            return
+        if not self._received:
+            # The system gives it pages only as they are written to, and large ones, which are faster.
+            self._data[index] = np.empty(self._sizes[index], np.uint8).data
+        memoryview(self._data[index])[self._received : self._received + len(chunk)] = chunk

@@ -19,6 +19,7 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from torch import Tensor
 
+from fedtide_proto import flower
 from fedtide_proto.errors import MalformedError
 from fedtide_proto.layout import Layout, Weights
 from fedtide_proto.tensors import to_array, to_tensor
@@ -70,7 +71,7 @@ def read_json(content: RecordDict) -> dict[str, Any]:
 
 
 def write_tensors(tensors: Mapping[str, Tensor]) -> ArrayRecord:
-    return ArrayRecord({name: to_array(tensor) for name, tensor in tensors.items()})
+    return flower.record(ArrayRecord, {name: to_array(tensor) for name, tensor in tensors.items()})
 
 
 def read_tensors(content: RecordDict, name: str) -> dict[str, Tensor]:
@@ -81,48 +82,54 @@ def read_tensors(content: RecordDict, name: str) -> dict[str, Tensor]:
 
 
 def write_weights(weights: Weights) -> ArrayRecord:
-    return write_tensors({name: vector for name, vector in weights._asdict().items() if vector.numel()})
+    vectors = zip(Weights._fields, weights, strict=True)
+    return write_tensors({name: vector for name, vector in vectors if vector.numel()})
 
 
 class WeightsReader:
     """Reads `Weights`, and refuses any that do not fit a layout."""
 
     def __init__(self, layout: Layout) -> None:
-        self._empty = Weights(*(torch.empty(0, dtype=d) for d in (layout.dtype, layout.dtype, torch.int64)))
+        dtypes = layout.dtype, layout.dtype, torch.int64
+        self._empty = [
+            (name, torch.empty(0, dtype=d)) for name, d in zip(Weights._fields, dtypes, strict=True)
+        ]
         sizes = layout.size("parameters"), layout.size("statistics"), layout.size("counters")
         self._expected = {
             name: (str(vector.dtype).removeprefix("torch."), (size,))
-            for name, vector, size in zip(Weights._fields, self._empty, sizes, strict=True)
+            for (name, vector), size in zip(self._empty, sizes, strict=True)
             if size
         }
 
     def __call__(self, content: RecordDict, name: str = "arrays") -> Weights:
         record = content.get(name)
-        arrays = record if isinstance(record, ArrayRecord) else ArrayRecord()
+        arrays = dict(record.items()) if isinstance(record, ArrayRecord) else {}
         found = {key: (array.dtype, array.shape) for key, array in arrays.items()}
         if found != self._expected:
             raise MalformedError(f"expected the tensors {self._expected}, got {found!s:.300}")
-        return self._empty._replace(**read_tensors(content, name))
+        return Weights(*(to_tensor(arrays[key]) if key in arrays else empty for key, empty in self._empty))
 
 
 def write_work(work: LocalWork) -> ConfigRecord:
-    return ConfigRecord(dict(vars(work)))
+    """Defaults are left out."""
+    changed = {key: value for key, value in vars(work).items() if value != getattr(LocalWork, key, None)}
+    return flower.record(ConfigRecord, changed)
 
 
 def read_work(content: RecordDict) -> LocalWork:
-    fields: dict[str, Any] = dict(content["config"])
+    fields: dict[str, Any] = dict(content["config"].items())
     return LocalWork(**fields)
 
 
 def write_update(update: Update) -> RecordDict:
     arrays = write_weights(Weights(update.delta, update.statistics, update.counters))
-    metrics = MetricRecord({EXAMPLES: update.examples, "loss": update.loss})
-    return RecordDict({"arrays": arrays, "metrics": metrics})
+    metrics = flower.record(MetricRecord, {EXAMPLES: update.examples, "loss": update.loss})
+    return flower.record(RecordDict, {"arrays": arrays, "metrics": metrics})
 
 
 def read_update(content: RecordDict, read_weights: WeightsReader) -> Update:
     metrics = content.get("metrics") or MetricRecord()
     examples, loss = metrics.get(EXAMPLES), metrics.get("loss")
-    if not isinstance(examples, int) or not isinstance(loss, float):
+    if not isinstance(examples, int) or not isinstance(loss, float | int):
         raise MalformedError("the reply lacks its loss or its number of examples")
     return Update(*read_weights(content), examples=examples, loss=loss)

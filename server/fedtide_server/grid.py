@@ -47,6 +47,8 @@ class EventGrid(Grid):
         # SimpleQueue, because a signal handler may put into it while this same thread waits on it.
         self._events: SimpleQueue[None] = SimpleQueue()
         self._interruption: BaseException | None = None
+        self.replies_wanted = 1
+        """A carrier need not wake the waiting thread before this many are in."""
 
     def set_run(self, run: flower.Run) -> None:
         self._run = run
@@ -117,6 +119,8 @@ class EventGrid(Grid):
         wanted = enough or len(messages)
         try:
             while open_ids and wanted:
+                replies_before = len(replies)
+                self.replies_wanted = min(wanted, len(open_ids))
                 for reply in self.pull_messages(list(open_ids)):
                     if wanted and (order_id := reply.metadata.reply_to_message_id) in open_ids:
                         del open_ids[order_id]
@@ -125,9 +129,10 @@ class EventGrid(Grid):
                 left = None if deadline is None else deadline - time.monotonic()
                 if left is not None and left <= 0:
                     break
-                if open_ids and wanted:
+                if len(replies) == replies_before:
                     self.wait(left)
         finally:
+            self.replies_wanted = 1
             self.withdraw(open_ids)
         if not wanted:
             for message_id, order in open_ids.items():

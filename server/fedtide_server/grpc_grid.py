@@ -127,7 +127,8 @@ class GrpcGrid(EventGrid):
             # Nobody takes the traffic under a stock strategy, so it must not grow without end.
             if len(self._traffic.trips) < len(self._seats):
                 self._traffic.trips.append(Trip(download, train, total - train - download))
-        self.wake()
+        if len(self._arrived) >= self.replies_wanted:
+            self.wake()
 
     def count(self, *, sent: int = 0, received: int = 0) -> None:
         with self._lock:

@@ -56,14 +56,14 @@ class Link:
         elif not shipment.open_ids:
             self._shipments = deque(queued for queued in self._shipments if queued is not shipment)
 
-    async def write(self, send: Callable[[Frame], Awaitable[None]]) -> None:
+    async def write(self, send: Callable[[bytes], Awaitable[None]]) -> None:
         """Send whatever is queued, until a farewell has gone."""
-        frames: Iterable[Frame] = iter(())
+        frames: Iterable[bytes] = iter(())
         shipment = None
         while True:
             if self._urgent:
                 frame = self._urgent.popleft()
-                await send(frame)
+                await send(frame.SerializeToString())
                 if frame.HasField("farewell"):
                     return
             elif shipment:
@@ -79,7 +79,7 @@ class Link:
                 await self._ready.wait()
 
 
-async def _send_next(frames: Iterable[Frame], send: Callable[[Frame], Awaitable[None]]) -> bool:
+async def _send_next(frames: Iterable[bytes], send: Callable[[bytes], Awaitable[None]]) -> bool:
     for frame in frames:
         await send(frame)
         return True

@@ -55,8 +55,7 @@ class FleetService:
         if link is None:
             return
 
-        async def send(frame: Frame) -> None:
-            data = frame.SerializeToString()
+        async def send(data: bytes) -> None:
             self._grid.count(sent=len(data))
             await context.write(data)
 
@@ -173,7 +172,7 @@ class FleetService:
             while isinstance(data := await context.read(), bytes):
                 link.heard.set()
                 self._grid.count(received=len(data))
-                unpacker = self._take(link, read_frame(data), unpacker)
+                unpacker = self._take(link, data, unpacker)
                 del data  # An idle stream must not hold its last chunk.
         except MalformedError as error:
             self._log.warn(f"Dropped client {listing(link.clients)}: {error}.")
@@ -182,18 +181,19 @@ class FleetService:
             return
         await link.ended.wait()
 
-    def _take(self, link: Link, frame: Frame, unpacker: Unpacker | None) -> Unpacker | None:
+    def _take(self, link: Link, data: bytes, unpacker: Unpacker | None) -> Unpacker | None:
         """Add a frame to the reply that is under way, and deliver the reply once it is whole."""
+        frame, chunks = read_frame(data)
         if frame.HasField("parcel"):
             if unpacker or len(frame.parcel.letters) != 1:
                 raise MalformedError("a parcel must hold one reply, and follow a finished parcel")
             awaited = self._grid.awaits(link, frame.parcel.letters[0])
             unpacker = Unpacker(frame.parcel, self._grid.reply_bytes, keep=awaited)
         if unpacker is None:
-            if frame.chunks:
+            if chunks:
                 raise MalformedError("tensor bytes came without a parcel")
             return None
-        unpacker.feed(frame.chunks)
+        unpacker.feed(chunks)
         if not unpacker.complete:
             return unpacker
         if unpacker.keep:
@@ -213,7 +213,7 @@ async def _read_hello(context: Context) -> Hello | None:
             "Spread the ids over more processes."
         )
     try:
-        frame = read_frame(data)
+        frame, _ = read_frame(data)
     except MalformedError:
         frame = Frame()
     if not frame.HasField("hello"):

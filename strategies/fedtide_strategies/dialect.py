@@ -5,7 +5,7 @@ from typing import Protocol
 
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 
-from fedtide_proto import vocabulary
+from fedtide_proto import flower, vocabulary
 from fedtide_proto.layout import Layout, Weights
 from fedtide_proto.work import Update
 from fedtide_strategies.algorithm import Plan
@@ -43,7 +43,7 @@ class Native:
         return self.read_weights(RecordDict({"arrays": arrays}))
 
     def orders(self, plan: Plan, arrays: ArrayRecord, config: ConfigRecord) -> Iterator[RecordDict]:
-        shared = RecordDict({"arrays": arrays, "config": vocabulary.write_work(plan.work)})
+        shared = flower.record(RecordDict, {"arrays": arrays, "config": vocabulary.write_work(plan.work)})
         for client in plan.asked.tolist():
             if client in plan.shifts:
                 yield RecordDict(

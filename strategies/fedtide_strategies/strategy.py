@@ -10,7 +10,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from fedtide_proto import vocabulary
+from fedtide_proto import flower, vocabulary
 from fedtide_proto.errors import DivergenceError, MalformedError
 from fedtide_proto.layout import Layout
 from fedtide_proto.work import Update
@@ -95,7 +95,7 @@ class RecipeStrategy(Strategy):
             self.state = replace(self.state, as_declared=False)
         plan = self.algorithm.plan(self.state, self.roster.reachable(server_round), self.roster.target)
         messages = [
-            Message(content, self.roster.nodes[client], vocabulary.TRAIN, group_id=str(server_round))
+            flower.order(content, self.roster.nodes[client], vocabulary.TRAIN, str(server_round))
             for client, content in zip(
                 plan.asked.tolist(), self.dialect.orders(plan, arrays, config), strict=True
             )
@@ -124,7 +124,7 @@ class RecipeStrategy(Strategy):
             self.roster.note_examples(client, update.examples)
         loss = sum(update.loss for update in updates.values()) / len(updates) if updates else None
         self.state, self.report = state, Report(plan, outcome, missed, loss)
-        return self.dialect.arrays(state.model), None if loss is None else MetricRecord({"loss": loss})
+        return self.dialect.arrays(state.model), None if loss is None else flower.record(MetricRecord, {"loss": loss})
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

@@ -14,6 +14,7 @@ from fedtide_proto.errors import MalformedError
 from fedtide_proto.fleet_pb2 import Entry, Failure, Frame, Letter, Parcel, Record, Tensor
 from fedtide_proto.parcels import Unpacker, pack, read_frame
 from fedtide_proto.tensors import RAW, to_array, to_tensor
+from fedtide_proto.vocabulary import write_tensors
 
 DTYPES = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool".split()  # noqa: SIM905
 THOROUGH = settings(max_examples=150)
@@ -25,15 +26,15 @@ def order(body, node=7):
 
 
 def wire(messages):
-    return [frame.SerializeToString() for frame in pack(messages)]
+    return list(pack(messages))
 
 
 def receive(frames, most_bytes=2**30):
     """The messages, or None if the parcel is not whole yet."""
-    first, *rest = map(read_frame, frames)
-    unpacker = Unpacker(first.parcel, most_bytes)
-    for frame in first, *rest:
-        unpacker.feed(frame.chunks)
+    parts = list(map(read_frame, frames))
+    unpacker = Unpacker(parts[0][0].parcel, most_bytes)
+    for _, chunks in parts:
+        unpacker.feed(chunks)
     return unpacker.messages() if unpacker.complete else None
 
 
@@ -46,7 +47,7 @@ def decode(frames):
 
 
 def sent_and_received(tensor):
-    [message] = receive(wire([order({"model": ArrayRecord({"w": to_array(tensor)})})]))
+    [message] = receive(wire([order({"model": write_tensors({"w": tensor})})]))
     return to_tensor(message.content["model"]["w"])
 
 
@@ -75,7 +76,9 @@ def test_views_and_special_values_survive(tensor):
 @pytest.mark.parametrize("extra", [-1, 0, 1])
 def test_a_large_tensor_travels_in_chunks(extra):
     tensor = torch.randint(256, [2 * limits.CHUNK_BYTES + extra], dtype=torch.uint8)
-    frames = list(pack([order({"model": ArrayRecord({"w": to_array(tensor)})})]))
+    encoded = wire([order({"model": write_tensors({"w": tensor})})])
+    frames = list(map(Frame.FromString, encoded))
+    assert [frame.SerializeToString() for frame in frames] == encoded
     assert len(frames) == 2 + (extra > 0)
     assert all(sum(map(len, frame.chunks)) <= limits.CHUNK_BYTES for frame in frames)
     assert torch.equal(sent_and_received(tensor), tensor)
@@ -83,7 +86,7 @@ def test_a_large_tensor_travels_in_chunks(extra):
 
 def test_an_array_that_messages_share_travels_once():
     model = to_array(torch.rand(100_000))
-    frames = wire(order({"model": ArrayRecord({"w": model})}, node) for node in range(2, 12))
+    frames = wire(order({"model": flower.record(ArrayRecord, {"w": model})}, node) for node in range(2, 12))
     assert sum(map(len, frames)) < 1.01 * len(model.data)
     received = receive(frames)
     assert [message.metadata.dst_node_id for message in received] == list(range(2, 12))
@@ -237,6 +240,6 @@ def test_an_announced_size_takes_no_memory_until_the_bytes_come():
 
 def test_letters_hidden_behind_the_chunks_count_against_the_limit():
     chunk, letters = Frame(chunks=[b"x" * 500]), Frame(parcel=Parcel(letters=[Letter(id="x" * 200)]))
-    assert read_frame(letters.SerializeToString() + chunk.SerializeToString(), 300).chunks == chunk.chunks
+    assert read_frame(letters.SerializeToString() + chunk.SerializeToString(), 300)[1] == list(chunk.chunks)
     with pytest.raises(MalformedError, match="over the limit"):
         read_frame(chunk.SerializeToString() + 2 * letters.SerializeToString(), 300)

@@ -55,9 +55,14 @@ def ask(listener, client):
 
 
 def answer(order, value, size=1):
-    return list(
-        pack([Message(RecordDict({"x": write_tensors({"x": torch.full([size], value)})}), reply_to=order)])
-    )
+    return [
+        *map(
+            Frame.FromString,
+            pack(
+                [Message(RecordDict({"x": write_tensors({"x": torch.full([size], value)})}), reply_to=order)]
+            ),
+        )
+    ]
 
 
 def value_of(listener, message_id):
