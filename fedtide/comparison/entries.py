@@ -64,7 +64,7 @@ def plan_entries(
         strategy = variant["strategy.name"]
         for point in _points({key: values for key, values in grid.items() if _takes(strategy, key)}):
             changes = {key: value for key, value in overrides.items() if _takes(strategy, key)} | point
-            changes.pop("strategy.name", None)
+            changes.pop("strategy.name", None)  # It is the default of the variants that name none.
             changes |= _within(budget, amount, base, load_experiment(source, changes, variant))
             filled = Prepared.of(load_experiment(source, changes, variant)).experiment.to_dict()
             label = " ".join([name, *(f"{key}={value}" for key, value in point.items())])

@@ -12,6 +12,7 @@ from fedtide_strategies.correction import ControlVariates
 from fedtide_strategies.memory import LastUpdates, Memory
 from fedtide_strategies.selection import Balanced, Uniform
 from fedtide_strategies.stage import Selection, Weighting
+from fedtide_strategies.wear import Leaning, Rarity, WearingUpdates
 from fedtide_strategies.weighting import InverseProbability, Mean, MeanGap, Share, Target
 from fedtide_strategies.window import HeldWindow, Window
 
@@ -103,8 +104,11 @@ def fedstale(beta: Fraction, probabilities: Probabilities = None) -> Recipe:
 
 
 def auto() -> Recipe:
-    """The default, which learns what it needs from who has taken part so far."""
-    return Recipe(selection=Balanced(), weighting=MeanGap(), memory=LastUpdates(), period="auto")
+    """The default: remembered updates that wear out. It is told nothing about availability."""
+    lean = {"weighting": Rarity(), "memory": Memory()}
+    return Recipe(
+        selection=Balanced(), weighting=Leaning(), memory=WearingUpdates(), period="auto", lean=lean
+    )
 
 
 RECIPES: dict[str, Callable[..., Recipe]] = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,11 @@ def weighted_sum(weights: Iterable[float], vectors: Iterable[Tensor]) -> Tensor:
 def plus(wide: Tensor, step: Tensor) -> Tensor:
     """A new float64 vector `wide + step`, made without a second temporary."""
     return step.to(torch.float64, copy=True).add_(wide)
+
+
+def dot(first: Tensor, second: Tensor) -> float:
+    """Not through BLAS, whose last bits can depend on where in memory the vectors lie."""
+    return float(np.einsum("i,i", first.numpy(), second.numpy()))
 
 
 def norm(vector: Tensor) -> float:
