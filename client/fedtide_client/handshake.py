@@ -5,12 +5,15 @@ It makes a TLS handshake of its own and sends nothing through it.
 
 import socket
 import ssl
+import time
 
 from fedtide_proto.address import Address
 from fedtide_proto.certificates import AUTHORITY, Identity
 from fedtide_proto.errors import InputError
 
 _SECONDS = 3.0
+_REBUFFS = 5
+_PAUSE_SECONDS = 0.2
 # OpenSSL's X509_V_ERR numbers.
 _NOT_YET_VALID, _EXPIRED, _WRONG_HOST, _WRONG_IP = 9, 10, 62, 64
 _NOT_TLS = {"WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"}
@@ -25,12 +28,11 @@ def check_handshake(server: Address, identity: Identity | None) -> None:
         context.load_verify_locations(identity.folder / AUTHORITY)
         context.load_cert_chain(identity.certificate_file, identity.key_file)
     try:
-        with (
-            socket.create_connection(server, _SECONDS) as plain,
-            context.wrap_socket(plain, server_hostname=server.host) as secured,
-        ):
-            # In TLS 1.3 the server's verdict on our certificate comes after our part of the handshake.
-            secured.recv(1)
+        if _rebuffed(server, context) and identity:
+            raise InputError(
+                f"The server at {server} does not accept {identity.certificate_file}, which is valid by this "
+                "machine's clock. Check the clocks of both machines, and that no proxy stands between them."
+            )
     except ssl.SSLCertVerificationError as error:
         if identity is None:
             raise InputError(
@@ -43,13 +45,21 @@ def check_handshake(server: Address, identity: Identity | None) -> None:
                 f"The server at {server} does not use TLS, and a client with --certs never sends plain text. "
                 "Start the server with --certs, or check --server."
             ) from None
-        if identity and any(word in str(error.reason) for word in ("CERTIFICATE", "UNKNOWN_CA")):
-            raise InputError(
-                f"The server at {server} does not accept {identity.certificate_file} ({error.reason}). "
-                "Check the clocks of both machines, or get a new one with `fedtide certs renew`."
-            ) from None
     except OSError:
         pass
+
+
+def _rebuffed(server: Address, context: ssl.SSLContext) -> bool:
+    """gRPC turns a certificate down by hanging up after the handshake. Once could be a bad line."""
+    for _ in range(_REBUFFS):
+        with (
+            socket.create_connection(server, _SECONDS) as plain,
+            context.wrap_socket(plain, server_hostname=server.host) as secured,
+        ):
+            if secured.recv(1):
+                return False
+        time.sleep(_PAUSE_SECONDS)
+    return True
 
 
 def _distrust(code: int, server: Address, identity: Identity) -> str:

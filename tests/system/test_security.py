@@ -2,15 +2,19 @@
 
 import shutil
 import time
+from contextlib import suppress
 
 import grpc
 import pytest
 from cryptography import x509
+from flwr.clientapp import ClientApp
 
 from fedtide.authority.groups import Group
 from fedtide.authority.store import Store
+from fedtide_client.connection import Connection
 from fedtide_proto.address import Address
 from fedtide_proto.certificates import Identity, read
+from fedtide_proto.errors import InputError
 from fedtide_proto.fleet_pb2 import Farewell
 from fedtide_server.listener import Listener
 from support import bowls, until
@@ -120,6 +124,24 @@ def test_the_server_itself_turns_away_foreign_and_expired_certificates(fedtide, 
             with stream(fedtide.address, identity) as bare, pytest.raises(grpc.RpcError):
                 bare.send(hello("1")).receive()
         assert server.grid.get_node_ids() == []
+
+
+def test_a_client_whose_clock_hides_the_expiry_is_still_told(fedtide, tmp_path, monkeypatch):
+    certs = make_certs(tmp_path / "certs", "0", client_days=-0.5)
+    monkeypatch.setattr(Identity, "check_dates", lambda _: None)
+    with listening(fedtide, certs) as server, pytest.raises(InputError, match="clocks of both machines"):
+        Connection(ClientApp(), server.address, ["0"], certs=certs / "clients/0", give_up_after=60).run()
+
+
+def test_a_client_outlasts_a_restart_of_a_tls_server(fedtide, experiment, certs):
+    client = fedtide.client(experiment, "0", "--certs", certs / "clients/0")
+    client.says("Waiting for the server")
+    with suppress(InterruptedError), listening(fedtide, certs) as server:
+        until(server.grid.get_node_ids)
+        raise InterruptedError
+    with listening(fedtide, certs) as server:
+        until(lambda: server.grid.get_node_ids() or not client.running)
+    client.succeeds()
 
 
 def test_a_certificate_speaks_for_its_own_ids_only(fedtide, experiment, certs):
