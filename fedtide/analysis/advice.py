@@ -10,10 +10,9 @@ import tomli_w
 from fedtide.analysis.history import History
 from fedtide.analysis.participation import Participation
 
-AWAY = 0.1
-"""A cycle matters when it keeps this share of the objective offline while others train."""
 BALANCED = 0.1
 """A window whose imbalance is below this has done its job."""
+MOST_GIGABYTES = 256
 LATE = 0.05
 SLOW_ROUND_SECONDS = 1.0
 
@@ -63,7 +62,7 @@ def _trouble(seen: Participation) -> str | None:
     """What is wrong with the weights that a better weighting would put right."""
     if seen.bias_among_heard.found:
         return f"{seen.misplaced:.0%} of the weight goes to the wrong clients"
-    if seen.cycle and seen.turns.share_away > AWAY:
+    if seen.follows_cycle:
         return f"the model leans toward whoever is online, in a cycle of {seen.cycle:,} rounds"
     if seen.spells:
         return f"the model leans toward whoever is online, for {seen.spells:,} rounds or more at a time"
@@ -104,7 +103,7 @@ def _swings(history: History) -> bool:
 
 
 def _use_auto(trouble: str) -> Recommendation:
-    reason = f"As it is, {trouble}. auto shares out the turns evenly and counts absent clients in."
+    reason = f"Without it, {trouble}. auto shares out the turns evenly and counts absent clients in."
     return Recommendation("Use the auto strategy", reason, "strategy", {"name": "auto"})
 
 
@@ -117,7 +116,7 @@ def _fit_period(seen: Participation, cycle: int, period: int, cohort: int) -> Re
 def _more_memory(seen: Participation, history: History, trouble: str) -> list[Recommendation]:
     # Remembered updates take four bytes a parameter.
     needed = math.ceil(len(seen.ids) * history.run.facts.get("parameters", 0) * 4 / 1e9 * 1.1)
-    if needed <= history.run.experiment.server.memory_budget_gb:
+    if not history.run.experiment.server.memory_budget_gb < needed <= MOST_GIGABYTES:
         return []
     reason = f"auto had too little memory to remember every client, so {trouble}."
     action = f"Let auto use {needed:,} GB, if the server has them"

@@ -41,12 +41,16 @@ def findings(diagnosis: Diagnosis) -> dict[str, list[str]]:
 
 
 def verdict(seen: Participation) -> str:
+    if not seen.bias.found and _lopsided(seen):
+        return "follow the cycle"
     return {True: "biased", False: "no bias found", None: "too short to tell"}[seen.bias.found]
 
 
 def no_advice(seen: Participation) -> str:
-    if seen.starved or seen.bias.found:
+    if seen.starved or (seen.bias.found and not seen.turns.counted.all()):
         return "No setting makes up for clients that are not heard from. Get them online and replying."
+    if seen.bias.found:
+        return "Nothing to change in the settings. Hearing from the rarest clients more often would help."
     return "Nothing to change so far." if seen.bias.found is None else "Nothing to change."
 
 
@@ -59,6 +63,10 @@ def duration(seconds: float) -> str:
 
 def figure(name: str, value: float) -> str:
     return f"{value:.1%}" if name.endswith("accuracy") else f"{value:.4g}"
+
+
+def _lopsided(seen: Participation) -> bool:
+    return seen.follows_cycle and not seen.method.memory and not seen.method.holds_model
 
 
 def _weights(seen: Participation, history: History | None) -> list[str]:
@@ -81,8 +89,12 @@ def _weights(seen: Participation, history: History | None) -> list[str]:
         lines = [f"On target: only {off} is off."]
     else:
         lines = [f"No lasting bias: {off} is off target, but not in the same way throughout."]
+    if _lopsided(seen):
+        lines.append("Within a cycle, the weight goes to whoever is online.")
     if method.memory:
         lines.append("These are effective weights: an absent client acts through what the server remembers.")
+        if method.name == "auto":
+            lines[-1] += " auto wears old updates down, so a stale client has less say than this."
     if method.holds_model:
         lines.append("The model moves once a window, so only whole windows count.")
     if method.first_round > 1:
@@ -108,9 +120,7 @@ def _starved(seen: Participation) -> list[str]:
 def _cycle(seen: Participation, history: History | None) -> list[str]:
     if not seen.cycle:
         spells = f" Clients stay for long spells: weights are lopsided over {seen.spells or 0:,} rounds."
-        return [
-            "None found. A cycle shows once it has come round at least twice." + spells * bool(seen.spells)
-        ]
+        return ["None found." + spells * bool(seen.spells)]
     lines = [
         f"Availability repeats every {seen.cycle:,} rounds. "
         f"In a typical round {seen.turns.share_away:.0%} of the objective is offline."
@@ -124,9 +134,10 @@ def _cycle(seen: Participation, history: History | None) -> list[str]:
 def _staleness(seen: Participation) -> list[str]:
     if seen.staleness is None:
         return []
-    oldest = int(np.nanargmax(seen.turns.age))
+    stalest, oldest = int(np.nanargmax(seen.turns.staleness)), int(np.nanargmax(seen.turns.age))
     return [
-        f"A remembered update is {seen.staleness:,.1f} rounds old on average. "
+        f"A remembered update is {seen.staleness:,.1f} rounds old on average, and "
+        f"{seen.turns.staleness[stalest]:,.1f} for the stalest client, {seen.ids[stalest]}. "
         f"The oldest now is client {seen.ids[oldest]}'s, at {seen.turns.age[oldest]:,.0f}."
     ]
 

@@ -77,6 +77,7 @@ class Influence:
         """In d = β Σ p h + Σ q (Δ − β h), a remembered client weighs β p + (1 − β) q, and any other q.
 
         Control variates act alike, with β = 1, but only through the replies: in proportion to Σ q.
+        auto shares p out among the clients heard from. How far it wears their updates is not in the ledger.
         """
         name, beta, weights = self._method.name, self._method.memory, stretch.weights
         heard = running(np.logical_or, self._heard, stretch.counted)
@@ -85,4 +86,6 @@ class Influence:
         remembered = np.vstack([self._remembered, heard])[np.append(0, latest_store)]
         self._heard, self._remembered = heard[-1], remembered[-1]
         scale = weights.sum(1) if name.endswith("scaffold") else stretch.counted.any(1)
+        if name == "auto":
+            scale = scale / np.einsum("tn,n->t", heard, self._target).clip(1e-300)
         return np.where(remembered[:-1], np.outer(beta * scale, self._target) + (1 - beta) * weights, weights)

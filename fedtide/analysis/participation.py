@@ -12,6 +12,9 @@ from fedtide.analysis.stretches import Stretch
 from fedtide.analysis.turns import Turns
 from fedtide_strategies.stage import Floats
 
+AWAY = 0.1
+"""A cycle matters when it keeps this share of the objective offline while others train."""
+
 
 @dataclass(frozen=True)
 class Participation:
@@ -54,6 +57,11 @@ class Participation:
             if heard.any()
             else None
         )
+
+    @property
+    def follows_cycle(self) -> bool:
+        """Whether the cycle changes who is online. Nights that everybody shares do not."""
+        return bool(self.cycle) and self.turns.share_away > AWAY
 
     @property
     def spells(self) -> int | None:

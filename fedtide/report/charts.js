@@ -20,7 +20,7 @@ const mix = (from, to, share) => from.map((value, at) => value + (to[at] - value
 const title = (text) => ({ text, standoff: 8, font: { size: 12 } });
 
 function draw(id, traces, { xaxis, yaxis, ...layout }) {
-  const axis = { automargin: true, gridcolor: GRID, linecolor: GRID, zeroline: false, exponentformat: "SI" };
+  const axis = { automargin: true, ticklabelstandoff: 4, gridcolor: GRID, linecolor: GRID, zeroline: false, exponentformat: "SI" };
   return Plotly.react(id, traces, {
     font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: SOFT },
     margin: { l: 10, r: 10, t: 22, b: 10 },
@@ -132,12 +132,12 @@ function drawImbalance(group) {
 
 function drawTime(groups, phases) {
   const y = groups.map((_, place) => place);
-  document.getElementById("time").style.height = `${70 + 34 * groups.length}px`;
+  document.getElementById("time").style.height = `${80 + 34 * groups.length}px`;
   return draw("time", phases.map((phase) => ({
     type: "bar", orientation: "h", name: phase, y, x: groups.map((group) => group.seconds[phase]),
     marker: { color: PHASES[phase] }, hovertemplate: `${phase}: %{x:,.3~r} s<extra></extra>`,
   })), {
-    barmode: "stack", bargap: 0.3, xaxis: { title: title("Seconds") },
-    yaxis: { tickvals: y, ticktext: groups.map((group) => short(group.label, innerWidth < 640 ? 16 : 40)), autorange: "reversed", ticklabelstandoff: 6 },
+    margin: { l: 10, r: 10, t: 22, b: 48 }, barmode: "stack", bargap: 0.3, xaxis: { title: title("Seconds") },
+    yaxis: { tickvals: y, ticktext: groups.map((group) => short(group.label, innerWidth < 640 ? 16 : 40)), autorange: "reversed" },
   });
 }

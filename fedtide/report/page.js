@@ -45,7 +45,7 @@ function showCurves() {
     drawCurves(id, lines, span === "close" ? "round" : view.x, yaxis).then(Plotly.Plots.resize);
   }
   const width = Math.max(1, ...last.map(({ series }) => series.width));
-  const over = [last.some(({ group }) => group.seeds > 1) && "the seeds", width > 1 && `up to ${count(width)} rounds`].filter(Boolean);
+  const over = [last.some(({ group }) => group.seeds > 1) && "the seeds", width > 1 && `spans of up to ${count(width)} rounds`].filter(Boolean);
   byId("curve-note").textContent = over.length
     ? `Each point is the mean over ${over.join(" and ")}. The band reaches from the lowest value to the highest.` : "";
 }

@@ -20,11 +20,11 @@ def lead(experiments: Sequence[Experiment]) -> str:
             _text(own.task.name),
             f"{len(own.clients.ids):,} clients",
             f"{own.clients.cohort:,} a round",
-            f"availability: {own.availability.kind}",
+            "" if own.availability.kind == "always" else f"availability: {own.availability.kind}",
         )
         for own in experiments
     ]
-    return " · ".join(alike[0] for alike in zip(*phrases, strict=True) if len(set(alike)) == 1)
+    return " · ".join(alike[0] for alike in zip(*phrases, strict=True) if alike[0] and len(set(alike)) == 1)
 
 
 def _settings(experiment: Experiment) -> dict[str, str]:

@@ -113,3 +113,13 @@ def test_memory_stays_far_below_a_matrix_of_rounds_by_clients(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < rounds * clients * 8 / 6
     finally:
         tracemalloc.stop()
+
+
+def test_probes_say_what_dominates_in_the_diagnosis_and_the_report(tmp_path):
+    # Clients that agree, each with scattered examples: only the noise of a minibatch is left.
+    tables = {"task": {"noise": 3.0, "sizes": [64] * 4}, "local": {"steps": 1}, "probes": {"every": 10}}
+    fedtide.simulate(bowls.experiment([[1.0, 1.0]] * 4, 30, **tables), out=tmp_path, workers=1)
+    assert diagnosed(tmp_path)["probes"]["dominant"] == "noise"
+    assert "Noise dominates" in diagnose(tmp_path).stdout
+    CliRunner().invoke(app, ["report", str(tmp_path)], catch_exceptions=False)
+    assert "Noise dominates" in (tmp_path / "report.html").read_text("utf-8")

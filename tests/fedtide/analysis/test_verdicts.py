@@ -164,3 +164,10 @@ def test_following_the_advice_gives_a_better_model_and_ends_it(tmp_path, availab
     advice = parse_settings(settings(diagnosed(tmp_path / "before")))
     assert late_loss("after", {"strategy.name": "fedavg"} | advice) < 0.8 * before
     assert settings(diagnosed(tmp_path / "after")) == []
+
+
+def test_auto_without_its_memory_under_a_cycle_calls_for_a_larger_budget(tmp_path):
+    run = write_run(tmp_path, shifts(100, 100, 2, 5), 5, tables={"strategy": {"name": "auto"}})
+    (run / "run.json").write_text('{"parameters": 20000000, "remembers_clients": false}')
+    # 100 clients × 20 million parameters × 4 bytes, and a tenth to spare.
+    assert settings(diagnosed(run)) == ["server.memory_budget_gb=9"]

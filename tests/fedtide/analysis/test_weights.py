@@ -65,7 +65,9 @@ def test_realised_weight_is_the_share_of_the_models_movement(tmp_path, strategy)
     experiment["task"] = {"name": "digits"}
     fedtide.simulate(experiment, task=own_axis_task(4), out=tmp_path, workers=1)
     moved = np.array(bowls.point(tmp_path))
-    assert column(diagnosed(tmp_path), "realised") == pytest.approx(moved / moved.sum(), abs=1e-6)
+    # auto also varies its pace from round to round, which the ledger does not show.
+    slack = 0.02 if strategy["name"] == "auto" else 1e-6
+    assert column(diagnosed(tmp_path), "realised") == pytest.approx(moved / moved.sum(), abs=slack)
 
 
 @pytest.mark.parametrize("name", ["fedavg", "wait-for-all"])
