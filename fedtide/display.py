@@ -31,6 +31,9 @@ class Progress:
         self._rounds = 0
         self._next_line = 0.0
 
+    def say(self, news: str) -> None:
+        log.info("%s", news)
+
     @contextmanager
     def showing(self, done: int, rounds: int) -> Iterator[None]:
         self._rounds = rounds
@@ -43,11 +46,11 @@ class Progress:
         line = f"Round {record['round']}/{self._rounds}: {_turnout(record)}"
         if metrics := record.get("metrics"):
             line += f"; {figures(metrics)}; averaged {figures(metrics, 'averaged_')}"
-        log.info("%s", line)
+        self.say(line)
 
 
 class Silence(Progress):
-    def __call__(self, record: Mapping[str, Any]) -> None:
+    def say(self, news: str) -> None:
         """Shows nothing."""
 
 

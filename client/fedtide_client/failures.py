@@ -29,6 +29,6 @@ class Failures:
             else:
                 log.error("Client %s failed:", client, exc_info=error)
         if isinstance(error, InputError):
-            return Error(Code.BAD_INPUT, "its data or settings were refused, as its own log explains")
+            return Error(Code.BAD_INPUT, "it could not use its data or settings, as its log explains")
         reason = f"it raised {type(error).__name__}, as its own log shows"
         return Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason)

@@ -13,6 +13,7 @@ from fedtide_client.evaluation import Evaluator
 from fedtide_client.probing import answer_probe
 from fedtide_client.task import Task
 from fedtide_client.training import Trainer, build_model
+from fedtide_client.training.examples import NoExamplesError
 from fedtide_proto import vocabulary
 from fedtide_proto.errors import MismatchError
 from fedtide_proto.layout import Layout
@@ -55,7 +56,10 @@ class Site:
 
     def evaluate(self, client: str, order: RecordDict) -> RecordDict:
         self._evaluator = self._evaluator or self._make_evaluator()
-        last = self._evaluator.evaluate(self.read_weights(order), client)
+        try:
+            last = self._evaluator.evaluate(self.read_weights(order), client)
+        except NoExamplesError:  # It then does not count toward the figure's coverage.
+            return RecordDict({"metrics": MetricRecord({vocabulary.EXAMPLES: 0})})
         averaged = self._evaluator.evaluate(self.read_weights(order, "averaged"), client)
         figures = last.metrics | {f"averaged_{name}": value for name, value in averaged.metrics.items()}
         return RecordDict({"metrics": MetricRecord({**figures, vocabulary.EXAMPLES: last.examples})})

@@ -46,6 +46,8 @@ def _sentence(key: str, details: list[ErrorDetails], known: list[str]) -> str:
             return f"Unknown key {key!r}. {_nearest(key, known)}"
         case "missing":
             return f"{key} is missing. Add it."
+        case "sequence_str":
+            return f"{key} must be a list, as in [{details[0]['input']!r:.80}]."
         case "model_type":
             return f"{key} must be a table: put its keys under [{key}]."
         case "value_error":

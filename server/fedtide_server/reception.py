@@ -77,7 +77,9 @@ class Reception:
         try:
             return self._seat(node, reply)
         except FedtideError as error:
-            reason = f"Client {self._grid.client_of(node) or f'on node {node}'} cannot join. {error}"
+            cause = str(error).rstrip(".")
+            who = self._grid.client_of(node) or f"on node {node}"
+            reason = f"Client {who} cannot join: {cause[:1].lower()}{cause[1:]}."
             log.warning("%s", reason)
             self._grid.dismiss(node, reason, bad_input=isinstance(error, InputError))
             return None

@@ -21,6 +21,8 @@ CHECKPOINT_SECONDS = 5.0
 CHECKPOINT_SHARE = 1 / 40
 """Checkpoints are spaced so that they take at most this share of the time."""
 _SNAPSHOTS_HELD = 2
+BLOW_UP = 1e6
+"""Training has diverged when the loss is this many times what it was at first, finite or not."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Keeping:
     layout: Layout
     frozen: Mapping[str, Tensor]
     evaluate: Callable[[Weights], Mapping[str, float]] | None
+    first_loss: float | None
+    """The untrained model's loss on the test data."""
     checkpoint_every: int | None
     background: bool
 
@@ -46,7 +50,7 @@ class Recorder:
         self.metrics: dict[str, float] = {}
         """The latest evaluation."""
         self.worst: dict[str, dict[str, float]] = {}
-        self.checkpoint_seconds = 0.0
+        self._first_loss = keeping.first_loss
         self._directory = directory
         self._keeping = keeping
         self._observers = observers
@@ -87,7 +91,6 @@ class Recorder:
         keeping = self._keeping
         self._directory.save_checkpoint(snapshot, keeping.settings, keeping.layout.describe(), self.metrics)
         cost = time.monotonic() - began
-        self.checkpoint_seconds += cost
         self._next_checkpoint = began + max(CHECKPOINT_SECONDS, cost / CHECKPOINT_SHARE)
 
     def save_model(self, name: str, weights: Weights) -> None:
@@ -107,14 +110,22 @@ class Recorder:
             began = time.monotonic()
             state, dtype = to_evaluate.state, self._keeping.layout.dtype
             last, averaged = evaluate(state.model.to(dtype)), evaluate(state.average.to(dtype))
-            if not math.isfinite(last["loss"]):
-                raise DivergenceError(f"the test loss was {last['loss']} after round {record['round']}")
+            self._check(last["loss"], record)
             figures = {**last, **{f"averaged_{name}": value for name, value in averaged.items()}}
             record["metrics"] = {name: value for name, value in figures.items() if math.isfinite(value)}
             record["seconds"]["evaluate"] = round(time.monotonic() - began, 6)
+        elif "metrics" in record:
+            self._check(record["metrics"].get("loss", math.inf), record)
+        if self._first_loss is None:
+            self._first_loss = record.get("train_loss")
         self.metrics, self.worst = record.get("metrics", self.metrics), record.get("worst", self.worst)
         self._directory.append(record)
         for observer in self._observers:
             observer(record)
         if to_save:
             self.save(to_save)
+
+    def _check(self, loss: float, record: Record) -> None:
+        limit = math.inf if self._first_loss is None else BLOW_UP * max(1.0, abs(self._first_loss))
+        if not (math.isfinite(loss) and loss <= limit):
+            raise DivergenceError(f"the evaluation loss was {loss:.3g} after round {record['round']}")

@@ -214,3 +214,25 @@ def test_awkward_models_come_through_amplification_and_a_resume_whole(tmp_path, 
         assert torch.equal(saved["first.weight"], saved["second.weight"])
         assert not torch.equal(saved["first.weight"], early["first.weight"])
         assert all(torch.equal(saved[name], early[name]) for name in ("frozen.weight", "allowed", "mask"))
+
+
+def test_a_loss_that_blows_up_without_overflowing_is_divergence(simulate):
+    with pytest.raises(fedtide.DivergenceError, match="evaluation loss"):
+        simulate(20, local={"lr": 2.5})
+
+
+def test_evaluation_on_clients_gives_the_weighted_mean_the_worst_and_its_coverage(tmp_path):
+    whole = bowls.make_task(CENTRES)
+    task = fedtide.Task(
+        model=whole.model,
+        loss=whole.loss,
+        client_data=whole.client_data,
+        client_test_data=lambda client: [] if client == "0" else whole.client_data(client),
+    )
+    experiment = {"rounds": 2, "clients": {"count": 4, "target": [4, 3, 2, 1]}}
+    result = fedtide.simulate(experiment, task=task, out=tmp_path)
+    x = result.state_dict()["x"].item()
+    losses = [(x - centre) ** 2 / 2 for [centre] in CENTRES[1:]]
+    assert result.metrics["loss"] == pytest.approx(np.average(losses, weights=[3, 2, 1]))
+    assert result.metrics["coverage"] == pytest.approx(0.6)
+    assert next(iter(result.worst)) == "3"

@@ -37,6 +37,10 @@ class BulkDataset(Dataset[tuple[Tensor, Tensor]]):
         return inputs[0], targets[0]
 
 
+class NoExamplesError(InputError):
+    """A data set is empty."""
+
+
 class Examples:
     """One client's data, or the test data, checked and ready to be batched."""
 
@@ -98,7 +102,7 @@ def _count(dataset: Any, call: str) -> int:
     if isinstance(dataset, Mapping) and 0 not in dataset:
         raise InputError(f"{call} returned columns, not examples. Return TensorDataset(inputs, targets).")
     if not len(dataset):
-        raise InputError(f"{call} returned no examples. At least one is needed.")
+        raise NoExamplesError(f"{call} returned no examples. At least one is needed.")
     return len(dataset)
 
 

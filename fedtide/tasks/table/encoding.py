@@ -32,8 +32,7 @@ def build(agreement: Agreement, options: Options, sites: Sites) -> Task:
     @cache
     def split(client: str) -> tuple[TensorDataset, TensorDataset]:
         table, training, held_out = sites.site(client)
-        # A site of one row has none to spare, and evaluation needs at least one.
-        return examples(table, training), examples(table, held_out if len(held_out) else training)
+        return examples(table, training), examples(table, held_out)
 
     def test_data(path: Path) -> TensorDataset:
         table, labelled = sites.read(path)
