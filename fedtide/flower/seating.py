@@ -109,7 +109,10 @@ class Named(Seating):
         refusals = []
         for node, answer in _identities(grid, [node for node in nodes if node not in self._places]).items():
             try:
-                self._places[node] = self._position[self._id_in(answer)]
+                place = self._places[node] = self._position[self._id_in(answer)]
+                if (former := self.nodes[place]) in present:
+                    log.warning("Node %d replaces node %d as %s.", node, former, self.name(place))
+                self.nodes[place] = node
             except MismatchError as error:
                 self._places[node] = None
                 refusals.append(f"Node {node} cannot join. {error}")

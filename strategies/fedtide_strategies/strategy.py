@@ -124,7 +124,9 @@ class RecipeStrategy(Strategy):
             self.roster.note_examples(client, update.examples)
         loss = sum(update.loss for update in updates.values()) / len(updates) if updates else None
         self.state, self.report = state, Report(plan, outcome, missed, loss)
-        return self.dialect.arrays(state.model), None if loss is None else flower.record(MetricRecord, {"loss": loss})
+        return self.dialect.arrays(state.model), None if loss is None else flower.record(
+            MetricRecord, {"loss": loss}
+        )
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

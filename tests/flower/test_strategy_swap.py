@@ -101,7 +101,7 @@ def test_the_roster_and_not_the_connected_nodes_sets_the_weights():
     assert weight(result) == pytest.approx(0.5 * (CENTRES[1] + CENTRES[2]) / 10)
 
 
-def test_the_successor_of_a_killed_node_takes_its_place_while_both_are_listed():
+def test_the_successor_of_a_killed_node_takes_its_place_while_both_are_listed(caplog):
     grid = LocalGrid(bowl_app(CENTRES, identifies=True), [0, 1])
     later = []
     Strategy("mifa", clients=2, ask_ids=True, fraction_evaluate=0).start(
@@ -111,6 +111,7 @@ def test_the_successor_of_a_killed_node_takes_its_place_while_both_are_listed():
         evaluate_fn=lambda done, _: later.append(grid.start({"partition-id": 0})) if done else None,
     )
     assert [message.metadata.dst_node_id for message, n in grid.sent[-2:] if n == 0] == later[:1]
+    assert f"Node {later[0]} replaces node" in caplog.text
 
 
 def test_more_nodes_than_places_are_reported(caplog):
