@@ -42,7 +42,6 @@ class Connection:
         server: Address,
         clients: Sequence[str],
         *,
-        credentials: grpc.ChannelCredentials | None = None,
         hours: Hours | None = None,
         node_configs: Mapping[str, Mapping[str, bool | float | int | str]] | None = None,
         run_config: Mapping[str, bool | float | int | str] | None = None,
@@ -52,6 +51,7 @@ class Connection:
     ) -> None:
         """`certs` is this process's folder from `fedtide certs`."""
         self._identity = Identity.load(certs, "client") if certs else None
+        credentials = None
         if self._identity:
             self._identity.warn_of_expiry()
             check_speaks_for(clients_of(self._identity.certificate), clients)
@@ -155,8 +155,7 @@ class Connection:
                 f"A message's records are over the limit of {limits.FRAME_BYTES:,} bytes. "
                 "Send large values as arrays."
             )
-        foreign_tls = self._credentials and not self._identity
-        if error.code() == grpc.StatusCode.UNAVAILABLE and not (self.connected or foreign_tls):
+        if error.code() == grpc.StatusCode.UNAVAILABLE and not self.connected:
             check_handshake(self._server, self._identity)
         if error.code() != grpc.StatusCode.CANCELLED:
             self._say(f"Waiting for the server at {self._server}.")

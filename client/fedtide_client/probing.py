@@ -9,7 +9,7 @@ from flwr.app import RecordDict
 from torch import Tensor
 
 from fedtide_client.training import Trainer
-from fedtide_client.training.curvature import hessian_times, largest_eigenvalue, norm, unit
+from fedtide_client.training.curvature import largest_eigenvalue, norm, unit
 from fedtide_proto import probe, vocabulary
 from fedtide_proto.errors import FedtideError
 from fedtide_proto.layout import Weights
@@ -76,7 +76,7 @@ class Measurement:
 
         def exact(direction: Tensor) -> Tensor:
             self._spend(len(rows))
-            bend = hessian_times(self._trainer, self._weights, self._client, rows, draw, direction)
+            bend = self._trainer.hessian_times(self._weights, self._client, rows, draw, direction)
             return bend.add_(direction, alpha=decay)
 
         def by_difference(direction: Tensor) -> Tensor:

@@ -75,7 +75,11 @@ class Gate:
         def missing() -> Mask | None:
             return None if (present := joined()).sum() >= self._patience.start_with else ~present
 
-        self._wait(missing, "to join. To start without them, add --set server.start_with=COUNT")
+        needed = self._patience.start_with
+        if needed > 1:
+            self._wait(missing, f"to join. To start without them, add --set server.start_with=N (now {needed})")
+        else:
+            self._wait(missing, "to join. The first to do so starts the run")
 
     def _await_quorum(self) -> None:
         connected, needed = self._roster.connected, self._patience.min_replies

@@ -66,13 +66,12 @@ class Listener:
         self,
         address: Address,
         roster: Collection[str] | None,
-        credentials: grpc.ServerCredentials | None = None,
         *,
         certs: Path | None = None,
         insecure: bool = False,
     ) -> None:
-        """`certs` is the server's folder from `fedtide certs`. Bare `credentials` bind no client ids."""
-        withdrawals = None
+        """`certs` is the server's folder from `fedtide certs`."""
+        credentials = withdrawals = None
         if certs:
             identity = Identity.load(certs, "server")
             identity.warn_of_expiry()

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,7 +26,11 @@ def _main(arguments, folder, log):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     sys.argv = ["fedtide", *arguments]
-    main()
+    try:
+        main()
+    finally:
+        # As a real interpreter does first. Without it, multiprocessing would wait for joblib's idle workers.
+        threading._shutdown()
 
 
 class Process:

@@ -1,29 +1,24 @@
 """The curvature of a client's loss: Hessian-vector products, and the largest eigenvalue from them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedtide_client.training.seeding import seeded
-from fedtide_client.training.trainer import Trainer
-from fedtide_proto.layout import Weights
+from fedtide_client.training.replica import Replica
 
 LANCZOS_STEPS = 12
 
 
-def hessian_times(
-    trainer: Trainer, weights: Weights, client: str, rows: Sequence[int], round: int, direction: Tensor
-) -> Tensor:
-    """The derivative of `Trainer.gradient` along `direction`. RuntimeError if a layer has no second one."""
-    turn, replica = trainer._turn(client, round), trainer._replica
+def hessian_times(replica: Replica, batches: Iterable[tuple[float, Any]], direction: Tensor) -> Tensor:
+    """The derivative of the gradient along `direction`. RuntimeError if a layer has no second derivative."""
     parts = [part.to(replica.device) for _, part in replica.layout.views(direction, "parameters")]
     total = torch.zeros_like(direction)
-    with seeded(turn.model_seed, replica.device), torch.enable_grad():
-        replica.load(weights, training=True)
-        for share, batch in turn.whole(np.array(rows, dtype=np.int64)):
+    with torch.enable_grad():
+        for share, batch in batches:
             loss = replica.objective(*replica.place(batch))
             gradients = torch.autograd.grad(
                 loss, replica.parameters, create_graph=True, materialize_grads=True

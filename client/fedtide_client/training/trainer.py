@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fedtide_client.task import Task
+from fedtide_client.training.curvature import hessian_times
 from fedtide_client.training.examples import Examples
 from fedtide_client.training.planning import SINGLE, Plan, Planner
 from fedtide_client.training.recording import threads
@@ -111,6 +112,15 @@ class Trainer:
             replica.load(weights, training=True)
             _, gradients = differentiate(replica, replica.objective, turn.whole(chosen))
         return torch.cat([gradient.flatten() for gradient in gradients]).cpu()
+
+    def hessian_times(
+        self, weights: Weights, client: str, rows: Sequence[int], round: int, direction: Tensor
+    ) -> Tensor:
+        """The derivative of `gradient` along `direction`."""
+        turn = self._turn(client, round)
+        with seeded(turn.model_seed, self._replica.device):
+            self._replica.load(weights, training=True)
+            return hessian_times(self._replica, turn.whole(np.array(rows, dtype=np.int64)), direction)
 
     def _turn(self, client: str, round: int, shift: Tensor | None = None) -> Turn:
         if client not in self._data:
