@@ -11,6 +11,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import NoReturn
 
+from fedtide.allocator import reuse_memory
 from fedtide_proto.errors import FedtideError, InputError
 
 _MACHINERY = re.compile(
@@ -23,8 +24,7 @@ def guarded(command: Callable[[], object], level: int = logging.INFO) -> NoRetur
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # Nothing here forks to go on running Python, and gRPC's support for that costs time in every call.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    # Each round makes a few new copies of the model, and torch gets their pages much faster in large ones.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    reuse_memory()
     log = logging.getLogger("fedtide")
     log.addHandler(_Lines())
     log.setLevel(level)

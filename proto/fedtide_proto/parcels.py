@@ -36,6 +36,11 @@ def pack(messages: Iterable[Message], held_seconds: float = 0.0) -> Iterator[byt
     for message in messages:
         write_letter(frame.parcel.letters.add(held_seconds=held_seconds), message, index_of)
 
+    if arrays:
+        frame.parcel.padding = bytes(8)
+        start = frame.ByteSize() + len(_chunk_head(min(len(arrays[0].data), limits.CHUNK_BYTES)))
+        frame.parcel.padding = bytes(8 - start % 8)
+
     # The chunks field is written by hand, because protobuf would copy each chunk three times.
     pieces: list[bytes | memoryview] = [frame.SerializeToString()]
     filled = 0
@@ -138,7 +143,8 @@ class Unpacker:
 
     def _store(self, index: int, chunk: memoryview) -> None:
         if len(chunk) == self._sizes[index]:
-            self._data[index] = bytes(chunk)
+            aligned = np.frombuffer(chunk, np.uint8).__array_interface__["data"][0] % 8 == 0
+            self._data[index] = chunk if aligned else bytes(chunk)
             return
         if not self._received:
             # The system gives it pages only as they are written to, and large ones, which are faster.
