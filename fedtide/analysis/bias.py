@@ -13,6 +13,8 @@ PARTS = 16
 FEWEST_PARTS = 12
 """With fewer, no pattern of signs is rare enough for the test."""
 FALSE_ALARMS = 0.001
+TOWERING = 320
+"""Over 16 parts a ratio of 20, which chance reaches once in 1,000 runs of two clients, and less for more."""
 MATERIAL = 0.01
 """A lasting imbalance below this, weights a tenth off their targets, is not worth a change."""
 
@@ -56,12 +58,15 @@ class Parts:
         # Products between different parts hold no noise on average, as a part's product with itself does.
         lasting = max(0.0, float(products.sum() - products.trace()) * parts / (parts - 1))
         noise = max(0.0, float(products.sum()) - lasting)
+        # Those who join or leave agree in too few parts for the test of signs, and a few cycles are too few
+        # parts. But then the bias towers over the change from each part to the next.
+        flutter = float(np.square(np.diff(deviations, axis=0)).sum()) / 2 * parts / (parts - 1)
+        plain = lasting >= MATERIAL and lasting * parts >= TOWERING * flutter
         if parts >= FEWEST_PARTS:
-            return Bias(lasting, noise, lasting >= MATERIAL and _chance_of_agreeing(products) <= FALSE_ALARMS)
-        if self._cycle > 1:
-            # A few cycles are too few for the test, but each is long, so a bias stands far above the noise.
-            return Bias(lasting, noise, lasting >= max(MATERIAL, 30 * noise))
-        return Bias(lasting, noise, None)
+            agree = lasting >= MATERIAL and _chance_of_agreeing(products) <= FALSE_ALARMS
+            return Bias(lasting, noise, plain or agree)
+        settled = self._cycle > 1 and (plain or lasting < max(MATERIAL, noise))
+        return Bias(lasting, noise, plain if settled else None)
 
 
 def _chance_of_agreeing(products: Floats) -> float:

@@ -174,11 +174,11 @@ def _model(history: History) -> list[str]:
 
 def _time(history: History) -> list[str]:
     seconds = history.seconds
-    total = sum(seconds.values()) or 1.0
+    total = max(sum(seconds.values()), 1e-9)
     shares = [
         f"{name} {seconds.get(phase, 0) / total:.0%}"
         for place, (phase, name) in enumerate(PHASES.items())
         if place < 5 or seconds.get(phase, 0) >= total / 200
     ]
-    each = duration(history.elapsed / history.rounds)
-    return [f"{duration(history.elapsed)}, or {each} a round: {', '.join(shares)}."]
+    each = duration(total / history.rounds)
+    return [f"{duration(total)}, or {each} a round: {', '.join(shares)}."]

@@ -74,7 +74,7 @@ class History:
     def _note(self, record: Mapping[str, Any]) -> None:
         self.rounds, self.elapsed = record["round"], float(record["time"])
         self.asked += len(record["asked"])
-        self._steps += record["steps"] * len(record["weights"])
+        self._steps += record["steps"] * len(record["asked"])
         for phase, spent in record["seconds"].items():
             self._seconds[phase] += spent
         if record["missed"]:

@@ -34,6 +34,7 @@ class Participation:
     imbalance: dict[int, float]
     """By P, in rounds."""
     imbalance_of_replies: dict[int, float]
+    """Of q alone, scaled to sum to 1: what memory has to make up for."""
     skew: dict[int, float]
     """The imbalance of weights scaled to sum to 1."""
     cohort: float
@@ -66,13 +67,13 @@ class Participation:
     @property
     def spells(self) -> int | None:
         """The longest P over which weights stay lopsided far beyond what independent rounds would give."""
-        first = self.skew.get(1, np.inf)
-        lasting = [
+        first, busy = self.skew.get(1, np.inf), self.turns.busy_rounds / self.turns.rounds
+        lopsided = [
             period
             for period, skew in self.skew.items()
-            if skew - self.bias.lasting > max(0.5, 3 * first / period)
+            if skew - self.bias.lasting > max(0.5, 3 * first / (1 + (period - 1) * busy))
         ]
-        return max((period for period in lasting if period <= self.turns.rounds / 8), default=None)
+        return max((period for period in lopsided if period <= self.turns.rounds / 8), default=None)
 
 
 def measure(
@@ -123,7 +124,7 @@ def measure(
         parts.bias(target, target > 0),
         parts.bias(target, turns.counted > 0),
         by_rounds(effective.values()),
-        by_rounds(replies.values()),
+        by_rounds(replies.skews()),
         by_rounds(effective.skews()),
         cohort=totals.count / taken_steps,
         effective_cohort=totals.mass**2 / (taken_steps * totals.squares) if totals.squares else 0.0,

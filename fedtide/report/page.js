@@ -85,7 +85,8 @@ byId("curve-controls").append(switcher(metrics, view.metric, setting("metric")),
 }));
 showCurves();
 
-const started = report.groups.filter((group) => group.pictures), first = report.groups.indexOf(started[0]);
+const started = report.groups.filter((group) => group.pictures);
+const first = report.groups.indexOf(started.find((group) => group.advised) ?? started[0]);
 showKey("picture-key", Object.entries(STATES).map(([state, colour]) => [state, rgb(colour)]));
 choose([...byId("tabs").children], first, showGroup);
 showGroup(first);

@@ -19,6 +19,7 @@ from fedtide.report.groups import Group
 from fedtide.report.picture import LEVELS, Pictures
 from fedtide.report.settings import described, lead
 from fedtide_proto.errors import InputError
+from fedtide_strategies.stage import Floats
 
 SIGNATURE = '<meta name="generator" content="Fedtide report">'
 COLOURS = (
@@ -66,11 +67,16 @@ def _for_figures(seeds: Sequence[History]) -> Sequence[History]:
     return [history for history in seeds if history.finished] or seeds
 
 
+def _late_mean(points: Floats) -> float:
+    """Over the last tenth of the rounds, because under a cycle any one round is a matter of luck."""
+    return float(points[points[:, 0] > 0.9 * points[-1, 0], 3].mean())
+
+
 def _summary(seeds: Sequence[History], metric: str) -> dict[str, Any]:
     counted = _for_figures(seeds)
 
     def spread(name: str) -> str:
-        values = [history.metrics[name] for history in counted if name in history.metrics]
+        values = [_late_mean(history.curves[name]) for history in counted if name in history.metrics]
         if len(values) < 2:
             return findings.figure(name, values[0]) if values else "–"
         return f"{findings.figure(name, mean(values))} ± {findings.figure(name, stdev(values))}"
@@ -83,7 +89,7 @@ def _summary(seeds: Sequence[History], metric: str) -> dict[str, Any]:
         "rounds": max(history.rounds for history in seeds),
         "last": spread(metric),
         "averaged": spread(f"averaged_{metric}"),
-        "time": findings.duration(mean(history.elapsed for history in counted)),
+        "time": findings.duration(mean(sum(history.seconds.values()) for history in counted)),
     }
 
 
@@ -104,6 +110,7 @@ def _inside(seeds: Sequence[History], groups: int) -> tuple[dict[str, Any], dict
         "no_advice": findings.no_advice(seen),
     }
     chart = {
+        "advised": bool(diagnosis.recommendations),
         "cycle": seen.cycle,
         "memory": seen.method.memory > 0,
         "rows": rows.names,

@@ -29,6 +29,7 @@ def settings(diagnosis):
         (40, 250, 10, 1),
         (300, 20, 4, 0.5),
         (300, 5, 5, 0.1),
+        (60, 3, 3, 0.1),
         (100, 5_000, 5, 0.9),
     ],
 )
@@ -92,7 +93,8 @@ def test_a_client_that_is_never_online_is_starved_and_no_setting_is_offered(tmp_
 def test_a_client_that_left_is_starved_unless_it_has_no_weight(tmp_path):
     online = np.arange(200)[:, None] < [200, 200, 120, 120]
     run = write_run(tmp_path, online, tables={"clients": {"target": [1.0, 1.0, 1.0, 0.0]}})
-    assert diagnosed(run)["starved"] == {"2": "gone silent"}
+    diagnosis = diagnosed(run)
+    assert (diagnosis["starved"], diagnosis["biased"]) == ({"2": "gone silent"}, True)
 
 
 def test_late_replies_call_for_a_longer_deadline(tmp_path):
