@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from fedtide.analysis.ledger import MISSHAPEN, Run
-from fedtide_server.roster import target_weights
 from fedtide_strategies.cycles import cycle_of
 from fedtide_strategies.stage import Floats, Mask
 
@@ -31,8 +30,15 @@ class History:
         self._points: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
         self._examples = np.zeros(len(run.ids), np.int64)
         self.cycle = cycle_of(self._read())
-        # Under "examples" earlier targets were guesses, and the latest is the objective as best known.
-        self.target = target_weights(run.experiment.clients.target, self._examples)
+
+    @property
+    def target(self) -> Floats:
+        """p as the roster last had it, without the roster's import of torch. Earlier ones were guesses."""
+        declared, known = self.run.experiment.clients.target, self._examples > 0
+        weights = np.array(declared, np.float64) if isinstance(declared, list) else np.ones(len(known))
+        if declared == "examples" and known.any():
+            weights[known] = self._examples[known] / self._examples[known].mean()
+        return weights / float(weights.sum())
 
     @property
     def finished(self) -> bool:

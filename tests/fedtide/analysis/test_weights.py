@@ -10,6 +10,7 @@ from torch import nn
 import fedtide
 from fedtide.analysis import stretches
 from fedtide.analysis.imbalance import Imbalance
+from fedtide_server.roster import target_weights
 from support import bowls
 from support.ledgers import diagnosed, read_ledger, shifts, write_run
 
@@ -91,6 +92,13 @@ def test_the_target_is_the_latest_count_of_examples(tmp_path):
     tables = {"task": {"sizes": [2, 4, 6, 8]}, "clients": {"target": "examples"}, "availability": CYCLE}
     diagnosis = simulated(tmp_path, 8, **tables)
     assert column(diagnosis, "target") == pytest.approx([0.1, 0.2, 0.3, 0.4])
+
+
+@pytest.mark.parametrize("target", ["uniform", "examples", [3.0, 0.0, 1.0]])
+def test_the_target_is_the_servers_while_a_client_has_not_reported(tmp_path, target):
+    tables, counts = {"clients": {"target": target}}, {"examples": {"0": 10, "2": 50}}
+    diagnosis = diagnosed(write_run(tmp_path, [[1, 0, 1]], tables=tables, fields=lambda _: counts))
+    assert column(diagnosis, "target") == pytest.approx(target_weights(target, np.array([10, 0, 50])))
 
 
 @given(st.integers(0, 999), st.integers(1, 30), st.lists(st.integers(1, 29), max_size=4, unique=True))
