@@ -33,7 +33,9 @@ stubs: .venv/dev-installed
 	$(BIN)/python proto/generate.py
 
 bench: .venv/dev-installed
+	$(PIP) pfl==0.6.0
 	$(BIN)/python benchmarks/rounds.py
 	$(BIN)/python benchmarks/simulator.py
 	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/endurance.py

@@ -1,5 +1,6 @@
 """The three ways in which Fedtide itself runs a prepared experiment."""
 
+import glob
 import logging
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 
 from fedtide.display import Progress
-from fedtide.experiment.loading import Source, locate
+from fedtide.experiment.loading import Source, locate, name_of
 from fedtide.experiment.prepared import Prepared
 from fedtide.fleet import Fleet, RemoteFleet
 from fedtide.launcher import cores, launched, process_count
@@ -28,8 +29,8 @@ def choose_directory(source: Source, out: str | Path | None, start: Start) -> Ru
         return RunDirectory(Path(out), start)
     path = locate(source) if isinstance(source, str | Path) else Path("experiment")
     if start == "new":
-        name = f"{path.stem}-{datetime.now():%Y%m%d-%H%M%S}"
-        taken = len(list(Path("runs").glob(f"{name}*")))
+        name = f"{name_of(source)}-{datetime.now():%Y%m%d-%H%M%S}"
+        taken = len(list(Path("runs").glob(f"{glob.escape(name)}*")))
         return RunDirectory(Path("runs", f"{name}-{taken + 1}" if taken else name), start)
     if not (path.parent / FACTS).exists():
         raise InputError("To resume, name the run's folder with --out.")

@@ -12,6 +12,7 @@ from fedtide_server.gate import Gate, Patience
 from fedtide_server.grid import EventGrid
 from fedtide_server.reception import Reception
 from fedtide_server.roster import Roster
+from fedtide_server.standing import Standing
 
 
 class Fleet(Protocol):
@@ -36,8 +37,9 @@ class Fleet(Protocol):
 
 
 def new_roster(prepared: Prepared) -> Roster:
-    clients = prepared.experiment.clients
-    return Roster(clients.ids, clients.target, prepared.schedule)
+    clients, server = prepared.experiment.clients, prepared.experiment.server
+    standing = Standing(clients.ids, server.deadline, server.patience)
+    return Roster(clients.ids, clients.target, prepared.schedule, standing)
 
 
 class RemoteFleet:

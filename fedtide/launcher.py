@@ -44,7 +44,11 @@ def launched(
     def watch(child: subprocess.Popen[bytes]) -> None:
         if status := child.wait():
             kind = InputError if status == 2 else FedtideError
-            grid.interrupt(kind(f"A client process ended with status {status}, so the run cannot go on."))
+            grid.interrupt(
+                kind(
+                    f"A client process ended with status {status}, so the run has stopped. --resume goes on."
+                )
+            )
 
     try:
         for _ in range(count):

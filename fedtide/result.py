@@ -25,6 +25,8 @@ class Result:
     """Under evaluation on the clients, the figures of those with the highest loss."""
     never_counted: list[str]
     """Clients that count in the objective but gave no update that counted."""
+    dropped_out: list[str]
+    """Clients that were counted once, but at the end were disconnected or failing."""
 
     @property
     def history(self) -> "pd.DataFrame":

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from fedtide.assembly import Assembly
@@ -16,6 +17,7 @@ from fedtide_server.loop import InterruptedRunError, Loop
 from fedtide_server.metrics import Metrics
 from fedtide_server.recorder import Observer
 from fedtide_server.run_directory import MODEL, Checkpoint, RunDirectory
+from fedtide_strategies.stage import changed
 
 log = logging.getLogger("fedtide")
 
@@ -54,12 +56,17 @@ class Session:
         cohort = f"{experiment.clients.cohort:,} of {len(roster.ids):,} clients a round"
         self.progress.say(f"Strategy {experiment.strategy.name}: {cohort}.")
         self.progress.say(f"Objective: {self.prepared.objective}.")
+        if experiment.warmup.rounds >= experiment.rounds:
+            self.progress.say("Every round is one of the warm-up, and so plain FedAvg.")
         self._train(loop)
         if self.metrics:
             self.metrics.finished.set(1)
         state, elapsed = loop.snapshot.state, loop.snapshot.elapsed
-        never = roster.names((state.history.times_counted == 0) & (roster.target > 0))
-        return Result(self.directory.path, state.round, elapsed, recorder.metrics, recorder.worst, never)
+        counted = state.history.times_counted > 0
+        gone = changed(~roster.connected, np.array(sorted(roster.standing.broken), np.int64), True)
+        never, dropped = roster.names(~counted & (roster.target > 0)), roster.names(counted & gone)
+        figures = recorder.metrics, recorder.worst
+        return Result(self.directory.path, state.round, elapsed, *figures, never, dropped)
 
     def _train(self, loop: Loop) -> None:
         done, rounds = loop.snapshot.state.round, self.prepared.experiment.rounds

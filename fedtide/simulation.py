@@ -79,6 +79,8 @@ class LocalGrid(EventGrid):
     ) -> list[RecordDict | Exception]:
         assert self.site is not None, "the fleet is opened first"
         if kind == vocabulary.TRAIN:
+            for client in clients:  # Data that will not load stops the run, as it would stop a real client.
+                self.site.trainer.examples(client)
             return self.site.train(clients, orders)
         answer = getattr(self.site, kind.rpartition(".")[2])
         return [_attempt(answer, client, order) for client, order in zip(clients, orders, strict=True)]

@@ -1,5 +1,6 @@
 """One process's share of a run: its task, and the trainer built for the server's setup."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import zip_longest
@@ -18,6 +19,8 @@ from fedtide_proto import vocabulary
 from fedtide_proto.errors import MismatchError
 from fedtide_proto.layout import Layout
 from fedtide_proto.vocabulary import Setup
+
+log = logging.getLogger("fedtide")
 
 
 class Site:
@@ -70,7 +73,12 @@ class Site:
 
 def check_shared(own: Mapping[str, Any], servers: Mapping[str, Any]) -> None:
     for key in sorted(own.keys() | servers.keys()):
-        if own.get(key) != servers.get(key):
+        if key.startswith(vocabulary.ADVISORY):
+            if repr(own.get(key)) != repr(servers.get(key)):
+                log.warning(
+                    "This client has %s = %s, and the server %s.", key[1:], own.get(key), servers.get(key)
+                )
+        elif own.get(key) != servers.get(key):
             raise MismatchError(
                 f"Its experiment has {key} = {own.get(key)!r} and the server's has {servers.get(key)!r}, "
                 "so it would train on the wrong data. Give both the same file and the same --set."

@@ -56,6 +56,8 @@ def summary(prepared: Prepared, result: Result) -> str:
         rows["Worst clients"] = ", ".join(losses)
     if result.never_counted:
         rows["Never counted"] = f"client {listing(result.never_counted)}"
+    if result.dropped_out:
+        rows["Dropped out"] = f"client {listing(result.dropped_out)}"
     rows["Results"] = f"{result.directory}: {MODEL}, {AVERAGED}, {LEDGER}"
     rows["Next"] = f"fedtide diagnose {shlex.quote(str(result.directory))}"
     strategy = prepared.experiment.strategy.name

@@ -12,7 +12,7 @@ from joblib.parallel import get_active_backend
 from fedtide.comparison.entries import Budget, plan_entries
 from fedtide.comparison.table import Row, summarise, write_csv
 from fedtide.comparison.trial import Trial, run_trial
-from fedtide.experiment.loading import Source, locate
+from fedtide.experiment.loading import Source, name_of
 from fedtide.launcher import cores
 from fedtide.report import write_report
 from fedtide_proto.errors import InputError
@@ -43,8 +43,7 @@ def compare(
 ) -> Comparison:
     """Simulate every combination through joblib's active backend. Called again, it takes up where it was."""
     entries = plan_entries(experiment, strategies, seeds, grid or {}, overrides or {}, budget, amount)
-    name = locate(experiment).stem if isinstance(experiment, str | Path) else "experiment"
-    directory = Path(out or Path("runs", f"compare-{name}"))
+    directory = Path(out or Path("runs", f"compare-{name_of(experiment)}"))
     if (directory / "experiment.toml").exists():
         raise InputError(f"{directory} holds an experiment or a run. Give --out a folder of its own.")
     jobs = min(effective_n_jobs(jobs), len(entries))
@@ -58,7 +57,8 @@ def compare(
         delayed(run_trial)(entry, directory.absolute(), device, workers) for entry in entries
     ):
         trials[trial.label, trial.seed] = trial
-        log.info("%d/%d: %s, seed %d: %s.", len(trials), len(entries), trial.label, trial.seed, trial.status)
+        news = f"{trial.label}, seed {trial.seed}: {trial.status}. {trial.reason}".rstrip()
+        log.info("%d/%d: %s", len(trials), len(entries), news)
     ordered = [trials[entry.label, entry.seed] for entry in entries]
 
     rows = summarise(ordered)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from fedtide.comparison.inputs import fingerprint
 from fedtide.experiment.loading import Source, flatten, load_experiment
 from fedtide.experiment.options import strategy_keys
 from fedtide.experiment.prepared import Prepared
@@ -29,6 +30,8 @@ class Entry:
     seed: int
     experiment: dict[str, Any]
     """Whole, with absolute paths, so that a worker needs nothing else."""
+    inputs: str
+    """The fingerprint of the files that it names."""
 
     @property
     def folder(self) -> Path:
@@ -68,8 +71,9 @@ def plan_entries(
             changes |= _within(budget, amount, base, load_experiment(source, changes, variant))
             filled = Prepared.of(load_experiment(source, changes, variant)).experiment.to_dict()
             label = " ".join([name, *(f"{key}={value}" for key, value in point.items())])
+            inputs = fingerprint(filled)
             for seed in range(base.seed, base.seed + seeds):
-                entries[label, seed] = Entry(label, seed, filled | {"seed": seed})
+                entries[label, seed] = Entry(label, seed, filled | {"seed": seed}, inputs)
     return list(entries.values())
 
 

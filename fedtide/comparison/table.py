@@ -1,13 +1,14 @@
 """A comparison's figures over seeds, as rows, as CSV and as text."""
 
 import csv
+from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from fedtide.comparison.trial import DIVERGED, FINISHED, Trial
+from fedtide.comparison.trial import FINISHED, Trial
 from fedtide.sheets.escaping import escape_cell
 from fedtide_server.files import replacing
 
@@ -20,8 +21,8 @@ def summarise(trials: Sequence[Trial]) -> list[Row]:
     for label, group in groupby(trials, lambda trial: trial.label):
         own = list(group)
         finished = [trial for trial in own if trial.status == FINISHED]
-        failures = len(own) - len(finished)
-        status = f"{DIVERGED} ({failures} of {len(own)})" if failures else FINISHED
+        failures = Counter(trial.status for trial in own if trial.status != FINISHED)
+        status = ", ".join(f"{how} ({count} of {len(own)})" for how, count in failures.items()) or FINISHED
         row: Row = {"strategy": label, "seeds": len(own), "status": status}
         for cost in "rounds", "steps", "bytes":
             row[cost] = round(fmean(getattr(trial, cost) for trial in finished or own))
@@ -35,8 +36,9 @@ def summarise(trials: Sequence[Trial]) -> list[Row]:
 
 def write_csv(path: Path, rows: Sequence[Row]) -> None:
     columns = list(dict.fromkeys(name for row in rows for name in row))
+    lines: list[Sequence[Any]] = [columns, *([row.get(name) for name in columns] for row in rows)]
     with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        for cells in (columns, *([row.get(name) for name in columns] for row in rows)):
+        for cells in lines:
             csv.writer(file).writerow(escape_cell(cell) if isinstance(cell, str) else cell for cell in cells)
 
 

@@ -11,11 +11,13 @@ from fedtide.comparison.entries import Entry
 from fedtide.display import Silence
 from fedtide.experiment.loading import load_experiment
 from fedtide.experiment.prepared import Prepared
-from fedtide_proto.errors import DivergenceError
-from fedtide_server.run_directory import LEDGER, RunDirectory
+from fedtide_proto.errors import DivergenceError, FedtideError, InputError
+from fedtide_server.files import replacing, writing
+from fedtide_server.run_directory import LEDGER, MODEL, RunDirectory
 
 FINISHED = "finished"
 DIVERGED = "diverged"
+FAILED = "failed"
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Trial:
     label: str
     seed: int
     status: str
+    reason: str = ""
     rounds: int = 0
     steps: int = 0
     bytes: int = 0
@@ -37,10 +40,17 @@ class Trial:
 def run_trial(entry: Entry, directory: Path, device: str, workers: int) -> Trial:
     run = RunDirectory(directory / entry.folder, "either")
     trial = Trial(entry.label, entry.seed, FINISHED)
+    _claim(run.path, entry.inputs)
     try:
         Job(Prepared.of(load_experiment(entry.experiment)), run, device, progress=Silence()).simulate(workers)
     except DivergenceError:
         trial.status = DIVERGED
+    except InputError:
+        raise
+    except FedtideError as error:
+        trial.status, trial.reason = FAILED, str(error)
+    if not (run.path / LEDGER).exists():
+        return trial
 
     evaluations = {}
     with (run.path / LEDGER).open(encoding="utf-8") as ledger:
@@ -55,3 +65,16 @@ def run_trial(entry: Entry, directory: Path, device: str, workers: int) -> Trial
         names = dict.fromkeys(name for metrics in late for name in metrics)
         trial.metrics = {name: fmean(metrics[name] for metrics in late if name in metrics) for name in names}
     return trial
+
+
+def _claim(folder: Path, inputs: str) -> None:
+    mark = folder / "inputs.sha256"
+    if (folder / MODEL).exists() and mark.exists() and mark.read_text() != inputs:
+        raise InputError(
+            f"The task's code or files have changed since {folder} was run, so its figures are stale. "
+            "Give --out another folder, or delete that comparison."
+        )
+    with writing(mark):
+        folder.mkdir(parents=True, exist_ok=True)
+    with replacing(mark) as scratch:
+        scratch.write_text(inputs)

@@ -11,18 +11,21 @@ from typing import Any
 from fedtide_proto.errors import InputError, suggestion
 
 
-def find(reference: str, key: str) -> Any:
+def find(reference: str, key: str, folder: Path | None = None) -> Any:
+    """A module may also be in `folder` or the working directory."""
     where, _, name = reference.rpartition(":")
-    module = _run_file(Path(where), key) if where.endswith(".py") else _import(where, key)
+    module = _run_file(Path(where), key) if where.endswith(".py") else _import(where, key, folder or Path())
     if not callable(found := getattr(module, name, None)):
         names = [other for other, value in vars(module).items() if callable(value)]
         raise InputError(f"{key}: {where} has no function or class {name!r}. {suggestion(name, names)}")
     return found
 
 
-def _import(name: str, key: str) -> ModuleType:
+def _import(name: str, key: str, folder: Path) -> ModuleType:
     if not all(part.isidentifier() for part in name.split(".")):
         raise InputError(f"{key}: {name!r} is neither a .py file nor a module.")
+    places = dict.fromkeys(str(place.absolute()) for place in (folder, Path()))
+    sys.path += [place for place in places if place not in sys.path]
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

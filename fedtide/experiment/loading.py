@@ -12,6 +12,7 @@ from fedtide.experiment.complaints import complaints
 from fedtide.experiment.options import strategy_keys
 from fedtide.experiment.schema import AVAILABILITY_KEYS, KEYS_OF_EVERY_KIND, Experiment, plain_word
 from fedtide_proto.errors import InputError, suggestion
+from fedtide_server.run_directory import FACTS
 
 Source = str | Path | Mapping[str, Any]
 
@@ -36,7 +37,7 @@ def load_experiment(
             Path.cwd() if path.parent == PRESETS else path.parent,
             str(source),
         )
-    _drop_superseded(tables, changes)
+    _drop_superseded(tables, changes, filled_in=(folder / FACTS).exists() and not isinstance(source, Mapping))
     for key, value in changes.items():
         table, name = _table_of(tables, key, create=True)
         table[name] = value
@@ -69,6 +70,14 @@ def locate(source: str | Path) -> Path:
         return preset
     hint = "" if str(source).endswith(".toml") else f" {suggestion(str(source), presets)}"
     raise InputError(f"There is no experiment file or preset {str(source)!r}.{hint}")
+
+
+def name_of(source: Source) -> str:
+    """What to call an experiment's runs: its file, or the folder of one that is just `experiment.toml`."""
+    if isinstance(source, Mapping):
+        return "experiment"
+    path = locate(source).resolve()
+    return path.parent.name if path.stem == "experiment" else path.stem
 
 
 def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
@@ -127,7 +136,7 @@ def _table_of(tables: dict[str, Any], key: str, create: bool = False) -> tuple[d
     return table, name
 
 
-def _drop_superseded(tables: dict[str, Any], overrides: Mapping[str, Any]) -> None:
+def _drop_superseded(tables: dict[str, Any], overrides: Mapping[str, Any], filled_in: bool) -> None:
     """Choosing another strategy or kind of availability sets aside the file's keys for the old one."""
     for key, default, keys_of in (
         ("strategy.name", "auto", strategy_keys),
@@ -139,6 +148,9 @@ def _drop_superseded(tables: dict[str, Any], overrides: Mapping[str, Any]) -> No
             continue
         for old in table.keys() - keys_of(chosen):
             del table[old]
+        if filled_in:  # In a run's own file, these two may be just the old choice's defaults.
+            for old in ("selection", "period") if key == "strategy.name" else ("period",):
+                _table_of(tables, f"strategy.{old}")[0].pop(old, None)
 
 
 def _availability_keys(kind: str) -> set[str]:

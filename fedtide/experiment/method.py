@@ -21,6 +21,7 @@ from fedtide_strategies.recipes import RECIPES, Recipe
 from fedtide_strategies.selection import SELECTIONS, Uniform
 from fedtide_strategies.stage import Declared, Selection, Stage, Weighting
 from fedtide_strategies.weighting import InverseProbability
+from fedtide_strategies.window import HeldWindow
 
 log = logging.getLogger("fedtide")
 
@@ -65,7 +66,7 @@ def build_algorithm(experiment: Experiment, recipe: Recipe, schedule: Schedule) 
         )
     if rate := experiment.evaluation.average_rate:
         recipe = replace(recipe, average=FixedAverage(rate))
-    return Algorithm(
+    algorithm = Algorithm(
         recipe,
         clients=len(experiment.clients.ids),
         per_round=experiment.clients.cohort,
@@ -75,6 +76,13 @@ def build_algorithm(experiment: Experiment, recipe: Recipe, schedule: Schedule) 
         warmup=experiment.warmup.rounds,
         declared=_declared(experiment, recipe, schedule),
     )
+    first_step = algorithm.calendar.init(1)["end"]
+    if isinstance(recipe.window, HeldWindow) and experiment.rounds < first_step and not algorithm.warmup:
+        raise InputError(
+            f"{experiment.strategy.name} takes its first step in round {first_step}, so {experiment.rounds} "
+            "rounds would train nothing. Raise `rounds`, or lower strategy.period."
+        )
+    return algorithm
 
 
 def within_budget(algorithm: Algorithm, layout: Layout, experiment: Experiment) -> Algorithm:

@@ -1,6 +1,8 @@
 """Checks the keys of [task] and [strategy] against the signature of the function that takes them."""
 
 import inspect
+import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -13,6 +15,8 @@ from fedtide.experiment.schema import Strategy, plain_word
 from fedtide_proto.errors import InputError, suggestion
 from fedtide_strategies.recipes import RECIPES
 
+_PATH_KEY = re.compile("(^|_)(data|dir|directory|file|folder|path|root)s?$")
+_PATH_TEXT = re.compile(r"\w/|\w\.[A-Za-z]\w{0,7}$")
 _CONFIG = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
 
 
@@ -49,17 +53,29 @@ def bind(
         hints = get_type_hints(function, include_extras=True)
     except (NameError, TypeError):  # Annotations that exist only for a type checker.
         hints = {}
-    options = dict(given)
+    options = {key: _located(key, value, folder_of(key)) for key, value in given.items()}
     for name, parameter in parameters.items():
         if name not in given and parameter.default is parameter.empty:
             raise InputError(f"{table}.{name} is missing, and {owner} needs it. Add it under [{table}].")
         # A default that has been through a file is the default still, though a tuple has become a list.
-        if name in given and given[name] != as_written(parameter.default):
+        if name in given and repr(given[name]) != repr(as_written(parameter.default)):
             value = _checked(given[name], hints.get(name, Any), f"{table}.{name}")
         else:
             value = parameter.default
-        options[name] = folder_of(name) / value.expanduser() if isinstance(value, Path) else value
+        options[name] = _located(name, value, folder_of(name))
     return options
+
+
+def _located(key: str, value: Any, folder: Path) -> Any:
+    """A path made absolute. Plain text counts as one if it looks like one and something is there."""
+    if isinstance(value, Path):
+        return folder / value.expanduser()
+    if isinstance(value, list):
+        return [_located(key, item, folder) for item in value]
+    if isinstance(value, str) and (_PATH_KEY.search(key) or _PATH_TEXT.search(value)):
+        # Unlike Path.exists, this is false for text that is too long to be a name.
+        return str(folder / value) if value and os.path.exists(folder / value) else value  # noqa: PTH110
+    return value
 
 
 def as_written(value: object) -> Any:
@@ -80,8 +96,11 @@ def _checked(value: Any, annotation: Any, key: str) -> Any:
     # A list around it, because a config may not be given for a model or a dataclass itself.
     adapter = TypeAdapter(list[annotation], config=_CONFIG)
     try:
-        return adapter.validate_python([value])[0]
+        checked = adapter.validate_python([value])[0]
     except ValidationError as error:
         if plain_word(value) != value and any(detail["type"] == "literal_error" for detail in error.errors()):
             return _checked(plain_word(value), annotation, key)
         raise InputError(complaints(error, key=key)) from None
+    if isinstance(value, bool) and not isinstance(checked, bool):
+        raise InputError(f"{key} has {str(value).lower()}, but should be a number.")
+    return checked

@@ -17,7 +17,17 @@ from fedtide_strategies.stage import Selection, Weighting
 
 FREE_ON_RESUME = (
     *("rounds", "time_limit", "evaluation.every"),
-    *(f"server.{key}" for key in ("deadline", "start_with", "patience", "round_seconds", "checkpoint_every")),
+    *(
+        f"server.{key}"
+        for key in (
+            "deadline",
+            "start_with",
+            "patience",
+            "round_seconds",
+            "checkpoint_every",
+            "max_update_norm",
+        )
+    ),
     *(f"probes.{key}" for key in Probes.model_fields),
 )
 
@@ -74,7 +84,7 @@ class Prepared:
         if changes:
             raise InputError(
                 f"The experiment has changed since {directory} was started: {'; '.join(changes[:5])}. "
-                "Undo that to resume, or start a new run from its model with `start_from`."
+                "Undo that to resume, or give --out another folder."
             )
 
 

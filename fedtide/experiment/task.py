@@ -13,6 +13,7 @@ from fedtide_client.task import SurveyedTask, Task
 from fedtide_client.training.seeding import seeded
 from fedtide_proto.errors import InputError, suggestion
 from fedtide_proto.randomness import derive_seed
+from fedtide_proto.vocabulary import ADVISORY
 
 BUILT_IN = {"digits": "digits", "fashion-mnist": "fashion_mnist", "cifar10": "cifar10", "table": "table"}
 PARTITION_KEYS = ("partition", "alpha", "examples_per_client")
@@ -39,7 +40,7 @@ def _load(experiment: Experiment) -> LoadedTask:
     if name in BUILT_IN:
         make = importlib.import_module(f"fedtide.tasks.{BUILT_IN[name]}").make_task
     elif ":" in name:
-        make = code.find(name, "task.name")
+        make = code.find(name, "task.name", experiment.option_folder(""))
     elif experiment.task.name == FROM_PYTHON:
         raise InputError("This experiment's task was given in Python. Pass it again, or set task.name.")
     else:
@@ -67,5 +68,8 @@ def _load(experiment: Experiment) -> LoadedTask:
         shared |= {"task.name": name} | {
             f"task.{key}": options[key] for key in PARTITION_KEYS if key in options
         }
+    else:
+        # Text stays here, for it may be a path or a password.
+        shared |= {f"{ADVISORY}task.{key}": v for key, v in options.items() if isinstance(v, int | float)}
     written = {key: plain for key, value in options.items() if (plain := as_written(value)) is not None}
     return LoadedTask(source, TaskTable(**written | {"name": name}), shared)

@@ -73,7 +73,7 @@ def read_frame(data: bytes, most_letter_bytes: int = limits.LETTER_BYTES) -> tup
         frame = Frame.FromString(data[:head] + data[position:])
     except DecodeError:
         raise MalformedError("a frame is damaged") from None
-    return frame, [*chunks, *map(memoryview, frame.chunks)]
+    return frame, [*chunks, *(memoryview(chunk) for chunk in frame.chunks)]
 
 
 def _chunk_head(length: int) -> bytes:

@@ -32,6 +32,8 @@ EVALUATE = "evaluate"
 PROBE = "query.probe"
 
 EXAMPLES = "num-examples"
+ADVISORY = "?"
+"""Starts the key of a shared setting in which a site may differ on purpose."""
 
 
 class Code(IntEnum):

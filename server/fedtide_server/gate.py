@@ -21,6 +21,8 @@ log = logging.getLogger("fedtide")
 
 TOLERATED_SHARE = 0.05
 """The share of the objective that may be newly absent without stopping the rounds."""
+BROKEN_SHARE = 0.4
+"""The same for clients that are connected but have begun to raise errors."""
 _LOOK_SECONDS = 1.0
 _REPEAT_SECONDS = 10.0
 
@@ -44,6 +46,7 @@ class Gate:
         self._reception = reception
         self._patience = patience
         self._next_start: float | None = None
+        self._broken_since: float | None = None
 
     def await_summaries(self) -> None:
         ids, summaries = self._roster.ids, self._reception.summaries
@@ -63,13 +66,32 @@ class Gate:
         if pace := self._patience.round_seconds:
             # A round that overran delays the next, and no burst of rounds makes up for it.
             start = max(self._next_start or 0, time.monotonic())
-            while (left := start - time.monotonic()) > 0:
-                self._grid.wait(left)
-                self._reception.refresh()
+            self._await_time(start)
             self._next_start = start + pace
-        elif not self._roster.all_connected():
+            return
+        self._await_mending()
+        if not self._roster.all_connected():
             self._await_absent(self._patience.seconds, TOLERATED_SHARE)
             self._await_quorum()
+
+    def _await_time(self, moment: float) -> None:
+        while (left := moment - time.monotonic()) > 0:
+            self._grid.wait(left)
+            self._reception.refresh()
+
+    def _await_mending(self) -> None:
+        """Many clients that begin to fail are an outage too. Only rounds can show its end, so they slow."""
+        roster, now = self._roster, time.monotonic()
+        broken = sorted(roster.standing.broken)
+        if not broken or roster.target[broken].sum() <= BROKEN_SHARE:
+            self._broken_since = None
+            return
+        self._broken_since = self._broken_since or now
+        lasted = now - self._broken_since
+        if (pause := min(max(_LOOK_SECONDS, lasted), self._patience.seconds - lasted)) > 0:
+            names = listing([roster.ids[client] for client in broken])
+            log.info("Waiting %.0f s for client %s to stop failing (server.patience).", pause, names)
+            self._await_time(now + pause)
 
     def _await_roster(self, joined: Callable[[], Mask]) -> None:
         def missing() -> Mask | None:
@@ -77,7 +99,9 @@ class Gate:
 
         needed = self._patience.start_with
         if needed > 1:
-            self._wait(missing, f"to join. To start without them, add --set server.start_with=N (now {needed})")
+            self._wait(
+                missing, f"to join. To start without them, add --set server.start_with=N (now {needed})"
+            )
         else:
             self._wait(missing, "to join. The first to do so starts the run")
 

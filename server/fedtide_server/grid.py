@@ -46,7 +46,7 @@ class EventGrid(Grid):
         self._run = flower.Run.create_empty(flower.RUN_ID)
         # SimpleQueue, because a signal handler may put into it while this same thread waits on it.
         self._events: SimpleQueue[None] = SimpleQueue()
-        self._interruption: BaseException | None = None
+        self.interruption: BaseException | None = None
         self.replies_wanted = 1
         """A carrier need not wake the waiting thread before this many are in."""
 
@@ -95,12 +95,12 @@ class EventGrid(Grid):
 
     def interrupt(self, reason: BaseException) -> None:
         """From any thread or a signal handler: make `wait` and `check` raise."""
-        self._interruption = self._interruption or reason
+        self.interruption = self.interruption or reason
         self._events.put(None)
 
     def check(self) -> None:
-        if self._interruption:
-            raise self._interruption
+        if self.interruption:
+            raise self.interruption
 
     def wait(self, seconds: float | None) -> None:
         """Return once something may have changed since the last call, or after `seconds`."""

@@ -5,6 +5,7 @@ Flower's methods run on the caller's thread. The methods for streams run on the 
 
 import asyncio
 import itertools
+import random
 import secrets
 import threading
 import time
@@ -61,7 +62,9 @@ class GrpcGrid(EventGrid):
                 else:
                     self._fail(message_id, message.metadata.dst_node_id)
             for link, orders in by_link.items():
-                shipments.append(shipment := Shipment(link, list(orders.values()), set(orders)))
+                # A process works through its orders in turn, and a deadline must not always cut off the same.
+                queue = random.sample(list(orders.values()), len(orders))
+                shipments.append(shipment := Shipment(link, queue, set(orders)))
                 self._open |= {id: (order.metadata.dst_node_id, shipment) for id, order in orders.items()}
         self._loop.call_soon_threadsafe(_ship, shipments)
         return ids

@@ -67,7 +67,7 @@ class Loop:
         self._watchdog = Watchdog(roster)
         self._arrays = strategy.dialect.arrays(start.state.model)
         self._last_good = self._arrays
-        """The latest model from which clients could train."""
+        """The latest model on which the training loss was at most twice the first."""
         self._clock = self._zero = 0.0
 
     def run(self) -> None:
@@ -85,8 +85,9 @@ class Loop:
         try:
             while not self._course.is_over(self.snapshot.state.round, self.snapshot.elapsed):
                 self._round(self.snapshot.state.round + 1)
-        except InterruptedRunError:
-            self._save()
+        except BaseException as error:
+            if error is self._grid.interruption:
+                self._save()
             raise
         finally:
             self._recorder.drain()
@@ -112,7 +113,7 @@ class Loop:
         del orders, replies
         report, state = self._strategy.report, self._strategy.state
         assert report is not None
-        if report.outcome.weights:
+        if self._watchdog.trained_well(report):
             self._last_good = self._arrays
         self._arrays = arrays
         self._watchdog.watch(report)

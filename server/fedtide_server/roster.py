@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from fedtide_server.availability import Schedule
+from fedtide_server.standing import Standing
 from fedtide_strategies.stage import Floats, Indices, Mask
 
 Target = Literal["uniform", "examples"] | Sequence[float]
@@ -27,9 +28,12 @@ def target_weights(target: Target, examples: Indices) -> Floats:
 class Roster:
     """Clients are their positions in `ids`. Flower's node ids change with every connection."""
 
-    def __init__(self, ids: Sequence[str], target: Target, schedule: Schedule) -> None:
+    def __init__(
+        self, ids: Sequence[str], target: Target, schedule: Schedule, standing: Standing | None = None
+    ) -> None:
         self.ids = ids
         self.schedule = schedule
+        self.standing = standing or Standing(ids, deadline=np.inf, patience=np.inf)
         self.nodes = [0] * len(ids)
         self.connected: Mask = np.zeros(len(ids), bool)
         self.examples: Indices = np.zeros(len(ids), np.int64)
@@ -52,7 +56,7 @@ class Roster:
         return [self.ids[client] for client in np.flatnonzero(clients).tolist()]
 
     def reachable(self, round: int) -> Mask:
-        return self.connected & self.schedule.online(round)
+        return self.standing.fit(self.connected) & self.schedule.online(round)
 
     def all_connected(self) -> bool:
         return bool(self.connected.all())
@@ -66,6 +70,7 @@ class Roster:
 
     def join(self, client: int, node: int) -> None:
         self.nodes[client], self.connected[client] = node, True
+        self.standing.forget(client)
 
     def leave(self, client: int) -> None:
         self.nodes[client], self.connected[client], self.left_at[client] = 0, False, time.monotonic()

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 
 from fedtide_proto.errors import DivergenceError, FedtideError
+from fedtide_server.recorder import BLOW_UP
 from fedtide_server.roster import Roster
 from fedtide_strategies.screening import REJECTIONS, Missed, RejectedError
 from fedtide_strategies.strategy import Report
@@ -12,6 +13,7 @@ log = logging.getLogger("fedtide")
 
 _ENOUGH_CLIENTS = 200
 _WARNINGS = 20
+_BLOWN_ROUNDS = 3
 _EXPECTED = frozenset({Missed.LOST, Missed.SURPLUS, Missed.DISCONNECTED})
 
 
@@ -22,9 +24,22 @@ class Watchdog:
         """Who has been rejected since anybody last gave a sound update."""
         self._warned: set[tuple[int, Missed]] = set()
         self._basis: str | None = None
+        self._first_loss: float | None = None
+        self._blown_rounds = 0
+
+    def trained_well(self, report: Report) -> bool:
+        """Whether the model that this round started from was still sound. Raises once it is far gone."""
+        if (loss := report.median_loss) is None:
+            return False
+        first = self._first_loss = loss if self._first_loss is None else self._first_loss
+        self._blown_rounds = self._blown_rounds + 1 if loss > BLOW_UP * max(1.0, abs(first)) else 0
+        if self._blown_rounds == _BLOWN_ROUNDS:
+            raise DivergenceError(f"the training loss was {loss:.3g} in round {report.plan.round.number}")
+        return loss <= first + abs(first)
 
     def watch(self, report: Report) -> None:
         number = report.plan.round.number
+        self._roster.standing.note(report)
         if report.outcome.basis not in (None, self._basis):
             self._basis = report.outcome.basis
             log.info("Inclusion probabilities from round %d: %s.", number, self._basis)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import median_low
 from typing import Protocol
 
 import torch
@@ -51,6 +52,7 @@ class Report:
     outcome: Outcome
     missed: dict[int, RejectedError]
     train_loss: float | None
+    median_loss: float | None
 
 
 class RecipeStrategy(Strategy):
@@ -122,8 +124,9 @@ class RecipeStrategy(Strategy):
 
         for client, update in updates.items():
             self.roster.note_examples(client, update.examples)
-        loss = sum(update.loss for update in updates.values()) / len(updates) if updates else None
-        self.state, self.report = state, Report(plan, outcome, missed, loss)
+        losses = [update.loss for update in updates.values()]
+        loss, median = (sum(losses) / len(losses), median_low(losses)) if losses else (None, None)
+        self.state, self.report = state, Report(plan, outcome, missed, loss, median)
         return self.dialect.arrays(state.model), None if loss is None else flower.record(
             MetricRecord, {"loss": loss}
         )

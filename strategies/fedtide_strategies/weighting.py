@@ -38,7 +38,8 @@ class InverseProbability(Weighting):
     def weigh(self, state: StageState, round: Round, counted: Indices) -> Floats:
         probability = round.declared.inclusion_probability if self.given is None else self.given
         if probability is not None:
-            return round.target[counted] / np.broadcast_to(probability, len(round.target))[counted]
+            chances: Floats = np.broadcast_to(probability, len(round.target))
+            return round.target[counted] / chances[counted]
         # Gaps between replies add up to the round of the last one, and their mean estimates 1 / π.
         history = round.history
         return round.target[counted] * _mean_gap(

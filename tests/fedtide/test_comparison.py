@@ -91,3 +91,18 @@ def test_bad_input_is_refused_before_any_run(tmp_path):
 def test_every_run_of_a_preset_is_valid_and_different(preset):
     entries = plan_entries(preset, [], 1, {}, {}, "rounds", None)
     assert len({str(entry.experiment) for entry in entries}) == len(entries)
+
+
+def test_runs_of_code_that_has_since_changed_are_not_reused(tmp_path):
+    code = "from support import bowls\ndef make(): return bowls.make_task([[{}]])"
+    experiment = {"rounds": 2, "task": {"name": f"{tmp_path}/task.py:make"}, "clients": {"count": 1}}
+    (tmp_path / "task.py").write_text(code.format(7.0))
+    fedtide.compare(experiment, out=tmp_path / "all", jobs=1)
+    (tmp_path / "task.py").write_text(code.format(70.0))
+    with pytest.raises(fedtide.InputError, match="stale"):
+        fedtide.compare(experiment, out=tmp_path / "all", jobs=1)
+
+
+def test_a_run_that_fails_is_a_row(tmp_path):
+    result = fedtide.compare(EXPERIMENT, grid={"server.max_update_norm": [1e-9, 9]}, out=tmp_path, jobs=1)
+    assert [row["status"] for row in result.rows] == ["failed (1 of 1)", "finished"]

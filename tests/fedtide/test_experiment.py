@@ -1,3 +1,4 @@
+import sys
 import tomllib
 
 import pytest
@@ -58,6 +59,8 @@ def prepare(*settings, source="demo"):
         (["availability.groups=21"], "above the 20 clients"),
         (["availability.join={30=5}"], "no client '30'"),
         (["server.min_replies=5"], "above the 4"),
+        (["strategy.name=amplified", "strategy.amplification=true"], "should be a number"),
+        (["strategy.name=wait-for-all", "rounds=39"], "first step in round 40"),
         (["lr"], "table.key=value"),
     ],
 )
@@ -130,3 +133,15 @@ def test_the_step_size_follows_the_warm_up_and_then_decays():
 def test_a_name_that_looks_like_a_range_is_a_name():
     assert parse_ids("1-2, oslo", ["1", "2", "1-2", "oslo"], "--id") == ["1-2", "oslo"]
     assert parse_ids("1-2", ["1", "2"], "--id") == ["1", "2"]
+
+
+def test_an_own_module_and_its_data_are_found_beside_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", sys.path.copy())
+    code = "from support import bowls\ndef make(**options): return bowls.make_task([[0.0]])"
+    (tmp_path / "beside_the_file.py").write_text(code)
+    (tmp_path / "rows.csv").touch()
+    (tmp_path / "small").touch()
+    task = '[task]\nname = "beside_the_file:make"\nrows = "rows.csv"\nsize = "small"\nhost = "a.example"'
+    (tmp_path / "experiment.toml").write_text(f"rounds = 1\nclients.count = 1\n{task}")
+    options = prepare(source=tmp_path).experiment.task.model_extra
+    assert options == {"rows": f"{tmp_path}/rows.csv", "size": "small", "host": "a.example"}

@@ -2,6 +2,8 @@
 
 import errno
 import logging
+import tomllib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -236,3 +238,24 @@ def test_evaluation_on_clients_gives_the_weighted_mean_the_worst_and_its_coverag
     assert result.metrics["loss"] == pytest.approx(np.average(losses, weights=[3, 2, 1]))
     assert result.metrics["coverage"] == pytest.approx(0.6)
     assert next(iter(result.worst)) == "3"
+
+
+def test_divergence_shows_without_test_data_and_a_sound_model_is_kept(tmp_path):
+    task = replace(bowls.make_task([[2.0], [4.0]]), test_data=None)
+    experiment = {"rounds": 30, "clients": {"count": 2}, "local": {"lr": 3, "steps": 1}}
+    with pytest.raises(fedtide.DivergenceError, match="training loss"):
+        fedtide.simulate(experiment, task=task, out=tmp_path)
+    assert bowls.point(tmp_path) == [0.0]
+
+
+def test_data_that_will_not_load_stops_a_simulation(tmp_path):
+    task = replace(bowls.make_task([[2.0]]), test_data=None)
+    with pytest.raises(IndexError):
+        fedtide.simulate({"rounds": 3, "clients": {"count": 2}}, task=task, out=tmp_path)
+
+
+def test_a_runs_own_file_does_not_pass_its_defaults_to_another_strategy(simulate, tmp_path):
+    overrides = {"strategy.name": "cycle-scheduled", "clients.per_round": 1}
+    result = fedtide.simulate(simulate().directory, overrides=overrides, out=tmp_path / "other")
+    strategy = tomllib.loads((result.directory / "experiment.toml").read_text())["strategy"]
+    assert (strategy["selection"], strategy["period"]) == ("balanced", 4)

@@ -129,3 +129,33 @@ def test_a_paced_run_follows_the_clock_and_waits_for_nobody(fedtide, tmp_path):
     assert any("1" in line["offline"] for line in lines)
     assert lines[-1]["time"] >= 0.05 * (len(lines) - 1)
     assert "to come back" not in server.output
+
+
+def test_half_the_roster_beginning_to_fail_is_waited_for_like_an_outage(fedtide, tmp_path):
+    path = write(tmp_path)
+    server, _ = fedtide.server(path), fedtide.client(path, "0-3")
+    until(fedtide.ledger)
+    for client in "23":
+        (tmp_path / f"fail-{client}").touch()
+    server.says("for client 2, 3 to stop failing")
+    for client in "23":
+        (tmp_path / f"fail-{client}").unlink()
+    done = len(fedtide.ledger())
+    until(lambda: counted_after(fedtide, "3", done + 50))
+    assert sum(len(line["missed"]) == 2 for line in fedtide.ledger()) < 8
+
+
+def test_a_hung_client_does_not_cost_every_round_its_deadline(fedtide, tmp_path):
+    path = write(tmp_path, 100, server={"deadline": 0.5, "patience": 0.7})
+    (tmp_path / "hang-3").touch()
+    server, _, _ = fedtide.server(path), fedtide.client(path, "0-2"), fedtide.client(path, "3")
+    assert "has missed every deadline" in server.succeeds()
+    assert 3 <= sum("3" in line["asked"] for line in fedtide.ledger()) < 20
+
+
+def test_no_client_of_a_process_is_always_the_one_that_is_cut_off(fedtide, tmp_path):
+    path = write(tmp_path, 60, clients={"per_round": 1}, server={"over_select": 3})
+    server, client = fedtide.server(path), fedtide.client(path, "0-3", "--set", "task.noise=0.5")
+    server.succeeds()
+    assert {id for line in fedtide.ledger() for id in line["weights"]} == set("0123")
+    assert "task.noise = 0.5, and the server 0.0" in client.succeeds()

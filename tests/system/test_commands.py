@@ -30,7 +30,7 @@ def test_the_number_of_processes_changes_no_bit(fedtide, tmp_path):
     ).read_bytes()
 
     simulated = api.simulate("demo", overrides={"rounds": 12}, out=tmp_path / "simulated")
-    networked = api.Result(tmp_path / "one", 12, 0, {}, {}, []).state_dict()
+    networked = api.Result(tmp_path / "one", 12, 0, {}, {}, [], []).state_dict()
     for name, tensor in simulated.state_dict().items():
         assert tensor.numpy() == pytest.approx(networked[name].numpy(), abs=1e-5)
 
