@@ -22,7 +22,8 @@ from fedtide_proto.layout import Layout, Weights
 from fedtide_proto.vocabulary import Setup
 from fedtide_server.loop import Course, Loop
 from fedtide_server.recorder import Keeping, Observer, Recorder
-from fedtide_server.run_directory import AGREEMENT, EXPERIMENT, Checkpoint, RunDirectory, Snapshot
+from fedtide_server.run_directory import Checkpoint, RunDirectory, Snapshot
+from fedtide_server.run_files import AGREEMENT, EXPERIMENT
 from fedtide_strategies.algorithm import Algorithm
 from fedtide_strategies.dialect import Native
 from fedtide_strategies.strategy import RecipeStrategy

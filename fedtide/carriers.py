@@ -19,7 +19,8 @@ from fedtide_proto.address import Address
 from fedtide_proto.errors import InputError
 from fedtide_server.listener import Listener
 from fedtide_server.metrics import Metrics
-from fedtide_server.run_directory import FACTS, RunDirectory, Start
+from fedtide_server.run_directory import RunDirectory, Start
+from fedtide_server.run_files import FACTS
 
 log = logging.getLogger("fedtide")
 

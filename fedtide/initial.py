@@ -10,7 +10,7 @@ from fedtide_client.task import Task
 from fedtide_client.training import build_model
 from fedtide_proto.errors import InputError, listing
 from fedtide_proto.layout import Layout, Weights
-from fedtide_server.run_directory import MODEL
+from fedtide_server.run_files import MODEL
 
 
 def initial_model(task: Task, seed: int, start_from: str | None) -> tuple[Layout, Weights, dict[str, Tensor]]:

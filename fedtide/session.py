@@ -16,7 +16,8 @@ from fedtide_proto.errors import DivergenceError, InputError
 from fedtide_server.loop import InterruptedRunError, Loop
 from fedtide_server.metrics import Metrics
 from fedtide_server.recorder import Observer
-from fedtide_server.run_directory import MODEL, Checkpoint, RunDirectory
+from fedtide_server.run_directory import Checkpoint, RunDirectory
+from fedtide_server.run_files import MODEL
 from fedtide_strategies.stage import changed
 
 log = logging.getLogger("fedtide")

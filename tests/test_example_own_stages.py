@@ -3,10 +3,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import bowls
-from support.processes import ledger
 
 import fedtide
+from support import bowls
+from support.processes import ledger
 
 STAGES = Path(__file__).parent.parent / "examples/own_stages/stages.py"
 EXPERIMENT = bowls.experiment([[0.0], [1.0], [2.0]], 6, clients={"per_round": 1})

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedtide.analysis.ledger import MISSHAPEN, Run
+from fedtide_server.target import target_weights
 from fedtide_strategies.cycles import cycle_of
 from fedtide_strategies.stage import Floats, Mask
 
@@ -33,12 +34,8 @@ class History:
 
     @property
     def target(self) -> Floats:
-        """p as the roster last had it, without the roster's import of torch. Earlier ones were guesses."""
-        declared, known = self.run.experiment.clients.target, self._examples > 0
-        weights = np.array(declared, np.float64) if isinstance(declared, list) else np.ones(len(known))
-        if declared == "examples" and known.any():
-            weights[known] = self._examples[known] / self._examples[known].mean()
-        return weights / float(weights.sum())
+        """p as the roster last had it. Earlier ones were guesses."""
+        return target_weights(self.run.experiment.clients.target, self._examples)
 
     @property
     def finished(self) -> bool:

@@ -13,9 +13,7 @@ from pydantic_core import from_json
 from fedtide.experiment.complaints import complaints
 from fedtide.experiment.schema import Experiment
 from fedtide_proto.errors import InputError
-
-# The module that writes these files needs torch, which reading them should not wait for.
-FACTS, EXPERIMENT, LEDGER = "run.json", "experiment.toml", "rounds.jsonl"
+from fedtide_server.run_files import EXPERIMENT, FACTS, LEDGER
 
 MISSHAPEN = (AttributeError, KeyError, TypeError, ValueError)
 """What using a record raises when it is JSON, but not a round of this run."""

@@ -18,7 +18,8 @@ from fedtide.result import Result
 from fedtide_proto.address import Address
 from fedtide_proto.errors import listing
 from fedtide_server.metrics import Metrics
-from fedtide_server.run_directory import AVERAGED, LEDGER, MODEL, Start
+from fedtide_server.run_directory import Start
+from fedtide_server.run_files import AVERAGED, LEDGER, MODEL
 
 
 @contextmanager

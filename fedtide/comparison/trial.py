@@ -13,7 +13,8 @@ from fedtide.experiment.loading import load_experiment
 from fedtide.experiment.prepared import Prepared
 from fedtide_proto.errors import DivergenceError, FedtideError, InputError
 from fedtide_server.files import replacing, writing
-from fedtide_server.run_directory import LEDGER, MODEL, RunDirectory
+from fedtide_server.run_directory import RunDirectory
+from fedtide_server.run_files import LEDGER, MODEL
 
 FINISHED = "finished"
 DIVERGED = "diverged"

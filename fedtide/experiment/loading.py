@@ -12,7 +12,7 @@ from fedtide.experiment.complaints import complaints
 from fedtide.experiment.options import strategy_keys
 from fedtide.experiment.schema import AVAILABILITY_KEYS, KEYS_OF_EVERY_KIND, Experiment, plain_word
 from fedtide_proto.errors import InputError, suggestion
-from fedtide_server.run_directory import FACTS
+from fedtide_server.run_files import FACTS
 
 Source = str | Path | Mapping[str, Any]
 

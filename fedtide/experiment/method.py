@@ -14,7 +14,7 @@ from fedtide_proto.errors import InputError, listing, suggestion
 from fedtide_proto.layout import Layout
 from fedtide_proto.work import LocalWork
 from fedtide_server.availability import Schedule
-from fedtide_server.roster import target_weights
+from fedtide_server.target import target_weights
 from fedtide_strategies.algorithm import Algorithm
 from fedtide_strategies.average import FixedAverage
 from fedtide_strategies.recipes import RECIPES, Recipe

@@ -12,7 +12,7 @@ from fedtide_client.app import CLIENT_ID
 from fedtide_proto.errors import InputError, MismatchError
 from fedtide_proto.flower import ErrorCode
 from fedtide_server.grid import EventGrid
-from fedtide_server.roster import Target, target_weights
+from fedtide_server.target import Target, target_weights
 from fedtide_strategies.stage import Floats, Indices, Mask
 
 log = logging.getLogger("fedtide")

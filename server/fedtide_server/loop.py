@@ -13,7 +13,8 @@ from fedtide_server.grid import EventGrid, failed
 from fedtide_server.record import Record, describe_cost, describe_round, split_exchange
 from fedtide_server.recorder import Recorder
 from fedtide_server.roster import Roster
-from fedtide_server.run_directory import MODEL, Snapshot
+from fedtide_server.run_directory import Snapshot
+from fedtide_server.run_files import MODEL
 from fedtide_server.watchdog import Watchdog
 from fedtide_strategies.client_figures import weighted_means
 from fedtide_strategies.strategy import RecipeStrategy

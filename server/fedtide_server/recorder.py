@@ -13,7 +13,8 @@ from torch import Tensor
 from fedtide_proto.errors import DivergenceError
 from fedtide_proto.layout import Layout, Weights
 from fedtide_server.record import Record
-from fedtide_server.run_directory import AVERAGED, MODEL, RunDirectory, Snapshot
+from fedtide_server.run_directory import RunDirectory, Snapshot
+from fedtide_server.run_files import AVERAGED, MODEL
 
 Observer = Callable[[Record], None]
 

@@ -3,26 +3,13 @@
 import time
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 
 from fedtide_server.availability import Schedule
 from fedtide_server.standing import Standing
+from fedtide_server.target import Target, target_weights
 from fedtide_strategies.stage import Floats, Indices, Mask
-
-Target = Literal["uniform", "examples"] | Sequence[float]
-
-
-def target_weights(target: Target, examples: Indices) -> Floats:
-    """p, summing to 1. Under "examples", a client that has not reported yet counts as average."""
-    if not isinstance(target, str):
-        weights = np.array(target, np.float64)
-    elif target == "examples" and examples.any():
-        weights = np.where(examples > 0, examples, examples[examples > 0].mean(dtype=np.float64))
-    else:
-        weights = np.ones(len(examples))
-    return weights / float(weights.sum())
 
 
 class Roster:

@@ -14,18 +14,10 @@ from torch import Tensor
 
 from fedtide_proto.errors import InputError
 from fedtide_server.files import replacing, writing
+from fedtide_server.run_files import AGREEMENT, AVERAGED, CHECKPOINT, EXPERIMENT, FACTS, FORMAT, LEDGER, MODEL
 from fedtide_server.trees import DamagedError, load_tree, save_tree
 from fedtide_strategies.stage import Indices, Mask
 from fedtide_strategies.state import State
-
-FORMAT = 1
-FACTS = "run.json"
-EXPERIMENT = "experiment.toml"
-AGREEMENT = "agreement.json"
-LEDGER = "rounds.jsonl"
-MODEL = "model.safetensors"
-AVERAGED = "averaged.safetensors"
-CHECKPOINT = "checkpoint"
 
 Start = Literal["new", "resume", "either"]
 

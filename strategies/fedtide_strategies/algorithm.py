@@ -152,9 +152,9 @@ class Algorithm:
         if not round.reachable.any():
             return np.zeros(0, np.int64)
         chosen = np.asarray(recipe.selection.select(state.selection, round), np.int64)
-        asked = np.unique(chosen)
-        on_roster = np.all((asked >= 0) & (asked < self.clients))
-        if not (len(chosen) == len(asked) <= round.cohort and on_roster and round.reachable[asked].all()):
+        asked = np.array(listed := sorted(set(chosen.ravel().tolist())), np.int64)
+        on_roster = not listed or 0 <= listed[0] <= listed[-1] < self.clients
+        if not (chosen.size == len(asked) <= round.cohort and on_roster and round.reachable[asked].all()):
             raise InputError(
                 f"The selection {type(recipe.selection).__name__} chose {chosen} in round {round.number}. "
                 f"It must return the roster positions of at most {round.cohort} different, reachable clients."

@@ -23,7 +23,7 @@ from fedtide_strategies.stage import Floats, Indices, Round, StageState, Weighti
 from fedtide_strategies.vectors import dot, weighted_sum
 
 LEAN = 0.3
-"""How far q goes from p toward FedAvg's weights. More follows whoever is online, and less is slow to react."""
+"""How far q goes from p toward FedAvg's weights. More follows whoever is online; less reacts slowly."""
 BOOST = 0.5
 """The step grows by up to this share when d averages over many more clients than replied."""
 NEWS = 0.1

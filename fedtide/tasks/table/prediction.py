@@ -18,6 +18,7 @@ from fedtide.tasks.table.columns import Table
 from fedtide.tasks.table.encoding import inputs, network
 from fedtide.tasks.table.schema import Agreement, parse
 from fedtide_proto.errors import InputError, listing
+from fedtide_server.run_files import AGREEMENT, AVERAGED, MODEL
 
 logger = logging.getLogger(__name__)
 
@@ -73,10 +74,10 @@ def write_predictions(file: TextIO, sheet: Sheet, predictions: pd.DataFrame) -> 
 
 
 def _load(run: Path, averaged: bool) -> tuple[Agreement, torch.nn.Module]:
-    path = run / "agreement.json"
+    path = run / AGREEMENT
     try:
         agreement = parse(Agreement, json.loads(path.read_bytes()), str(path))
-        path = run / ("averaged.safetensors" if averaged else "model.safetensors")
+        path = run / (AVERAGED if averaged else MODEL)
         with torch.device("meta"):  # Leaves the caller's random generator alone.
             model = network(agreement)
         model.load_state_dict(load_file(path), assign=True)

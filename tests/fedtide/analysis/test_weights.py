@@ -10,7 +10,7 @@ from torch import nn
 import fedtide
 from fedtide.analysis import stretches
 from fedtide.analysis.imbalance import Imbalance
-from fedtide_server.roster import target_weights
+from fedtide_server.target import target_weights
 from support import bowls
 from support.ledgers import diagnosed, read_ledger, shifts, write_run
 
