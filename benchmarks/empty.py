@@ -40,7 +40,8 @@ class Idle(Handlers):
     """Decodes each order and encodes an update, as a real client does."""
 
     def __init__(self, parameters, nap=lambda client, round: 0):
-        super().__init__(make_task(parameters), {"seed": 0}, "cpu")
+        shared = {"seed": 0, f"{vocabulary.ADVISORY}task.parameters": parameters}
+        super().__init__(make_task(parameters), shared, "cpu")
         self._delta, self._nap = torch.full([parameters], 1e-3), nap
 
     def train(self, client, order, state):
