@@ -1,6 +1,7 @@
 """Writing files so that a crash or a full disk leaves the old one whole."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,17 +25,23 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path, backup: Path | None = None) -> Iterator[Path]:
     """A scratch path, which becomes `path` once it is safely on disk. The old file moves to `backup`."""
-    scratch = path.with_name(f".{path.name}.part")
+    # A folder, because safetensors makes a temporary file of its own, which a kill would leave behind.
+    folder = path.with_name(f".{path.name}.part")
+    scratch = folder / path.name
     with writing(path):
         try:
+            folder.mkdir(exist_ok=True)
+            scratch.touch()
+            mode = scratch.stat().st_mode
             yield scratch
+            scratch.chmod(mode)
             _sync(scratch)
             if backup and path.exists():
                 path.replace(backup)
             scratch.replace(path)
             _sync(path.parent)
         finally:
-            scratch.unlink(missing_ok=True)
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _sync(path: Path) -> None:

@@ -46,12 +46,14 @@ def test_a_killed_server_resumes_to_the_bits_of_an_unbroken_simulation(fedtide, 
     # What a kill in the middle of a ledger line and of a checkpoint leaves behind.
     with (tmp_path / "run/rounds.jsonl").open("a") as ledger:
         ledger.write('{"round":99999,"ask')
-    (tmp_path / "run/checkpoint/.latest.safetensors.part").write_bytes(b"half")
+    (scratch := tmp_path / "run/checkpoint/.latest.safetensors.part").mkdir(exist_ok=True)
+    (scratch / ".tmp123").write_bytes(b"half")
 
     rounds = len(fedtide.ledger()) + 10
     fedtide.server(path, "--resume", "--set", f"rounds={rounds}").succeeds()
     for client in clients:
         client.succeeds()
+    assert not scratch.exists()
     api.simulate(path, overrides={"rounds": rounds, "local.engine": "single"}, out=tmp_path / "unbroken")
     for file in "model.safetensors", "averaged.safetensors":
         assert (tmp_path / "run" / file).read_bytes() == (tmp_path / "unbroken" / file).read_bytes()
