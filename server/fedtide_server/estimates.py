@@ -20,6 +20,8 @@ class Given(NamedTuple):
 
     clients: Indices
     weights: Floats
+    unasked: float
+    """The share of the reachable clients that was not asked."""
 
 
 class Sample:
@@ -62,7 +64,9 @@ class Sample:
             return 0.0, 0.0
         sampled, squares = [], []
         for end in range(len(rounds), period - 1, -period):
-            clients, weights = map(np.concatenate, zip(*rounds[end - period : end], strict=True))
+            window = rounds[end - period : end]
+            clients = np.concatenate([given.clients for given in window])
+            weights = np.concatenate([given.weights for given in window])
             mean = np.bincount(clients, weights, len(self._target)) / period
             excess = mean - mean.sum() * self._target
             sampled.append(excess[self._clients])

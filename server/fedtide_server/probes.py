@@ -99,7 +99,10 @@ class Prober:
     def _note_weights(self, record: Record) -> None:
         assert self._strategy.report is not None
         weights = self._strategy.report.outcome.weights
-        self._given.append(Given(np.fromiter(weights, np.int64), np.fromiter(weights.values(), np.float64)))
+        unasked = 1 - len(record["asked"]) / max(1, record["reachable"])
+        self._given.append(
+            Given(np.fromiter(weights, np.int64), np.fromiter(weights.values(), np.float64), unasked)
+        )
         if "window" in record:
             self._window = record["round"], record["window"]["period"]
 
@@ -195,6 +198,7 @@ class Prober:
             "cohort": brief(float(np.mean([len(given.clients) for given in rounds]))),
             "sum": brief(pace),
             "squares": brief(float(np.mean([given.weights @ given.weights for given in rounds]))),
+            "drawn": brief(float(np.mean([own.weights @ own.weights * own.unasked for own in rounds]))),
         }
         return {
             "weights": weights,
