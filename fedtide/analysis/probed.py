@@ -18,10 +18,10 @@ Cause = Literal["sampling", "noise", "drift", "participation"]
 Probe = Mapping[str, Any]
 
 MEANINGS: dict[Cause, str] = {
-    "sampling": "a round's few clients are not the whole roster",
+    "sampling": "a round asks only some of the clients that are online",
     "noise": "a minibatch is not a client's whole data",
     "drift": "local steps bend toward each client's own optimum",
-    "participation": "weights stay off target for longer than chance explains",
+    "participation": "weights are further off target than the draw among those online explains",
 }
 CONSTANTS = ("sigma_squared", "zeta_squared", "smoothness", "gradient_squared")
 STANDARD_ERRORS = 2
@@ -85,7 +85,7 @@ class _Errors(NamedTuple):
     horizon: float
     noise: float
     sampling: float
-    """What independently drawn cohorts would give."""
+    """What cohorts would give that are drawn independently among the reachable clients."""
     measured: float
     """δ² at the periods nearest the horizon, which may be longer than any that was measured."""
     uncertainty: float
@@ -156,8 +156,8 @@ def _errors(probe: Probe, experiment: Experiment) -> _Errors:
         for part in (0, 1)
     )
     squares = weights["squares"] / pace**2
-    # χ ζ² when m of N count equally, since their squared weights sum to 1 / m.
-    cohort = max(0.0, squares * size - 1) / max(1, size - 1) * max(0.0, probe["zeta_squared"])
+    # `drawn` is 1/m − 1/R when m of R reachable clients count equally. For R = N, this gives χ ζ².
+    cohort = weights["drawn"] / pace**2 * size / max(1, size - 1) * max(0.0, probe["zeta_squared"])
     batch = math.inf if probe["batch_size"] == "full" else probe["batch_size"]
     return _Errors(
         horizon=horizon,

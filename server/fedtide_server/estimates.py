@@ -20,7 +20,7 @@ class Given(NamedTuple):
 
     clients: Indices
     weights: Floats
-    unasked: float
+    unasked: float = 0.0
     """The share of the reachable clients that was not asked."""
 
 

@@ -110,6 +110,14 @@ def test_each_cause_dominates_where_it_is_made_to(tmp_path, cause):
     assert json.loads(json.dumps(found.to_json(), allow_nan=False))["dominant"] == cause
 
 
+@pytest.mark.parametrize("target", ["uniform", [0.4, 0.1, 0.4, 0.1]])
+def test_nothing_is_sampled_when_all_who_are_online_are_asked(tmp_path, target):
+    cycle = {"kind": "cycle", "groups": 2, "rounds_online": 1}
+    tables = {"clients": {"per_round": 2, "target": target}, "task": {"noise": 0.1}, "local": {"lr": 0.5}}
+    found = findings(tmp_path, CORNERS, rounds=8, availability=cycle, **tables)
+    assert (found.dominant, found.terms["sampling"]) == ("participation", 0)
+
+
 def test_sampling_and_noise_are_the_terms_of_the_bound(tmp_path):
     found = findings(
         tmp_path, CORNERS, rounds=128, clients={"per_round": 2}, task={"noise": 1.0}, local={"lr": 0.5}

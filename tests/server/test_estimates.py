@@ -26,7 +26,7 @@ def drawn_rounds(random, clients, count):
 
 
 def true_delta(gradients, target, rounds, period):
-    weights = np.array([np.bincount(clients, q, len(target)) for clients, q in rounds])
+    weights = np.array([np.bincount(clients, q, len(target)) for clients, q, _ in rounds])
     windows = weights[len(rounds) % period :].reshape(-1, period, len(target)).mean(1)
     return np.mean(((windows @ (gradients - target @ gradients)) ** 2).sum(1))
 
