@@ -1,6 +1,7 @@
 """Finding the table in a file: its separator, its header and the rows that hold data."""
 
 import csv
+import logging
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -15,17 +16,23 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fedtide.sheets.sheet import Sheet, name_key
-from fedtide_proto.errors import InputError
+from fedtide_proto.errors import InputError, listing
 
 if TYPE_CHECKING:
     import pandas as pd
+
+logger = logging.getLogger(__name__)
 
 MAX_BYTES = 2 * 2**30
 MAX_CELLS = 500_000_000
 _SEPARATORS = "\t;,|"  # In a tie the comma loses, since it also stands inside numbers.
 _SAMPLE_ROWS = 100
 _CHUNK_CELLS = 200_000
-_TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt"}
+_TOTALS = {"total", "totals", "grand total", "subtotal", "sum", "summe", "gesamt", "somme"}
+_STATISTICS = {"average", "avg", "mean", "median", "count", "min", "max", "minimum", "maximum", "stdev"}
+_STATISTICS |= {"mittelwert", "durchschnitt", "anzahl", "moyenne"}
+_MOST_SUMMARY_ROWS = 10
+_MANY_ROWS = 20
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 _Record = tuple[int, list[str]]
@@ -116,8 +123,9 @@ def _read_csv(path: Path, expected: Collection[str]) -> Sheet:
                 chunks.append(pa.array(chunk, pa.large_string()))
                 chunk = []
     grid = pa.concat_arrays([*chunks, pa.array(chunk, pa.large_string())])
-    if rows and _ends_in_total(grid, width):
-        rows.pop()
+    if count := _summary_rows(grid, width):
+        logger.warning("%s: summary rows are left out: %s.", path, listing(list(map(str, rows[-count:]))))
+        del rows[-count:]
     starts = np.arange(len(rows)) * width
     return Sheet(str(path), tuple(names), np.array(rows), lambda at: grid.take(starts + at), separator)
 
@@ -167,10 +175,16 @@ def _header_position(rows: Sequence[Sequence[str]], expected: Collection[str]) -
     return max(range(len(rows)), key=merit)
 
 
-def _ends_in_total(grid: pa.Array, width: int) -> bool:
-    """Whether the last row begins with a word such as "Total" that its column has nowhere else."""
-    last = grid[-width:].to_pylist()
-    position = next(at for at, cell in enumerate(last) if cell.strip())
-    if name_key(last[position]).rstrip(":") not in _TOTALS:
-        return False
-    return last[position] not in grid[position:-width:width].to_pylist()
+def _summary_rows(grid: pa.Array, width: int) -> int:
+    """How many of the last rows begin with a word such as "Total" that its column has nowhere above."""
+    count, sure = 0, len(grid) > _MANY_ROWS * width
+    for start in range(len(grid) - width, -1, -width)[:_MOST_SUMMARY_ROWS]:
+        row = grid[start : start + width].to_pylist()
+        position = next(at for at, cell in enumerate(row) if cell.strip())
+        word = name_key(row[position]).rstrip(":")
+        if word not in _TOTALS | _STATISTICS or row[position] in grid[position:start:width].to_pylist():
+            break
+        count += 1
+        # Among few rows, a full one that begins with "average" may well give a rating.
+        sure = sure or word in _TOTALS or not all(row)
+    return count if sure else 0

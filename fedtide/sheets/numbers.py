@@ -13,6 +13,8 @@ from fedtide.sheets.sheet import NO_QUANTITY, Column, DecimalMark, Sheet
 
 YES = frozenset({"true", "yes", "wahr", "vrai", "verdadero"})
 NO = frozenset({"false", "no", "falsch", "faux", "falso"})
+SHORT_YES, SHORT_NO = frozenset({"y", "ja", "oui"}), frozenset({"n", "nein", "non"})
+"""These can be other things (N for north), so they count only in a column that holds nothing else."""
 _LARGEST = 1e100  # Squares of anything larger would overflow in a variance.
 _SHEET_MARKS: WeakKeyDictionary[Sheet, set[DecimalMark]] = WeakKeyDictionary()
 _RESPELL = "Save numbers without thousands separators, and not with exactly three decimals."
@@ -52,7 +54,16 @@ def require_numbers(column: Column, values: NDArray[np.float64], cure: str) -> N
 
 def flags(column: Column) -> NDArray[np.float64]:
     """For each distinct text 1 for yes, 0 for no, or NaN."""
-    return np.select([column.among(YES), column.among(NO)], [1.0, 0.0], np.nan)
+    yes, no = YES | SHORT_YES, NO | SHORT_NO
+    if not column.among(yes | no | NO_QUANTITY | {"0", "1"}).all():
+        yes, no = YES, NO
+    return np.select([column.among(yes), column.among(no)], [1.0, 0.0], np.nan)
+
+
+def decimal_mark(sheet: Sheet) -> DecimalMark:
+    """The mark for numbers that are added to a sheet: its own, or the usual one for its separator."""
+    marks = _marks(sheet)
+    return next(iter(marks)) if len(marks) == 1 else "," if sheet.separator == ";" else "."
 
 
 def _evident_mark(column: Column, *readings: NDArray[np.float64]) -> DecimalMark | None:
@@ -62,13 +73,17 @@ def _evident_mark(column: Column, *readings: NDArray[np.float64]) -> DecimalMark
     return None if point == comma else "." if point else ","
 
 
+def _marks(sheet: Sheet) -> set[DecimalMark]:
+    if sheet not in _SHEET_MARKS:
+        columns = map(sheet.column_at, range(len(sheet.names)) if sheet.separator else ())
+        _SHEET_MARKS[sheet] = {mark for each in columns if (mark := _evident_mark(each, *_readings(each)))}
+    return _SHEET_MARKS[sheet]
+
+
 def _sheet_mark(column: Column) -> DecimalMark | None:
     """The mark that the other columns agree on. With no sign of a decimal comma anywhere, the point."""
     sheet = column.sheet
-    if sheet not in _SHEET_MARKS:
-        others = map(sheet.column_at, range(len(sheet.names)) if sheet.separator else ())
-        _SHEET_MARKS[sheet] = {mark for other in others if (mark := _evident_mark(other, *_readings(other)))}
-    if marks := _SHEET_MARKS[sheet]:
+    if marks := _marks(sheet):
         return next(iter(marks)) if len(marks) == 1 else None
     return None if sheet.separator == ";" or any("," in text for text in column.texts) else "."
 

@@ -47,6 +47,8 @@ def column_of(*texts):
         "Ward report,,\nExported,2024-01-01,\nBy,ward\n,,\n" + CLEAN + ",,\n,,\n",
         "Patient,Treatment,\n" + CLEAN,
         CLEAN + "Total,1.75,\n",
+        CLEAN + "Total,1.75,\nAverage,0.875,\n,Count:,2\n",
+        CLEAN + "Mean,0.875,\n",
         'WARD , "Dose",Age,\neast , 1.5,41,\n  \nwest,"0,25",52,\n',
         ",age,dose,ward\n0,41,1.5,east\n1,52,0.25,west\n",
         ",Report,,\n,,,\n,age,dose,ward\n,41,1.5,east\n,52,0.25,west\n",
@@ -67,6 +69,7 @@ def test_rows_keep_the_numbers_that_a_spreadsheet_shows(read):
 
 def test_total_is_data_where_other_rows_say_so_too(read):
     assert len(read("knee,age\ntotal,70\npartial,61\ntotal,75\n").rows) == 3
+    assert len(read("rating,age\ngood,70\naverage,61\n").rows) == 2
 
 
 @pytest.mark.parametrize(

@@ -48,9 +48,11 @@ def test_sites_with_one_class_each_share_labels_categories_and_scaling(tmp_path)
     assert data["b"][1].tolist() == [0] * 20
 
 
-@given(st.lists(st.lists(st.integers(-1000, 1000), min_size=5, max_size=9), min_size=1, max_size=3))
+@given(
+    st.lists(st.lists(st.integers(-1000, 1000), min_size=6, max_size=7, unique=True), min_size=1, max_size=3)
+)
 def test_the_scale_is_that_of_the_pooled_rows(tmp_path_factory, parts):
-    parts = [np.array(part) + 1e9 for part in [*parts, range(5)]]
+    parts = [np.array(part) + 1e9 for part in [*parts, range(6)]]
     frames = {f"s{n}": pd.DataFrame({"x": part, "y": part / 7}) for n, part in enumerate(parts)}
     _, _, agreement = survey(tmp_path_factory.getbasetemp(), frames)
     pooled = np.concatenate(parts)
@@ -116,19 +118,19 @@ def test_ids_are_features_only_when_asked_for(tmp_path):
 
 
 def test_a_missing_number_is_the_mean_with_a_flag_and_a_missing_target_drops_the_row(tmp_path, caplog):
-    frame = pd.DataFrame({"x": [1, 3, 1, 3, 1, 3, "n/a", "-", 50], "y": ["none", "mild"] * 4 + [""]})
+    frame = pd.DataFrame({"x": [1, 3] * 5 + ["n/a", "-", 50], "y": ["none", "mild"] * 6 + [""]})
     inputs, targets = tensors(tmp_path, {"a": frame})["a"]
-    assert inputs.tolist() == [[-1, 0], [1, 0]] * 3 + [[0, 1]] * 2
-    assert targets.tolist() == [1, 0] * 4
-    assert "left out: 10" in caplog.text
+    assert inputs.tolist() == [[-1, 0], [1, 0]] * 5 + [[0, 1]] * 2
+    assert targets.tolist() == [1, 0] * 6
+    assert "left out: 14" in caplog.text
 
 
 def test_held_out_rows_are_apart_from_training_and_from_the_scale(tmp_path):
-    task, _, agreement = survey(tmp_path, {"a": site([0, 1] * 10)}, holdout=None)
+    task, _, agreement = survey(tmp_path, {"a": site([0, 1] * 15, rows=30)}, holdout=None)
     built = task.build(agreement)
     training, held_out = (load("a").tensors[0][:, 0] for load in (built.client_data, built.client_test_data))
-    assert (len(training), len(held_out)) == (16, 4)
-    assert len(set(training.tolist()) | set(held_out.tolist())) == 20
+    assert (len(training), len(held_out)) == (24, 6)
+    assert len(set(training.tolist()) | set(held_out.tolist())) == 30
     assert training.mean() == pytest.approx(0, abs=1e-6)
 
 
@@ -175,7 +177,7 @@ def test_regression_errors_are_in_the_targets_units(tmp_path):
 def test_regression_on_many_correlated_columns_is_stable_at_the_default_step(tmp_path, model):
     draw = np.random.default_rng(0)
     frames = {}
-    for client, rows, shift in ("a", 200, 0), ("far", 20, 4), ("single", 1, 1):
+    for client, rows, shift in ("a", 200, 0), ("far", 25, 4), ("single", 1, 1):
         x = draw.normal(shift, 1, (rows, 1)) + 0.3 * draw.normal(size=(rows, 60))
         frames[client] = pd.DataFrame(x).add_prefix("x").assign(y=x.sum(1))
     task, _, agreement = survey(tmp_path, frames, model=model, holdout=0.2)
@@ -208,6 +210,9 @@ def test_regression_on_many_correlated_columns_is_stable_at_the_default_step(tmp
         ("dose;ward;y\n1.250;east;well\n", {}, "b.csv, row 2.*task.decimal"),
         (site("well").drop(columns="dose"), {}, "'dose' is missing at b"),
         (site(1), {}, "numbers at b but text at a"),
+        (site("well", dose="95%"), {}, "'dose' has a % sign at b but none at a"),
+        (site("well", dose=["95%", "90"] * 10), {}, "b.csv, row 3, column 'dose': '90' has no % sign"),
+        (site("well"), {"categories": {"wart": ["east"]}}, "task.categories names 'wart'"),
         (site("ILL"), {}, "needs 2 to 1,000 labels, but has 1"),
         (site(""), {}, "no row of client 'b' has a value"),
         (site([f"name {n}" for n in range(20)]), {}, "20 different values in 20 rows"),
@@ -263,6 +268,86 @@ def test_a_late_site_that_does_not_fit_is_told_why(tmp_path, late, message):
         task.build(agreement).client_data("late")
 
 
+def features_of(agreement):
+    return {feature["name"]: feature for feature in agreement["features"]}
+
+
+PRICES = site(np.arange(20) * 10.5)
+
+
+@pytest.mark.parametrize("rows", [",,1995\n", ",Total,1995\n,Average,99.75\n", ",,1995\n,Mean,99.75\n"])
+def test_a_spreadsheets_sums_are_left_out_with_a_notice(tmp_path, rows, caplog):
+    clean = tensors(tmp_path, {"a": PRICES})["a"]
+    assert all(map(torch.equal, clean, tensors(tmp_path, {"a": PRICES.to_csv(index=False) + rows})["a"]))
+    assert "left out: 22" in caplog.text
+
+
+@pytest.mark.parametrize("rows", ["47.5,,1995\n", "47.5,,1995\n2.375,,99.75\n"])
+def test_an_unlabelled_sum_is_refused_unless_it_may_be_chance(tmp_path, rows):
+    with pytest.raises(InputError, match="row 22, column 'y': '1995' is the sum of the rows above"):
+        survey(tmp_path, {"a": PRICES.to_csv(index=False) + rows})
+    assert survey(tmp_path, {"a": site([1] * 5 + [5], rows=6)})[2]["classes"] == ["1", "5"]
+
+
+@pytest.mark.parametrize("words", [["Y", "n"], ["Ja", "Nein"], ["oui", "non"]])
+@pytest.mark.parametrize("options", [{}, {"classes": ["N", "Y"]}, {"categorical": "smoker"}])
+@pytest.mark.parametrize("other", [["yes", "no"], [1, 0]])
+def test_short_and_foreign_answers_are_yes_and_no(tmp_path, words, options, other):
+    frames = {id: site(own * 10, smoker=own * 10) for id, own in {"a": words, "b": other}.items()}
+    data = tensors(tmp_path, frames, **options)
+    assert all(map(torch.equal, data["a"], data["b"]))
+    assert data["a"][1].tolist() == [1, 0] * 10
+    assert len(data["a"][0][:, 1].unique()) == 2
+
+
+def test_n_is_a_category_among_other_letters(tmp_path):
+    frames = {"a": site("N", ward="N"), "b": site(["N", "S"] * 10, ward=["N", "S"] * 10)}
+    data = tensors(tmp_path, frames)
+    assert data["a"][0][0, 1:].tolist() == data["b"][0][0, 1:].tolist() == [1, 0]
+    assert data["a"][1][0] == data["b"][1][0] != data["b"][1][1]
+
+
+def test_sites_that_share_no_label_are_asked_about(tmp_path):
+    frames = {"a": site(["ill", "well"] * 10), "b": site(["I", "W"] * 10), "c": site(["ill", "well"] * 10)}
+    with pytest.raises(InputError, match=r"ill, well at a but I, W at b.*task\.classes"):
+        survey(tmp_path, frames)
+    assert len(survey(tmp_path, frames, classes=["ill", "well", "I", "W"])[2]["classes"]) == 4
+    assert len(survey(tmp_path, frames | {"c": site(["ill", "W"] * 10)})[2]["classes"]) == 4
+
+
+def test_serial_numbers_are_left_out_but_counts_are_not(tmp_path):
+    ids = ["No.", "Nr", "Case number", "Record No", "Patient #", "NHS number", "Row", "Pat.-Nr."]
+    counts = ["number of visits", "No. of children", "copy number", "SNR"]
+    columns = {name: np.arange(20) % 7 for name in ids + counts} | {"entry": np.r_[511:521, 500:510]}
+    frames = {"a": site([0, 1] * 10, **columns)}
+    assert set(survey(tmp_path, frames)[2]["left_out"]) == {*ids, "entry"}
+    assert list(features_of(survey(tmp_path, frames, features="entry")[2])) == ["entry"]
+
+
+def test_a_small_site_holds_nothing_out_and_a_run_without_figures_says_why(tmp_path, caplog):
+    task, _, agreement = survey(tmp_path, {"a": site("ill", rows=7), "b": site("well", rows=23)}, holdout=0.2)
+    assert [len(task.build(agreement).client_test_data(client)) for client in "ab"] == [0, 5]
+    assert "no evaluation figures" not in caplog.text
+    survey(tmp_path, {"a": site([0, 1] * 10)}, holdout=0.2)
+    assert "no evaluation figures" in caplog.text
+
+
+def test_one_odd_value_stays_at_its_site_but_a_rare_flag_is_learnt_from(tmp_path):
+    frames = {"a": site([0, 1] * 10, drug=[137.5] + [0] * 19, flag=[1] + [0] * 19)}
+    task, summaries, agreement = survey(tmp_path, frames)
+    for column in summaries["a"]["columns"][-2:]:
+        assert column["moments"] == {"count": 20, "mean": 0, "variance": 0}
+    assert "task.min_rows" in agreement["left_out"]["drug"]
+    assert task.build(agreement).client_data("a").tensors[0][:, 1].tolist() == [2] + [0] * 19
+
+
+def test_small_sites_keep_categories_that_are_declared(tmp_path):
+    frames = {"a": site([0, 1] * 4, rows=8)}
+    assert "task.categories, or lower task.min_rows" in survey(tmp_path, frames)[2]["left_out"]["ward"]
+    inputs, _ = tensors(tmp_path, frames, categories={"Ward": ["West", "East"]})["a"]
+    assert inputs[:2, 1:].tolist() == [[1, 0], [0, 1]]
+
+
 def saved_run(folder, frames, weight):
     """A linear run whose averaged model has these weights, and whose last model their negatives."""
     _, _, agreement = survey(folder, frames, model="linear")
@@ -304,6 +389,22 @@ def test_the_command_copies_rows_as_text_and_overwrites_nothing(tmp_path):
     assert (tmp_path / "out.csv").read_text() == printed
     with pytest.raises(InputError, match="File exists"):
         own_data.predict(run, rows, rows)
+
+
+def test_predictions_keep_the_files_separator_and_decimal_mark(tmp_path):
+    run = saved_run(tmp_path, {"a": site(np.arange(20) / 4 * 100 + 0.5)}, [[1, 0, 0]])
+    for name, dose, mark in ("comma", "7,5", ","), ("point", "7.5", "."):
+        (rows := tmp_path / "new.csv").write_text(f"dose;ward\n{dose};east\n")
+        own_data.predict(run, rows, tmp_path / name)
+        written = pd.read_csv(tmp_path / name, sep=";", decimal=mark).iloc[0].tolist()
+        assert written == [7.5, "east", pytest.approx(750.5)]
+
+
+def test_new_rows_must_write_percentages_as_the_sites_do(tmp_path):
+    run = saved_run(tmp_path, {"a": site([0, 1] * 10, dose=["90%", "95%"] * 10)}, [[-1, 0, 0], [1, 0, 0]])
+    assert predict(run, site(0, rows=1, dose="95%")).prediction.tolist() == [1]
+    with pytest.raises(InputError, match="'95' must be written with a % sign"):
+        predict(run, site(0, dose=95))
 
 
 def test_predicting_without_a_column_or_a_model_is_refused(tmp_path):

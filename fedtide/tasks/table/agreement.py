@@ -4,10 +4,10 @@ import logging
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from fedtide.sheets import name_key
-from fedtide.tasks.table.columns import label_key, label_text
+from fedtide.tasks.table.columns import SHORT_KEYS, label_key, label_text
 from fedtide.tasks.table.encoding import MAX_DEVIATIONS
 from fedtide.tasks.table.schema import Agreement, ColumnSummary, Feature, Moments, Options, Scale, Summary
 from fedtide_proto.errors import InputError, listing, suggestion
@@ -30,18 +30,19 @@ def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
         for column in summary.columns:
             columns[name_key(column.name)][client] = column
     known = {*columns, name_key(options.target), name_key(options.client_column or "")} - {""}
-    for option, names in ("ignore", options.ignore), ("categorical", options.categorical):
-        for name in names:
+    for option in "ignore", "categorical", "categories":
+        for name in getattr(options, option):
             if name_key(name) not in known and options.features is None:
                 raise InputError(
                     f"task.{option} names {name!r}, which no site has. {suggestion(name, known)}"
                 )
 
+    declared = {name_key(name): values for name, values in options.categories.items()}
     features, left_out = [], {}
-    for _, sites in sorted(columns.items()):
+    for key, sites in sorted(columns.items()):
         name = next(iter(sites.values())).name
         lacking = [client for client in summaries if client not in sites]
-        feature = _feature(name, sites, lacking, options.min_rows)
+        feature = _feature(name, sites, lacking, declared.get(key, ()), options.min_rows)
         if isinstance(feature, Feature):
             features.append(feature)
         else:
@@ -62,6 +63,17 @@ def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
             f"The target {options.target!r} does not vary among the sites that have at least "
             f"{options.min_rows} training rows. Check task.target, or lower task.min_rows."
         )
+    signs = {
+        feature.name: {client: own.percent for client, own in columns[name_key(feature.name)].items()}
+        for feature in features
+    } | {options.target: {client: summary.target.percent for client, summary in summaries.items()}}
+    percentages = [name for name, sites in signs.items() if _in_percent(name, sites)]
+    if options.holdout and not options.test_file and not any(own.holds_out for own in summaries.values()):
+        logger.warning(
+            "This run will have no evaluation figures: no site is large enough to hold out %d rows. Give a "
+            "task.test_file, raise task.holdout, or lower task.min_rows if the sites may reveal more.",
+            options.min_rows,
+        )
     logger.info(
         "Predicting %r (%s) from %s.",
         options.target,
@@ -74,6 +86,7 @@ def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
         classes=classes,
         target_scale=scale,
         features=features,
+        percentages=percentages,
         input_gain=1 if classes else _gain(features, summaries.values()),
         left_out=left_out,
         model=options.model,
@@ -83,7 +96,11 @@ def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
 
 
 def _feature(
-    name: str, sites: Mapping[str, ColumnSummary], lacking: list[str], min_rows: int
+    name: str,
+    sites: Mapping[str, ColumnSummary],
+    lacking: list[str],
+    declared: Collection[str],
+    min_rows: int,
 ) -> Feature | str:
     """The column as an input, or the reason why it is none."""
     holders: dict[str, list[str]] = defaultdict(list)
@@ -108,20 +125,47 @@ def _feature(
             "Add or rename it there (its cells may be empty), or list it in task.ignore."
         )
     gaps = any(column.gaps for column in sites.values())
+    if declared:
+        return Feature(name=name, content="text", categories=sorted(set(map(label_key, declared))), gaps=gaps)
     if contents == ["text"]:
+        merged = _short_keys({key for client in holders["text"] for key in sites[client].counts})
         counts: Counter[str] = Counter()
         for column in sites.values():
-            counts.update(column.counts)
+            for key, count in column.counts.items():
+                counts[merged.get(key, key)] += count
         categories = sorted(key for key, _ in counts.most_common(MAX_CATEGORIES))
         if categories:
             return Feature(name=name, content="text", categories=categories, gaps=gaps)
-        return f"no value is on {min_rows} training rows of one site"
+        return (
+            f"no value is on {min_rows} training rows of one site: list its values in task.categories, "
+            "or lower task.min_rows"
+        )
     moments = [column.moments for column in sites.values()]
-    if scale := _scale(moments):
+    scale = _scale(moments)
+    if not scale and any(column.zero_and_one for column in sites.values()):
+        scale = Scale(mean=next((own.mean for own in moments if own), 0.5), deviation=0.5)
+    if scale:
         return Feature(
             name=name, content="dates" if "dates" in contents else "numbers", scale=scale, gaps=gaps
         )
-    return "it does not vary" if any(moments) else f"no site has {min_rows} training rows with a value"
+    if any(moments):
+        return f"it is constant, or at each site fewer rows differ than task.min_rows = {min_rows}"
+    return "no site has enough training rows with a value: lower task.min_rows"
+
+
+def _short_keys(others: Collection[str]) -> dict[str, str]:
+    """Y and N join the yes and no of the sites that have `others`, unless those have a Y or N too."""
+    return {short: key for short, key in SHORT_KEYS.items() if key in others and short not in others}
+
+
+def _in_percent(name: str, sites: Mapping[str, bool | None]) -> bool:
+    signed, plain = ([client for client, own in sites.items() if own is sign] for sign in (True, False))
+    if signed and plain:
+        raise InputError(
+            f"Column {name!r} has a % sign at {listing(signed, 3)} but none at {listing(plain, 3)}, and 95% "
+            "is read as 0.95. Write it the same way everywhere."
+        )
+    return bool(signed)
 
 
 def _scale(reported: Iterable[Moments | None]) -> Scale | None:
@@ -160,6 +204,7 @@ def _gain(features: list[Feature], summaries: Iterable[Summary]) -> float:
 def _classes(options: Options, summaries: Mapping[str, Summary]) -> list[str]:
     """The labels in the order of the model's outputs, or none for regression."""
     targets = {client: summary.target for client, summary in summaries.items()}
+    merged: dict[str, str] = {}
     if options.classes is not None:
         labels = list(map(label_text, options.classes))
     else:
@@ -177,9 +222,19 @@ def _classes(options: Options, summaries: Mapping[str, Summary]) -> list[str]:
                 )
             return []
         labels = [label for target in targets.values() for label in target.labels or ()]
+        keys = {client: set(map(label_key, target.labels or ())) for client, target in targets.items()}
+        others = {key for client in keys if targets[client].content != "yes or no" for key in keys[client]}
+        merged = SHORT_KEYS if others <= {"0", "1"} else _short_keys(others)
+        if apart := _strangers({id: {merged.get(key, key) for key in own} for id, own in keys.items()}):
+            first, second = (f"{listing(targets[client].labels or [], 4)} at {client}" for client in apart)
+            raise InputError(
+                f"The target {options.target!r} holds {first} but {second}. If those mean the same, spell "
+                "them alike. If all are different classes, list every label in task.classes."
+            )
     spelled: dict[str, str] = {}
     for label in labels:
-        spelled.setdefault(label_key(label), label)
+        key = label_key(label)
+        spelled.setdefault(merged.get(key, key), label)
     if not 2 <= len(spelled) <= MAX_CLASSES:
         raise InputError(
             f"The target {options.target!r} needs 2 to {MAX_CLASSES:,} labels, but has {len(spelled):,} "
@@ -187,6 +242,18 @@ def _classes(options: Options, summaries: Mapping[str, Summary]) -> list[str]:
             "list every label in task.classes."
         )
     return [spelled[key] for key in (spelled if options.classes else sorted(spelled, key=_natural))]
+
+
+def _strangers(labels: Mapping[str, set[str]]) -> tuple[str, str] | None:
+    """Two sites with several labels each, which no chain of shared labels connects."""
+    rest = {client: own for client, own in labels.items() if len(own) > 1}
+    if not rest:
+        return None
+    first = next(iter(rest))
+    reached = set(rest.pop(first))
+    while joined := [client for client, own in rest.items() if own & reached]:
+        reached.update(*map(rest.pop, joined))
+    return (first, next(iter(rest))) if rest else None
 
 
 def _may_be_codes(summaries: Iterable[Summary]) -> bool:

@@ -5,16 +5,20 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedtide.sheets import Column, Sheet, name_key
-from fedtide.sheets.numbers import NO, YES, flags, numbers, require_numbers
+from fedtide.sheets.numbers import NO, SHORT_NO, SHORT_YES, YES, flags, numbers, require_numbers
 from fedtide.sheets.sheet import MISSING, NO_QUANTITY
 from fedtide.sheets.times import DAY, moment, seconds
 from fedtide.tasks.table.schema import Content, Spelling
 
 Rows = NDArray[np.int64]
 
+SHORT_KEYS = dict.fromkeys(SHORT_YES, "1") | dict.fromkeys(SHORT_NO, "0")
+"""The keys that Y, N and their like take where they mean yes and no."""
+_YES_OR_NO = {*SHORT_KEYS, *SHORT_KEYS.values()}
 _WHOLE = re.compile(r"([+-]?\d{1,30})(?:[.,]0{1,2})?")
 _DATE_CURE = "Write dates as 2024-01-31, set task.day_first, or list the column in task.ignore."
 
@@ -28,6 +32,16 @@ def label_key(text: str) -> str:
     """What two spellings of one label or category share."""
     key = name_key(label_text(text))
     return "1" if key in YES else "0" if key in NO else re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", key)
+
+
+def are_serial(values: NDArray[np.float64]) -> bool:
+    """Whether they are whole, all different and nearly consecutive, and too many for that to be chance."""
+    values = values[~np.isnan(values)]
+    if len(values) < 8 or (values % 1).any():
+        return False
+    if len(values) < 20:
+        return bool((np.diff(values) == 1).all())
+    return bool(np.ptp(values) < 1.5 * len(values)) and len(np.unique(values)) == len(values)
 
 
 class Reading:
@@ -46,8 +60,14 @@ class Reading:
         return self.column.among(NO_QUANTITY)
 
     @cached_property
-    def _numbers(self) -> NDArray[np.float64]:
+    def any_numbers(self) -> NDArray[np.float64]:
+        """NaN where the text is no number, which `numbers` would refuse."""
         return numbers(self.column, self._spelling.decimal, 'Set task.decimal to "." or ",".')
+
+    @cached_property
+    def yes_or_no(self) -> bool:
+        answers = flags(self.column)[~self.no_quantity]
+        return len(answers) > 0 and not np.isnan(answers).any()
 
     @cached_property
     def content(self) -> Content:
@@ -55,9 +75,9 @@ class Reading:
         present = ~self.no_quantity
         if not present.any():
             return "nothing"
-        if not np.isnan(flags(self.column)[present]).any():
+        if self.yes_or_no:
             return "yes or no"
-        if np.mean(~np.isnan(self._numbers[self.codes[present[self.codes]]])) >= 0.5:
+        if np.mean(~np.isnan(self.any_numbers[self.codes[present[self.codes]]])) >= 0.5:
             return "numbers"
         sample = self.column.distinct.take(np.flatnonzero(present)[:50]).to_pylist()
         return "dates" if np.mean([bool(moment(text)) for text in sample]) >= 0.5 else "text"
@@ -65,7 +85,7 @@ class Reading:
     @cached_property
     def numbers(self) -> NDArray[np.float64]:
         """NaN where the value is missing. Yes counts as 1 and no as 0."""
-        values = np.where(np.isnan(self._numbers), flags(self.column), self._numbers)
+        values = np.where(np.isnan(self.any_numbers), flags(self.column), self.any_numbers)
         require_numbers(
             self.column,
             values,
@@ -73,6 +93,19 @@ class Reading:
             'target set task.kind = "classification".',
         )
         return values
+
+    @cached_property
+    def percent(self) -> bool | None:
+        """Whether the numbers are written as percentages. None if there is none but 0."""
+        given = np.nan_to_num(self.any_numbers) != 0
+        signed = given & np.asarray(pc.ends_with(self.column.distinct, "%"))
+        if signed.any():
+            self.column.refuse(given & ~signed, "has no % sign, though other cells do. Add it.")
+        return bool(signed.any()) if given.any() else None
+
+    @cached_property
+    def serial(self) -> bool:
+        return are_serial(self.numbers[self.codes])
 
     @cached_property
     def days(self) -> NDArray[np.float64]:
@@ -90,6 +123,10 @@ class Reading:
         """Each distinct text's place among the labels, or -1."""
         if (known := tuple(labels)) not in self._places:
             place = {label_key(label): at for at, label in enumerate(labels)}
+            if place.keys() <= _YES_OR_NO:
+                place = {SHORT_KEYS.get(key, key): at for key, at in place.items()} | place
+            if not np.isnan(flags(self.column)[self.column.among(SHORT_YES | SHORT_NO)]).any():
+                place = {short: place[key] for short, key in SHORT_KEYS.items() if key in place} | place
             self._places[known] = np.array([place.get(key, -1) for key in self.keys], np.int64)
         return self._places[known]
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 from fedtide.sheets import name_key
-from fedtide.tasks.table.columns import Rows, Table
+from fedtide.tasks.table.columns import Reading, Rows, Table
 from fedtide.tasks.table.schema import Agreement, Options
 from fedtide.tasks.table.sites import Sites
 from fedtide_client.task import Task
@@ -37,7 +37,7 @@ def build(agreement: Agreement, options: Options, sites: Sites) -> Task:
     def test_data(path: Path) -> TensorDataset:
         table, labelled = sites.read(path)
         if not labelled.any():
-            raise InputError(f"{path}: no row has a value for {agreement.target!r}.")
+            raise InputError(f"{path}: no row has a value for {agreement.target!r} and a feature.")
         return examples(table, np.flatnonzero(labelled))
 
     scale = agreement.target_scale
@@ -73,6 +73,7 @@ def inputs(agreement: Agreement, table: Table, rows: Rows) -> Tensor:
         reading = table[feature.name]
         codes = reading.codes[rows]
         if feature.scale:
+            _check_percent(reading, feature.name in agreement.percentages)
             values = (
                 reading.quantities(feature.content)[codes] - feature.scale.mean
             ) / feature.scale.deviation
@@ -99,6 +100,7 @@ def _targets(agreement: Agreement, table: Table, rows: Rows) -> Tensor:
     reading = table[agreement.target]
     codes = reading.codes[rows]
     if scale := agreement.target_scale:
+        _check_percent(reading, agreement.target in agreement.percentages)
         return torch.from_numpy((reading.numbers[codes] - scale.mean) / scale.deviation).float()[:, None]
     places = reading.places(agreement.classes)[codes]
     if (places < 0).any():
@@ -108,6 +110,14 @@ def _targets(agreement: Agreement, table: Table, rows: Rows) -> Tensor:
             "round 1. Correct the cell, or start a new run with every label in task.classes.",
         )
     return torch.from_numpy(places)
+
+
+def _check_percent(reading: Reading, expected: bool) -> None:
+    if reading.percent not in (None, expected):
+        reading.column.refuse(
+            np.nan_to_num(reading.any_numbers) != 0,
+            f"must be written {'with' if expected else 'without'} a % sign, as this run's sites write it.",
+        )
 
 
 def _error(deviation: float, power: int, output: Tensor, target: Tensor) -> float:

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from fedtide.sheets import Sheet, escape_cell, frame_sheet, read_sheet
+from fedtide.sheets.numbers import decimal_mark
 from fedtide.tasks.table.columns import Table
 from fedtide.tasks.table.encoding import inputs, network
 from fedtide.tasks.table.schema import Agreement, parse
@@ -60,15 +61,16 @@ def sheet_and_predictions(
 
 
 def write_predictions(file: TextIO, sheet: Sheet, predictions: pd.DataFrame) -> None:
-    """The rows as they were given, each followed by its prediction."""
+    """The rows as they were given, each followed by its prediction, in their separator and decimal mark."""
+    mark = decimal_mark(sheet)
 
     def cell(value: object) -> str:
-        text = f"{value:.8g}" if isinstance(value, float) else str(value)
+        text = f"{value:.8g}".replace(".", mark) if isinstance(value, float) else str(value)
         return text if _NEGATIVE.fullmatch(text) else escape_cell(text)
 
     columns = [sheet.cells(position).to_pylist() for position in range(len(sheet.names))]
     columns += [predictions[name].tolist() for name in predictions]
-    writer = csv.writer(file, lineterminator="\n")
+    writer = csv.writer(file, delimiter=sheet.separator or ",", lineterminator="\n")
     writer.writerow(map(cell, [*sheet.names, *predictions]))
     writer.writerows(map(cell, row) for row in zip(*columns, strict=True))
 

@@ -36,6 +36,7 @@ class Options:
     features: tuple[str, ...] | None
     ignore: tuple[str, ...]
     categorical: tuple[str, ...]
+    categories: dict[str, tuple[str, ...]]
     holdout: float
     test_file: Path | None
     model: Model
@@ -49,6 +50,11 @@ class Options:
         barred = set(map(name_key, [self.target, *self.ignore]))
         if both := [name for name in self.features or () if name_key(name) in barred]:
             raise InputError(f"task.features names {both[0]!r}, which is the target or ignored. Remove it.")
+
+    @property
+    def barred(self) -> set[str]:
+        """The keys of the columns that cannot be features."""
+        return set(map(name_key, [self.target, self.client_column or "", *self.ignore, ""]))
 
     @property
     def question(self) -> dict[str, str]:
@@ -66,7 +72,10 @@ class ColumnSummary(_Record):
     name: str
     content: Content
     gaps: bool = False
+    percent: bool | None = None
     moments: Moments | None = None
+    zero_and_one: bool = False
+    """Whether those are its values, which keeps it usable where one is too rare to show in `moments`."""
     counts: dict[str, PositiveInt] = {}
     """Only values that at least `min_rows` rows share."""
     withheld: str | None = None
@@ -75,6 +84,7 @@ class ColumnSummary(_Record):
 
 class TargetSummary(_Record):
     content: Content
+    percent: bool | None = None
     labels: list[str] | None = None
     moments: Moments | None = None
     whole_values: int | None = None
@@ -86,6 +96,7 @@ class Summary(_Record):
 
     question: dict[str, str]
     rows: PositiveInt
+    holds_out: bool
     target: TargetSummary
     columns: list[ColumnSummary]
 
@@ -117,6 +128,8 @@ class Agreement(_Record):
     target_scale: Scale | None = None
     """Given for regression alone."""
     features: list[Feature]
+    percentages: list[str] = []
+    """The columns whose numbers are written with a % sign."""
     input_gain: PositiveFloat
     """Every input is multiplied by this."""
     left_out: dict[str, str]

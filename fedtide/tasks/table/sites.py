@@ -1,6 +1,7 @@
 """Where each client's rows are, and which of them are held out."""
 
 import logging
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fedtide.sheets import name_key, read_sheet
-from fedtide.tasks.table.columns import Rows, Table, label_text
+from fedtide.sheets import Sheet, name_key, read_sheet
+from fedtide.tasks.table.columns import Reading, Rows, Table, label_text
 from fedtide.tasks.table.schema import Options
 from fedtide_proto.errors import InputError, listing
 from fedtide_proto.randomness import generator
@@ -63,13 +64,17 @@ class Sites:
                 f"{present}. Use those ids in clients.names."
             )
         if not len(rows):
-            raise InputError(f"{path}: no row of client {client!r} has a value for {options.target!r}.")
-        count = min(max(round(len(rows) * options.holdout), options.holdout > 0), len(rows) - 1)
+            raise InputError(
+                f"{path}: no row of client {client!r} has a value for {options.target!r} and a feature."
+            )
+        count = min(round(len(rows) * options.holdout), len(rows) - 1)
+        if count < options.min_rows:  # The error on so few rows would tell of single people.
+            count = 0
         shuffled = generator(self._seed, "holdout", client=client).permutation(rows)
         return Site(table, np.sort(shuffled[count:]), np.sort(shuffled[:count]))
 
     def read(self, path: Path) -> tuple[Table, NDArray[np.bool_]]:
-        """A file, and which of its rows have a target."""
+        """A file, and which of its rows have a target and a feature."""
         options = self._options
         table = Table(read_sheet(path, [options.target]), options.spelling)
         target = table[options.target]
@@ -78,13 +83,28 @@ class Sites:
         if options.classes:
             absent = absent & (target.places(options.classes) < 0)
         labelled = ~absent[target.codes]
-        if not labelled.all() and path not in self._reported:
+        bare = self._featureless(table.sheet, labelled)
+        if path not in self._reported:
             self._reported.add(path)
-            rows = [str(row) for row in table.sheet.rows[~labelled]]
-            logger.warning(
-                "%s: rows without a value for %r are left out: %s.", path, options.target, listing(rows)
-            )
-        return table, labelled
+            for lack, lacking in (f"a value for {options.target!r}", ~labelled), ("any feature", bare):
+                if rows := [str(row) for row in table.sheet.rows[lacking]]:
+                    logger.warning("%s: rows without %s are left out: %s.", path, lack, listing(rows))
+        usable = labelled & ~bare
+        if target.content == "numbers":
+            _refuse_sums(target, np.flatnonzero(usable))
+        return table, usable
+
+    def _featureless(self, sheet: Sheet, labelled: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Such as the row that a spreadsheet's AutoSum puts below the target."""
+        options = self._options
+        chosen = set(map(name_key, options.features or sheet.names)) - options.barred
+        positions = [at for at, name in enumerate(sheet.names) if name_key(name) in chosen]
+        bare = labelled & bool(positions)
+        for position in positions:
+            if bare.any():
+                column = sheet.column_at(position)
+                bare &= column.among(frozenset({""}))[column.codes]
+        return bare
 
     def _path(self, client: str) -> Path:
         data = self._options.data
@@ -127,3 +147,17 @@ class Sites:
         if strangers:
             logger.warning("%s: not in the roster, so left out: %s.", table.sheet.source, listing(strangers))
         return {client: np.sort(np.concatenate(own)) for client, own in parts.items()}
+
+
+def _refuse_sums(target: Reading, rows: Rows) -> None:
+    """A sum need not be the very last row, since an average or a count may follow it."""
+    values = np.nan_to_num(target.any_numbers[target.codes[rows]], posinf=0, neginf=0)
+    for at in range(1, len(rows))[-3:]:
+        above, value = values[:at], values[at]
+        # The tolerance is for cells that were saved as rounded as they were shown.
+        if abs(value) > 3 * np.abs(above).max() and math.isclose(value, above.sum(), rel_tol=1e-3):
+            parts = above[above != 0]
+            if len(parts) >= 10 or len(np.unique(parts)) >= 4:  # A few small counts can add up by chance.
+                raise target.column.fault(
+                    rows[at], "is the sum of the rows above. Delete that row and any others below the data."
+                )

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedtide.sheets import name_key
-from fedtide.tasks.table.columns import Reading, Rows, label_text
+from fedtide.tasks.table.columns import Reading, Rows, are_serial, label_text
 from fedtide.tasks.table.schema import ColumnSummary, Moments, Options, Summary, TargetSummary
 from fedtide.tasks.table.sites import Site
 from fedtide_proto.errors import InputError
@@ -21,19 +21,23 @@ SMALL_CLASSES = range(-1, 11)
 # predicts nothing but the order of the file.
 _IDENTIFYING = re.compile(
     r"(^|[ .-])(id|uuid|mrn|ssn|(first|last|sur|user|full)?name|e-?mail|phone|address)$"
-    r"|^(id |unnamed: \d+$|index$)|^(patient|person|customer|subject|user)( ?(id|no|nr|number))?$"
+    r"|^(id |unnamed: \d+$|index$)|^(patient|person|customer|subject|user|row|no|nr|#)$"
+    # Only after these words, since a copy number or a Mach number is a measurement.
+    r"|(^| )(pat(ient)?|person|customer|subject|user|participant|member|client|employee|student|case|record"
+    r"|row|serial|ref(erence)?|nhs|hospital|chart|admission|sample|study|account|order|invoice|policy|claim"
+    r"|ticket|phone|insurance|security|registration|id|lfd|fall)[ .-]*(id|no|nr|num|number|#)$"
 )
 
 
 def summarise(options: Options, site: Site) -> Summary:
     table = site.table
-    barred = set(map(name_key, [options.target, options.client_column or "", *options.ignore, ""]))
     names = table.sheet.names if options.features is None else options.features
+    barred = options.barred
     chosen = {name_key(name): name for name in names if name_key(name) not in barred}
-    categorical = set(map(name_key, options.categorical))
+    categorical = set(map(name_key, [*options.categorical, *options.categories]))
     columns = [
-        ColumnSummary(name=name, content="nothing", withheld="its name suggests that it identifies rows")
-        if options.features is None and key not in categorical and _identifying(name)
+        ColumnSummary(name=name, content="nothing", withheld=reason)
+        if options.features is None and key not in categorical and (reason := _identifies(name, site))
         else _column(table[name], site.training, key in categorical, options.min_rows)
         for key, name in chosen.items()
     ]
@@ -46,21 +50,31 @@ def summarise(options: Options, site: Site) -> Summary:
     return Summary(
         question=options.question,
         rows=len(site.training),
+        holds_out=len(site.held_out) > 0,
         target=_target(options, site),
         columns=columns + ignored,
     )
 
 
-def _identifying(name: str) -> bool:
+def _identifies(name: str, site: Site) -> str | None:
+    """Why the column is taken for an identifier, if it is."""
     words = name_key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
-    return bool(_IDENTIFYING.search(words)) and not words.startswith(("has ", "is "))
+    # NO is nitric oxide.
+    if _IDENTIFYING.search(words) and not words.startswith(("has ", "is ")) and name != "NO":
+        return "its name suggests that it identifies rows"
+    reading, rows = site.table[name], np.union1d(site.training, site.held_out)
+    # A file that clients share may be numbered throughout, or anew for each.
+    if reading.content == "numbers" and (reading.serial or are_serial(reading.numbers[reading.codes[rows]])):
+        return "it looks like a serial number"
+    return None
 
 
 def _column(reading: Reading, rows: Rows, categorical: bool, min_rows: int) -> ColumnSummary:
     name, codes = reading.column.name, reading.codes[rows]
-    content = "text" if categorical else reading.content
+    content = "text" if categorical and not reading.yes_or_no else reading.content
     gaps = bool((reading.missing if content == "text" else reading.no_quantity)[codes].any())
-    moments = None if content == "text" else _moments(reading.quantities(content)[codes], min_rows)
+    values = np.zeros(0) if content == "text" else reading.quantities(content)[codes]
+    values = values[~np.isnan(values)]
     counts: Counter[str] = Counter()
     if content not in ("numbers", "dates"):  # What is "no" or "none" here may be a category elsewhere.
         for code, count in zip(*np.unique(codes[~reading.missing[codes]], return_counts=True), strict=True):
@@ -68,14 +82,27 @@ def _column(reading: Reading, rows: Rows, categorical: bool, min_rows: int) -> C
     if len(counts) > MAX_TEXTS and not categorical:
         return ColumnSummary(name=name, content=content, withheld=f"it has over {MAX_TEXTS} different texts")
     shared = {key: count for key, count in sorted(counts.items()) if count >= min_rows}
-    return ColumnSummary(name=name, content=content, gaps=gaps, moments=moments, counts=shared)
+    return ColumnSummary(
+        name=name,
+        content=content,
+        gaps=gaps,
+        percent=reading.percent if content == "numbers" else None,
+        moments=_moments(values, min_rows),
+        zero_and_one=len(values) >= min_rows and np.array_equal(np.unique(values), [0, 1]),
+        counts=shared,
+    )
 
 
 def _moments(values: NDArray[np.float64], min_rows: int) -> Moments | None:
-    values = values[~np.isnan(values)]
+    """A few rows that differ from all the rest are hidden, or mean and variance would give them away."""
     if len(values) < min_rows:
         return None
-    return Moments(count=len(values), mean=values.mean(), variance=values.var())
+    distinct, counts = np.unique(values, return_counts=True)
+    if len(values) - counts.max() >= min_rows:
+        return Moments(count=len(values), mean=values.mean(), variance=values.var())
+    if counts.max() >= min_rows:
+        return Moments(count=len(values), mean=distinct[counts.argmax()], variance=0)
+    return None
 
 
 def _target(options: Options, site: Site) -> TargetSummary:
@@ -91,6 +118,7 @@ def _target(options: Options, site: Site) -> TargetSummary:
     labels = options.kind == "auto" and np.isin(values, SMALL_CLASSES).all()
     return TargetSummary(
         content=content,
+        percent=reading.percent,
         labels=[str(int(value)) for value in values] if labels else None,
         moments=_moments(reading.numbers[reading.codes[site.training]], options.min_rows),
         whole_values=None if (values % 1).any() else len(values),
