@@ -52,7 +52,7 @@ class Method:
         keys = {key: _listed(value) for key, value in self.options.items() if key not in stages}
         roster = {"count": clients} if isinstance(clients, int) else {"names": _listed(clients)}
         tables = {
-            "rounds": 1,
+            "rounds": 10**9,  # Only `start` knows how many there will be.
             "seed": self.seed,
             "task": {"name": FROM_PYTHON},
             "clients": {**roster, "per_round": per_round, "target": _listed(self.target)},

@@ -3,8 +3,12 @@
 import os
 import socket
 import time
+from contextlib import suppress
 
 import pytest
+
+_worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_ports = iter(range(20_000 + os.getpid() % 100 * 8 + _worker % 8, 32_000, 8))
 
 
 def require(present, package):
@@ -15,9 +19,11 @@ def require(present, package):
 
 
 def free_address():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    """Never the same twice, and below the ports that the system hands to outgoing connections."""
+    for port in _ports:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return f"127.0.0.1:{port}"
+    raise OSError("no free port is left")
 
 
 def until(condition, seconds=120):

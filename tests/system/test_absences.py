@@ -34,15 +34,17 @@ def test_the_server_waits_for_the_whole_roster_and_says_how_not_to(fedtide, tmp_
 
 def test_an_outage_of_half_the_roster_uses_up_no_rounds(fedtide, tmp_path):
     path = write(tmp_path, 60)
-    (tmp_path / "hang-2").touch()
+    for client in "23":
+        (tmp_path / f"hang-{client}").touch()
     server = fedtide.server(path)
     fedtide.client(path, "0-1")
     half = fedtide.client(path, "2-3")
-    until((tmp_path / "hanging-2").exists)
+    until(lambda: list(tmp_path.glob("hanging-*")))
     half.kill()
     server.says("Waiting for client 2, 3 to come back")
     assert [line["missed"] for line in fedtide.ledger()] == [{"2": "disconnected", "3": "disconnected"}]
-    (tmp_path / "hang-2").unlink()
+    for client in "23":
+        (tmp_path / f"hang-{client}").unlink()
     fedtide.client(path, "2-3").succeeds()
     server.succeeds()
     assert bowls.point(tmp_path / "run") == pytest.approx([2], abs=0.01)
