@@ -77,20 +77,22 @@ class Planner:
     def _choose(self, forms: tuple[Form, ...], full: bool) -> Plan:
         if (forms, full) not in self._plans:
             try:
-                self._plans[forms, full] = self._record(forms, stack=self._stack and not full)
+                self._plans[forms, full] = self._record(forms, full)
             except Unrecordable as reason:
                 log.debug("The model runs its own code, a client at a time, because %s.", reason)
                 self._plans[forms, full] = SINGLE
         return self._plans[forms, full]
 
-    def _record(self, forms: tuple[Form, ...], *, stack: bool) -> Plan:
+    def _record(self, forms: tuple[Form, ...], full: bool) -> Plan:
         replica = self._replica
         recordings = {form: record(replica, replica.objective, form, training=True) for form in forms}
         first, on_cpu = recordings[forms[0]], replica.device.type == "cpu"
-        if stack and (block := block_size(replica, first)) > 1:
+        if not full and (block := block_size(replica, first)) > 1:
             # Its way with ignored labels is to fail, from which a GPU does not recover.
             perceptron = Perceptron.of(first, len(replica.parameters)) if on_cpu else None
-            return Plan("stacked", recordings, block, perceptron)
+            # A perceptron gains even in a stack of one, whose bits cannot depend on any other client.
+            if self._stack or perceptron:
+                return Plan("stacked", recordings, block if self._stack else 1, perceptron)
         if not on_cpu:
             return SINGLE
         return Plan("replayed", {form: pool_first(recording) for form, recording in recordings.items()})

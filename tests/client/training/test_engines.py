@@ -233,7 +233,8 @@ def test_fast_engines_agree_with_the_models_own_code(name, caplog):
     for together in (False, True):
         engine, updates = train(task, WORK, together=together, workers=2)
         assert not caplog.text, "a fast engine gave up"
-        assert engine == ("stacked" if together and name in STACKED else "replayed")
+        perceptron = name in ("deep", "own forward", "one data set")
+        assert engine == ("stacked" if perceptron or (together and name in STACKED) else "replayed")
         assert_close(updates, expected)
 
 
