@@ -83,13 +83,14 @@ def _hold_streams(address, ids):
     flower.allow_messages()
     app = client_app(Idle(1000))
 
-    async def hold(id):
+    async def hold(id, welcomed):
         context = Context(flower.RUN_ID, 0, {CLIENT_ID: id}, RecordDict(), {})
         options = (*limits.CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1))
         async with grpc.aio.insecure_channel(address, options) as channel:
             call = FleetStub(channel).Attend(wait_for_ready=True)
             await call.write(Frame(hello=Hello(version=limits.VERSION, clients=[id], instance=id)))
             async for frame in call:
+                welcomed.set()
                 if frame.HasField("parcel"):
                     parcel = Unpacker(frame.parcel, limits.PARCEL_BYTES)
                     parcel.feed(list(map(memoryview, frame.chunks)))
@@ -99,15 +100,15 @@ def _hold_streams(address, ids):
     async def join_gradually():
         async with asyncio.TaskGroup() as group:
             for id in ids:
-                group.create_task(hold(id))
-                await asyncio.sleep(0.01)
+                group.create_task(hold(id, welcomed := asyncio.Event()))
+                await welcomed.wait()
 
     asyncio.run(join_gradually())
 
 
 def streams():
     for count in 200, 2000:
-        with Server(1000, count, 200, per_round=100) as server:
+        with Server(1000, count, 100, per_round=100) as server:
             until(lambda: metric(server, "fedtide_clients"))
             calls = [(server.address, [str(id) for id in range(n, count, 4)]) for n in range(4)]
             with forked(_hold_streams, calls):

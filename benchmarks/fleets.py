@@ -56,7 +56,7 @@ if __name__ == "__main__":
     experiment = tomllib.loads(locate("fashion-fleets").read_text())
     for pattern in day_and_night, empty_nights, night_owls:
         experiment["compare"]["variants"][pattern.__name__.replace("_", "-")] = trace(pattern)
-    seeds = int(sys.argv[1]) if sys.argv[1:] else 3
+    seeds = int(sys.argv[1]) if sys.argv[1:] else 2
     for name in "auto", "fedavg":
         result = fedtide.compare(experiment | {"strategy": {"name": name}}, seeds=seeds, out=OUT / name)
         print(f"{name}\n{as_text(result.rows)}\n", flush=True)

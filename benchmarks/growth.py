@@ -50,7 +50,7 @@ def simulate(clients=1000, per_round=10, hidden=256, rounds=1000):
             return mean_round([json.loads(line)["time"] for line in ledger]), peak
 
 
-def network(clients=100, per_round=10, parameters=100_000, rounds=300):
+def network(clients=100, per_round=10, parameters=100_000, rounds=200):
     return time_rounds(parameters, 4, rounds, clients=clients, per_round=per_round)
 
 
@@ -64,14 +64,14 @@ def show(title, run, changes):
 
 def simulated():
     changes = [{"clients": 10_000}, {"per_round": 100}, {"hidden": 2560}, {"rounds": 10_000}]
-    changes += [{"clients": 100_000, "per_round": 100, "rounds": rounds} for rounds in (300, 3000)]
+    changes += [{"clients": 100_000, "per_round": 100, "rounds": 300}]
     show("Simulated: 1,000 clients, 10 a round, 256 hidden units, 1,000 rounds", simulate, changes)
 
 
 def networked():
-    changes = [{"clients": 1000}, {"per_round": 100}, {"parameters": 1_000_000}, {"rounds": 3000}]
+    changes = [{"clients": 1000}, {"per_round": 100}, {"parameters": 1_000_000}, {"rounds": 2000}]
     show(
-        "Networked: 100 clients in 4 processes, 10 a round, 100,000 parameters, 300 rounds", network, changes
+        "Networked: 100 clients in 4 processes, 10 a round, 100,000 parameters, 200 rounds", network, changes
     )
 
 

@@ -2,7 +2,7 @@
 
 python benchmarks/rounds.py [small] [large] [flower] [options]
 
-The contenders of a section take turns, and the median of three turns counts.
+The contenders of a section take turns, and the median of its turns counts.
 """
 
 import sys
@@ -33,14 +33,14 @@ def race(title, contenders, turns=3):
 
 def small():
     contenders = {"bare echo": peers.echo, "tuned echo": peers.tuned_echo, "Fedtide": fedtide}
-    contenders = {name: partial(run, SMALL, 10, 600) for name, run in contenders.items()}
-    contenders["start_server"] = partial(peers.start_server, SMALL, 10, 150)
+    contenders = {name: partial(run, SMALL, 10, 500) for name, run in contenders.items()}
+    contenders["start_server"] = partial(peers.start_server, SMALL, 10, 100)
     race(f"{SMALL:,} parameters, 10 processes", contenders)
 
 
 def large():
     contenders = {"bare echo": peers.echo, "tuned echo": peers.tuned_echo, "Fedtide": fedtide}
-    race("45 MB, 4 processes", {name: partial(run, LARGE, 4, 25) for name, run in contenders.items()})
+    race("45 MB, 4 processes", {name: partial(run, LARGE, 4, 15) for name, run in contenders.items()})
 
 
 def flower():
@@ -60,7 +60,7 @@ def options():
         "auto, 100 clients": partial(ours, strategy="auto", clients=100),
         "auto, 1,000 clients": partial(ours, strategy="auto", clients=1000),
     }
-    race(f"{SMALL:,} parameters, 10 processes, 10 clients a round", contenders)
+    race(f"{SMALL:,} parameters, 10 processes, 10 clients a round", contenders, turns=1)
 
 
 if __name__ == "__main__":

@@ -108,12 +108,11 @@ def test_a_run_survives_random_faults(fedtide, tmp_path):
     """FEDTIDE_FAULTS=200 makes it the long form."""
     chance = random.Random(0)
     path = write(tmp_path, METHODS["auto"], server={"checkpoint_every": 11, "deadline": 0.5})
-    ledger = tmp_path / "run/rounds.jsonl"
 
     def make_progress():
-        # A resume first cuts the ledger back, so any change in size is not enough.
-        sizes = []
-        until(lambda: ledger.exists() and not sizes.append(ledger.stat().st_size) and sizes[-1] > min(sizes))
+        """Past a checkpoint. A resume first cuts the ledger back, so this counts from its shortest."""
+        lengths = []
+        until(lambda: lengths.append(len(fedtide.ledger())) or lengths[-1] > min(lengths) + 12)
 
     with Proxy(fedtide.address) as proxy:
 
