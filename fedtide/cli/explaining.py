@@ -22,9 +22,10 @@ def diagnose(
     """Show whom the model learnt from, what limits it, and what to change."""
     from fedtide.analysis.diagnosis import diagnose_run, diagnose_trace
     from fedtide.analysis.history import History
-    from fedtide.analysis.ledger import EXPERIMENT, FACTS, LEDGER, Run
+    from fedtide.analysis.ledger import Run
     from fedtide.analysis.terminal import as_text, set_words
     from fedtide_proto.errors import InputError
+    from fedtide_server.run_files import EXPERIMENT, FACTS, LEDGER
 
     if source.name in (EXPERIMENT, FACTS, LEDGER):
         source = source.parent
