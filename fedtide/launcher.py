@@ -26,7 +26,7 @@ def cores() -> int:
 def process_count(experiment: Experiment, wanted: int | None) -> int:
     clients = len(experiment.clients.ids)
     if wanted is None:
-        return min(clients, max(2, cores() // experiment.local.threads), _MOST_BY_DEFAULT)
+        return min(clients, max(1, cores() // experiment.local.threads), _MOST_BY_DEFAULT)
     if not 1 <= wanted <= clients:
         raise InputError(f"--processes {wanted} must be from 1 to the {clients} clients of the roster.")
     return wanted

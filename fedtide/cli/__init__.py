@@ -3,10 +3,13 @@
 from typing import Annotated
 
 import typer
+import typer.core
 
 from fedtide.cli import bounds, certs, comparing, explaining, own_data, training
 from fedtide.cli.boundary import guarded
 
+# Plain help is quicker, and without this Typer would still escape its brackets for rich.
+typer.core.HAS_RICH = False
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )

@@ -48,7 +48,7 @@ def simulate(
 def run(
     experiment: ExperimentName,
     processes: Annotated[
-        int | None, typer.Option(help="Client processes. [default: one a core, 2 to 8]")
+        int | None, typer.Option(help="Client processes. [default: one a core, at most 8]")
     ] = None,
     settings: Settings = None,
     out: Out = None,

@@ -116,6 +116,12 @@ def test_divergence_ends_server_and_clients_and_keeps_a_finite_model(fedtide, tm
     assert abs(bowls.point(tmp_path / "run")[0]) < 1e160
 
 
+def test_help_shows_defaults_plainly(fedtide):
+    output = " ".join(fedtide("server", "--help").succeeds().split())
+    assert " [default: 127.0.0.1:7600]" in output
+    assert "\\[" not in output
+
+
 def test_help_imports_nothing_heavy():
     script = "import sys, fedtide.cli; print(*sys.modules)"
     modules = subprocess.run(
