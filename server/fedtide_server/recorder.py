@@ -15,6 +15,7 @@ from fedtide_proto.layout import Layout, Weights
 from fedtide_server.record import Record
 from fedtide_server.run_directory import RunDirectory, Snapshot
 from fedtide_server.run_files import AVERAGED, MODEL
+from fedtide_server.watchdog import loss_limit
 
 Observer = Callable[[Record], None]
 
@@ -22,8 +23,6 @@ CHECKPOINT_SECONDS = 5.0
 CHECKPOINT_SHARE = 1 / 40
 """Checkpoints are spaced so that they take at most this share of the time."""
 _SNAPSHOTS_HELD = 2
-BLOW_UP = 1e6
-"""Training has diverged when the loss is this many times what it was at first, finite or not."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +126,6 @@ class Recorder:
             self.save(to_save)
 
     def _check(self, loss: float, record: Record) -> None:
-        limit = math.inf if self._first_loss is None else BLOW_UP * max(1.0, abs(self._first_loss))
+        limit = math.inf if self._first_loss is None else loss_limit(self._first_loss)
         if not (math.isfinite(loss) and loss <= limit):
             raise DivergenceError(f"the evaluation loss was {loss:.3g} after round {record['round']}")

@@ -4,7 +4,6 @@ import logging
 from collections import Counter
 
 from fedtide_proto.errors import DivergenceError, FedtideError
-from fedtide_server.recorder import BLOW_UP
 from fedtide_server.roster import Roster
 from fedtide_strategies.screening import REJECTIONS, Missed, RejectedError
 from fedtide_strategies.strategy import Report
@@ -15,6 +14,11 @@ _ENOUGH_CLIENTS = 200
 _WARNINGS = 20
 _BLOWN_ROUNDS = 3
 _EXPECTED = frozenset({Missed.LOST, Missed.SURPLUS, Missed.DISCONNECTED})
+
+
+def loss_limit(first_loss: float) -> float:
+    """Above this, training has diverged although the loss is still finite."""
+    return 1e6 * max(1.0, abs(first_loss))
 
 
 class Watchdog:
@@ -32,7 +36,7 @@ class Watchdog:
         if (loss := report.median_loss) is None:
             return False
         first = self._first_loss = loss if self._first_loss is None else self._first_loss
-        self._blown_rounds = self._blown_rounds + 1 if loss > BLOW_UP * max(1.0, abs(first)) else 0
+        self._blown_rounds = self._blown_rounds + 1 if loss > loss_limit(first) else 0
         if self._blown_rounds == _BLOWN_ROUNDS:
             raise DivergenceError(f"the training loss was {loss:.3g} in round {report.plan.round.number}")
         return loss <= first + abs(first)

@@ -10,7 +10,6 @@ from torch import nn
 import fedtide
 from fedtide.analysis import stretches
 from fedtide.analysis.imbalance import Imbalance
-from fedtide_server.target import target_weights
 from support import bowls
 from support.ledgers import diagnosed, read_ledger, shifts, write_run
 
@@ -94,11 +93,15 @@ def test_the_target_is_the_latest_count_of_examples(tmp_path):
     assert column(diagnosis, "target") == pytest.approx([0.1, 0.2, 0.3, 0.4])
 
 
-@pytest.mark.parametrize("target", ["uniform", "examples", [3.0, 0.0, 1.0]])
-def test_the_target_is_the_servers_while_a_client_has_not_reported(tmp_path, target):
+@pytest.mark.parametrize(
+    # Under "examples" the silent client counts as the mean of 10 and 50.
+    ("target", "shares"),
+    [("uniform", [1, 1, 1]), ("examples", [10, 30, 50]), ([3.0, 0.0, 1.0], [3, 0, 1])],
+)
+def test_the_target_is_the_servers_while_a_client_has_not_reported(tmp_path, target, shares):
     tables, counts = {"clients": {"target": target}}, {"examples": {"0": 10, "2": 50}}
     diagnosis = diagnosed(write_run(tmp_path, [[1, 0, 1]], tables=tables, fields=lambda _: counts))
-    assert column(diagnosis, "target") == pytest.approx(target_weights(target, np.array([10, 0, 50])))
+    assert column(diagnosis, "target") == pytest.approx(np.array(shares) / sum(shares))
 
 
 @given(st.integers(0, 999), st.integers(1, 30), st.lists(st.integers(1, 29), max_size=4, unique=True))
