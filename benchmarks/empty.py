@@ -15,12 +15,12 @@ import tomli_w
 import torch
 
 from fedtide import Task
-from fedtide.allocator import reuse_memory
+from fedtide.runtime.allocator import reuse_memory
 from fedtide_client.app import Handlers, client_app
-from fedtide_client.connection import Connection
-from fedtide_proto import vocabulary
-from fedtide_proto.address import Address
-from fedtide_proto.work import Update
+from fedtide_client.transport.connection import Connection
+from fedtide_proto.messages import training
+from fedtide_proto.messages.training import Update
+from fedtide_proto.wire.address import Address
 
 os.environ |= {"GRPC_VERBOSITY": "NONE", "GRPC_ENABLE_FORK_SUPPORT": "0", "OMP_NUM_THREADS": "1"}
 torch.set_num_threads(1)
@@ -40,15 +40,15 @@ class Idle(Handlers):
     """Decodes each order and encodes an update, as a real client does."""
 
     def __init__(self, parameters, nap=lambda client, round: 0):
-        shared = {"seed": 0, f"{vocabulary.ADVISORY}task.parameters": parameters}
+        shared = {"seed": 0, f"{training.ADVISORY}task.parameters": parameters}
         super().__init__(make_task(parameters), shared, "cpu")
         self._delta, self._nap = torch.full([parameters], 1e-3), nap
 
     def train(self, client, order, state):
         weights = self.site(state).read_weights(order)
-        if seconds := self._nap(client, vocabulary.read_work(order).round):
+        if seconds := self._nap(client, training.read_work(order).round):
             time.sleep(seconds)
-        return vocabulary.write_update(Update(self._delta, weights.statistics, weights.counters, 1, 1.0))
+        return training.write_update(Update(self._delta, weights.float_buffers, weights.int_buffers, 1, 1.0))
 
 
 def free_address():

@@ -18,10 +18,11 @@ from flwr.app import Context, RecordDict
 from prometheus_client.parser import text_string_to_metric_families
 
 from fedtide_client.app import CLIENT_ID, client_app
-from fedtide_proto import flower, limits
-from fedtide_proto.fleet_pb2 import Frame, Hello
-from fedtide_proto.fleet_pb2_grpc import FleetStub
-from fedtide_proto.parcels import Unpacker, pack
+from fedtide_proto import flower_internals
+from fedtide_proto.wire import limits
+from fedtide_proto.wire.fleet_pb2 import Frame, Hello
+from fedtide_proto.wire.fleet_pb2_grpc import FleetStub
+from fedtide_proto.wire.framing import Unpacker, pack
 
 
 def metric(server, name):
@@ -80,11 +81,11 @@ def churn():
 
 def _hold_streams(address, ids):
     """A connection and a stream for each id, on one event loop, since threads for all would not fit."""
-    flower.allow_messages()
+    flower_internals.allow_messages()
     app = client_app(Idle(1000))
 
     async def hold(id, welcomed):
-        context = Context(flower.RUN_ID, 0, {CLIENT_ID: id}, RecordDict(), {})
+        context = Context(flower_internals.RUN_ID, 0, {CLIENT_ID: id}, RecordDict(), {})
         options = (*limits.CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1))
         async with grpc.aio.insecure_channel(address, options) as channel:
             call = FleetStub(channel).Attend(wait_for_ready=True)

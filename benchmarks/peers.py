@@ -18,7 +18,7 @@ import grpc
 import numpy as np
 from empty import fork, forked, free_address, mean_round
 
-from fedtide.allocator import reuse_memory
+from fedtide.runtime.allocator import reuse_memory
 
 OFFLINE = {
     "FLWR_TELEMETRY_ENABLED": "0",

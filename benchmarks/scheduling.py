@@ -13,12 +13,12 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from fedtide_proto.layout import Weights
-from fedtide_proto.work import LocalWork, Update
-from fedtide_strategies import cycles
+from fedtide_proto.messages.training import LocalWork, Update
+from fedtide_proto.model_layout import ModelState
 from fedtide_strategies.algorithm import Algorithm
+from fedtide_strategies.periods import history
 from fedtide_strategies.recipes import cycle_scheduled
-from fedtide_strategies.selection import Balanced
+from fedtide_strategies.stages.selection import Balanced
 
 fleets = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "tests/support/fleets.py")))
 SEEDS = range(1_000, 1_100)
@@ -42,7 +42,7 @@ def detection():
                 right = wrong = 0
                 for random in map(np.random.default_rng, SEEDS):
                     cycle = between(random, 5, 300)
-                    if found := cycles.cycle_of(fleet(random, repeats * cycle, clients, cycle)):
+                    if found := history.cycle_of(fleet(random, repeats * cycle, clients, cycle)):
                         close = abs(found - cycle) <= (cycle / 10 if fleet in fleets.NOISY else 0)
                         right, wrong = right + close, wrong + (not close)
                 cells.append(f"{right} ({wrong})" if wrong else right)
@@ -50,10 +50,10 @@ def detection():
 
 
 def claims(online):
-    state = cycles.init(online.shape[1])
+    state = history.init(online.shape[1])
     for reachable in online:
-        state = cycles.observe(state, reachable)
-        yield cycles.learnt(state) is not None
+        state = history.observe(state, reachable)
+        yield history.learnt(state) is not None
 
 
 def false_alarms():
@@ -80,7 +80,7 @@ def cost():
         start = time.process_time()
         sum(claims(online))
         middle = time.process_time()
-        found = cycles.cycle_of(online)
+        found = history.cycle_of(online)
         seconds = time.process_time() - middle
         row(clients, rounds, cycle, found, f"{(middle - start) / rounds * 1e6:.0f}", f"{seconds:.2f}")
 
@@ -95,7 +95,7 @@ def last_imbalance(selection, online, seed):
     clients, empty = online.shape[1], torch.zeros(0)
     recipe = replace(cycle_scheduled(), selection=selection, period="auto")
     algorithm = Algorithm(recipe, clients, 10, lambda number: LocalWork(number, 1, 1, 0.1), seed)
-    state, windows = algorithm.init(Weights(torch.zeros(1), empty, empty.long())), []
+    state, windows = algorithm.init(ModelState(torch.zeros(1), empty, empty.long())), []
     target, reply = np.full(clients, 1 / clients), Update(torch.zeros(1), empty, empty.long(), 1, 0.0)
     for reachable in online:
         plan = algorithm.plan(state, reachable, target)

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from fedtide_proto.errors import DivergenceError as DivergenceError
     from fedtide_proto.errors import FedtideError as FedtideError
     from fedtide_proto.errors import InputError as InputError
-    from fedtide_strategies.stage import Round as Round
-    from fedtide_strategies.stage import Selection as Selection
-    from fedtide_strategies.stage import Weighting as Weighting
+    from fedtide_strategies.round import Round as Round
+    from fedtide_strategies.round import Selection as Selection
+    from fedtide_strategies.round import Weighting as Weighting
 
 # Imported on first use, so that `fedtide --help` does not wait for torch.
 _HOMES = {
@@ -26,7 +26,7 @@ _HOMES = {
     "fedtide.tasks.table": ("predict",),
     "fedtide_client.task": ("SurveyedTask", "Task"),
     "fedtide_proto.errors": ("DivergenceError", "FedtideError", "InputError"),
-    "fedtide_strategies.stage": ("Round", "Selection", "Weighting"),
+    "fedtide_strategies.round": ("Round", "Selection", "Weighting"),
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 

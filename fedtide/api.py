@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedtide.carriers import Job, choose_directory
 from fedtide.experiment.loading import Source, load_experiment
 from fedtide.experiment.prepared import Prepared
 from fedtide.experiment.task import FROM_PYTHON
 from fedtide.result import Result
+from fedtide.runtime.run import Job, choose_directory
 from fedtide_client.task import SurveyedTask, Task
-from fedtide_strategies.stage import Selection, Weighting
+from fedtide_strategies.round import Selection, Weighting
 
 
 def simulate(

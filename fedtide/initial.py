@@ -9,11 +9,13 @@ from torch import Tensor
 from fedtide_client.task import Task
 from fedtide_client.training import build_model
 from fedtide_proto.errors import InputError, listing
-from fedtide_proto.layout import Layout, Weights
-from fedtide_server.run_files import MODEL
+from fedtide_proto.model_layout import Layout, ModelState
+from fedtide_server.storage.file_names import MODEL
 
 
-def initial_model(task: Task, seed: int, start_from: str | None) -> tuple[Layout, Weights, dict[str, Tensor]]:
+def initial_model(
+    task: Task, seed: int, start_from: str | None
+) -> tuple[Layout, ModelState, dict[str, Tensor]]:
     """Its layout, what training changes, and its frozen parameters."""
     model = build_model(task, seed)
     layout, state = Layout.of(model), model.state_dict()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from safetensors.torch import load_file
 from torch import Tensor
 
-from fedtide_server.run_files import AVERAGED, LEDGER, MODEL
+from fedtide_server.storage.file_names import AVERAGED, LEDGER, MODEL
 
 if TYPE_CHECKING:
     import pandas as pd

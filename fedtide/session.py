@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from fedtide.assembly import Assembly
-from fedtide.display import Progress
 from fedtide.experiment.prepared import Prepared
-from fedtide.fleet import Fleet
-from fedtide.interruption import interruptible
 from fedtide.result import Result
+from fedtide.runtime.backends import Fleet
+from fedtide.runtime.build import Assembly
+from fedtide.runtime.progress import Progress
+from fedtide.runtime.signals import interruptible
 from fedtide_proto.errors import DivergenceError, InputError
 from fedtide_server.loop import InterruptedRunError, Loop
-from fedtide_server.metrics import Metrics
-from fedtide_server.recorder import Observer
-from fedtide_server.run_directory import Checkpoint, RunDirectory
-from fedtide_server.run_files import MODEL
-from fedtide_strategies.stage import changed
+from fedtide_server.monitoring.prometheus import Metrics
+from fedtide_server.monitoring.recorder import Observer
+from fedtide_server.storage.file_names import MODEL
+from fedtide_server.storage.run_directory import Checkpoint, RunDirectory
+from fedtide_strategies.round import changed
 
 log = logging.getLogger("fedtide")
 

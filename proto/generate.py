@@ -14,13 +14,13 @@ def generate(into: Path) -> None:
     command += [f"--plugin={plugins / name}" for name in ("protoc-gen-mypy", "protoc-gen-mypy_grpc")]
     command += [f"--{kind}_out={into}" for kind in ("python", "grpc_python")]
     command += [f"--{kind}_out=quiet:{into}" for kind in ("mypy", "mypy_grpc")]
-    subprocess.run([*command, "fedtide_proto/fleet.proto"], check=True)
+    subprocess.run([*command, "fedtide_proto/wire/fleet.proto"], check=True)
 
 
 def check() -> None:
     with tempfile.TemporaryDirectory() as folder:
         generate(Path(folder))
-        for fresh in Path(folder).glob("*/*"):
+        for fresh in Path(folder).glob("*/*/*"):
             committed = HERE / fresh.relative_to(folder)
             if not committed.exists() or committed.read_bytes() != fresh.read_bytes():
                 sys.exit(f"{committed} is stale. Run `make stubs`.")

@@ -14,13 +14,13 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fedtide_client.task import Task
-from fedtide_client.training.examples import PIECE, Examples, pieces
-from fedtide_client.training.recording import Form, Recording, Unrecordable, form_of, record
-from fedtide_client.training.replay import Replay, pool_first
-from fedtide_client.training.replica import Replica, choose_device
+from fedtide_client.training.batches import PIECE, Examples, pieces
+from fedtide_client.training.fast.replayed import Replay, pool_first
+from fedtide_client.training.fast.tracer import Form, Recording, Unrecordable, form_of, record
+from fedtide_client.training.model import LocalModel, choose_device
 from fedtide_client.training.seeding import seeded
 from fedtide_proto.errors import InputError
-from fedtide_proto.layout import Weights
+from fedtide_proto.model_layout import ModelState
 from fedtide_proto.randomness import derive_seed
 
 
@@ -37,7 +37,7 @@ class Evaluator:
         self, task: Task, *, seed: int, device: str = "auto", frozen: Mapping[str, Tensor] | None = None
     ) -> None:
         self._task, self._seed = task, seed
-        self._replica = Replica(task, seed, choose_device(device), frozen)
+        self._replica = LocalModel(task, seed, choose_device(device), frozen)
         self._data: dict[str | None, Examples] = {}
         self._busy = threading.Lock()
         # Only convolutions gain from a replay, and their activations are large.
@@ -47,7 +47,7 @@ class Evaluator:
         self._recordings: dict[Form, Recording] = {}
 
     @torch.no_grad()
-    def evaluate(self, weights: Weights, client: str | None = None) -> Evaluation:
+    def evaluate(self, weights: ModelState, client: str | None = None) -> Evaluation:
         totals: dict[str, float] = defaultdict(float)
         guesses: list[Tensor | None] = []
         with self._busy:
@@ -70,7 +70,7 @@ class Evaluator:
             metrics = {"loss": metrics["loss"], "accuracy": int(right.sum()) / len(right)} | metrics
         return Evaluation(metrics, examples.count)
 
-    def _forward(self, inputs: Any, weights: Weights) -> Any:
+    def _forward(self, inputs: Any, weights: ModelState) -> Any:
         replica = self._replica
         if self._replaying:
             with suppress(Unrecordable):

@@ -5,8 +5,8 @@ import logging
 from flwr.app import Error
 
 from fedtide_proto.errors import FedtideError, InputError, MismatchError
-from fedtide_proto.flower import ErrorCode
-from fedtide_proto.vocabulary import Code
+from fedtide_proto.flower_internals import ErrorCode
+from fedtide_proto.messages.training import Code
 
 log = logging.getLogger("fedtide")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedtide_strategies.stage import Floats, Mask
+from fedtide_strategies.round import Floats, Mask
 
 PARTS = 16
 FEWEST_PARTS = 12

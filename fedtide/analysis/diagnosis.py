@@ -14,7 +14,7 @@ from fedtide.analysis.influence import Method
 from fedtide.analysis.participation import Participation, measure
 from fedtide.analysis.stretches import Stretch, stretches_of_run, stretches_of_trace
 from fedtide_proto.errors import InputError
-from fedtide_strategies.cycles import cycle_of
+from fedtide_strategies.periods.history import cycle_of
 
 if TYPE_CHECKING:
     from fedtide.analysis.probed import ProbeFindings

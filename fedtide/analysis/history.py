@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fedtide.analysis.ledger import MISSHAPEN, Run
-from fedtide_server.target import target_weights
-from fedtide_strategies.cycles import cycle_of
-from fedtide_strategies.stage import Floats, Mask
+from fedtide_server.clients.target import target_weights
+from fedtide_strategies.periods.history import cycle_of
+from fedtide_strategies.round import Floats, Mask
 
 
 class History:

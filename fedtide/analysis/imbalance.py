@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from fedtide.analysis.stretches import running
-from fedtide_strategies.stage import Floats
+from fedtide_strategies.round import Floats
 
 
 def periods(steps: int, of_interest: Iterable[int | None]) -> list[int]:

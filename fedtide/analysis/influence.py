@@ -7,7 +7,7 @@ import numpy as np
 
 from fedtide.analysis.history import History
 from fedtide.analysis.stretches import Stretch, running
-from fedtide_strategies.stage import Floats, Indices
+from fedtide_strategies.round import Floats, Indices
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from typing import Any, Self
 from pydantic import ValidationError
 from pydantic_core import from_json
 
-from fedtide.experiment.complaints import complaints
 from fedtide.experiment.schema import Experiment
+from fedtide.experiment.validation_errors import complaints
 from fedtide_proto.errors import InputError
-from fedtide_server.run_files import EXPERIMENT, FACTS, LEDGER
+from fedtide_server.storage.file_names import EXPERIMENT, LEDGER, METADATA
 
 MISSHAPEN = (AttributeError, KeyError, TypeError, ValueError)
 """What using a record raises when it is JSON, but not a round of this run."""
@@ -32,7 +32,7 @@ class Run:
             raise InputError(f"{path} does not exist. Give the directory of a run, as its --out named it.")
         if path.is_dir() and (inside := find_runs(path)) and inside != [path]:
             raise InputError(f"{path} is a folder of runs. Give one of them, such as {inside[0]}.")
-        if missing := [name for name in (LEDGER, EXPERIMENT, FACTS) if not (path / name).is_file()]:
+        if missing := [name for name in (LEDGER, EXPERIMENT, METADATA) if not (path / name).is_file()]:
             raise InputError(
                 f"{path} has no {missing[0]}, so it is not a run that has started. "
                 "Give the directory of a run, as its --out named it."
@@ -40,7 +40,7 @@ class Run:
         file = path / EXPERIMENT
         try:
             experiment = Experiment.model_validate(tomllib.loads(file.read_text(encoding="utf-8-sig")))
-            file = path / FACTS
+            file = path / METADATA
             return cls(path, experiment, dict(from_json(file.read_bytes())))
         except ValidationError as error:
             raise InputError(f"{file}: {complaints(error, Experiment)}") from None

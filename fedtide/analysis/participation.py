@@ -10,7 +10,7 @@ from fedtide.analysis.imbalance import Imbalance, periods
 from fedtide.analysis.influence import Influence, Method, Steps
 from fedtide.analysis.stretches import Stretch
 from fedtide.analysis.turns import Turns
-from fedtide_strategies.stage import Floats
+from fedtide_strategies.round import Floats
 
 AWAY = 0.1
 """A cycle matters when it keeps this share of the objective offline while others train."""

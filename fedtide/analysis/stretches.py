@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedtide.analysis.ledger import MISSHAPEN, Run
-from fedtide_strategies.stage import Floats, Indices, Mask
+from fedtide_strategies.round import Floats, Indices, Mask
 
 if TYPE_CHECKING:
     from fedtide.trace import Trace

@@ -4,7 +4,7 @@ import numpy as np
 
 from fedtide.analysis.bias import FALSE_ALARMS
 from fedtide.analysis.stretches import Stretch
-from fedtide_strategies.stage import Floats
+from fedtide_strategies.round import Floats
 
 
 class Turns:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 import typer.core
 
-from fedtide.cli import bounds, certs, comparing, explaining, own_data, training
+from fedtide.cli import bound, certs, client, compare, diagnose, init, predict, report, run, server, simulate
 from fedtide.cli.boundary import guarded
 
 # Plain help is quicker, and without this Typer would still escape its brackets for rich.
@@ -14,15 +14,8 @@ app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 for command in (
-    own_data.init,
-    training.simulate,
-    training.run,
-    training.server,
-    training.client,
-    *comparing.COMMANDS,
-    *explaining.COMMANDS,
-    *bounds.COMMANDS,
-    own_data.predict,
+    *(init.init, simulate.simulate, run.run, server.server, client.client),
+    *(compare.compare, diagnose.diagnose, report.report, bound.bound, predict.predict),
 ):
     app.command()(command)
 app.add_typer(certs.app, name="certs")

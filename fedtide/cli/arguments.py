@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from fedtide_proto.errors import InputError
+
 DEFAULT_ADDRESS = "127.0.0.1:7600"
 LINGER_SECONDS = 20.0
 
@@ -33,3 +35,8 @@ Certs = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Use mutual TLS, with this folder from `fedtide certs`.")
 ]
 Insecure = Annotated[bool, typer.Option("--insecure", help="Allow plain text off loopback.")]
+
+
+def check_tls_options(certs: Path | None, insecure: bool) -> None:
+    if certs and insecure:
+        raise InputError("--certs and --insecure contradict each other. Give one of them.")

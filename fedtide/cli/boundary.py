@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import NoReturn
 
-from fedtide.allocator import reuse_memory
+from fedtide.runtime.allocator import reuse_memory
 from fedtide_proto.errors import FedtideError, InputError
 
 _MACHINERY = re.compile(

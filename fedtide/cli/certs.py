@@ -11,8 +11,8 @@ from fedtide.cli.arguments import Settings
 from fedtide_proto.errors import InputError, listing
 
 if TYPE_CHECKING:
-    from fedtide.authority.groups import Group
-    from fedtide.authority.store import Issued
+    from fedtide.certs.groups import Group
+    from fedtide.certs.store import Issued
 
 app = typer.Typer(no_args_is_help=True, help="Make, renew and withdraw the certificates for mutual TLS.")
 
@@ -53,7 +53,7 @@ def init(
     ] = False,
 ) -> None:
     """Make an authority, the server's certificate and one for each client."""
-    from fedtide.authority.store import Store
+    from fedtide.certs.store import Store
 
     groups, names = _groups(experiment, settings, ids, shared, processes), _hosts(hosts)
     if Store.exists(directory) and not keep:
@@ -86,7 +86,7 @@ def add(
 
     With EXP alone, that is everyone on its roster who has never had one.
     """
-    from fedtide.authority.store import Store
+    from fedtide.certs.store import Store
 
     groups = _groups(experiment, settings, ids, shared, None)
     with Store.open(directory) as store:
@@ -109,7 +109,7 @@ def renew(
     days: Days = _DAYS,
 ) -> None:
     """Make new keys and certificates. The old ones are set aside, and valid unless withdrawn."""
-    from fedtide.authority.store import Store
+    from fedtide.certs.store import Store
 
     if not (server or (ids and not hosts)):
         raise InputError("Say what to renew: --id IDS, or --server with any further --host.")
@@ -126,8 +126,8 @@ def withdraw(
     directory: Directory = _DIRECTORY,
 ) -> None:
     """Withdraw every certificate that names these clients, also from a running server."""
-    from fedtide.authority.store import Store
-    from fedtide_proto.certificates import WITHDRAWN
+    from fedtide.certs.store import Store
+    from fedtide_proto.wire.tls import WITHDRAWN
 
     with Store.open(directory) as store:
         _report("Withdrew", store.withdraw(ids))
@@ -140,7 +140,7 @@ def withdraw(
 @app.command("list")
 def show(directory: Directory = _DIRECTORY) -> None:
     """Show every certificate made so far."""
-    from fedtide.authority.store import Store
+    from fedtide.certs.store import Store
 
     with Store.open(directory) as store:
         for issued in store.issued:
@@ -157,7 +157,7 @@ def _groups(
     shared: list[str] | None,
     processes: int | None,
 ) -> list["Group"]:
-    from fedtide.authority.groups import choose_groups
+    from fedtide.certs.groups import choose_groups
 
     roster = None
     if experiment:
@@ -169,13 +169,13 @@ def _groups(
 
 def _hosts(hosts: list[str] | None) -> list[str]:
     """Checked now, so that a slip leaves nothing half made."""
-    from fedtide.authority.signing import host_name
+    from fedtide.certs.signing import host_name
 
     return [str(host_name(name).value) for name in ",".join(hosts or ()).replace(",", " ").split()]
 
 
 def _describe(issued: "Issued") -> str:
-    from fedtide_proto.certificates import hosts_of
+    from fedtide_proto.wire.tls import hosts_of
 
     if clients := issued.clients:
         return f"{issued.folder}: client {listing(clients)}"

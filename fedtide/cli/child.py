@@ -15,8 +15,8 @@ def _serve() -> None:
     sys.path[:] = brief["path"]
 
     from fedtide.experiment.loading import load_experiment
-    from fedtide.joining import connect
-    from fedtide_proto.address import Address
+    from fedtide.runtime.client import connect
+    from fedtide_proto.wire.address import Address
 
     experiment = load_experiment(brief["experiment"])
     connect(experiment, Address.parse(brief["server"]), brief["ids"], device=brief["device"]).run()

@@ -11,8 +11,8 @@ from typing import Annotated
 import typer
 
 from fedtide.cli.boundary import guarded
-from fedtide_proto.address import Address
 from fedtide_proto.errors import FedtideError
+from fedtide_proto.wire.address import Address
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -24,7 +24,7 @@ def server(address: str, certs: Annotated[Path | None, typer.Argument()] = None)
     """Ask the standard gRPC health service. With TLS, CERTS is the server's own folder."""
     import grpc
 
-    from fedtide_proto.certificates import Identity
+    from fedtide_proto.wire.tls import Identity
 
     target, options = str(Address.parse(address)), [("grpc.enable_http_proxy", 0)]
     if certs:

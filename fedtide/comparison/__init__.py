@@ -13,8 +13,8 @@ from fedtide.comparison.entries import Budget, plan_entries
 from fedtide.comparison.table import Row, summarise, write_csv
 from fedtide.comparison.trial import Trial, run_trial
 from fedtide.experiment.loading import Source, name_of
-from fedtide.launcher import cores
 from fedtide.report import write_report
+from fedtide.runtime.processes import cores
 from fedtide_proto.errors import InputError
 
 log = logging.getLogger("fedtide")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedtide.experiment.loading import CODE_KEYS, flatten
-from fedtide_server.run_files import MODEL
+from fedtide_server.storage.file_names import MODEL
 
 _READ_BYTES = 64 * 2**20
 

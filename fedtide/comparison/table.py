@@ -9,8 +9,8 @@ from statistics import fmean, stdev
 from typing import Any
 
 from fedtide.comparison.trial import FINISHED, Trial
-from fedtide.sheets.escaping import escape_cell
-from fedtide_server.files import replacing
+from fedtide.tables.escaping import escape_cell
+from fedtide_server.storage.atomic import replacing
 
 Row = dict[str, Any]
 

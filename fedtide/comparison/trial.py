@@ -6,15 +6,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from fedtide.carriers import Job
 from fedtide.comparison.entries import Entry
-from fedtide.display import Silence
 from fedtide.experiment.loading import load_experiment
 from fedtide.experiment.prepared import Prepared
+from fedtide.runtime.progress import Silence
+from fedtide.runtime.run import Job
 from fedtide_proto.errors import DivergenceError, FedtideError, InputError
-from fedtide_server.files import replacing, writing
-from fedtide_server.run_directory import RunDirectory
-from fedtide_server.run_files import LEDGER, MODEL
+from fedtide_server.storage.atomic import replacing, writing
+from fedtide_server.storage.file_names import LEDGER, MODEL
+from fedtide_server.storage.run_directory import RunDirectory
 
 FINISHED = "finished"
 DIVERGED = "diverged"

@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fedtide.experiment.complaints import complaints
 from fedtide.experiment.options import strategy_keys
 from fedtide.experiment.schema import AVAILABILITY_KEYS, KEYS_OF_EVERY_KIND, Experiment, plain_word
+from fedtide.experiment.validation_errors import complaints
 from fedtide_proto.errors import InputError, suggestion
-from fedtide_server.run_files import FACTS
+from fedtide_server.storage.file_names import METADATA
 
 Source = str | Path | Mapping[str, Any]
 
@@ -37,7 +37,9 @@ def load_experiment(
             Path.cwd() if path.parent == PRESETS else path.parent,
             str(source),
         )
-    _drop_superseded(tables, changes, filled_in=(folder / FACTS).exists() and not isinstance(source, Mapping))
+    _drop_superseded(
+        tables, changes, filled_in=(folder / METADATA).exists() and not isinstance(source, Mapping)
+    )
     for key, value in changes.items():
         table, name = _table_of(tables, key, create=True)
         table[name] = value

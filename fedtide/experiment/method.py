@@ -11,17 +11,17 @@ from fedtide.experiment import code
 from fedtide.experiment.options import bind
 from fedtide.experiment.schema import Experiment, Local, Strategy, Warmup
 from fedtide_proto.errors import InputError, listing, suggestion
-from fedtide_proto.layout import Layout
-from fedtide_proto.work import LocalWork
-from fedtide_server.availability import Schedule
-from fedtide_server.target import target_weights
+from fedtide_proto.messages.training import LocalWork
+from fedtide_proto.model_layout import Layout
+from fedtide_server.clients.availability import Schedule
+from fedtide_server.clients.target import target_weights
 from fedtide_strategies.algorithm import Algorithm
-from fedtide_strategies.average import FixedAverage
 from fedtide_strategies.recipes import RECIPES, Recipe
-from fedtide_strategies.selection import SELECTIONS, Uniform
-from fedtide_strategies.stage import Declared, Selection, Stage, Weighting
-from fedtide_strategies.weighting import InverseProbability
-from fedtide_strategies.window import HeldWindow
+from fedtide_strategies.round import Declared, Selection, Stage, Weighting
+from fedtide_strategies.stages.model_average import FixedAverage
+from fedtide_strategies.stages.selection import SELECTIONS, Uniform
+from fedtide_strategies.stages.server_optimizer import HeldWindow
+from fedtide_strategies.stages.weighting import InverseProbability
 
 log = logging.getLogger("fedtide")
 

@@ -10,8 +10,8 @@ from typing import Any, get_type_hints
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from fedtide.experiment.complaints import complaints
 from fedtide.experiment.schema import Strategy, plain_word
+from fedtide.experiment.validation_errors import complaints
 from fedtide_proto.errors import InputError, suggestion
 from fedtide_strategies.recipes import RECIPES
 

@@ -11,9 +11,9 @@ from fedtide.experiment.schema import Experiment, Probes, TaskTable
 from fedtide.experiment.task import FROM_PYTHON, LoadedTask, load_task
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_proto.errors import InputError
-from fedtide_server.availability import Schedule
+from fedtide_server.clients.availability import Schedule
 from fedtide_strategies.algorithm import Algorithm
-from fedtide_strategies.stage import Selection, Weighting
+from fedtide_strategies.round import Selection, Weighting
 
 FREE_ON_RESUME = (
     *("rounds", "time_limit", "evaluation.every"),

@@ -9,8 +9,8 @@ from fedtide.experiment.ids import parse_ids
 from fedtide.experiment.schema import Experiment
 from fedtide_proto.errors import InputError
 from fedtide_proto.randomness import generator
-from fedtide_server.availability import Bernoulli, Cycle, Markov, Pattern, Replay, Schedule, blocks
-from fedtide_strategies.stage import Floats
+from fedtide_server.clients.availability import Bernoulli, Cycle, Markov, Pattern, Replay, Schedule, blocks
+from fedtide_strategies.round import Floats
 
 
 def build_schedule(experiment: Experiment) -> Schedule:

@@ -15,8 +15,8 @@ from pydantic import (
     model_validator,
 )
 
-from fedtide_proto import limits
 from fedtide_proto.errors import listing
+from fedtide_proto.wire import limits
 
 MOST_CLIENTS = 1_000_000
 

@@ -12,8 +12,8 @@ from fedtide.experiment.schema import Experiment, TaskTable, plain_word
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_client.training.seeding import seeded
 from fedtide_proto.errors import InputError, suggestion
+from fedtide_proto.messages.training import ADVISORY
 from fedtide_proto.randomness import derive_seed
-from fedtide_proto.vocabulary import ADVISORY
 
 BUILT_IN = {"digits": "digits", "fashion-mnist": "fashion_mnist", "cifar10": "cifar10", "table": "table"}
 PARTITION_KEYS = ("partition", "alpha", "examples_per_client")

@@ -15,11 +15,11 @@ from fedtide.flower.logs import show_logs
 from fedtide.flower.nodes import PARTITION_ID
 from fedtide.flower.project import Config, load
 from fedtide_client.app import CLIENT_ID
-from fedtide_client.connection import Connection
-from fedtide_proto import flower
-from fedtide_proto.address import Address
+from fedtide_client.transport.connection import Connection
+from fedtide_proto import flower_internals
 from fedtide_proto.errors import FedtideError, InputError
-from fedtide_server.listener import Listener
+from fedtide_proto.wire.address import Address
+from fedtide_server.transport.grpc.server import GrpcServer
 
 log = logging.getLogger("fedtide")
 
@@ -47,7 +47,7 @@ def listen(
     show_logs()
     with ExitStack() as stack:
         with _naming_arguments():
-            listener = Listener(Address.parse(address), None, certs=_path(certs), insecure=insecure)
+            listener = GrpcServer(Address.parse(address), None, certs=_path(certs), insecure=insecure)
             listener.grid.reply_bytes = max_reply_bytes
             stack.enter_context(listener)
         log.info("Listening on %s%s.", listener.address, " with mutual TLS" if certs else "")
@@ -68,7 +68,7 @@ def serve(
     """Run a ServerApp, or that of the Flower app in a folder, whose run config `run_config` then changes."""
     server, config = load(app, ServerApp, run_config or {})
     with listen(address, certs=certs, insecure=insecure, max_reply_bytes=max_reply_bytes) as grid:
-        server(grid, Context(flower.RUN_ID, flower.SERVER_NODE, {}, RecordDict(), config))
+        server(grid, Context(flower_internals.RUN_ID, flower_internals.SERVER_NODE, {}, RecordDict(), config))
 
 
 def join(

@@ -13,7 +13,7 @@ from fedtide.experiment.schema import Experiment, plain_word
 from fedtide.experiment.task import FROM_PYTHON
 from fedtide_proto.errors import InputError
 from fedtide_strategies.algorithm import Algorithm
-from fedtide_strategies.stage import Selection, Weighting
+from fedtide_strategies.round import Selection, Weighting
 
 COOPERATIVE = ("fedprox", "scaffold", "amplified-scaffold")
 

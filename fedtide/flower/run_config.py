@@ -7,9 +7,9 @@ from typing import Self
 
 from pydantic import ValidationError
 
-from fedtide.experiment.complaints import complaints
 from fedtide.experiment.loading import flatten, parse_settings
 from fedtide.experiment.schema import NonNegative, Table
+from fedtide.experiment.validation_errors import complaints
 from fedtide_proto.errors import MismatchError
 
 # A run config has no lists, so settings share one text. A key inside braces belongs to an inline table.

@@ -13,15 +13,15 @@ from flwr.serverapp.strategy import Strategy as FlowerStrategy
 from fedtide.experiment.method import within_budget
 from fedtide.flower.logs import show_logs
 from fedtide.flower.method import Method
-from fedtide.flower.roles import Trainable, layout_of
-from fedtide.flower.seating import Anonymous, Named, Seating
+from fedtide.flower.node_roster import Anonymous, Named, Seating
+from fedtide.flower.trainable import Trainable, layout_of
 from fedtide_proto.errors import FedtideError, InputError, MalformedError
 from fedtide_proto.randomness import generator
-from fedtide_server.grid import EventGrid
-from fedtide_strategies.screening import REJECTIONS
-from fedtide_strategies.stage import Floats
-from fedtide_strategies.stock import ROUND, Keys, Stock, mean_metrics, weight_of
-from fedtide_strategies.strategy import RecipeStrategy, Report
+from fedtide_server.transport.grid import EventGrid
+from fedtide_strategies.flower.formats import ROUND, Keys, Stock, mean_metrics, weight_of
+from fedtide_strategies.flower.strategy import RecipeStrategy, Report
+from fedtide_strategies.round import Floats
+from fedtide_strategies.stages.screening import REJECTIONS
 
 log = logging.getLogger("fedtide")
 

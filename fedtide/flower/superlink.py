@@ -7,15 +7,15 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedtide.cli.watching import watched
-from fedtide.display import Progress
 from fedtide.experiment.loading import load_experiment, parse_settings
-from fedtide.fleet import RemoteFleet
 from fedtide.flower.logs import show_logs
 from fedtide.flower.run_config import RunConfig
+from fedtide.runtime.backends import RemoteFleet
+from fedtide.runtime.console import watched
+from fedtide.runtime.progress import Progress
 from fedtide_proto.errors import FedtideError
 from fedtide_server.loop import InterruptedRunError
-from fedtide_server.polling_grid import PollingGrid
+from fedtide_server.transport.superlink import PollingGrid
 
 log = logging.getLogger("fedtide")
 

@@ -14,8 +14,8 @@ from fedtide.flower.nodes import roster_id
 from fedtide.flower.run_config import RunConfig
 from fedtide_client.app import CLIENT_ID, Handlers, client_app
 from fedtide_client.failures import Failures
-from fedtide_proto import vocabulary
-from fedtide_proto.flower import ErrorCode
+from fedtide_proto.flower_internals import ErrorCode
+from fedtide_proto.messages import training
 
 
 def experiment_client(app: str | Path, mods: list[Mod] | None = None) -> ClientApp:
@@ -32,7 +32,7 @@ class _ExperimentClient(ClientApp):
 
     def __call__(self, message: Message, context: Context) -> Message:
         show_logs()
-        greeting = message.metadata.message_type in (vocabulary.SURVEY, vocabulary.SETUP)
+        greeting = message.metadata.message_type in (training.SURVEY, training.SETUP)
         if not (greeting or "json" in context.state):
             # An authenticated SuperNode keeps its id over a restart, but not the setup.
             return Message(Error(ErrorCode.NODE_UNAVAILABLE, "it has restarted"), reply_to=message)

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedtide.analysis.history import History
 from fedtide.report.thinning import bucket_width, close_up
-from fedtide_strategies.stage import Floats
+from fedtide_strategies.round import Floats
 
 POINTS_IN_ALL = 20_000
 MOST_POINTS = 600

@@ -19,7 +19,7 @@ from fedtide.report.groups import Group
 from fedtide.report.picture import LEVELS, Pictures
 from fedtide.report.settings import described, lead
 from fedtide_proto.errors import InputError
-from fedtide_strategies.stage import Floats
+from fedtide_strategies.round import Floats
 
 SIGNATURE = '<meta name="generator" content="Fedtide report">'
 COLOURS = (

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedtide.analysis.stretches import Stretch
 from fedtide.report.thinning import bucket_width, close_up
-from fedtide_strategies.stage import Floats, Indices
+from fedtide_strategies.round import Floats, Indices
 
 CELLS_IN_ALL = 1_500_000
 MOST_ROWS, MOST_COLUMNS = 256, 600

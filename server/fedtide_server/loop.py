@@ -6,18 +6,18 @@ from dataclasses import dataclass
 
 from flwr.app import ArrayRecord, ConfigRecord, Message
 
-from fedtide_proto import flower
+from fedtide_proto import flower_internals
 from fedtide_proto.errors import DivergenceError
-from fedtide_proto.vocabulary import Code
-from fedtide_server.grid import EventGrid, failed
-from fedtide_server.record import Record, describe_cost, describe_round, split_exchange
-from fedtide_server.recorder import Recorder
-from fedtide_server.roster import Roster
-from fedtide_server.run_directory import Snapshot
-from fedtide_server.run_files import MODEL
-from fedtide_server.watchdog import Watchdog
-from fedtide_strategies.client_figures import weighted_means
-from fedtide_strategies.strategy import RecipeStrategy
+from fedtide_proto.messages.training import Code
+from fedtide_server.clients.roster import Roster
+from fedtide_server.divergence import Watchdog
+from fedtide_server.monitoring.record import Record, describe_cost, describe_round, split_exchange
+from fedtide_server.monitoring.recorder import Recorder
+from fedtide_server.storage.file_names import MODEL
+from fedtide_server.storage.run_directory import Snapshot
+from fedtide_server.transport.grid import EventGrid, failed
+from fedtide_strategies.flower.client_metrics import weighted_means
+from fedtide_strategies.flower.strategy import RecipeStrategy
 
 WORST_CLIENTS = 5
 
@@ -33,7 +33,7 @@ class InterruptedRunError(KeyboardInterrupt):
 
 
 @dataclass(frozen=True)
-class Course:
+class LoopConfig:
     rounds: int
     time_limit: float | None
     deadline: float
@@ -47,7 +47,7 @@ class Course:
 class Loop:
     def __init__(
         self,
-        course: Course,
+        course: LoopConfig,
         strategy: RecipeStrategy,
         grid: EventGrid,
         roster: Roster,
@@ -138,7 +138,7 @@ class Loop:
         kept, lost = [], []
         for client, order in zip(self._strategy.asked, orders, strict=True):
             if self._roster.schedule.loses(number, self._roster.ids[client]):
-                flower.set_id(order, message_id := f"lost-{client}")
+                flower_internals.set_id(order, message_id := f"lost-{client}")
                 lost.append(failed(message_id, order.metadata.dst_node_id, Code.LOST, "its reply was lost"))
             else:
                 kept.append(order)

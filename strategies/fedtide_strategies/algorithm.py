@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from fedtide_proto.errors import InputError
-from fedtide_proto.layout import Weights
-from fedtide_proto.work import LocalWork, Update
+from fedtide_proto.messages.training import LocalWork, Update
+from fedtide_proto.model_layout import ModelState
 from fedtide_strategies import buffers
-from fedtide_strategies.calendar import Calendar, imbalance
+from fedtide_strategies.periods.windows import WindowSchedule, imbalance
 from fedtide_strategies.recipes import Recipe
-from fedtide_strategies.stage import Declared, Floats, History, Indices, Mask, Round
+from fedtide_strategies.round import Declared, Floats, History, Indices, Mask, Round
+from fedtide_strategies.stages.aggregation import norm
+from fedtide_strategies.stages.server_optimizer import HeldWindow
 from fedtide_strategies.state import State
-from fedtide_strategies.vectors import norm
-from fedtide_strategies.window import HeldWindow
 
 
 @dataclass(frozen=True)
@@ -58,11 +58,11 @@ class Algorithm:
     """The precision in which shifts travel."""
 
     @cached_property
-    def calendar(self) -> Calendar:
+    def calendar(self) -> WindowSchedule:
         sweep = -(-self.clients // self.per_round)
-        return Calendar(self.recipe.period or self.declared.cycle or sweep, sweep, self.warmup)
+        return WindowSchedule(self.recipe.period or self.declared.cycle or sweep, sweep, self.warmup)
 
-    def init(self, start: Weights) -> State:
+    def init(self, start: ModelState) -> State:
         recipe, size = self.recipe, start.parameters.numel()
         model = start.to(torch.float64)
         return State(
@@ -112,7 +112,7 @@ class Algorithm:
         parameters, window = recipe.window.step(state.window, round, state.model.parameters, direction)
         update_norm = 0.0 if direction is None else norm(direction)
         del direction  # For a large model, making the average is the peak in memory.
-        model = Weights(parameters, *_blend_buffers(state.model, round, counted, replies))
+        model = ModelState(parameters, *_blend_buffers(state.model, round, counted, replies))
 
         correction = state.correction
         if recipe.correction:
@@ -172,21 +172,23 @@ def _checked(weights: Floats, counted: Indices) -> Floats:
 
 
 def _blend_buffers(
-    old: Weights, round: Round, counted: Indices, replies: Mapping[int, Update]
+    old: ModelState, round: Round, counted: Indices, replies: Mapping[int, Update]
 ) -> tuple[Tensor, Tensor]:
     if not replies:
-        return old.statistics, old.counters
+        return old.float_buffers, old.int_buffers
     updates, target = [replies[client] for client in counted.tolist()], round.target[counted]
     return (
-        buffers.blend(old.statistics, [update.statistics for update in updates], target),
-        buffers.blend(old.counters, [update.counters for update in updates], target),
+        buffers.blend(old.float_buffers, [update.float_buffers for update in updates], target),
+        buffers.blend(old.int_buffers, [update.int_buffers for update in updates], target),
     )
 
 
-def _averaged(average: Weights, model: Weights, rate: float) -> Weights:
+def _averaged(average: ModelState, model: ModelState, rate: float) -> ModelState:
     if rate == 1:
         return model
-    statistics = model.statistics
-    if statistics.numel():
-        statistics = buffers.mix([1 - rate, rate], [average.statistics, statistics])
-    return Weights(torch.lerp(average.parameters, model.parameters, rate), statistics, model.counters)
+    float_buffers = model.float_buffers
+    if float_buffers.numel():
+        float_buffers = buffers.mix([1 - rate, rate], [average.float_buffers, float_buffers])
+    return ModelState(
+        torch.lerp(average.parameters, model.parameters, rate), float_buffers, model.int_buffers
+    )

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedtide_strategies.stage import Floats
-from fedtide_strategies.vectors import weighted_sum
+from fedtide_strategies.round import Floats
+from fedtide_strategies.stages.aggregation import weighted_sum
 
 
 def blend(old: Tensor, replies: Sequence[Tensor], target: Floats) -> Tensor:

@@ -5,18 +5,19 @@ from typing import Protocol
 
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 
-from fedtide_proto import flower, vocabulary
-from fedtide_proto.layout import Layout, Weights
-from fedtide_proto.work import Update
+from fedtide_proto import flower_internals
+from fedtide_proto.messages import training
+from fedtide_proto.messages.training import Update
+from fedtide_proto.model_layout import Layout, ModelState
 from fedtide_strategies.algorithm import Plan
 from fedtide_strategies.state import State
 
 
 class Dialect(Protocol):
-    def arrays(self, model: Weights) -> ArrayRecord:
+    def arrays(self, model: ModelState) -> ArrayRecord:
         """The server's model as it is sent."""
 
-    def weights(self, arrays: ArrayRecord) -> Weights:
+    def weights(self, arrays: ArrayRecord) -> ModelState:
         """The reverse of `arrays`."""
 
     def orders(self, plan: Plan, arrays: ArrayRecord, config: ConfigRecord) -> Iterator[RecordDict]:
@@ -34,26 +35,26 @@ class Native:
 
     def __init__(self, layout: Layout) -> None:
         self._dtype = layout.dtype
-        self.read_weights = vocabulary.WeightsReader(layout)
+        self.read_weights = training.ModelReader(layout)
 
-    def arrays(self, model: Weights) -> ArrayRecord:
-        return vocabulary.write_weights(model.to(self._dtype))
+    def arrays(self, model: ModelState) -> ArrayRecord:
+        return training.write_weights(model.to(self._dtype))
 
-    def weights(self, arrays: ArrayRecord) -> Weights:
+    def weights(self, arrays: ArrayRecord) -> ModelState:
         return self.read_weights(RecordDict({"arrays": arrays}))
 
     def orders(self, plan: Plan, arrays: ArrayRecord, config: ConfigRecord) -> Iterator[RecordDict]:
-        shared = flower.record(RecordDict, {"arrays": arrays, "config": vocabulary.write_work(plan.work)})
+        shared = flower_internals.record(
+            RecordDict, {"arrays": arrays, "config": training.write_work(plan.work)}
+        )
         for client in plan.asked.tolist():
             if client in plan.shifts:
-                yield RecordDict(
-                    {**shared, "shift": vocabulary.write_tensors({"shift": plan.shifts[client]})}
-                )
+                yield RecordDict({**shared, "shift": training.write_tensors({"shift": plan.shifts[client]})})
             else:
                 yield shared
 
     def update(self, reply: RecordDict, sent: ArrayRecord) -> Update:
-        return vocabulary.read_update(reply, self.read_weights)
+        return training.read_update(reply, self.read_weights)
 
     def evaluation(self, state: State, arrays: ArrayRecord, config: ConfigRecord) -> RecordDict:
         return RecordDict({"arrays": arrays, "averaged": self.arrays(state.average)})

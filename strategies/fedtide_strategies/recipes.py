@@ -6,15 +6,15 @@ from typing import Annotated, Any
 
 from annotated_types import Ge, Gt, Le
 
-from fedtide_strategies.average import Average
-from fedtide_strategies.calendar import Period
-from fedtide_strategies.correction import ControlVariates
-from fedtide_strategies.memory import LastUpdates, Memory
-from fedtide_strategies.selection import Balanced, Uniform
-from fedtide_strategies.stage import Selection, Weighting
-from fedtide_strategies.wear import Leaning, Rarity, WearingUpdates
-from fedtide_strategies.weighting import InverseProbability, Mean, MeanGap, Share, Target
-from fedtide_strategies.window import HeldWindow, Window
+from fedtide_strategies.periods.windows import Period
+from fedtide_strategies.round import Selection, Weighting
+from fedtide_strategies.stages.auto import Leaning, Rarity, WearingUpdates
+from fedtide_strategies.stages.control_variates import ControlVariates
+from fedtide_strategies.stages.memory import LastUpdates, Memory
+from fedtide_strategies.stages.model_average import Average
+from fedtide_strategies.stages.selection import Balanced, Uniform
+from fedtide_strategies.stages.server_optimizer import HeldWindow, Window
+from fedtide_strategies.stages.weighting import InverseProbability, Mean, MeanGap, Share, Target
 
 Positive = Annotated[float, Gt(0)]
 Fraction = Annotated[float, Ge(0), Le(1)]

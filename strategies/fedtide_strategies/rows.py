@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedtide_strategies.stage import Floats, StageState
-from fedtide_strategies.vectors import plus, weighted_sum
+from fedtide_strategies.round import Floats, StageState
+from fedtide_strategies.stages.aggregation import plus, weighted_sum
 
 
 def empty(clients: int, size: int) -> StageState:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from fedtide_proto.layout import Weights
-from fedtide_strategies.stage import History, StageState
+from fedtide_proto.model_layout import ModelState
+from fedtide_strategies.round import History, StageState
 
-_TUPLES = {"model": Weights, "average": Weights, "history": History}
+_TUPLES = {"model": ModelState, "average": ModelState, "history": History}
 
 
 @dataclass(frozen=True)
@@ -16,9 +16,9 @@ class State:
 
     round: int
     """Rounds finished."""
-    model: Weights
+    model: ModelState
     """In float64, so that small steps survive."""
-    average: Weights
+    average: ModelState
     history: History
     as_declared: bool
     """Whether every absence so far was one that the experiment declares."""

@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset, random_split
 from fedtide_client.evaluation import Evaluator
 from fedtide_client.training import Trainer, build_model
 from fedtide_proto.errors import InputError
-from fedtide_proto.work import LocalWork
+from fedtide_proto.messages.training import LocalWork
 from support.training import CLIENTS, Net, bits, mlp, points, start, task_of, train
 
 

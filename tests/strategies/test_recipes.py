@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from fedtide_proto.errors import InputError
-from fedtide_proto.work import LocalWork
+from fedtide_proto.messages.training import LocalWork
 from fedtide_strategies.recipes import RECIPES, Recipe
-from fedtide_strategies.selection import Balanced, Uniform
-from fedtide_strategies.stage import Weighting
+from fedtide_strategies.round import Weighting
+from fedtide_strategies.stages.selection import Balanced, Uniform
 from support.quadratics import REQUIRED_KEYS, Quadratics, algorithm, named, path
 
 N, ROUNDS, PERIOD, STEPS, START = 7, 45, 4, 3, np.array([1.0, -2.0])

@@ -7,7 +7,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Error, Message, 
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
-from fedtide_proto import flower
+from fedtide_proto import flower_internals
 
 
 def record(**arrays):
@@ -58,7 +58,7 @@ class LocalGrid(Grid):
     run = set_run = create_message = None
 
     def __init__(self, app, partitions=(), gives_ids=True):
-        flower.allow_messages()
+        flower_internals.allow_messages()
         self.app, self.nodes, self.sent = app, {}, []
         self._replies, self._gives_ids = {}, gives_ids
         # Falling, so that no test passes because node ids happen to follow the roster.
@@ -85,7 +85,7 @@ class LocalGrid(Grid):
             known = message.metadata.dst_node_id in self.nodes
             ids.append(str(next(self._numbers)) if known else "")
             if known:
-                flower.set_id(message, ids[-1])
+                flower_internals.set_id(message, ids[-1])
                 self._replies[ids[-1]] = self._answer(message)
         return ids
 
@@ -103,4 +103,6 @@ class LocalGrid(Grid):
         try:
             return self.app(message, context)
         except Exception as error:
-            return Message(Error(flower.ErrorCode.CLIENT_APP_RAISED_EXCEPTION, str(error)), reply_to=message)
+            return Message(
+                Error(flower_internals.ErrorCode.CLIENT_APP_RAISED_EXCEPTION, str(error)), reply_to=message
+            )

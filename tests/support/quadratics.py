@@ -6,8 +6,8 @@ from inspect import signature
 import numpy as np
 import torch
 
-from fedtide_proto.layout import Weights
-from fedtide_proto.work import LocalWork, Update
+from fedtide_proto.messages.training import LocalWork, Update
+from fedtide_proto.model_layout import ModelState
 from fedtide_strategies.algorithm import Algorithm
 from fedtide_strategies.recipes import RECIPES
 
@@ -23,13 +23,13 @@ def named(name, period=None, **keys):
     return replace(recipe, period=period or recipe.period)
 
 
-def weights(parameters, statistics=(), counters=()):
-    floats = (torch.tensor(np.array(vector, float)) for vector in (parameters, statistics))
-    return Weights(*floats, torch.tensor(counters, dtype=torch.int64))
+def weights(parameters, float_buffers=(), int_buffers=()):
+    floats = (torch.tensor(np.array(vector, float)) for vector in (parameters, float_buffers))
+    return ModelState(*floats, torch.tensor(int_buffers, dtype=torch.int64))
 
 
-def update(delta, statistics=(), counters=(), examples=10, loss=1.0):
-    return Update(*weights(delta, statistics, counters), examples, loss)
+def update(delta, float_buffers=(), int_buffers=(), examples=10, loss=1.0):
+    return Update(*weights(delta, float_buffers, int_buffers), examples, loss)
 
 
 def algorithm(recipe, clients, per_round, steps=3, lr=0.05, **settings):

@@ -6,7 +6,7 @@ from torch.utils.data import TensorDataset
 
 from fedtide_client.task import Task
 from fedtide_client.training import Trainer, build_model
-from fedtide_proto.layout import Layout
+from fedtide_proto.model_layout import Layout
 
 CLIENTS = ["a", "b", "c"]
 
@@ -59,5 +59,5 @@ def distance(found, expected):
 
 
 def bits(update):
-    tensors = update.delta, update.statistics, update.counters
+    tensors = update.delta, update.float_buffers, update.int_buffers
     return [tensor.numpy().tobytes() for tensor in tensors], update.loss, update.examples

@@ -5,11 +5,11 @@ from queue import SimpleQueue
 
 import grpc
 
-from fedtide.authority.groups import Group
-from fedtide.authority.store import Store
-from fedtide_proto import limits
-from fedtide_proto.certificates import Identity
-from fedtide_proto.fleet_pb2 import Frame, Hello
+from fedtide.certs.groups import Group
+from fedtide.certs.store import Store
+from fedtide_proto.wire import limits
+from fedtide_proto.wire.fleet_pb2 import Frame, Hello
+from fedtide_proto.wire.tls import Identity
 
 
 def make_certs(root, *groups, server_days=365, client_days=365):

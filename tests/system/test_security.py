@@ -9,14 +9,14 @@ import pytest
 from cryptography import x509
 from flwr.clientapp import ClientApp
 
-from fedtide.authority.groups import Group
-from fedtide.authority.store import Store
-from fedtide_client.connection import Connection
-from fedtide_proto.address import Address
-from fedtide_proto.certificates import Identity, read
+from fedtide.certs.groups import Group
+from fedtide.certs.store import Store
+from fedtide_client.transport.connection import Connection
 from fedtide_proto.errors import InputError
-from fedtide_proto.fleet_pb2 import Farewell
-from fedtide_server.listener import Listener
+from fedtide_proto.wire.address import Address
+from fedtide_proto.wire.fleet_pb2 import Farewell
+from fedtide_proto.wire.tls import Identity, read
+from fedtide_server.transport.grpc.server import GrpcServer
 from support import bowls, until
 from support.wire import hello, make_certs, stream
 
@@ -34,7 +34,7 @@ def certs(tmp_path):
 
 
 def listening(fedtide, certs):
-    return Listener(Address.parse(fedtide.address), ["0", "1", "2"], certs=certs and certs / "server")
+    return GrpcServer(Address.parse(fedtide.address), ["0", "1", "2"], certs=certs and certs / "server")
 
 
 def everywhere(fedtide):

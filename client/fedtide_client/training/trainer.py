@@ -11,21 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedtide_client.probes.curvature import hessian_times
 from fedtide_client.task import Task
-from fedtide_client.training.curvature import hessian_times
-from fedtide_client.training.examples import Examples
-from fedtide_client.training.planning import SINGLE, Plan, Planner
-from fedtide_client.training.recording import threads
-from fedtide_client.training.replica import Replica, choose_device
+from fedtide_client.training.batches import Examples
+from fedtide_client.training.fast.engines import SINGLE, Plan, Planner
+from fedtide_client.training.fast.tracer import threads
+from fedtide_client.training.model import LocalModel, choose_device
+from fedtide_client.training.reference import differentiate, train_client
+from fedtide_client.training.sampler import BatchSampler
 from fedtide_client.training.seeding import seeded
-from fedtide_client.training.single import differentiate, train_client
-from fedtide_client.training.turn import Turn
-from fedtide_proto.layout import Weights
-from fedtide_proto.work import LocalWork, Update
+from fedtide_proto.messages.training import LocalWork, Update
+from fedtide_proto.model_layout import ModelState
 
 log = logging.getLogger(__name__)
 
-Job = Callable[[Replica], list[Update]]
+Job = Callable[[LocalModel], list[Update]]
 
 
 class Trainer:
@@ -48,7 +48,7 @@ class Trainer:
         workers: int = 1,
     ) -> None:
         self._task, self._seed = task, seed
-        self._new_replica = partial(Replica, task, seed, choose_device(device), frozen)
+        self._new_replica = partial(LocalModel, task, seed, choose_device(device), frozen)
         self._replica = self._new_replica()
         self._replicas = [self._replica]
         self._workers = workers if self._replica.device.type == "cpu" else 1
@@ -69,14 +69,14 @@ class Trainer:
 
     def train(
         self,
-        weights: Weights,
+        weights: ModelState,
         work: LocalWork,
         clients: Sequence[str],
         shifts: Sequence[Tensor] | None = None,
     ) -> list[Update | Exception]:
         """Each client's update, or the exception that its data or the task's code raised."""
         results: dict[int, Update | Exception] = {}
-        turns: dict[int, Turn] = {}
+        turns: dict[int, BatchSampler] = {}
         groups: dict[Plan, list[int]] = defaultdict(list)
         for place, client in enumerate(clients):
             try:
@@ -104,7 +104,7 @@ class Trainer:
             results[place] = self._train_single(weights, work, turns[place])
         return [results[place] for place in range(len(clients))]
 
-    def gradient(self, weights: Weights, client: str, rows: Sequence[int] | None, round: int) -> Tensor:
+    def gradient(self, weights: ModelState, client: str, rows: Sequence[int] | None, round: int) -> Tensor:
         """The mean gradient of the training loss over some of a client's rows, or over all of them."""
         turn, replica = self._turn(client, round), self._replica
         chosen = np.arange(turn.examples.count) if rows is None else np.array(rows, dtype=np.int64)
@@ -114,7 +114,7 @@ class Trainer:
         return torch.cat([gradient.flatten() for gradient in gradients]).cpu()
 
     def hessian_times(
-        self, weights: Weights, client: str, rows: Sequence[int], round: int, direction: Tensor
+        self, weights: ModelState, client: str, rows: Sequence[int], round: int, direction: Tensor
     ) -> Tensor:
         """The derivative of `gradient` along `direction`."""
         turn = self._turn(client, round)
@@ -122,16 +122,16 @@ class Trainer:
             self._replica.load(weights, training=True)
             return hessian_times(self._replica, turn.whole(np.array(rows, dtype=np.int64)), direction)
 
-    def _turn(self, client: str, round: int, shift: Tensor | None = None) -> Turn:
+    def _turn(self, client: str, round: int, shift: Tensor | None = None) -> BatchSampler:
         if client not in self._data:
             load = partial(self._task.client_data, client)
             self._data[client] = Examples(self._task, load, self._seed, client, f"client_data({client!r})")
-        return Turn(self._task, self._seed, round, client, self._data[client], shift)
+        return BatchSampler(self._task, self._seed, round, client, self._data[client], shift)
 
-    def _plan(self, turn: Turn, work: LocalWork) -> Plan:
+    def _plan(self, turn: BatchSampler, work: LocalWork) -> Plan:
         return self._planner.plan(turn, work) if self._planner else SINGLE
 
-    def _train_single(self, weights: Weights, work: LocalWork, turn: Turn) -> Update | Exception:
+    def _train_single(self, weights: ModelState, work: LocalWork, turn: BatchSampler) -> Update | Exception:
         try:
             with seeded(turn.model_seed, self._replica.device):
                 return train_client(self._replica, self._replica.objective, weights, work, turn)
@@ -142,7 +142,7 @@ class Trainer:
         """Each job's updates, or none if it failed. Torch releases the GIL, so threads use the cores."""
         while len(self._replicas) < min(self._workers, len(jobs)):
             self._replicas.append(self._new_replica())
-        idle: SimpleQueue[Replica] = SimpleQueue()
+        idle: SimpleQueue[LocalModel] = SimpleQueue()
         for replica in self._replicas:
             idle.put(replica)
 

@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
-from fedtide.sheets import name_key
+from fedtide.tables import name_key
 from fedtide.tasks.table.columns import SHORT_KEYS, label_key, label_text
 from fedtide.tasks.table.encoding import MAX_DEVIATIONS
 from fedtide.tasks.table.schema import Agreement, ColumnSummary, Feature, Moments, Options, Scale, Summary

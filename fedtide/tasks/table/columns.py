@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedtide.sheets import Column, Sheet, name_key
-from fedtide.sheets.numbers import NO, SHORT_NO, SHORT_YES, YES, flags, numbers, require_numbers
-from fedtide.sheets.sheet import MISSING, NO_QUANTITY
-from fedtide.sheets.times import DAY, moment, seconds
+from fedtide.tables import Column, Sheet, name_key
+from fedtide.tables.numbers import NO, SHORT_NO, SHORT_YES, YES, flags, numbers, require_numbers
+from fedtide.tables.sheet import MISSING, NO_QUANTITY
+from fedtide.tables.times import DAY, moment, seconds
 from fedtide.tasks.table.schema import Content, Spelling
 
 Rows = NDArray[np.int64]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
-from fedtide.sheets import name_key
+from fedtide.tables import name_key
 from fedtide.tasks.table.columns import Reading, Rows, Table
 from fedtide.tasks.table.schema import Agreement, Options
 from fedtide.tasks.table.sites import Sites

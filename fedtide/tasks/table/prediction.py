@@ -13,13 +13,13 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from fedtide.sheets import Sheet, escape_cell, frame_sheet, read_sheet
-from fedtide.sheets.numbers import decimal_mark
+from fedtide.tables import Sheet, escape_cell, frame_sheet, read_sheet
+from fedtide.tables.numbers import decimal_mark
 from fedtide.tasks.table.columns import Table
 from fedtide.tasks.table.encoding import inputs, network
 from fedtide.tasks.table.schema import Agreement, parse
 from fedtide_proto.errors import InputError, listing
-from fedtide_server.run_files import AGREEMENT, AVERAGED, MODEL
+from fedtide_server.storage.file_names import AGREEMENT, AVERAGED, MODEL
 
 logger = logging.getLogger(__name__)
 

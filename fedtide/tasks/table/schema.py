@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 
-from fedtide.sheets import name_key
-from fedtide.sheets.sheet import DecimalMark
+from fedtide.tables import name_key
+from fedtide.tables.sheet import DecimalMark
 from fedtide_proto.errors import InputError
 
 Kind = Literal["auto", "classification", "regression"]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fedtide.sheets import Sheet, name_key, read_sheet
+from fedtide.tables import Sheet, name_key, read_sheet
 from fedtide.tasks.table.columns import Reading, Rows, Table, label_text
 from fedtide.tasks.table.schema import Options
 from fedtide_proto.errors import InputError, listing

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 from numpy.typing import NDArray
 
-from fedtide.sheets import name_key
+from fedtide.tables import name_key
 from fedtide.tasks.table.columns import Reading, Rows, are_serial, label_text
 from fedtide.tasks.table.schema import ColumnSummary, Moments, Options, Summary, TargetSummary
 from fedtide.tasks.table.sites import Site

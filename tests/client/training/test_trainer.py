@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from fedtide_client.training import Trainer, build_model
 from fedtide_proto.errors import InputError
-from fedtide_proto.work import LocalWork, Update
+from fedtide_proto.messages.training import LocalWork, Update
 from support.training import CLIENTS, Net, bits, distance, mlp, points, start, task_of, train
 
 WORK = LocalWork(round=1, steps=3, batch_size=4, lr=0.1)
@@ -98,8 +98,8 @@ def test_batchnorm_statistics_and_counter_come_back(together):
     )
     _, updates = train(task, WORK, together=together)
     expected = [5 * (1 - 0.9**3)] * 6 + [0.9**3] * 6
-    assert updates[2].statistics.tolist() == pytest.approx(expected)
-    assert (updates[2].counters.tolist(), updates[2].examples) == ([3], 2)
+    assert updates[2].float_buffers.tolist() == pytest.approx(expected)
+    assert (updates[2].int_buffers.tolist(), updates[2].examples) == ([3], 2)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -144,7 +144,7 @@ def test_scalar_tied_unused_and_frozen_parameters_and_bool_buffers(together):
     _, updates = train(task, LocalWork(1, 1, 4, lr=1.0), **options)
     # The loss is 3 s² / 2, whose slope at s = 2 is 6.
     assert updates[1].delta.tolist() == [-6.0, 0.0, 0.0]
-    assert updates[1].counters.tolist() == [1, 0]
+    assert updates[1].int_buffers.tolist() == [1, 0]
 
 
 def test_a_buffer_that_the_model_replaces_comes_back():
@@ -157,7 +157,7 @@ def test_a_buffer_that_the_model_replaces_comes_back():
             self.seen = self.seen + len(x)
             return super().forward(x)
 
-    assert [update.counters.item() for update in train(task_of(Counting), WORK)[1]] == [22] * 3
+    assert [update.int_buffers.item() for update in train(task_of(Counting), WORK)[1]] == [22] * 3
 
 
 def test_collated_dicts_reach_the_model_as_keyword_arguments():

@@ -1,0 +1,94 @@
+"""One process's share of a run: its task, and the trainer built for the server's setup."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from flwr.app import MetricRecord, RecordDict
+from torch import Tensor
+
+from fedtide_client.evaluation import Evaluator
+from fedtide_client.probes.measurement import answer_probe
+from fedtide_client.task import Task
+from fedtide_client.training import Trainer, build_model
+from fedtide_client.training.batches import NoExamplesError
+from fedtide_proto.errors import MismatchError
+from fedtide_proto.messages import training
+from fedtide_proto.messages.training import Setup
+from fedtide_proto.model_layout import Layout
+
+log = logging.getLogger("fedtide")
+
+
+class Site:
+    """Answers orders. The ClientApp asks for one client at a time, and the simulator for a cohort."""
+
+    def __init__(
+        self, task: Task, setup: Setup, frozen: Mapping[str, Tensor], device: str, workers: int | None = None
+    ) -> None:
+        """With `workers`, a cohort may be trained together on that many cores."""
+        torch.set_num_threads(setup.threads)
+        _check_model(Layout.of(build_model(task, setup.seed)).describe(), setup.layout)
+        self.trainer = Trainer(
+            task,
+            seed=setup.seed,
+            device=device,
+            frozen=frozen,
+            together=workers is not None,
+            engine=setup.engine,
+            workers=workers or 1,
+        )
+        self.read_weights = training.ModelReader(self.trainer.layout)
+        self._make_evaluator = partial(Evaluator, task, seed=setup.seed, device=device, frozen=frozen)
+        self._evaluator: Evaluator | None = None
+
+    def train(self, clients: Sequence[str], orders: Sequence[RecordDict]) -> list[RecordDict | Exception]:
+        """The orders are of one round, and so differ in their shifts alone."""
+        shifts = None
+        if "shift" in orders[0]:
+            shifts = [training.read_tensors(order, "shift")["shift"] for order in orders]
+        results = self.trainer.train(
+            self.read_weights(orders[0]), training.read_work(orders[0]), clients, shifts
+        )
+        return [
+            result if isinstance(result, Exception) else training.write_update(result) for result in results
+        ]
+
+    def evaluate(self, client: str, order: RecordDict) -> RecordDict:
+        self._evaluator = self._evaluator or self._make_evaluator()
+        try:
+            last = self._evaluator.evaluate(self.read_weights(order), client)
+        except NoExamplesError:  # It then does not count toward the figure's coverage.
+            return RecordDict({"metrics": MetricRecord({training.EXAMPLES: 0})})
+        averaged = self._evaluator.evaluate(self.read_weights(order, "averaged"), client)
+        figures = last.metrics | {f"averaged_{name}": value for name, value in averaged.metrics.items()}
+        return RecordDict({"metrics": MetricRecord({**figures, training.EXAMPLES: last.examples})})
+
+    def probe(self, client: str, order: RecordDict) -> RecordDict:
+        return answer_probe(self.trainer, self.read_weights, client, order)
+
+
+def check_shared(own: Mapping[str, Any], servers: Mapping[str, Any]) -> None:
+    for key in sorted(own.keys() | servers.keys()):
+        if key.startswith(training.ADVISORY):
+            if repr(own.get(key)) != repr(servers.get(key)):
+                log.warning(
+                    "This client has %s = %s, and the server %s.", key[1:], own.get(key), servers.get(key)
+                )
+        elif own.get(key) != servers.get(key):
+            raise MismatchError(
+                f"Its experiment has {key} = {own.get(key)!r} and the server's has {servers.get(key)!r}, "
+                "so it would train on the wrong data. Give both the same file and the same --set."
+            )
+
+
+def _check_model(own: Sequence[str], servers: Sequence[str]) -> None:
+    for mine, theirs in zip_longest(own, servers, fillvalue="nothing more"):
+        if mine != theirs:
+            raise MismatchError(
+                f"Its model differs from the server's: it has {mine} where the server has {theirs}. "
+                "Give both the same [task] and the same task code."
+            )

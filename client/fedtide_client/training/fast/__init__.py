@@ -1,0 +1,1 @@
+"""Faster engines that give the reference loop's results."""

@@ -1,0 +1,1 @@
+"""A client process's connection to the server."""

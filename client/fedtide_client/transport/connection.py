@@ -1,0 +1,173 @@
+"""Keeps a ClientApp connected to a server until the run ends, however often either end is cut off."""
+
+import logging
+import random
+import secrets
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from math import inf
+from pathlib import Path
+
+import grpc
+from flwr.app import Context, RecordDict
+from flwr.clientapp import ClientApp
+
+from fedtide_client.app import CLIENT_ID
+from fedtide_client.transport.handshake import check_handshake
+from fedtide_client.transport.online_hours import OnlineHours
+from fedtide_client.transport.stream import Stream
+from fedtide_client.transport.worker import Worker
+from fedtide_proto import flower_internals
+from fedtide_proto.errors import FedtideError, InputError, listing
+from fedtide_proto.wire import limits
+from fedtide_proto.wire.address import Address
+from fedtide_proto.wire.fleet_pb2 import DESCRIPTOR, Farewell, Hello
+from fedtide_proto.wire.framing import read_frame
+from fedtide_proto.wire.tls import Identity, check_speaks_for, clients_of
+
+log = logging.getLogger("fedtide")
+
+# Not through the generated stub, which would copy every chunk in and out of a protobuf message.
+_METHOD = f"/{DESCRIPTOR.services_by_name['Fleet'].full_name}/Attend"
+_RETRY_SECONDS = 0.5
+_CLOCK_SECONDS = 0.2
+# A proxy named in the environment is a host that the user did not name for this.
+_OPTIONS = (*limits.CHANNEL_OPTIONS, ("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1))
+
+
+class Connection:
+    def __init__(
+        self,
+        app: ClientApp,
+        server: Address,
+        clients: Sequence[str],
+        *,
+        hours: OnlineHours | None = None,
+        node_configs: Mapping[str, Mapping[str, bool | float | int | str]] | None = None,
+        run_config: Mapping[str, bool | float | int | str] | None = None,
+        certs: Path | None = None,
+        insecure: bool = False,
+        give_up_after: float = inf,
+    ) -> None:
+        """`certs` is this process's folder from `fedtide certs`."""
+        self._identity = Identity.load(certs, "client") if certs else None
+        credentials = None
+        if self._identity:
+            self._identity.warn_of_expiry()
+            check_speaks_for(clients_of(self._identity.certificate), clients)
+            credentials = grpc.ssl_channel_credentials(*self._identity.pems())
+        if not (credentials or insecure or server.is_loopback):
+            raise InputError(
+                f"{server} is not a loopback address, so the client requires TLS. Add --certs with this "
+                "client's folder from `fedtide certs`, or add --insecure on a network you trust."
+            )
+        flower_internals.allow_messages()
+        self.online = False
+        """Whether the server has this process's clients right now."""
+        self.connected = False
+        """Whether it has a stream to the server, which it keeps outside its online hours too."""
+        self._give_up_after = give_up_after
+        self._last_contact = time.monotonic()
+        self._app = app
+        self._server = server
+        self._clients = clients
+        self._credentials = credentials
+        self._hours = hours
+        self._instance = secrets.token_hex(16)
+        self._contexts = {
+            id: Context(
+                flower_internals.RUN_ID,
+                0,
+                {**(node_configs or {}).get(id, {}), CLIENT_ID: id},
+                RecordDict(),
+                dict(run_config or {}),
+            )
+            for id in clients
+        }
+        self._said = ""
+
+    def run(self) -> None:
+        """Return when the server finishes the run. Raise if it fails the run or refuses this process."""
+        desk, self._last_contact = Worker(self._app), time.monotonic()
+        try:
+            while not (farewell := self._attend(desk, resting := self._resting())):
+                if time.monotonic() - self._last_contact > self._give_up_after:
+                    raise FedtideError(
+                        f"No server has answered at {self._server} for {self._give_up_after:g} s "
+                        "(--give-up-after). Start the server, then this client again."
+                    )
+                if resting == self._resting():
+                    # The jitter keeps a fleet from coming back in one wave.
+                    time.sleep(_RETRY_SECONDS * random.uniform(0.5, 1.5))
+        finally:
+            desk.close()
+        if farewell.cause != Farewell.FINISHED:
+            raise (InputError if farewell.cause == Farewell.REFUSED else FedtideError)(farewell.reason)
+        log.info("The server finished the run.")
+
+    def _resting(self) -> bool:
+        return self._hours is not None and not self._hours.now()
+
+    def _attend(self, desk: Worker, resting: bool) -> Farewell | None:
+        """One stream, on a channel of its own: a reused one would back off for minutes."""
+        hello = Hello(version=limits.VERSION, clients=self._clients, instance=self._instance, resting=resting)
+        stream, over = Stream(hello, desk, self._contexts), threading.Event()
+        with self._channel() as channel:
+            attend: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(_METHOD)
+            call = attend(stream.outgoing())
+            if self._hours:
+                threading.Thread(
+                    target=self._keep_hours, args=(resting, call.cancel, over), daemon=True
+                ).start()
+            try:
+                for data in call:
+                    frame, chunks = read_frame(data, limits.FRAME_BYTES)
+                    if frame.HasField("farewell"):
+                        return frame.farewell
+                    if frame.HasField("welcome"):
+                        self.connected, self.online = True, not resting
+                        state = "Resting outside the online hours" if resting else "Connected"
+                        self._say(
+                            f"{state}: client {listing(self._clients)} of the server at {self._server}."
+                        )
+                    stream.receive(frame, chunks)
+                self._say(f"The server at {self._server} has gone. Trying again until it is back.")
+            except grpc.RpcError as error:
+                self._explain(error)
+            finally:
+                if self.connected:
+                    self._last_contact = time.monotonic()
+                self.connected = self.online = False
+                over.set()
+                stream.close()
+        return None
+
+    def _channel(self) -> grpc.Channel:
+        if self._credentials:
+            return grpc.secure_channel(str(self._server), self._credentials, _OPTIONS)
+        return grpc.insecure_channel(str(self._server), _OPTIONS)
+
+    def _explain(self, error: grpc.RpcError) -> None:
+        if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+            raise InputError(f"What listens at {self._server} is not a Fedtide server. Check --server.")
+        if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in str(error.details()):
+            raise FedtideError(
+                f"A message's records are over the limit of {limits.FRAME_BYTES:,} bytes. "
+                "Send large values as arrays."
+            )
+        if error.code() == grpc.StatusCode.UNAVAILABLE and not self.connected:
+            check_handshake(self._server, self._identity)
+        if error.code() != grpc.StatusCode.CANCELLED:
+            self._say(f"Waiting for the server at {self._server}.")
+
+    def _keep_hours(self, resting: bool, hang_up: Callable[[], object], over: threading.Event) -> None:
+        # The clock is read again and again because a device sleeps, and its time zone can change.
+        while not over.wait(_CLOCK_SECONDS):
+            if self._resting() != resting:
+                hang_up()
+
+    def _say(self, news: str) -> None:
+        if news != self._said:
+            self._said = news
+            log.info("%s", news)

@@ -1,0 +1,81 @@
+"""Finds out why a server cannot be reached, since gRPC reports every cause as "unavailable".
+
+It makes a TLS handshake of its own and sends nothing through it.
+"""
+
+import socket
+import ssl
+import time
+
+from fedtide_proto.errors import InputError
+from fedtide_proto.wire.address import Address
+from fedtide_proto.wire.tls import AUTHORITY, Identity
+
+_SECONDS = 3.0
+_REBUFFS = 5
+_PAUSE_SECONDS = 0.2
+# OpenSSL's X509_V_ERR numbers.
+_NOT_YET_VALID, _EXPIRED, _WRONG_HOST, _WRONG_IP = 9, 10, 62, 64
+_NOT_TLS = {"WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"}
+
+
+def check_handshake(server: Address, identity: Identity | None) -> None:
+    """Raise if trying again cannot help. A server that is down, slow or cut off raises nothing."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.set_alpn_protocols(["h2"])
+    if identity:
+        identity.check_dates()
+        context.load_verify_locations(identity.folder / AUTHORITY)
+        context.load_cert_chain(identity.certificate_file, identity.key_file)
+    try:
+        if _rebuffed(server, context) and identity:
+            raise InputError(
+                f"The server at {server} does not accept {identity.certificate_file}, which is valid by this "
+                "machine's clock. Check the clocks of both machines, and that no proxy stands between them."
+            )
+    except ssl.SSLCertVerificationError as error:
+        if identity is None:
+            raise InputError(
+                f"The server at {server} requires TLS. Give this client its certificate with --certs."
+            ) from None
+        raise InputError(_distrust(error.verify_code, server, identity)) from None
+    except ssl.SSLError as error:
+        if identity and error.reason in _NOT_TLS:
+            raise InputError(
+                f"The server at {server} does not use TLS, and a client with --certs never sends plain text. "
+                "Start the server with --certs, or check --server."
+            ) from None
+    except OSError:
+        pass
+
+
+def _rebuffed(server: Address, context: ssl.SSLContext) -> bool:
+    """gRPC turns a certificate down by hanging up after the handshake. Once could be a bad line."""
+    for _ in range(_REBUFFS):
+        with (
+            socket.create_connection(server, _SECONDS) as plain,
+            context.wrap_socket(plain, server_hostname=server.host) as secured,
+        ):
+            if secured.recv(1):
+                return False
+        time.sleep(_PAUSE_SECONDS)
+    return True
+
+
+def _distrust(code: int, server: Address, identity: Identity) -> str:
+    subject = f"The certificate of the server at {server}"
+    if code == _EXPIRED:
+        return (
+            f"{subject} has expired. Replace it with `fedtide certs renew --server` and restart the server."
+        )
+    if code == _NOT_YET_VALID:
+        return f"{subject} is not valid yet. Set this machine's clock."
+    if code in (_WRONG_HOST, _WRONG_IP):
+        return (
+            f"{subject} is not for the host name {server.host}. Give --server a name that `fedtide certs "
+            f"list` shows, or add this one with `fedtide certs renew --server --host {server.host}`."
+        )
+    return (
+        f"{subject} is from another certificate authority than {identity.folder / AUTHORITY}. "
+        "Check --server, and that both folders came from the same `fedtide certs init`."
+    )

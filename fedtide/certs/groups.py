@@ -1,0 +1,87 @@
+"""Which clients share a certificate, and what its folder is called."""
+
+import hashlib
+import re
+import unicodedata
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+from pydantic import ValidationError
+
+from fedtide.experiment.ids import parse_ids
+from fedtide.experiment.schema import MOST_CLIENTS, Clients
+from fedtide_proto.errors import InputError
+from fedtide_proto.wire import limits
+from fedtide_proto.wire.tls import client_name
+
+_NAME_LENGTH = 40
+_WINDOWS_DEVICES = re.compile(r"con|prn|aux|nul|(com|lpt)\d", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Group:
+    label: str
+    ids: Sequence[str]
+    block: bool = False
+    """One of the numbered parts into which a roster is split."""
+
+    def __post_init__(self) -> None:
+        size = len(client_name(self.ids).value)
+        if size > limits.CERTIFICATE_BYTES:
+            raise InputError(
+                f"{len(self.ids):,} ids take {size:,} bytes, over the {limits.CERTIFICATE_BYTES:,} that "
+                "one certificate holds. Spread them over more processes."
+            )
+
+    def folder_name(self, taken: Container[str]) -> str:
+        """The label if every file system takes it and tells it from those `taken`, given as `folded`."""
+        label = self.label.replace(",", "+")
+        name = re.sub(r"[^\w+-]+", "_", label).lstrip("-")[:_NAME_LENGTH]
+        if name == label and folded(name) not in taken and not _WINDOWS_DEVICES.fullmatch(name):
+            return name
+        return f"{name}-{hashlib.sha256(','.join(self.ids).encode()).hexdigest()[:8]}"
+
+
+def folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
+def choose_groups(
+    roster: Sequence[str] | None, singles: str | None, shared: Sequence[str], processes: int | None
+) -> list[Group]:
+    def read(text: str, flag: str) -> list[str]:
+        return parse_ids(text, roster or _implied_roster(text, flag), flag)
+
+    groups = [Group(text.replace(" ", ""), read(text, "--process")) for text in shared]
+    ids = read(singles, "--id") if singles is not None else [] if groups else roster
+    if ids is None:
+        raise InputError("Name the clients: give an experiment file, or --id 0-9, or --process oslo,lyon.")
+    if processes is None:
+        return groups + [Group(id, [id]) for id in ids]
+    if processes > len(ids):
+        raise InputError(f"--processes {processes} is above the {len(ids)} clients to share out. Lower it.")
+    return groups + [
+        Group(
+            f"process-{n + 1}", ids[n * len(ids) // processes : (n + 1) * len(ids) // processes], block=True
+        )
+        for n in range(processes)
+    ]
+
+
+def _implied_roster(text: str, flag: str) -> list[str]:
+    """With no experiment at hand, two numbers and a dash are a range, and anything else is a name."""
+    ids: dict[str, None] = {}
+    for part in filter(None, map(str.strip, text.split(","))):
+        ends = [end.strip() for end in re.split("[-–]", part)]
+        is_range = len(ends) == 2 and all(end.isdecimal() and len(end) < 10 for end in ends)
+        numbers = range(int(ends[0]), int(ends[1]) + 1) if is_range else None
+        if len(ids) + len(numbers or ()) > MOST_CLIENTS:
+            raise InputError(f"{flag} names over {MOST_CLIENTS:,} clients, the most that a roster holds.")
+        ids |= dict.fromkeys([part] if numbers is None else map(str, numbers))
+    try:
+        return Clients(names=list(ids)).ids
+    except ValidationError:
+        raise InputError(
+            f"{flag} {text!r:.200} does not name clients. Write 3, or 0-49, or oslo,lyon. "
+            f"An id has up to {limits.ID_LENGTH} printable characters."
+        ) from None

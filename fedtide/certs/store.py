@@ -1,0 +1,226 @@
+"""The folder that `fedtide certs` keeps.
+
+authority/       the key that signs, and a copy of every certificate that it has signed
+server/          for the server's machine
+clients/NAME/    each for one client process
+"""
+
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from cryptography import x509
+from cryptography.hazmat.primitives import serialization
+from filelock import FileLock
+
+from fedtide.certs.groups import Group, folded
+from fedtide.certs.signing import Key, Signer, host_name
+from fedtide.experiment.ids import parse_ids
+from fedtide_proto.errors import InputError, listing
+from fedtide_proto.wire.tls import (
+    AUTHORITY,
+    WITHDRAWN,
+    Role,
+    client_name,
+    clients_of,
+    hosts_of,
+    read,
+    read_withdrawn,
+)
+
+_PEM = serialization.Encoding.PEM
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_AUTHORITY_KEY = "ca.key"
+
+
+@dataclass(frozen=True)
+class Issued:
+    folder: Path
+    certificate: x509.Certificate
+
+    @property
+    def clients(self) -> list[str]:
+        return clients_of(self.certificate)
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._own = root / "authority"
+        self._register = self._own / "issued"
+        key = read(self._own / _AUTHORITY_KEY, lambda data: serialization.load_pem_private_key(data, None))
+        assert isinstance(key, Key)
+        self._signer = Signer(key, read(self._own / AUTHORITY, x509.load_pem_x509_certificate))
+        self.issued = [self._recall(path) for path in sorted(self._register.glob("*.crt"))]
+        """Oldest first."""
+        withdrawals = read_withdrawn(self._own / WITHDRAWN, self._signer.certificate)
+        self.withdrawn = {entry.serial_number for entry in withdrawals}
+
+    @staticmethod
+    def exists(root: Path) -> bool:
+        return (root / "authority" / _AUTHORITY_KEY).exists()
+
+    @classmethod
+    @contextmanager
+    def open(cls, root: Path, *, create: bool = False) -> Iterator[Self]:
+        if not (create or cls.exists(root)):
+            raise InputError(
+                f"There is no certificate authority in {root}. Run this where `fedtide certs init` was run, "
+                "or name that folder with --dir."
+            )
+        own = root / "authority"
+        try:
+            _make_private(own)
+            with FileLock(own / ".lock", mode=0o600):
+                if not cls.exists(root):
+                    signer = Signer.new()
+                    _write_new(own / AUTHORITY, signer.certificate.public_bytes(_PEM))
+                    _write_new(own / WITHDRAWN, signer.withdrawals([]).public_bytes(_PEM))
+                    _write_new(own / _AUTHORITY_KEY, _key_bytes(signer.key))
+                yield cls(root)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write {error.filename or root}: {error.strerror}. Check --dir."
+            ) from None
+
+    @property
+    def current(self) -> dict[Path, Issued]:
+        """The latest certificate of each folder."""
+        return {issued.folder: issued for issued in self.issued}
+
+    @property
+    def server(self) -> Issued | None:
+        return self.current.get(self._root / "server")
+
+    def issue_server(self, hosts: Iterable[str], days: float) -> Issued:
+        """For these hosts, loopback, and those of the certificate that it renews."""
+        earlier = hosts_of(self.server.certificate) if self.server else []
+        names = list(dict.fromkeys(map(host_name, (*hosts, *earlier, *_LOOPBACK))))
+        issued = self._issue("server", self._root / "server", names, days, renewing=bool(earlier))
+        self._publish_withdrawals()
+        return issued
+
+    def serves(self, hosts: Iterable[str]) -> bool:
+        return self.server is not None and set(hosts) <= set(hosts_of(self.server.certificate))
+
+    def add(self, groups: Sequence[Group], days: float, *, keep: bool = False) -> list[Issued]:
+        """With `keep`, a group that has a certificate is passed over."""
+        held = {frozenset(issued.clients): issued.folder for issued in self.issued}
+        taken = {folded(folder.name) for folder in self.current}
+        wanted = {frozenset(group.ids): group for group in groups}
+        if not keep and (twice := next((ids for ids in wanted if ids in held), None)):
+            raise InputError(
+                f"Client {listing(wanted[twice].ids)} already has a certificate, in {held[twice]}. "
+                "To replace it, use `fedtide certs renew`."
+            )
+        made = []
+        for ids, group in wanted.items():
+            if group.block:
+                made += self._fit_block(group, days)
+            elif ids not in held:
+                taken.add(folded(name := group.folder_name(taken)))
+                made.append(
+                    self._issue("client", self._root / "clients" / name, [client_name(group.ids)], days)
+                )
+        return made
+
+    def renew(self, ids: str, days: float) -> list[Issued]:
+        """A withdrawn certificate comes back only if all its clients are named."""
+        named = self._named(ids)
+        chosen = [
+            issued
+            for issued in self.current.values()
+            if named.intersection(issued.clients)
+            and (issued.certificate.serial_number not in self.withdrawn or named.issuperset(issued.clients))
+        ]
+        if left := sorted(named.difference(*(issued.clients for issued in chosen))):
+            raise InputError(
+                f"Client {listing(left)} shared a withdrawn certificate with others. Name them all to let "
+                "them all back in, or make a certificate without them with `fedtide certs add`."
+            )
+        return [
+            self._issue("client", old.folder, [client_name(old.clients)], days, renewing=True)
+            for old in chosen
+        ]
+
+    def withdraw(self, ids: str) -> list[Issued]:
+        """Every certificate so far that names one of these clients."""
+        named = self._named(ids)
+        chosen = [issued for issued in self.issued if named.intersection(issued.clients)]
+        self.withdrawn |= {issued.certificate.serial_number for issued in chosen}
+        self._publish_withdrawals()
+        return chosen
+
+    def _fit_block(self, block: Group, days: float) -> list[Issued]:
+        """A block keeps its folder when the roster or the number of blocks changes."""
+        folder = self._root / "clients" / block.label
+        old = self.current.get(folder)
+        if old and old.clients == list(block.ids):
+            return []
+        latest = {id: issued.certificate.serial_number for issued in self.issued for id in issued.clients}
+        if barred := [id for id in block.ids if latest.get(id) in self.withdrawn]:
+            raise InputError(
+                f"Client {listing(barred)} has been withdrawn, and a new {folder} would let it back in. "
+                "Take it off the roster, or let it back in with `fedtide certs renew`."
+            )
+        return [self._issue("client", folder, [client_name(block.ids)], days, renewing=old is not None)]
+
+    def _named(self, ids: str) -> set[str]:
+        known = list(dict.fromkeys(id for issued in self.issued for id in issued.clients))
+        return set(parse_ids(ids, known or ["none"], "--id"))
+
+    def _issue(
+        self, role: Role, folder: Path, names: Sequence[x509.GeneralName], days: float, renewing: bool = False
+    ) -> Issued:
+        key, certificate = self._signer.issue(role, names, days)
+        files = {
+            AUTHORITY: self._signer.certificate.public_bytes(_PEM),
+            f"{role}.key": _key_bytes(key),
+            f"{role}.crt": certificate.public_bytes(_PEM),
+        }
+        present = [folder / name for name in files if (folder / name).exists()]
+        if present and not renewing:
+            raise InputError(f"{present[0]} exists, and is never overwritten. Move it away, or change --dir.")
+        for private in folder, self._register:
+            _make_private(private)
+        stamp = time.time_ns()
+        for path in present:
+            _make_private(previous := folder / f"previous-{stamp}")
+            path.rename(previous / path.name)
+        # The register comes first, so that no certificate exists which cannot be withdrawn.
+        _write_new(self._register / f"{stamp}.{folder.name}.crt", files[f"{role}.crt"])
+        for name, data in files.items():
+            _write_new(folder / name, data)
+        self.issued.append(Issued(folder, certificate))
+        return self.issued[-1]
+
+    def _recall(self, path: Path) -> Issued:
+        certificate = read(path, x509.load_pem_x509_certificate)
+        parent = self._root / "clients" if clients_of(certificate) else self._root
+        return Issued(parent / path.stem.partition(".")[2], certificate)
+
+    def _publish_withdrawals(self) -> None:
+        data = self._signer.withdrawals(self.withdrawn).public_bytes(_PEM)
+        for folder in filter(Path.is_dir, (self._own, self._root / "server")):
+            # A running server reads this file, and must never see half of it.
+            (scratch := folder / f".{WITHDRAWN}").unlink(missing_ok=True)
+            _write_new(scratch, data)
+            scratch.replace(folder / WITHDRAWN)
+
+
+def _key_bytes(key: Key) -> bytes:
+    return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+
+
+def _make_private(folder: Path) -> None:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.chmod(0o700)
+
+
+def _write_new(path: Path, data: bytes) -> None:
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(data)

@@ -1,0 +1,91 @@
+"""`fedtide client`."""
+
+from math import inf
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedtide.cli.arguments import (
+    DEFAULT_ADDRESS,
+    LINGER_SECONDS,
+    Certs,
+    Device,
+    ExperimentName,
+    Insecure,
+    Linger,
+    MetricsAddress,
+    Settings,
+    check_tls_options,
+)
+from fedtide_proto.errors import InputError
+from fedtide_proto.wire.address import Address
+
+
+def client(
+    experiment: ExperimentName,
+    ids: Annotated[
+        str | None,
+        typer.Option(
+            "--id",
+            metavar="IDS",
+            help="This process's clients: 3, 0-49 or oslo,lyon. [default: those of --certs]",
+        ),
+    ] = None,
+    server: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where the server listens.")
+    ] = DEFAULT_ADDRESS,
+    settings: Settings = None,
+    online: Annotated[
+        str | None, typer.Option(metavar="HOURS", help="Work only then: 22:00-06:00, or seconds 0-20/100.")
+    ] = None,
+    certs: Certs = None,
+    insecure: Insecure = False,
+    give_up_after: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="SECONDS", help="Fail after so long without a server. [default: never]"),
+    ] = None,
+    device: Device = "auto",
+    metrics: MetricsAddress = None,
+    linger: Linger = LINGER_SECONDS,
+) -> None:
+    """Train as one or more clients until the server finishes the run."""
+    address = Address.parse(server)
+    check_tls_options(certs, insecure)
+    if ids is None:
+        ids = _certified_ids(certs)
+
+    from fedtide.experiment.ids import parse_ids
+    from fedtide.experiment.loading import load_experiment, parse_settings
+    from fedtide.runtime import metrics_endpoint
+    from fedtide.runtime.client import connect
+    from fedtide_client.transport.online_hours import OnlineHours
+    from fedtide_client.transport.prometheus import ClientMetrics
+
+    loaded = load_experiment(experiment, parse_settings(settings or ()))
+    counted = ClientMetrics()
+    connection = connect(
+        loaded,
+        address,
+        parse_ids(ids, loaded.clients.ids, "--id or --certs" if certs else "--id"),
+        device=device,
+        hours=OnlineHours.parse(online) if online else None,
+        certs=certs,
+        insecure=insecure,
+        give_up_after=inf if give_up_after is None else give_up_after,
+        metrics=counted if metrics else None,
+    )
+    if not metrics:
+        connection.run()
+        return
+    with metrics_endpoint.exposed(counted.registry, Address.parse(metrics)):
+        connection.run()
+        metrics_endpoint.linger(linger)
+
+
+def _certified_ids(certs: Path | None) -> str:
+    from fedtide_proto.wire.tls import Identity, clients_of
+
+    if not certs:
+        raise InputError("Say which clients this process is: --id 3, --id 0-49 or --id oslo,lyon.")
+    return ",".join(clients_of(Identity.load(certs, "client").certificate))

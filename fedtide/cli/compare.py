@@ -1,0 +1,81 @@
+"""The `compare` command."""
+
+from contextlib import nullcontext
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fedtide.cli.arguments import Device, ExperimentName, Settings
+from fedtide_proto.errors import InputError
+
+
+class Budget(StrEnum):
+    rounds = "rounds"
+    steps = "steps"
+    seconds = "seconds"
+
+
+def compare(
+    experiment: ExperimentName,
+    strategies: Annotated[
+        str, typer.Option(metavar="A,B,C", help="Strategies, or the file's variants. [default: its variants]")
+    ] = "",
+    seeds: Annotated[int | None, typer.Option(min=1, help="How many seeds. [default: 1]")] = None,
+    grid: Annotated[
+        list[str] | None, typer.Option(metavar="TABLE.KEY=A,B,C", help="Try each value. Repeatable.")
+    ] = None,
+    budget: Annotated[Budget, typer.Option(help="What every run gets equally much of.")] = Budget.rounds,
+    amount: Annotated[
+        float | None, typer.Option(help="How much of it. [default: as in the file, or 60 seconds]")
+    ] = None,
+    settings: Settings = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where the runs go. [default: runs/compare-NAME]")
+    ] = None,
+    jobs: Annotated[int | None, typer.Option(min=1, help="Runs at a time. [default: one a core]")] = None,
+    backend: Annotated[str | None, typer.Option(metavar="NAME", help="A joblib backend.")] = None,
+    device: Device = "auto",
+) -> None:
+    """Simulate strategies side by side. The same command again takes up where it stopped."""
+    from joblib import parallel_config
+
+    from fedtide import comparison
+    from fedtide.comparison.table import as_text
+    from fedtide.experiment.loading import parse_settings
+
+    try:
+        chosen = parallel_config(backend) if backend else nullcontext()
+    except (ImportError, ValueError) as error:
+        raise InputError(f"--backend: {error}") from None
+    with chosen:
+        result = comparison.compare(
+            experiment,
+            [name.strip() for name in strategies.split(",") if name.strip()],
+            seeds=seeds,
+            grid=_parse_grid(grid or []),
+            overrides=parse_settings(settings or ()),
+            budget=budget.value,
+            amount=amount,
+            out=out,
+            jobs=jobs or -1,
+            device=device,
+        )
+    typer.echo(as_text(result.rows))
+    typer.echo("\nMeans over the last tenth of the rounds, ± the standard deviation over seeds.")
+    typer.echo(f"Table: {result.directory / 'compare.csv'}")
+    if result.report:
+        typer.echo(f"Report: {result.report}")
+
+
+def _parse_grid(axes: list[str]) -> dict[str, list[Any]]:
+    from fedtide.experiment.loading import parse_value
+
+    grid = {}
+    for axis in axes:
+        key, _, text = axis.partition("=")
+        listed = parse_value(text if text.startswith("[") and "],[" not in text else f"[{text}]")
+        words = [parse_value(word) for word in text.split(",") if word.strip()]
+        grid[key.strip()] = listed if isinstance(listed, list) else words
+    return grid

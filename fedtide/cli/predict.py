@@ -1,0 +1,33 @@
+"""`fedtide predict`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def predict(
+    run: Annotated[Path, typer.Argument(help="The directory of a run of the table task.")],
+    rows: Annotated[Path, typer.Argument(help="A CSV or Parquet file with the run's feature columns.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A new CSV file to write, in place of printing.")
+    ] = None,
+    last: Annotated[
+        bool, typer.Option("--last", help="Use the last model, not the running average.")
+    ] = False,
+) -> None:
+    """Add a table run's predictions to new rows, as CSV."""
+    from fedtide.tasks.table.prediction import sheet_and_predictions, write_predictions
+    from fedtide_proto.errors import InputError
+
+    sheet, predictions = sheet_and_predictions(run, rows, averaged=not last)
+    if out is None:
+        write_predictions(sys.stdout, sheet, predictions)
+        return
+    try:
+        with out.open("x", encoding="utf-8", newline="") as file:
+            write_predictions(file, sheet, predictions)
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
+    typer.echo(f"Wrote {len(predictions):,} predictions to {out}.")

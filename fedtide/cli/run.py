@@ -1,0 +1,38 @@
+"""`fedtide run`."""
+
+from typing import Annotated
+
+import typer
+
+from fedtide.cli.arguments import (
+    LINGER_SECONDS,
+    Device,
+    ExperimentName,
+    Linger,
+    MetricsAddress,
+    Out,
+    Resume,
+    Settings,
+)
+
+
+def run(
+    experiment: ExperimentName,
+    processes: Annotated[
+        int | None, typer.Option(help="Client processes. [default: one a core, at most 8]")
+    ] = None,
+    settings: Settings = None,
+    out: Out = None,
+    resume: Resume = False,
+    device: Device = "auto",
+    metrics: MetricsAddress = None,
+    linger: Linger = LINGER_SECONDS,
+) -> None:
+    """Train with a server and client processes on this machine."""
+    from fedtide.runtime.console import watched
+
+    with watched(experiment, settings, out, "resume" if resume else "new", device, metrics, linger) as (
+        job,
+        show,
+    ):
+        show(job.run(processes))

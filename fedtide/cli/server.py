@@ -1,0 +1,52 @@
+"""`fedtide server`."""
+
+from contextlib import ExitStack
+from typing import Annotated, Literal
+
+import typer
+
+from fedtide.cli.arguments import (
+    DEFAULT_ADDRESS,
+    LINGER_SECONDS,
+    Certs,
+    Device,
+    ExperimentName,
+    Insecure,
+    Linger,
+    MetricsAddress,
+    Out,
+    Resume,
+    ResumeOrStart,
+    Settings,
+    check_tls_options,
+)
+from fedtide_proto.wire.address import Address
+
+
+def server(
+    experiment: ExperimentName,
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where clients connect.")
+    ] = DEFAULT_ADDRESS,
+    settings: Settings = None,
+    out: Out = None,
+    resume: Resume = False,
+    resume_or_start: ResumeOrStart = False,
+    certs: Certs = None,
+    insecure: Insecure = False,
+    device: Device = "auto",
+    metrics: MetricsAddress = None,
+    linger: Linger = LINGER_SECONDS,
+) -> None:
+    """Run the server, for clients that are started elsewhere."""
+    address = Address.parse(listen)
+    check_tls_options(certs, insecure)
+
+    from fedtide.runtime.console import watched
+
+    start: Literal["new", "resume", "either"] = "either" if resume_or_start else "resume" if resume else "new"
+    with (
+        ExitStack() as listening,
+        watched(experiment, settings, out, start, device, metrics, linger) as (job, show),
+    ):
+        show(job.serve(address, listening, certs, insecure))

@@ -1,0 +1,36 @@
+"""`fedtide simulate`."""
+
+from typing import Annotated
+
+import typer
+
+from fedtide.cli.arguments import (
+    LINGER_SECONDS,
+    Device,
+    ExperimentName,
+    Linger,
+    MetricsAddress,
+    Out,
+    Resume,
+    Settings,
+)
+
+
+def simulate(
+    experiment: ExperimentName,
+    settings: Settings = None,
+    out: Out = None,
+    resume: Resume = False,
+    device: Device = "auto",
+    workers: Annotated[int | None, typer.Option(min=1, help="Cores to train on. [default: all]")] = None,
+    metrics: MetricsAddress = None,
+    linger: Linger = LINGER_SECONDS,
+) -> None:
+    """Train in one process, to choose a method and its settings."""
+    from fedtide.runtime.console import watched
+
+    with watched(experiment, settings, out, "resume" if resume else "new", device, metrics, linger) as (
+        job,
+        show,
+    ):
+        show(job.simulate(workers))

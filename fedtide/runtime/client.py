@@ -1,0 +1,54 @@
+"""A client process: its task, and its connection to the server."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
+from math import inf
+from pathlib import Path
+
+import torch
+
+from fedtide.experiment.schema import Experiment
+from fedtide.experiment.task import load_task
+from fedtide_client.app import Handlers, client_app
+from fedtide_client.task import Task
+from fedtide_client.training.batches import Examples
+from fedtide_client.training.model import choose_device
+from fedtide_client.transport.connection import Connection
+from fedtide_client.transport.online_hours import OnlineHours
+from fedtide_client.transport.prometheus import ClientMetrics
+from fedtide_proto.wire.address import Address
+
+
+def connect(
+    experiment: Experiment,
+    server: Address,
+    ids: Sequence[str],
+    *,
+    device: str = "auto",
+    hours: OnlineHours | None = None,
+    certs: Path | None = None,
+    insecure: bool = False,
+    give_up_after: float = inf,
+    metrics: ClientMetrics | None = None,
+) -> Connection:
+    """Bad data or a bad device is reported here, whether or not the server is up yet."""
+    torch.set_num_threads(experiment.local.threads)
+    choose_device(device)
+    loaded = load_task(experiment)
+    source = loaded.source
+    if isinstance(source, Task):
+        source = replace(source, client_data=cache(source.client_data))
+        for id in ids:
+            Examples(source, partial(source.client_data, id), experiment.seed, id, f"client_data({id!r})")
+    else:
+        source = replace(source, describe=cache(source.describe))
+        for id in ids:
+            source.describe(id)
+    app = client_app(Handlers(source, loaded.shared, device), [metrics] if metrics else None)
+    connection = Connection(
+        app, server, ids, hours=hours, certs=certs, insecure=insecure, give_up_after=give_up_after
+    )
+    if metrics:
+        metrics.watch(connection)
+    return connection

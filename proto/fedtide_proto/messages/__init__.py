@@ -1,0 +1,1 @@
+"""What the server and the ClientApp say to each other, as Flower records."""

@@ -1,0 +1,1 @@
+"""The gRPC protocol that carries Flower messages: its schema, framing, limits and TLS."""

@@ -1,0 +1,116 @@
+"""Brings new nodes onto the roster, without holding up the rounds."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from flwr.app import Message, RecordDict
+from torch import Tensor
+
+from fedtide_proto.errors import FedtideError, InputError, MalformedError, listing
+from fedtide_proto.flower_internals import ErrorCode
+from fedtide_proto.messages import training
+from fedtide_proto.messages.training import Code, Setup
+from fedtide_server.clients.roster import Roster
+from fedtide_server.transport.grid import EventGrid
+
+log = logging.getLogger("fedtide")
+
+
+class Registration:
+    """Each new node is sent the current greeting: a survey, or the setup that lets it train."""
+
+    def __init__(self, grid: EventGrid, roster: Roster) -> None:
+        self.summaries: dict[str, dict[str, Any]] = {}
+        self._grid = grid
+        self._roster = roster
+        self._greeting: tuple[str, RecordDict] | None = None
+        self._greeted: set[int] = set()
+        self._open: dict[str, int] = {}
+        self._seated: dict[int, int] = {}
+
+    def survey(self, shared: Mapping[str, Any]) -> None:
+        self._greet_with(training.SURVEY, training.write_json(shared))
+
+    def open(self, setup: Setup, frozen: Mapping[str, Tensor]) -> None:
+        content = training.write_json(vars(setup))
+        content["frozen"] = training.write_tensors(frozen)
+        self._greet_with(training.SETUP, content)
+
+    def refresh(self) -> None:
+        """Bring the roster up to date with the grid."""
+        assert self._greeting is not None, "survey or open comes first"
+        nodes = set(self._grid.get_node_ids())
+        if gone := self._greeted - nodes:
+            self._see_off(gone)
+        if new := sorted(nodes - self._greeted):
+            kind, content = self._greeting
+            ids = self._grid.push_messages([Message(content, node, kind) for node in new])
+            self._open.update(zip(ids, new, strict=True))
+        self._greeted = nodes
+        if self._open:
+            replies = self._grid.pull_messages(list(self._open))
+            if joined := [id for reply in replies if (id := self._receive(reply))]:
+                log.info("Client %s joined (%s).", listing(joined), self._tally())
+
+    def _greet_with(self, kind: str, content: RecordDict) -> None:
+        self._grid.withdraw(self._open)
+        self._greeting, self._greeted, self._open = (kind, content), set(), {}
+
+    def _see_off(self, nodes: set[int]) -> None:
+        unanswered = [id for id, node in self._open.items() if node in nodes]
+        self._grid.withdraw(unanswered)
+        for message_id in unanswered:
+            del self._open[message_id]
+        clients = sorted(self._seated.pop(node) for node in nodes if node in self._seated)
+        for client in clients:
+            self._roster.leave(client)
+        if clients:
+            log.info("Client %s left (%s).", listing([self._roster.ids[n] for n in clients]), self._tally())
+
+    def _receive(self, reply: Message) -> str | None:
+        """The id of the client that this reply seats, if it seats one."""
+        # A carrier's own error replies do not come from the node, so the order tells whose this is.
+        node = self._open.pop(reply.metadata.reply_to_message_id)
+        if reply.has_error() and reply.error.code == ErrorCode.NODE_UNAVAILABLE:
+            return None
+        try:
+            return self._seat(node, reply)
+        except FedtideError as error:
+            cause = str(error).rstrip(".")
+            who = self._grid.client_of(node) or f"on node {node}"
+            reason = f"Client {who} cannot join: {cause[:1].lower()}{cause[1:]}."
+            log.warning("%s", reason)
+            self._grid.dismiss(node, reason, bad_input=isinstance(error, InputError))
+            return None
+
+    def _seat(self, node: int, reply: Message) -> str | None:
+        if reply.has_error():
+            raise (InputError if reply.error.code == Code.BAD_INPUT else FedtideError)(reply.error.reason)
+        answer = training.read_json(reply.content)
+        id = str(answer.get("client"))
+        if id not in self._roster.position or self._grid.client_of(node) not in (id, None):
+            raise InputError(f"It answers as {id!r:.140}, which is not its id on the roster.")
+        if self._greeting and self._greeting[0] == training.SURVEY:
+            if not isinstance(summary := answer.get("summary"), dict):
+                raise MalformedError("It sent no summary of its data.")
+            self.summaries[id] = summary
+            return None
+
+        client, examples = self._roster.position[id], answer.get("examples")
+        if not (isinstance(examples, int) and 0 < examples < 2**53):
+            raise InputError(f"It reports {examples!r:.40} examples, and needs at least one.")
+        self._roster.note_examples(client, examples)
+        if examples != (first := self._roster.examples[client]):
+            raise InputError(
+                f"It has {examples:,} examples but had {first:,} when it first joined, and a run's data must "
+                "not change. Restore its data, or start a new run from this one's model with `start_from`."
+            )
+        # Flower's runtime lists a dead node for a while after its successor has come.
+        self._seated.pop(self._roster.nodes[client], None)
+        self._seated[node] = client
+        self._roster.join(client, node)
+        return id
+
+    def _tally(self) -> str:
+        return f"{len(self._seated):,} of {len(self._roster.ids):,} connected"

@@ -1,0 +1,21 @@
+"""Each client's weight in the objective."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from fedtide_strategies.round import Floats, Indices
+
+Target = Literal["uniform", "examples"] | Sequence[float]
+
+
+def target_weights(target: Target, examples: Indices) -> Floats:
+    """p, summing to 1. Under "examples", a client that has not reported yet counts as average."""
+    if not isinstance(target, str):
+        weights = np.array(target, np.float64)
+    elif target == "examples" and examples.any():
+        weights = np.where(examples > 0, examples, examples[examples > 0].mean(dtype=np.float64))
+    else:
+        weights = np.ones(len(examples))
+    return weights / float(weights.sum())

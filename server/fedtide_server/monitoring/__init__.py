@@ -1,0 +1,1 @@
+"""What observes the rounds: the ledger's records, the recorder and Prometheus."""

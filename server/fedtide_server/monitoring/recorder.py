@@ -1,0 +1,131 @@
+"""Evaluates, writes the ledger and checkpoints, in round order and behind the rounds' back."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from fedtide_proto.errors import DivergenceError
+from fedtide_proto.model_layout import Layout, ModelState
+from fedtide_server.divergence import loss_limit
+from fedtide_server.monitoring.record import Record
+from fedtide_server.storage.file_names import AVERAGED, MODEL
+from fedtide_server.storage.run_directory import RunDirectory, Snapshot
+
+Observer = Callable[[Record], None]
+
+CHECKPOINT_SECONDS = 5.0
+CHECKPOINT_SHARE = 1 / 40
+"""Checkpoints are spaced so that they take at most this share of the time."""
+_SNAPSHOTS_HELD = 2
+
+
+@dataclass(frozen=True)
+class Keeping:
+    """What is kept of a run, and how."""
+
+    settings: dict[str, Any]
+    layout: Layout
+    frozen: Mapping[str, Tensor]
+    evaluate: Callable[[ModelState], Mapping[str, float]] | None
+    first_loss: float | None
+    """The untrained model's loss on the test data."""
+    checkpoint_every: int | None
+    background: bool
+
+
+class Recorder:
+    def __init__(
+        self,
+        directory: RunDirectory,
+        keeping: Keeping,
+        observers: Sequence[Observer],
+        on_failure: Callable[[BaseException], None],
+    ) -> None:
+        self.metrics: dict[str, float] = {}
+        """The latest evaluation."""
+        self.worst: dict[str, dict[str, float]] = {}
+        self._first_loss = keeping.first_loss
+        self._directory = directory
+        self._keeping = keeping
+        self._observers = observers
+        self._on_failure = on_failure
+        self._failure: BaseException | None = None
+        self._thread = ThreadPoolExecutor(1, "fedtide-recorder") if keeping.background else None
+        self._holding: deque[Future[None]] = deque()
+        self._next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
+
+    def submit(self, record: Record, snapshot: Snapshot, *, evaluate: bool) -> None:
+        every = self._keeping.checkpoint_every
+        save = record["round"] % every == 0 if every else time.monotonic() >= self._next_checkpoint
+        if save:
+            self._next_checkpoint = math.inf
+        to_evaluate, to_save = snapshot if evaluate else None, snapshot if save else None
+        if self._thread is None:
+            self._record(record, to_evaluate, to_save)
+            return
+        job = self._thread.submit(self._record_behind, record, to_evaluate, to_save)
+        if evaluate or save:
+            # Rounds may run ahead, but not so far that waiting models fill the memory.
+            self._holding.append(job)
+            if len(self._holding) > _SNAPSHOTS_HELD:
+                self._holding.popleft().result()
+
+    def drain(self) -> None:
+        """Finish every submitted round, and raise whatever went wrong with one."""
+        if self._thread:
+            self._thread.shutdown()
+        if self._failure:
+            raise self._failure
+
+    def save(self, snapshot: Snapshot) -> None:
+        began = time.monotonic()
+        if snapshot.state.round:
+            self.save_model(MODEL, snapshot.state.model)
+            self.save_model(AVERAGED, snapshot.state.average)
+        keeping = self._keeping
+        self._directory.save_checkpoint(snapshot, keeping.settings, keeping.layout.describe(), self.metrics)
+        cost = time.monotonic() - began
+        self._next_checkpoint = began + max(CHECKPOINT_SECONDS, cost / CHECKPOINT_SHARE)
+
+    def save_model(self, name: str, weights: ModelState) -> None:
+        self._directory.save_model(name, self._keeping.layout.unpack(weights, self._keeping.frozen))
+
+    def _record_behind(self, record: Record, to_evaluate: Snapshot | None, to_save: Snapshot | None) -> None:
+        # After a failure the ledger must not go on, or it would have a hole.
+        if self._failure is None:
+            try:
+                self._record(record, to_evaluate, to_save)
+            except Exception as error:
+                self._failure = error
+                self._on_failure(error)
+
+    def _record(self, record: Record, to_evaluate: Snapshot | None, to_save: Snapshot | None) -> None:
+        if to_evaluate and (evaluate := self._keeping.evaluate):
+            began = time.monotonic()
+            state, dtype = to_evaluate.state, self._keeping.layout.dtype
+            last, averaged = evaluate(state.model.to(dtype)), evaluate(state.average.to(dtype))
+            self._check(last["loss"], record)
+            figures = {**last, **{f"averaged_{name}": value for name, value in averaged.items()}}
+            record["metrics"] = {name: value for name, value in figures.items() if math.isfinite(value)}
+            record["seconds"]["evaluate"] = round(time.monotonic() - began, 6)
+        elif "metrics" in record:
+            self._check(record["metrics"].get("loss", math.inf), record)
+        if self._first_loss is None:
+            self._first_loss = record.get("train_loss")
+        self.metrics, self.worst = record.get("metrics", self.metrics), record.get("worst", self.worst)
+        self._directory.append(record)
+        for observer in self._observers:
+            observer(record)
+        if to_save:
+            self.save(to_save)
+
+    def _check(self, loss: float, record: Record) -> None:
+        limit = math.inf if self._first_loss is None else loss_limit(self._first_loss)
+        if not (math.isfinite(loss) and loss <= limit):
+            raise DivergenceError(f"the evaluation loss was {loss:.3g} after round {record['round']}")

@@ -1,0 +1,1 @@
+"""Probe rounds, which measure the constants of the convergence bounds."""

@@ -1,0 +1,194 @@
+"""The files of one run."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, Literal, Self
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from fedtide_proto.errors import InputError
+from fedtide_server.storage.atomic import replacing, writing
+from fedtide_server.storage.checkpoint import DamagedError, load_tree, save_tree
+from fedtide_server.storage.file_names import (
+    AGREEMENT,
+    AVERAGED,
+    CHECKPOINT,
+    EXPERIMENT,
+    FORMAT,
+    LEDGER,
+    METADATA,
+    MODEL,
+)
+from fedtide_strategies.round import Indices, Mask
+from fedtide_strategies.state import State
+
+Start = Literal["new", "resume", "either"]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A run between two rounds."""
+
+    state: State
+    examples: Indices
+    connected: Mask
+    elapsed: float
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    snapshot: Snapshot
+    settings: dict[str, Any]
+    """The part of the experiment that may not change on a resume."""
+    layout: list[str]
+    ledger_bytes: int
+    metrics: dict[str, float]
+    """The latest evaluation."""
+
+
+class RunDirectory:
+    """A context that holds the directory for this process alone."""
+
+    def __init__(self, path: Path, start: Start) -> None:
+        self.path = path
+        self._start = start
+        self._lock = FileLock(path / ".lock", timeout=0, thread_local=False)
+        self._ledger: BinaryIO | None = None
+        self._latest = path / CHECKPOINT / "latest.safetensors"
+        self._previous = path / CHECKPOINT / "previous.safetensors"
+        self._frozen = path / CHECKPOINT / "frozen.safetensors"
+
+    def __enter__(self) -> Self:
+        if self._start == "resume" and not (self.path / METADATA).exists():
+            raise InputError(f"{self.path} holds no run to resume. Check --out, or leave out --resume.")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except Timeout as error:
+            raise InputError(
+                f"Another Fedtide process is using {self.path}. Stop it, or give --out another folder."
+            ) from error
+        except OSError as error:
+            raise InputError(
+                f"Cannot use {self.path} for the run: {error.strerror}. Change --out."
+            ) from error
+        try:
+            self._check_unused()
+            if not (self.path / METADATA).exists():
+                self.write_facts({})
+        except BaseException:
+            self._lock.release()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if self._ledger:
+                with writing(self.path / LEDGER):
+                    self._ledger.close()
+        finally:
+            self._lock.release()
+
+    def checkpoint(self) -> Checkpoint | None:
+        """Where to take up from, or None to start at round 1. Changes nothing."""
+        if self._start == "new" or not self._has_rounds():
+            return None
+        # Between the two renames of a save, only the previous one exists.
+        path = self._latest if self._latest.exists() else self._previous
+        restart = f"Start a new run from its model with start_from = {json.dumps(str(self.path / MODEL))}."
+        if not path.exists():
+            raise InputError(f"{self.path} has lost its checkpoint, so it cannot be resumed. {restart}")
+        try:
+            tree = load_tree(path)
+        except DamagedError as error:
+            fallback = f"Delete it, and --resume goes on from {self._previous.name}."
+            cure = fallback if path != self._previous and self._previous.exists() else restart
+            raise InputError(f"The checkpoint {path} is damaged: {error}. {cure}") from error
+        if self._ledger_size() < tree["ledger_bytes"]:
+            raise InputError(f"{self.path / LEDGER} has lost lines that the checkpoint counts on. {restart}")
+        snapshot = Snapshot(**{**tree["snapshot"], "state": State.from_tree(tree["snapshot"]["state"])})
+        return Checkpoint(**{**tree, "snapshot": snapshot})
+
+    def frozen(self) -> dict[str, Tensor]:
+        try:
+            return load_file(self._frozen)
+        except (OSError, SafetensorError) as error:
+            raise InputError(
+                f"{self._frozen} is damaged or missing ({error}). Restore it to resume."
+            ) from error
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self.path / name).read_bytes()))
+        except (OSError, TypeError, ValueError) as error:
+            raise InputError(f"{self.path / name} is damaged or missing ({error}). Restore it.") from error
+
+    def write_text(self, name: str, text: str) -> None:
+        with replacing(self.path / name) as scratch:
+            scratch.write_text(text, encoding="utf-8")
+
+    def write_facts(self, facts: Mapping[str, Any]) -> None:
+        self.write_text(METADATA, json.dumps({"format": FORMAT, **facts}, indent=2) + "\n")
+
+    def begin(self, frozen: Mapping[str, Tensor], checkpoint: Checkpoint | None) -> None:
+        """Open the ledger. Lines after the checkpoint go, because those rounds will be run again."""
+        with writing(self.path):
+            (self.path / CHECKPOINT).mkdir(exist_ok=True)
+            self._ledger = (self.path / LEDGER).open("ab")
+            self._ledger.truncate(checkpoint.ledger_bytes if checkpoint else 0)
+        if checkpoint is None:
+            self._latest.unlink(missing_ok=True)
+            self._previous.unlink(missing_ok=True)
+            _save_tensors(self._frozen, frozen)
+
+    def append(self, record: Mapping[str, Any]) -> None:
+        assert self._ledger is not None, "begin comes first"
+        with writing(self.path / LEDGER):
+            self._ledger.write(json.dumps(record, separators=(",", ":"), allow_nan=False).encode() + b"\n")
+            self._ledger.flush()
+
+    def save_model(self, name: str, state_dict: Mapping[str, Tensor]) -> None:
+        _save_tensors(self.path / name, state_dict)
+
+    def save_checkpoint(
+        self, snapshot: Snapshot, settings: dict[str, Any], layout: list[str], metrics: dict[str, float]
+    ) -> None:
+        """The ledger must end with the snapshot's round."""
+        assert self._ledger is not None, "begin comes first"
+        with writing(self.path / LEDGER):
+            os.fsync(self._ledger.fileno())
+        checkpoint = Checkpoint(snapshot, settings, layout, self._ledger_size(), metrics)
+        tree = vars(checkpoint) | {"snapshot": vars(snapshot) | {"state": snapshot.state.to_tree()}}
+        with replacing(self._latest, backup=self._previous) as scratch:
+            save_tree(scratch, tree)
+
+    def _check_unused(self) -> None:
+        """A run of ours that never finished a round holds nothing to lose."""
+        names = METADATA, EXPERIMENT, AGREEMENT, LEDGER, MODEL, AVERAGED, CHECKPOINT
+        found = [name for name in names if (self.path / name).exists()]
+        if found and not (METADATA in found and isinstance(self.read_json(METADATA).get("format"), int)):
+            raise InputError(
+                f"{self.path} already holds {found[0]}, which a run would overwrite. Change --out."
+            )
+        if self._start == "new" and self._has_rounds():
+            raise InputError(
+                f"{self.path} already holds a run. Add --resume to go on with it, or change --out."
+            )
+
+    def _has_rounds(self) -> bool:
+        return self._ledger_size() > 0 or (self.path / MODEL).exists()
+
+    def _ledger_size(self) -> int:
+        return (self.path / LEDGER).stat().st_size if (self.path / LEDGER).exists() else 0
+
+
+def _save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    with replacing(path) as scratch:
+        # safetensors refuses tensors that share memory, as tied ones and views of one vector do.
+        save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, scratch)

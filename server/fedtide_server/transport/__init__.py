@@ -1,0 +1,1 @@
+"""The Flower Grids over which the server reaches its clients."""

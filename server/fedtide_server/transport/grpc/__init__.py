@@ -1,0 +1,1 @@
+"""Fedtide's own Grid, with one gRPC stream for each client process."""

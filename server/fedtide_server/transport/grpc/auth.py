@@ -1,0 +1,59 @@
+"""What a client's certificate entitles it to, after TLS has verified it."""
+
+import logging
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Self
+
+from cryptography import x509
+
+from fedtide_proto.errors import InputError, listing
+from fedtide_proto.wire.tls import WITHDRAWN, Identity, clients_of, moment, read_withdrawn
+
+log = logging.getLogger("fedtide")
+
+
+@dataclass(frozen=True)
+class PeerCertificate:
+    serial: int
+    expires: datetime
+    clients: list[str]
+
+    @classmethod
+    def of(cls, pem: bytes) -> Self:
+        certificate = x509.load_pem_x509_certificate(pem)
+        return cls(certificate.serial_number, certificate.not_valid_after_utc, clients_of(certificate))
+
+
+class RevocationList:
+    """The withdrawn certificates. The set only grows, so an old or damaged list lets nobody back in."""
+
+    def __init__(self, server: Identity) -> None:
+        self._path = server.folder / WITHDRAWN
+        self._authority = server.authority
+        self._serials = self._read()
+        self._complaint = ""
+
+    def refresh(self) -> None:
+        try:
+            self._serials |= self._read()
+            self._complaint = ""
+        except InputError as error:
+            if str(error) != self._complaint:
+                self._complaint = str(error)
+                log.warning("%s Until then no new withdrawal takes effect.", error)
+
+    def check(self, badge: PeerCertificate) -> None:
+        if badge.serial in self._serials:
+            fate = "has been withdrawn"
+        elif badge.expires < datetime.now(UTC):
+            fate = f"expired on {moment(badge.expires)}"
+        else:
+            return
+        raise InputError(
+            f"The certificate of client {listing(badge.clients)} {fate}. "
+            "Whoever runs the server can make a new one with `fedtide certs renew`."
+        )
+
+    def _read(self) -> set[int]:
+        return {entry.serial_number for entry in read_withdrawn(self._path, self._authority)}

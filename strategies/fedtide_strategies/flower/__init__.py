@@ -1,0 +1,1 @@
+"""Recipes as a Flower Strategy."""

@@ -1,0 +1,1 @@
+"""Windows of rounds, and the availability cycle that sets their length."""

@@ -1,0 +1,58 @@
+"""When windows open and close, and how evenly the weights fell in each."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from fedtide_strategies.periods import history
+from fedtide_strategies.round import Floats, Indices, Round, StageState, changed
+
+Period = int | Literal["auto"]
+
+
+def imbalance(mean_weights: Floats, target: Floats) -> float:
+    """Σ (q̄_n − p_n)² / p_n: zero when every client had exactly its share."""
+    wanted = target > 0
+    return float(((mean_weights - target)[wanted] ** 2 / target[wanted]).sum())
+
+
+@dataclass(frozen=True)
+class WindowSchedule:
+    """Windows of `period` rounds. The end of the warm-up also ends a window."""
+
+    period: Period
+    sweep: int
+    """The rounds it takes to ask everybody once: the window until a cycle has been learnt."""
+    warmup: int
+
+    def init(self, clients: int) -> StageState:
+        return self._opened(1, clients, history.init(clients) if self.period == "auto" else {})
+
+    def learnt_cycle(self, state: StageState) -> int | None:
+        return self._cycle(state["learner"])
+
+    def update(
+        self, state: StageState, round: Round, counted: Indices, weights: Floats
+    ) -> tuple[StageState, Floats]:
+        """The next state, and each client's weights summed over the window so far."""
+        sums = changed(state["sums"], counted, state["sums"][counted] + weights)
+        learner = history.observe(state["learner"], round.reachable) if self.period == "auto" else {}
+        if round.closes_window:
+            return self._opened(round.number + 1, len(sums), learner), sums
+        return {**state, "sums": sums, "learner": learner}, sums
+
+    def _cycle(self, learner: StageState) -> int | None:
+        return history.learnt(learner) if self.period == "auto" else None
+
+    def _opened(self, start: int, clients: int, learner: StageState) -> StageState:
+        if self.period == "auto":
+            # Whole cycles, and enough of them for everybody to have a turn.
+            cycle = self._cycle(learner) or 1
+            length = cycle * -(-self.sweep // cycle)
+        else:
+            length = self.period
+        end = start + length - 1
+        if start <= self.warmup:
+            end = min(end, self.warmup)
+        return {"start": start, "end": end, "sums": np.zeros(clients), "learner": learner}

@@ -1,0 +1,317 @@
+import logging
+import random
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import Subset, TensorDataset, default_collate
+
+from fedtide_client.training import Trainer
+from fedtide_client.training.fast import operations, stacked
+from fedtide_client.training.fast.perceptron import Perceptron
+from fedtide_client.training.fast.tracer import form_of, record
+from fedtide_client.training.model import LocalModel
+from fedtide_proto.messages.training import LocalWork
+from support.training import CLIENTS, Net, bits, distance, mlp, points, start, task_of, train
+
+WORK = LocalWork(round=1, steps=3, batch_size=4, lr=0.1)
+SHARED = points("shared")
+CLASS_WEIGHTS = torch.tensor([1.0, 2.0, 5.0])
+
+
+def around(change, **parts):
+    """A task whose model applies `change(net, hidden)` between two linear layers."""
+
+    def forward(net, x):
+        return net.last(change(net, net.first(x.view(x.size(0), -1))))
+
+    def model():
+        return Net(forward, first=nn.Linear(6, 8), last=nn.Linear(8, 3), **{k: v() for k, v in parts.items()})
+
+    return task_of(model)
+
+
+def relabelled(change):
+    return lambda client: TensorDataset(points(client).tensors[0], change(points(client).tensors[1]))
+
+
+def activations():
+    kinds = nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.SELU, nn.GELU, nn.SiLU, nn.Mish, nn.Hardtanh
+    kinds += nn.Hardswish, nn.Hardsigmoid, nn.Softplus, nn.Sigmoid, nn.Tanh
+    return nn.ModuleList([*(kind() for kind in kinds), nn.Softmax(0), nn.LogSoftmax(-1)])
+
+
+def arithmetic(_, h):
+    h = (1 - h).abs().clamp(min=0.1).sqrt() + 2 / (h.square() + 1) - (-h).exp().log() * h**2 / 3
+    return (h - h.mean(0) + h.sum() / h.numel()).double().float().to(torch.float32)
+
+
+def shapes(net, h):
+    cube = h.unflatten(1, (2, 4)).transpose(1, 2).permute(0, 2, 1).contiguous()
+    cube = F.dropout2d(F.relu6(cube[:, :, None]))[:, :, 0]
+    cube = net.narrow(cube) @ net.narrow.weight
+    h = torch.cat([cube[:, 0], cube[..., -1, :]], dim=1).unsqueeze(1).squeeze(1)
+    return torch.stack([h, cube.flatten(1).reshape(-1, 8)]).mean(0)
+
+
+def residual(net, h):
+    out = net.inner(F.relu(h, inplace=True))
+    out += h
+    return net.inner(out.relu_())
+
+
+def regression(output, target):
+    target = target.float()
+    losses = F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss
+    return sum(loss(output[:, 0], target) for loss in losses)
+
+
+def binary(output, target):
+    target = target.clamp(max=1).float()
+    return F.binary_cross_entropy_with_logits(output[:, 0], target) + F.binary_cross_entropy(
+        output[:, 1].sigmoid(), target
+    )
+
+
+class LeNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(1, 4, 3, padding=1), nn.Conv2d(4, 4, 3, padding=1)
+        self.norm, self.drop, self.last = nn.BatchNorm2d(4), nn.Dropout2d(0.3), nn.Linear(16, 3)
+
+    def forward(self, x):
+        x = F.max_pool2d(F.relu(self.first(x), inplace=True), 2)
+        kept = F.relu(self.norm(self.second(self.drop(F.dropout(x, 0.2)))))
+        x = F.max_pool2d(kept, 2) + F.avg_pool2d(kept, 2) + F.adaptive_avg_pool2d(kept, 1)
+        return F.log_softmax(self.last(x.view(-1, 16)), dim=1)
+
+
+def sequence_model(**options):
+    layers = nn.Embedding(9, 4, padding_idx=0, **options), nn.Conv1d(8, 4, 1), nn.GroupNorm(2, 4)
+    return nn.Sequential(*layers, nn.MaxPool1d(2), nn.AvgPool1d(2), nn.Flatten(), nn.Linear(4, 3))
+
+
+def masked_gradient():
+    model = mlp()
+    model[0].weight.register_hook(lambda gradient: gradient * 0)
+    return model
+
+
+def frozen_first():
+    model = mlp()
+    model[0].requires_grad_(False)
+    return model
+
+
+def deep():
+    middle = nn.ReLU(inplace=True), nn.Linear(8, 8), nn.Linear(8, 8), nn.Sigmoid(), nn.Linear(8, 8), nn.Tanh()
+    return nn.Sequential(nn.Flatten(), mlp(*middle), nn.ReLU())
+
+
+PERCEPTRONS = {
+    "deep": task_of(deep, client_data=lambda client: points(client, (2, 3))),
+    "own forward": around(lambda _, h: h.relu()),
+    "one data set": task_of(client_data=lambda client: Subset(SHARED, range(ord(client) % 3, 20, 3))),
+}
+STACKED = {
+    **PERCEPTRONS,
+    "two activations": around(lambda _, h: h.relu().tanh()),
+    "skipped activation": around(lambda _, h: (h.relu(), h)[1]),
+    "layer used twice": around(lambda net, h: net.inner(net.inner(h)), inner=lambda: nn.Linear(8, 8)),
+    "rows mixed": around(lambda net, h: net.inner(h.view(-1, 4)).view(-1, 8), inner=lambda: nn.Linear(4, 4)),
+    "smoothed": task_of(loss=nn.CrossEntropyLoss(label_smoothing=0.1)),
+    "summed": task_of(loss=nn.CrossEntropyLoss(reduction="sum")),
+    "activations": around(lambda net, h: sum(kind(h) for kind in net.kinds), kinds=activations),
+    "arithmetic": around(arithmetic),
+    "shapes": around(shapes, narrow=lambda: nn.Linear(4, 4, bias=False)),
+    "in place": around(residual, inner=lambda: nn.Linear(8, 8)),
+    "norms": task_of(lambda: mlp(nn.BatchNorm1d(8), nn.ReLU(), nn.LayerNorm(8))),
+    "dropout": task_of(lambda: mlp(nn.Dropout(0.3), nn.Dropout(0), nn.Dropout(0.5, inplace=True))),
+    "frozen": task_of(frozen_first),
+    "regression": task_of(loss=regression),
+    "binary": task_of(loss=binary),
+    "nll": task_of(loss=lambda output, target: F.nll_loss(output.log_softmax(1), target.long())),
+    "class weights": task_of(loss=nn.CrossEntropyLoss(CLASS_WEIGHTS)),
+    "ignored class": task_of(loss=nn.CrossEntropyLoss(ignore_index=2)),
+    "soft labels": task_of(client_data=relabelled(lambda labels: F.one_hot(labels, 3).float())),
+    "augment": task_of(lambda: mlp(nn.Dropout()), augment=lambda x, _: x + torch.randn(6)),
+}
+REPLAYED = {
+    "cnn": task_of(LeNet, loss=F.nll_loss, client_data=lambda client: points(client, (1, 8, 8))),
+    "tokens": task_of(
+        sequence_model, client_data=lambda _: TensorDataset(torch.randint(9, (9, 8)), torch.arange(9) % 3)
+    ),
+    "gradient hook": task_of(masked_gradient),
+}
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(_, h):
+        return h
+
+    @staticmethod
+    def backward(_, gradient):
+        return -gradient
+
+
+def counting(net, h):
+    net.calls += 1
+    return h * net.calls
+
+
+def through_a_view(_, h):
+    h[:, :4].mul_(0)
+    return h
+
+
+def without_gradient(_, h):
+    with torch.no_grad():
+        scale = h.abs()
+    return h * scale
+
+
+def catching(_, h):
+    try:
+        return h * random.choice([1, 2])
+    except Exception:
+        return h
+
+
+def hooked():
+    inner = nn.Linear(8, 8)
+    inner.register_full_backward_hook(lambda _, inward, __: (inward[0] * 0,))
+    return inner
+
+
+def unseen(_, h):
+    with torch._C.DisableTorchFunction():  # As a compiled extension is.
+        scale = h.detach().abs()
+    return h * scale
+
+
+SINGLE = {
+    "branch on data": around(lambda _, h: h if h.sum() > 0 else -h),
+    "value to Python": around(lambda _, h: h * float(h.detach().mean())),
+    "shape from data": around(lambda _, h: h / (1 + len(h[h > 0]))),
+    "torch noise": around(lambda _, h: h + torch.randn_like(h)),
+    "Python noise": around(lambda _, h: h * 2 if random.random() < 0.5 else h),
+    "NumPy noise": around(lambda _, h: h * 2 if np.random.rand() < 0.5 else h),
+    "caught refusal": around(catching),
+    "counter": around(counting, calls=int),
+    "list": around(lambda net, h: net.seen.append(0) or h * len(net.seen), seen=list),
+    "tensor counter": around(lambda net, h: h * net.calls.add_(1), calls=lambda: torch.zeros(())),
+    "wait": around(lambda _, h: time.sleep(0) or h),
+    "view written to": around(through_a_view),
+    "no_grad": around(without_gradient),
+    "own backward": around(lambda _, h: Reversed.apply(h)),
+    "backward hook": around(lambda net, h: net.inner(h), inner=hooked),
+    "extension": around(unseen),
+    "recurrent": around(lambda net, h: net.cell(h), cell=lambda: nn.GRUCell(8, 8)),
+    "weights written to": replace(REPLAYED["tokens"], model=lambda: sequence_model(max_norm=0.5)),
+    "noisy loss": task_of(loss=lambda output, target: F.cross_entropy(output, target) * random.random()),
+}
+
+
+def assert_close(updates, expected):
+    for update, reference in zip(updates, expected, strict=True):
+        assert distance(update.delta, reference.delta) < 1e-4
+        torch.testing.assert_close(update.float_buffers, reference.float_buffers)
+        assert update.int_buffers.tolist() == reference.int_buffers.tolist()
+        assert update.loss == pytest.approx(reference.loss, rel=1e-5)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", STACKED | REPLAYED)
+def test_fast_engines_agree_with_the_models_own_code(name, caplog):
+    caplog.set_level(logging.DEBUG, "fedtide_client.training")
+    task = (STACKED | REPLAYED)[name]
+    _, expected = train(task, WORK, engine="single")
+    for together in (False, True):
+        engine, updates = train(task, WORK, together=together, workers=2)
+        assert not caplog.text, "a fast engine gave up"
+        perceptron = name in ("deep", "own forward", "one data set")
+        assert engine == ("stacked" if perceptron or (together and name in STACKED) else "replayed")
+        assert_close(updates, expected)
+
+
+def test_the_cases_above_cover_every_recordable_call_and_the_written_out_gradient():
+    names, perceptrons = {}, set()
+    for case, task in (STACKED | REPLAYED).items():
+        replica = LocalModel(task, 0, torch.device("cpu"), None)
+        form = form_of(*default_collate([task.client_data("a")[0]] * 4))
+        recording = record(replica, replica.objective, form, training=True)
+        names[case] = {call.name for call in recording.calls}
+        if case in STACKED and Perceptron.of(recording, len(replica.parameters)):
+            perceptrons.add(case)
+    assert set().union(*map(names.get, STACKED)) == operations.STACKABLE
+    assert set().union(*names.values()) == operations.RECORDABLE
+    assert perceptrons == set(PERCEPTRONS)
+
+
+def test_a_label_of_minus_100_is_ignored_as_torch_ignores_it():
+    task = task_of(client_data=relabelled(lambda labels: labels.index_fill(0, torch.arange(5), -100)))
+    assert_close(train(task, WORK, together=True)[1], train(task, WORK, engine="single")[1])
+
+
+@pytest.mark.parametrize("name", SINGLE)
+def test_a_model_that_a_recording_would_get_wrong_runs_its_own_code(name):
+    engine, updates = train(SINGLE[name], WORK, together=True, workers=2)
+    assert engine == "single"
+    assert list(map(bits, updates)) == list(map(bits, train(SINGLE[name], WORK, engine="single")[1]))
+
+
+@pytest.mark.parametrize("task", [STACKED["dropout"], REPLAYED["cnn"]], ids=["stacked", "replayed"])
+def test_the_number_of_workers_changes_no_bit(task, monkeypatch):
+    monkeypatch.setitem(stacked.BLOCK, "cpu", 900)  # Several blocks.
+    clients = list("abcdefgh")
+    found = [train(task, WORK, clients, together=True, workers=workers)[1] for workers in (1, 2, 5)]
+    assert list(map(bits, found[0])) == list(map(bits, found[1])) == list(map(bits, found[2]))
+    assert_close(found[0], train(task, WORK, clients, engine="single")[1])
+
+
+def test_a_large_model_is_not_stacked():
+    task = task_of(lambda: nn.Sequential(nn.Linear(6, 60_000), nn.Linear(60_000, 3)))
+    trainer = Trainer(task, seed=0, device="cpu", together=True)
+    trainer.prepare("a", WORK)
+    assert trainer.engine == "replayed"
+
+
+def test_one_clients_nan_stays_out_of_the_rest_of_its_block():
+    def load(client):
+        inputs, targets = points(client).tensors
+        return TensorDataset(inputs * (torch.nan if client == "a" else 1), targets)
+
+    task, work = replace(STACKED["norms"], client_data=load), replace(WORK, clip=0.1)
+    engine, updates = train(task, work, together=True)
+    assert engine == "stacked"
+    assert updates[0].delta.isnan().all()
+    assert_close(updates[1:], train(task, work, CLIENTS[1:], engine="single")[1])
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_shapes_may_differ_between_clients_and_between_batches(together):
+    def load(client):
+        lengths = {"a": [2] * 9, "b": [5] * 9, "c": range(1, 10)}[client]
+        return [(torch.randn(length, 6), length % 3) for length in lengths]
+
+    def pad(examples):
+        inputs, targets = zip(*examples, strict=True)
+        return nn.utils.rnn.pad_sequence(inputs, batch_first=True), torch.tensor(targets)
+
+    def model():
+        return Net(lambda net, x: net.body(x).sum(1) / x.size(1), body=mlp())
+
+    task = task_of(model, client_data=load, collate=pad)
+    assert_close(train(task, WORK, together=together)[1], train(task, WORK, engine="single")[1])
+
+
+def test_a_trainer_follows_a_change_of_batch_size():
+    task = around(lambda _, h: h / h.size(0))
+    trainer = Trainer(task, seed=0, device="cpu", together=True)
+    for work in (WORK, replace(WORK, batch_size=1), replace(WORK, batch_size="full")):
+        assert_close(trainer.train(start(task), work, CLIENTS), train(task, work, engine="single")[1])

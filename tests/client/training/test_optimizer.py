@@ -1,0 +1,140 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.utils import parameters_to_vector
+
+from fedtide_client.training import Trainer, build_model
+from fedtide_client.training.sampler import BatchSampler
+from fedtide_proto.messages.training import LocalWork
+from support.training import CLIENTS, Net, distance, mlp, points, start, task_of, train
+
+ENGINES = pytest.mark.parametrize(
+    "options", [{"engine": "single"}, {}, {"together": True}], ids=["single", "replayed", "stacked"]
+)
+
+
+def drawn(count, work, client):
+    return BatchSampler(None, 0, work.round, client, SimpleNamespace(count=count)).draw(
+        work.steps, work.batch_size
+    )
+
+
+def test_minibatches_are_drawn_uniformly_and_with_replacement():
+    rows = drawn(7, LocalWork(1, 24_500, 2, 0.1), "a")
+    # Each of the 49 ordered pairs is expected 500 times, with a standard deviation of 22.
+    assert np.abs(np.bincount(rows @ [7, 1], minlength=49) - 500).max() < 90
+
+
+def by_torch_optim(task, work, client, shift):
+    """The update and mean loss of an ordinary float64 training loop."""
+    model = build_model(task, 0).double()
+    parameters = list(model.parameters())
+    x = parameters_to_vector(parameters).detach()
+    if work.optimizer == "adam":
+        optimizer = torch.optim.Adam(parameters, work.lr, weight_decay=work.weight_decay)
+    else:
+        optimizer = torch.optim.SGD(parameters, work.lr, work.momentum, weight_decay=work.weight_decay)
+    inputs, targets = task.client_data(client).tensors
+    losses = []
+    for rows in drawn(len(inputs), work, client):
+        optimizer.zero_grad()
+        losses.append(task.loss(model(inputs[rows].double()), targets[rows]))
+        losses[-1].backward()
+        if work.clip:
+            nn.utils.clip_grad_norm_(parameters, work.clip)
+        y = parameters_to_vector(parameters)
+        (work.mu / 2 * (y - x).square().sum() + y @ shift.double()).backward()
+        optimizer.step()
+    return parameters_to_vector(parameters).detach() - x, torch.stack(losses).mean().item()
+
+
+def random_shifts(task):
+    draws = torch.Generator().manual_seed(1)
+    return list(0.1 * torch.randn(3, len(start(task).parameters), generator=draws))
+
+
+@ENGINES
+@given(
+    work=st.builds(
+        LocalWork,
+        round=st.integers(1, 1000),
+        steps=st.integers(1, 4),
+        batch_size=st.sampled_from([1, 5, 100]),
+        lr=st.just(0.05),
+        mu=st.sampled_from([0.0, 2.0]),
+        optimizer=st.sampled_from(["sgd", "adam"]),
+        momentum=st.sampled_from([0.0, 0.9]),
+        weight_decay=st.sampled_from([0.0, 0.3]),
+        clip=st.sampled_from([0.0, 0.1, 100.0]),
+    )
+)
+def test_updates_equal_those_of_torch_optim(options, work):
+    task = task_of(lambda: mlp().double())
+    shifts = random_shifts(task)
+    _, updates = train(task, work, shifts=shifts, **options)
+    delta, loss = by_torch_optim(task, work, "b", shifts[1])
+    assert updates[1].delta.dtype == torch.float64
+    # clip_grad_norm_ adds 1e-6 to the norm.
+    assert distance(updates[1].delta, delta) < (1e-4 if work.clip else 1e-10)
+    assert updates[1].loss == pytest.approx(loss, rel=1e-5)
+
+
+@ENGINES
+@pytest.mark.parametrize("lr", [1e-5, 1e-9])
+def test_small_float32_steps_agree_with_float64(options, lr):
+    task, work = task_of(), LocalWork(round=1, steps=30, batch_size=8, lr=lr, mu=1000.0)
+    shifts = random_shifts(task)
+    _, updates = train(task, work, shifts=shifts, **options)
+    for client, shift, update in zip(CLIENTS, shifts, updates, strict=True):
+        assert update.delta.dtype == torch.float32
+        assert distance(update.delta, by_torch_optim(task, work, client, shift)[0]) < 1e-5
+
+
+@ENGINES
+def test_a_gradient_whose_square_overflows_is_clipped_to_the_bound(options):
+    task = task_of(loss=lambda output, _: output.mean() * 1e30)
+    _, updates = train(task, LocalWork(1, 1, 4, lr=1.0, clip=2.0), **options)
+    assert updates[0].delta.norm() == pytest.approx(2.0)
+
+
+@ENGINES
+def test_a_full_batch_is_the_exact_mean_gradient_taken_in_pieces(options):
+    task = task_of(client_data=lambda client: points(client, count=769))
+    model = build_model(task, 0)
+    inputs, targets = task.client_data("a").tensors
+    loss = task.loss(model(inputs), targets)
+    expected = parameters_to_vector(torch.autograd.grad(loss, list(model.parameters())))
+    _, (update,) = train(task, LocalWork(1, 1, "full", lr=0.5), ["a"], **options)
+    assert distance(update.delta, -0.5 * expected) < 1e-5
+    assert update.loss == pytest.approx(loss.item())
+
+
+def test_a_full_batch_never_puts_more_than_256_or_a_lone_example_through_the_model():
+    sizes = []
+    task = task_of(
+        lambda: Net(lambda net, x: sizes.append(len(x)) or net.body(x), body=mlp(nn.BatchNorm1d(8))),
+        client_data=lambda client: points(client, count=513),
+    )
+    train(task, LocalWork(1, 1, "full", lr=0.1), ["a"])
+    assert sizes == [171, 171, 171]
+
+
+def test_a_probe_gives_the_mean_gradient_of_its_rows_and_changes_nothing():
+    task, work = task_of(), LocalWork(1, 3, 4, lr=0.1)
+    trainer, weights = Trainer(task, seed=0, device="cpu"), start(task)
+    (before,) = trainer.train(weights, work, ["a"])
+    model = build_model(task, 0)
+    inputs, targets = points("a").tensors
+    for rows in ([3, 3, 7], None):
+        chosen = rows or slice(None)
+        loss = task.loss(model(inputs[chosen]), targets[chosen])
+        expected = parameters_to_vector(torch.autograd.grad(loss, list(model.parameters())))
+        assert distance(trainer.gradient(weights, "a", rows, 1), expected) < 1e-6
+    assert torch.equal(trainer.train(weights, work, ["a"])[0].delta, before.delta)
+    assert not torch.equal(trainer.train(weights, replace(work, round=2), ["a"])[0].delta, before.delta)
