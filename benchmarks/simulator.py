@@ -30,7 +30,7 @@ from torch.nn.functional import cross_entropy
 
 import fedtide
 from fedtide.tasks.fashion_mnist import make_task
-from fedtide_client.training import Trainer
+from fedtide_client.training.trainer import Trainer
 
 CLIENTS, PER_ROUND, STEPS, BATCH, LR = 250, 10, 5, 16, 0.01
 ROUNDS = {"linear": 200, "mlp": 100, "cnn": 8}

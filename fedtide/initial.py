@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from fedtide_client.task import Task
-from fedtide_client.training import build_model
+from fedtide_client.training.model import build_model
 from fedtide_proto.errors import InputError, listing
 from fedtide_proto.model_layout import Layout, ModelState
 from fedtide_server.storage.file_names import MODEL

@@ -13,8 +13,9 @@ from torch import Tensor
 from fedtide_client.evaluation import Evaluator
 from fedtide_client.probes.measurement import answer_probe
 from fedtide_client.task import Task
-from fedtide_client.training import Trainer, build_model
 from fedtide_client.training.batches import NoExamplesError
+from fedtide_client.training.model import build_model
+from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import MismatchError
 from fedtide_proto.messages import training
 from fedtide_proto.messages.training import Setup

@@ -7,7 +7,8 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset, random_split
 
 from fedtide_client.evaluation import Evaluator
-from fedtide_client.training import Trainer, build_model
+from fedtide_client.training.model import build_model
+from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork
 from support.training import CLIENTS, Net, bits, mlp, points, start, task_of, train

@@ -5,7 +5,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedtide_client.task import Task
-from fedtide_client.training import Trainer, build_model
+from fedtide_client.training.model import build_model
+from fedtide_client.training.trainer import Trainer
 from fedtide_proto.model_layout import Layout
 
 CLIENTS = ["a", "b", "c"]

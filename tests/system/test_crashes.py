@@ -12,7 +12,7 @@ import fedtide as api
 from fedtide.experiment.loading import load_experiment
 from fedtide.experiment.prepared import Prepared
 from fedtide.initial import initial_model
-from fedtide_client.training import Trainer
+from fedtide_client.training.trainer import Trainer
 from support import bowls, until
 from support.methods import METHODS
 from support.proxy import Proxy

@@ -9,7 +9,7 @@ from flwr.app import RecordDict
 from torch import Tensor
 
 from fedtide_client.probes.curvature import largest_eigenvalue, norm, unit
-from fedtide_client.training import Trainer
+from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import FedtideError
 from fedtide_proto.messages import probe, training
 from fedtide_proto.messages.probe import FEWEST_EXAMPLES, Figures, Reading, Request, Sketcher, Sketches

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
-from fedtide_client.training import Trainer, build_model
+from fedtide_client.training.model import build_model
 from fedtide_client.training.sampler import BatchSampler
+from fedtide_client.training.trainer import Trainer
 from fedtide_proto.messages.training import LocalWork
 from support.training import CLIENTS, Net, distance, mlp, points, start, task_of, train
 

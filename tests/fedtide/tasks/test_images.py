@@ -13,7 +13,7 @@ import torch
 
 from fedtide.tasks import cifar10, digits, fashion_mnist
 from fedtide_client.evaluation import Evaluator
-from fedtide_client.training import Trainer
+from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork
 from support import require

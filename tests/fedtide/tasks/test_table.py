@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from typer.testing import CliRunner
 
-from fedtide.cli import own_data
+from fedtide.cli.predict import predict as predict_command
 from fedtide.tasks.table import make_task, predict
 from fedtide_proto.errors import InputError
 
@@ -382,20 +382,20 @@ def test_the_command_copies_rows_as_text_and_overwrites_nothing(tmp_path):
     run = saved_run(tmp_path, {"a": site(["=ill", "well"] * 10)}, [[0, 1, 0], [0, 0, 1]])
     (rows := tmp_path / "new.csv").write_text("who,dose,ward\n=1+1,-2,east\n")
     app = typer.Typer()
-    app.command()(own_data.predict)
+    app.command()(predict_command)
     printed = CliRunner().invoke(app, [str(run), str(rows)]).stdout
     assert pd.read_csv(io.StringIO(printed)).iloc[0, :4].tolist() == ["'=1+1", -2, "east", "'=ill"]
-    own_data.predict(run, rows, tmp_path / "out.csv")
+    predict_command(run, rows, tmp_path / "out.csv")
     assert (tmp_path / "out.csv").read_text() == printed
     with pytest.raises(InputError, match="File exists"):
-        own_data.predict(run, rows, rows)
+        predict_command(run, rows, rows)
 
 
 def test_predictions_keep_the_files_separator_and_decimal_mark(tmp_path):
     run = saved_run(tmp_path, {"a": site(np.arange(20) / 4 * 100 + 0.5)}, [[1, 0, 0]])
     for name, dose, mark in ("comma", "7,5", ","), ("point", "7.5", "."):
         (rows := tmp_path / "new.csv").write_text(f"dose;ward\n{dose};east\n")
-        own_data.predict(run, rows, tmp_path / name)
+        predict_command(run, rows, tmp_path / name)
         written = pd.read_csv(tmp_path / name, sep=";", decimal=mark).iloc[0].tolist()
         assert written == [7.5, "east", pytest.approx(750.5)]
 

@@ -10,11 +10,11 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from fedtide_client.training import Trainer
 from fedtide_client.training.fast import operations, stacked
 from fedtide_client.training.fast.perceptron import Perceptron
 from fedtide_client.training.fast.tracer import form_of, record
 from fedtide_client.training.model import LocalModel
+from fedtide_client.training.trainer import Trainer
 from fedtide_proto.messages.training import LocalWork
 from support.training import CLIENTS, Net, bits, distance, mlp, points, start, task_of, train
 
