@@ -15,8 +15,7 @@ import numpy as np
 
 import fedtide
 from fedtide.analysis.diagnosis import diagnose_run
-from fedtide.analysis.history import History
-from fedtide.analysis.ledger import Run
+from fedtide.analysis.run_log import RunLog, StoredRun
 from fedtide.experiment.loading import parse_settings
 
 EXPERIMENT = {
@@ -41,7 +40,7 @@ def trained(overrides, out):
     """The last and the averaged model's accuracy in %, and the advice on the run."""
     result = fedtide.simulate(EXPERIMENT, overrides=overrides, out=out, workers=1)
     late = result.history.query(f"round > {result.rounds - 200}")
-    recommendations = diagnose_run(History(Run.open(out))).recommendations
+    recommendations = diagnose_run(RunLog(StoredRun.open(out))).recommendations
     advice = [setting for recommendation in recommendations for setting in recommendation.settings]
     return 100 * late[["accuracy", "averaged_accuracy"]].mean().to_numpy(), advice
 

@@ -19,7 +19,7 @@ _WINDOWS_DEVICES = re.compile(r"con|prn|aux|nul|(com|lpt)\d", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Group:
+class ClientGroup:
     label: str
     ids: Sequence[str]
     block: bool = False
@@ -48,20 +48,20 @@ def folded(name: str) -> str:
 
 def choose_groups(
     roster: Sequence[str] | None, singles: str | None, shared: Sequence[str], processes: int | None
-) -> list[Group]:
+) -> list[ClientGroup]:
     def read(text: str, flag: str) -> list[str]:
         return parse_ids(text, roster or _implied_roster(text, flag), flag)
 
-    groups = [Group(text.replace(" ", ""), read(text, "--process")) for text in shared]
+    groups = [ClientGroup(text.replace(" ", ""), read(text, "--process")) for text in shared]
     ids = read(singles, "--id") if singles is not None else [] if groups else roster
     if ids is None:
         raise InputError("Name the clients: give an experiment file, or --id 0-9, or --process oslo,lyon.")
     if processes is None:
-        return groups + [Group(id, [id]) for id in ids]
+        return groups + [ClientGroup(id, [id]) for id in ids]
     if processes > len(ids):
         raise InputError(f"--processes {processes} is above the {len(ids)} clients to share out. Lower it.")
     return groups + [
-        Group(
+        ClientGroup(
             f"process-{n + 1}", ids[n * len(ids) // processes : (n + 1) * len(ids) // processes], block=True
         )
         for n in range(processes)

@@ -17,7 +17,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from filelock import FileLock
 
-from fedtide.certs.groups import Group, folded
+from fedtide.certs.groups import ClientGroup, folded
 from fedtide.certs.signing import Key, Signer, host_name
 from fedtide.experiment.ids import parse_ids
 from fedtide_proto.errors import InputError, listing
@@ -107,7 +107,7 @@ class Store:
     def serves(self, hosts: Iterable[str]) -> bool:
         return self.server is not None and set(hosts) <= set(hosts_of(self.server.certificate))
 
-    def add(self, groups: Sequence[Group], days: float, *, keep: bool = False) -> list[Issued]:
+    def add(self, groups: Sequence[ClientGroup], days: float, *, keep: bool = False) -> list[Issued]:
         """With `keep`, a group that has a certificate is passed over."""
         held = {frozenset(issued.clients): issued.folder for issued in self.issued}
         taken = {folded(folder.name) for folder in self.current}
@@ -155,7 +155,7 @@ class Store:
         self._publish_withdrawals()
         return chosen
 
-    def _fit_block(self, block: Group, days: float) -> list[Issued]:
+    def _fit_block(self, block: ClientGroup, days: float) -> list[Issued]:
         """A block keeps its folder when the roster or the number of blocks changes."""
         folder = self._root / "clients" / block.label
         old = self.current.get(folder)

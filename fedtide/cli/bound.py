@@ -36,8 +36,8 @@ def bound(
     They are worst-case guarantees, and do not predict accuracy.
     """
     options = {name: value for name, value in locals().items() if name not in ("run", "as_json")}
-    from fedtide.analysis.guarantee import guarantee, lines
-    from fedtide.analysis.premises import premises
+    from fedtide.analysis.bounds import guarantee, lines
+    from fedtide.analysis.bounds.inputs import premises
 
     result = guarantee(premises(options, run))
     typer.echo(json.dumps(result, indent=2, allow_nan=False) if as_json else "\n".join(lines(result)))

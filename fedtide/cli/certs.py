@@ -11,7 +11,7 @@ from fedtide.cli.arguments import Settings
 from fedtide_proto.errors import InputError, listing
 
 if TYPE_CHECKING:
-    from fedtide.certs.groups import Group
+    from fedtide.certs.groups import ClientGroup
     from fedtide.certs.store import Issued
 
 app = typer.Typer(no_args_is_help=True, help="Make, renew and withdraw the certificates for mutual TLS.")
@@ -156,7 +156,7 @@ def _groups(
     ids: str | None,
     shared: list[str] | None,
     processes: int | None,
-) -> list["Group"]:
+) -> list["ClientGroup"]:
     from fedtide.certs.groups import choose_groups
 
     roster = None

@@ -21,9 +21,8 @@ def diagnose(
 ) -> None:
     """Show whom the model learnt from, what limits it, and what to change."""
     from fedtide.analysis.diagnosis import diagnose_run, diagnose_trace
-    from fedtide.analysis.history import History
-    from fedtide.analysis.ledger import Run
-    from fedtide.analysis.terminal import as_text, set_words
+    from fedtide.analysis.diagnosis.terminal import as_text, set_words
+    from fedtide.analysis.run_log import RunLog, StoredRun
     from fedtide_proto.errors import InputError
     from fedtide_server.storage.file_names import EXPERIMENT, LEDGER, METADATA
 
@@ -36,17 +35,17 @@ def diagnose(
                 f"{source} is a file, so it is taken for an availability trace. That needs --round-seconds, "
                 "the length of a round, and no --export-trace. For a run, give its directory."
             )
-        from fedtide.analysis import export
+        from fedtide.analysis.diagnosis import replay as export
 
         diagnosis, replay = (
             diagnose_trace(source, round_seconds),
             export.replay_settings(source, round_seconds),
         )
     else:
-        history = History(Run.open(source))
+        history = RunLog(StoredRun.open(source))
         diagnosis = diagnose_run(history)
         if export_trace:
-            from fedtide.analysis import export
+            from fedtide.analysis.diagnosis import replay as export
 
             replay = export.export_trace(history, export_trace, round_seconds)
     typer.echo(json.dumps(diagnosis.to_json(), indent=2) if as_json else as_text(diagnosis, str(source)))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedtide.analysis.history import History
+from fedtide.analysis.run_log import RunLog
 from fedtide.report.thinning import bucket_width, close_up
 from fedtide_strategies.round import Floats
 
@@ -13,7 +13,7 @@ POINTS_IN_ALL = 20_000
 MOST_POINTS = 600
 
 
-def curves_of(groups: Sequence[Sequence[History]]) -> list[dict[str, Any]]:
+def curves_of(groups: Sequence[Sequence[RunLog]]) -> list[dict[str, Any]]:
     """For each group and metric the `whole` run, and if any had to be thinned, also a `close` view."""
     names = {name for seeds in groups for history in seeds for name in history.curves}
     most = min(max(POINTS_IN_ALL // (len(groups) * len(names) or 1), 30), MOST_POINTS)

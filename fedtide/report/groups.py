@@ -7,22 +7,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedtide.analysis.ledger import Run, find_runs
+from fedtide.analysis.run_log import StoredRun, find_runs
 
 
 @dataclass
-class Group:
+class SeedGroup:
     label: str
-    runs: list[Run]
+    runs: list[StoredRun]
 
 
-def gather(paths: Sequence[Path]) -> list[Group]:
+def gather(paths: Sequence[Path]) -> list[SeedGroup]:
     """In the order given. A path is a run or a folder of runs."""
     found = {run.resolve(): run for path in paths for run in find_runs(path) or [path]}
-    alike: dict[tuple[str, Path | None, int], list[Run]] = {}
+    alike: dict[tuple[str, Path | None, int], list[StoredRun]] = {}
     seen: Counter[tuple[str, Path | None, int]] = Counter()
     for path, given in found.items():
-        run = Run.open(given)
+        run = StoredRun.open(given)
         settings = json.dumps(run.experiment.to_dict() | {"seed": run.facts.get("carrier")}, sort_keys=True)
         folder = path.parent if _is_seed(path) else None
         # The same seed again is a repeat, which would pass for agreement between seeds.
@@ -30,7 +30,7 @@ def gather(paths: Sequence[Path]) -> list[Group]:
         alike.setdefault((settings, folder, seen[settings, folder, run.experiment.seed]), []).append(run)
     homes = [_home(runs[0].path.resolve()) for runs in alike.values()]
     return [
-        Group(_label(place, homes), sorted(runs, key=lambda run: run.experiment.seed))
+        SeedGroup(_label(place, homes), sorted(runs, key=lambda run: run.experiment.seed))
         for place, runs in enumerate(alike.values())
     ]
 

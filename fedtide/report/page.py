@@ -9,13 +9,12 @@ import numpy as np
 from jinja2 import Environment, StrictUndefined
 from plotly.offline import get_plotlyjs
 
-from fedtide.analysis import findings
-from fedtide.analysis.diagnosis import diagnose_run
-from fedtide.analysis.history import History
-from fedtide.analysis.stretches import stretches_of_run
-from fedtide.analysis.terminal import set_words
+from fedtide.analysis.diagnosis import diagnose_run, findings
+from fedtide.analysis.diagnosis.terminal import set_words
+from fedtide.analysis.participation.chunks import stretches_of_run
+from fedtide.analysis.run_log import RunLog
 from fedtide.report.curves import brief, curves_of
-from fedtide.report.groups import Group
+from fedtide.report.groups import SeedGroup
 from fedtide.report.picture import LEVELS, Pictures
 from fedtide.report.settings import described, lead
 from fedtide_proto.errors import InputError
@@ -28,8 +27,8 @@ COLOURS = (
 )
 
 
-def render(groups: Sequence[Group]) -> str:
-    histories = [[History(run) for run in group.runs] for group in groups]
+def render(groups: Sequence[SeedGroup]) -> str:
+    histories = [[RunLog(run) for run in group.runs] for group in groups]
     if not any(history.rounds for seeds in histories for history in seeds):
         raise InputError(f"No round has finished in {groups[0].runs[0].path} yet. Try again when one has.")
     curves = curves_of(histories)
@@ -62,7 +61,7 @@ def render(groups: Sequence[Group]) -> str:
     )
 
 
-def _for_figures(seeds: Sequence[History]) -> Sequence[History]:
+def _for_figures(seeds: Sequence[RunLog]) -> Sequence[RunLog]:
     """A seed that stopped early would drag down a figure that is about the end."""
     return [history for history in seeds if history.finished] or seeds
 
@@ -72,7 +71,7 @@ def _late_mean(points: Floats) -> float:
     return float(points[points[:, 0] > 0.9 * points[-1, 0], 3].mean())
 
 
-def _summary(seeds: Sequence[History], metric: str) -> dict[str, Any]:
+def _summary(seeds: Sequence[RunLog], metric: str) -> dict[str, Any]:
     counted = _for_figures(seeds)
 
     def spread(name: str) -> str:
@@ -93,7 +92,7 @@ def _summary(seeds: Sequence[History], metric: str) -> dict[str, Any]:
     }
 
 
-def _inside(seeds: Sequence[History], groups: int) -> tuple[dict[str, Any], dict[str, Any]]:
+def _inside(seeds: Sequence[RunLog], groups: int) -> tuple[dict[str, Any], dict[str, Any]]:
     """The text and the charts of the seed that got furthest."""
     history = max(seeds, key=lambda history: history.rounds)
     if not history.rounds:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fedtide.analysis.stretches import Stretch
+from fedtide.analysis.participation.chunks import Stretch
 from fedtide.report.thinning import bucket_width, close_up
 from fedtide_strategies.round import Floats, Indices
 

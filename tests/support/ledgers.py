@@ -1,4 +1,4 @@
-"""Run directories written without training, for whatever reads them."""
+"""StoredRun directories written without training, for whatever reads them."""
 
 import json
 
@@ -6,8 +6,7 @@ import numpy as np
 import tomli_w
 
 from fedtide.analysis.diagnosis import diagnose_run
-from fedtide.analysis.history import History
-from fedtide.analysis.ledger import Run
+from fedtide.analysis.run_log import RunLog, StoredRun
 
 
 def shifts(rounds, clients, groups, rounds_online):
@@ -51,4 +50,4 @@ def read_ledger(folder):
 
 
 def diagnosed(folder):
-    return diagnose_run(History(Run.open(folder))).to_json()
+    return diagnose_run(RunLog(StoredRun.open(folder))).to_json()

@@ -5,7 +5,7 @@ from queue import SimpleQueue
 
 import grpc
 
-from fedtide.certs.groups import Group
+from fedtide.certs.groups import ClientGroup
 from fedtide.certs.store import Store
 from fedtide_proto.wire import limits
 from fedtide_proto.wire.fleet_pb2 import Frame, Hello
@@ -16,7 +16,7 @@ def make_certs(root, *groups, server_days=365, client_days=365):
     """Each group is the ids of one certificate, such as "0" or "1,2"."""
     with Store.open(root, create=True) as store:
         store.issue_server([], server_days)
-        store.add([Group(group, group.split(",")) for group in groups], client_days)
+        store.add([ClientGroup(group, group.split(",")) for group in groups], client_days)
     return root
 
 

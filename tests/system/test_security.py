@@ -9,7 +9,7 @@ import pytest
 from cryptography import x509
 from flwr.clientapp import ClientApp
 
-from fedtide.certs.groups import Group
+from fedtide.certs.groups import ClientGroup
 from fedtide.certs.store import Store
 from fedtide_client.transport.connection import Connection
 from fedtide_proto.errors import InputError
@@ -115,7 +115,7 @@ def test_a_stream_ends_when_its_certificate_expires(fedtide, tmp_path):
 def test_the_server_itself_turns_away_foreign_and_expired_certificates(fedtide, certs, tmp_path):
     """A real client would notice these in its own files, and not even try."""
     with Store.open(certs) as store:
-        [expired] = store.add([Group("1", ["1"])], days=-0.5)
+        [expired] = store.add([ClientGroup("1", ["1"])], days=-0.5)
     authority = Identity.load(certs / "server", "server").authority
     with listening(fedtide, certs) as server:
         for folder in make_certs(tmp_path / "other", "1") / "clients/1", expired.folder:

@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from fedtide.certs.groups import Group, folded
+from fedtide.certs.groups import ClientGroup, folded
 from fedtide.certs.store import Store
 from fedtide.cli import app
 from fedtide_proto.errors import InputError
@@ -138,7 +138,7 @@ def test_bad_input_is_named_and_writes_nothing(arguments, words):
 @example(["..", "../server", "/etc/x", ".", "-rf", "a\\b", "a%2Fb", "a/b", "NUL", "𝔵" * 128, "Oslo", "oslo"])
 def test_any_id_gets_a_folder_of_its_own_and_reads_back_exactly(ids):
     with tempfile.TemporaryDirectory() as root, Store.open(Path(root), create=True) as store:
-        made = store.add([Group(id, [id]) for id in ids], days=1)
+        made = store.add([ClientGroup(id, [id]) for id in ids], days=1)
         assert {issued.folder for issued in made} == set(Path(root, "clients").iterdir())
         assert len({folded(issued.folder.name) for issued in made}) == len(ids)
         assert [issued.clients for issued in made] == [[id] for id in ids]
@@ -148,10 +148,10 @@ def test_any_id_gets_a_folder_of_its_own_and_reads_back_exactly(ids):
 def test_the_largest_certificate_passes_a_handshake():
     ids = [f"{n:08}" for n in range((limits.CERTIFICATE_BYTES - len("fedtide")) // len(",00000000"))]
     with pytest.raises(InputError, match="more processes"):
-        Group("all", [*ids, "one more"])
+        ClientGroup("all", [*ids, "one more"])
     with Store.open(Path("certs"), create=True) as store:
         store.issue_server([], 365)
-        [issued] = store.add([Group("all", ids)], 365)
+        [issued] = store.add([ClientGroup("all", ids)], 365)
     with (
         GrpcServer(Address("127.0.0.1", 0), ids, certs=Path("certs/server")) as server,
         stream(server.address, issued.folder) as bare,

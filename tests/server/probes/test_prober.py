@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedtide import InputError, Task, simulate
-from fedtide.analysis.probed import explain_probes
+from fedtide.analysis.diagnosis.probes import explain_probes
 from fedtide.experiment.loading import load_experiment
 from fedtide.runtime.simulation import FIRST_NODE, SimulatedFleet
 from fedtide_client.runtime import Site

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fedtide.analysis.bias import FALSE_ALARMS
-from fedtide.analysis.stretches import Stretch
+from fedtide.analysis.participation.bias import FALSE_ALARMS
+from fedtide.analysis.participation.chunks import Stretch
 from fedtide_strategies.round import Floats
 
 

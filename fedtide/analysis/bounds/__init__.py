@@ -6,8 +6,8 @@ from dataclasses import asdict
 from decimal import ROUND_DOWN, Context
 from typing import Any
 
-from fedtide.analysis import bounds
-from fedtide.analysis.premises import Premises
+from fedtide.analysis.bounds import formulas
+from fedtide.analysis.bounds.inputs import Premises
 
 Json = dict[str, Any]
 
@@ -33,7 +33,7 @@ BEST_STEP_CASES = {
 
 def guarantee(premises: Premises) -> Json:
     """Without a step size of their own, the premises are judged at the best one."""
-    problem, bound = premises.problem, bounds.stationarity(premises.problem)
+    problem, bound = premises.problem, formulas.stationarity(premises.problem)
     best = bound.best_step()
     lr = premises.lr or best or bound.limit
     if best is None:
@@ -56,7 +56,7 @@ def guarantee(premises: Premises) -> Json:
     }
 
 
-def _evaluated(bound: bounds.Bound, lr: float | None) -> Json:
+def _evaluated(bound: formulas.Bound, lr: float | None) -> Json:
     if lr is None or not bound.holds(lr):
         return {"lr": lr, "bound": None, "terms": None}
     return {"lr": lr, "bound": bound.total(lr), "terms": bound.at(lr)}
@@ -65,13 +65,13 @@ def _evaluated(bound: bounds.Bound, lr: float | None) -> Json:
 def _strongly_convex(premises: Premises, lr: float) -> Json | None:
     if premises.mu is None:
         return None
-    problem, target, floor = premises.problem, premises.target, bounds.error_floor(premises.problem)
+    problem, target, floor = premises.problem, premises.target, formulas.error_floor(premises.problem)
     lr = lr if premises.lr else min(lr, floor.limit)
     result = {"mu": premises.mu, "lr": lr, "lr_limit": floor.limit, "target": target}
     result |= dict.fromkeys(("bound", "floor", "rate", "rounds_to_target", "lr_for_target"))
     if not floor.holds(lr):
         return result
-    bound = bounds.StronglyConvex(problem, premises.mu, lr)
+    bound = formulas.StronglyConvex(problem, premises.mu, lr)
     result |= {"bound": bound.gap(problem.rounds), "floor": bound.floor, "rate": math.exp(bound.log_rate)}
     if target:
         result["rounds_to_target"] = bound.rounds_to(target)
@@ -84,8 +84,8 @@ def _amplification(premises: Premises, lr: float) -> Json | None:
     if premises.period is None:
         return None
     factor = premises.amplification or 1.0
-    conditions = bounds.amplification_conditions(premises.problem, lr, premises.period, factor)
-    met = [bounds.at_most(condition.value, condition.limit) for condition in conditions]
+    conditions = formulas.amplification_conditions(premises.problem, lr, premises.period, factor)
+    met = [formulas.at_most(condition.value, condition.limit) for condition in conditions]
     return {
         "lr": lr,
         "period": premises.period,

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from fedtide.analysis.diagnosis import Diagnosis
-from fedtide.analysis.findings import findings, no_advice
+from fedtide.analysis.diagnosis.findings import findings, no_advice
 from fedtide.analysis.participation import Participation
 
 WIDTH = 100

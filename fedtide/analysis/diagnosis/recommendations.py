@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import tomli_w
 
-from fedtide.analysis.history import History
 from fedtide.analysis.participation import Participation
+from fedtide.analysis.run_log import RunLog
 
 BALANCED = 0.1
 """A window whose imbalance is below this has done its job."""
@@ -48,7 +48,7 @@ class Recommendation:
         return vars(self) | {"replaces_table": self.replaces_table, "toml": self.toml, "set": self.settings}
 
 
-def recommend(seen: Participation, history: History | None) -> list[Recommendation]:
+def recommend(seen: Participation, history: RunLog | None) -> list[Recommendation]:
     if history is None:
         trouble = _trouble(seen)
         return [_use_auto(trouble)] if trouble else []
@@ -69,7 +69,7 @@ def _trouble(seen: Participation) -> str | None:
     return None
 
 
-def _strategy(seen: Participation, history: History) -> list[Recommendation]:
+def _strategy(seen: Participation, history: RunLog) -> list[Recommendation]:
     method, experiment, trouble = seen.method, history.run.experiment, _trouble(seen)
     if not trouble or method.memory == 1:
         return []
@@ -91,7 +91,7 @@ def _strategy(seen: Participation, history: History) -> list[Recommendation]:
     return advice
 
 
-def _swings(history: History) -> bool:
+def _swings(history: RunLog) -> bool:
     """Whether, late in the run, the last model is far worse than its own running average."""
     curves = history.curves
     if not {"loss", "averaged_loss"} <= curves.keys():
@@ -113,7 +113,7 @@ def _fit_period(seen: Participation, cycle: int, period: int, cohort: int) -> Re
     return Recommendation("Fit the window to the cycle", reason, "strategy", {"period": fitting})
 
 
-def _more_memory(seen: Participation, history: History, trouble: str) -> list[Recommendation]:
+def _more_memory(seen: Participation, history: RunLog, trouble: str) -> list[Recommendation]:
     # Remembered updates take four bytes a parameter.
     needed = math.ceil(len(seen.ids) * history.run.facts.get("parameters", 0) * 4 / 1e9 * 1.1)
     if not history.run.experiment.server.memory_budget_gb < needed <= MOST_GIGABYTES:
@@ -123,7 +123,7 @@ def _more_memory(seen: Participation, history: History, trouble: str) -> list[Re
     return [Recommendation(action, reason, "server", {"memory_budget_gb": needed})]
 
 
-def _server(seen: Participation, history: History) -> list[Recommendation]:
+def _server(seen: Participation, history: RunLog) -> list[Recommendation]:
     experiment, late = history.run.experiment, history.missed["deadline"] / max(history.asked, 1)
     server, cohort = experiment.server, experiment.clients.cohort
     slow = history.seconds.get("stragglers", 0.0)
@@ -142,7 +142,7 @@ def _server(seen: Participation, history: History) -> list[Recommendation]:
     return []
 
 
-def _blew_up(history: History) -> bool:
+def _blew_up(history: RunLog) -> bool:
     """Growth that neither a change of clients nor overfitting explains."""
     losses = np.abs(history.curves.get("train_loss", np.zeros((0, 4)))[:, 3])
     if len(losses) < 2:
@@ -153,7 +153,7 @@ def _blew_up(history: History) -> bool:
     return bool(late > 10 * middle > 100 * early > 0)
 
 
-def _smaller_step(history: History) -> Recommendation:
+def _smaller_step(history: RunLog) -> Recommendation:
     experiment = history.run.experiment
     warmup = experiment.warmup
     table = "warmup" if warmup.lr and history.rounds <= warmup.rounds else "local"

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from fedtide.analysis.history import History
+from fedtide.analysis.run_log import RunLog
 from fedtide.trace import write_trace
 from fedtide_proto.errors import InputError
 
 
-def export_trace(history: History, path: Path, round_seconds: float | None) -> list[str]:
+def export_trace(history: RunLog, path: Path, round_seconds: float | None) -> list[str]:
     """Write a new file, and return the settings that replay it round for round."""
     run = history.run
     if path.exists():

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from fedtide import InputError, simulate
-from fedtide.analysis.bounds import Problem, StronglyConvex, error_floor, stationarity
+from fedtide.analysis.bounds.formulas import Problem, StronglyConvex, error_floor, stationarity
 from fedtide.cli import app
 from fedtide_strategies.recipes import fedavg
 from support import bowls, quadratics

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from fedtide.analysis.bounds import Problem
-from fedtide.analysis.ledger import MISSHAPEN, Run
+from fedtide.analysis.bounds.formulas import Problem
+from fedtide.analysis.run_log import MISSHAPEN, StoredRun
 from fedtide.experiment.schema import Experiment
 from fedtide_proto.errors import InputError, listing
 
@@ -36,7 +36,7 @@ class Premises:
 def premises(options: Mapping[str, Any], run: Path | None = None) -> Premises:
     """`options` have the names of `Problem`'s and `Premises`' fields, and replace what the run gives."""
     given = {name: value for name, value in options.items() if value is not None}
-    values = (_from_run(Run.open(run), given) if run else {}) | given
+    values = (_from_run(StoredRun.open(run), given) if run else {}) | given
     names = [field.name for field in fields(Problem)]
     if missing := [_option(name) for name in names if name not in values]:
         cure = (
@@ -92,7 +92,7 @@ def _option(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _from_run(run: Run, given: Mapping[str, Any]) -> dict[str, Any]:
+def _from_run(run: StoredRun, given: Mapping[str, Any]) -> dict[str, Any]:
     experiment, probed = run.experiment, dict[str, float]()
     largest_squares, irregular = 0.0, 0
     for record in run.records():

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fedtide.analysis.stretches import running
+from fedtide.analysis.participation.chunks import running
 from fedtide_strategies.round import Floats
 
 

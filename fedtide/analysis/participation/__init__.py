@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedtide.analysis.bias import Bias, Parts
-from fedtide.analysis.imbalance import Imbalance, periods
-from fedtide.analysis.influence import Influence, Method, Steps
-from fedtide.analysis.stretches import Stretch
-from fedtide.analysis.turns import Turns
+from fedtide.analysis.participation.bias import Bias, Parts
+from fedtide.analysis.participation.chunks import Stretch
+from fedtide.analysis.participation.counts import Turns
+from fedtide.analysis.participation.effective_weights import Influence, Steps, UpdateRule
+from fedtide.analysis.participation.imbalance import Imbalance, periods
 from fedtide_strategies.round import Floats
 
 AWAY = 0.1
@@ -19,7 +19,7 @@ AWAY = 0.1
 @dataclass(frozen=True)
 class Participation:
     ids: Sequence[str]
-    method: Method
+    method: UpdateRule
     cycle: int | None
     turns: Turns
     target: Floats
@@ -80,7 +80,7 @@ def measure(
     stretches: Iterable[Stretch],
     ids: Sequence[str],
     target: Floats,
-    method: Method,
+    method: UpdateRule,
     rounds: int,
     cycle: int | None,
     period: int | None = None,
@@ -133,7 +133,7 @@ def measure(
 
 
 class _Totals:
-    def __init__(self, method: Method, clients: int) -> None:
+    def __init__(self, method: UpdateRule, clients: int) -> None:
         self._method = method
         self.effective, self.replies = np.zeros((2, clients))
         self.steps = self.count = 0

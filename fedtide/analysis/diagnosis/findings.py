@@ -4,10 +4,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from fedtide.analysis.bias import MATERIAL
 from fedtide.analysis.diagnosis import Diagnosis
-from fedtide.analysis.history import History
 from fedtide.analysis.participation import Participation
+from fedtide.analysis.participation.bias import MATERIAL
+from fedtide.analysis.run_log import RunLog
 from fedtide_proto.errors import listing
 
 PHASES = {
@@ -69,7 +69,7 @@ def _lopsided(seen: Participation) -> bool:
     return seen.follows_cycle and not seen.method.memory and not seen.method.holds_model
 
 
-def _weights(seen: Participation, history: History | None) -> list[str]:
+def _weights(seen: Participation, history: RunLog | None) -> list[str]:
     if not seen.realised.any():
         return ["No update has moved the model yet."]
     method, off = seen.method, f"{seen.misplaced:.1%} of the weight"
@@ -117,7 +117,7 @@ def _starved(seen: Participation) -> list[str]:
     ] or ["Nobody."]
 
 
-def _cycle(seen: Participation, history: History | None) -> list[str]:
+def _cycle(seen: Participation, history: RunLog | None) -> list[str]:
     if not seen.cycle:
         spells = f" Clients stay for long spells: weights are lopsided over {seen.spells or 0:,} rounds."
         return ["None found." + spells * bool(seen.spells)]
@@ -142,7 +142,7 @@ def _staleness(seen: Participation) -> list[str]:
     ]
 
 
-def _cohort(seen: Participation, history: History | None) -> list[str]:
+def _cohort(seen: Participation, history: RunLog | None) -> list[str]:
     turns = seen.turns
     online = f"{turns.online.sum() / turns.rounds:,.1f} of {len(seen.ids):,} clients online on average"
     if empty := turns.rounds - turns.busy_rounds:
@@ -161,7 +161,7 @@ def _cohort(seen: Participation, history: History | None) -> list[str]:
     return lines
 
 
-def _model(history: History) -> list[str]:
+def _model(history: RunLog) -> list[str]:
     metrics, lines = history.metrics, []
     names = [name for name in metrics if not name.startswith("averaged_")]
     for prefix, model in ("", "Last model"), ("averaged_", "Running average"):
@@ -172,7 +172,7 @@ def _model(history: History) -> list[str]:
     return lines
 
 
-def _time(history: History) -> list[str]:
+def _time(history: RunLog) -> list[str]:
     seconds = history.seconds
     total = max(sum(seconds.values()), 1e-9)
     shares = [

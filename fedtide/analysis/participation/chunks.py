@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from fedtide.analysis.ledger import MISSHAPEN, Run
+from fedtide.analysis.run_log import MISSHAPEN, StoredRun
 from fedtide_strategies.round import Floats, Indices, Mask
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Stretch:
         return type(self)(*(rows[skipped:] for rows in vars(self).values()))
 
 
-def stretches_of_run(run: Run, rounds: int) -> Iterator[Stretch]:
+def stretches_of_run(run: StoredRun, rounds: int) -> Iterator[Stretch]:
     """The first `rounds`, however far a live run has got since they were counted."""
     records, clients = islice(run.records(), rounds), len(run.ids)
     online = np.zeros(clients, bool)
@@ -65,7 +65,7 @@ def _length(clients: int) -> int:
     return min(max(CELLS // clients, 4), 1024)
 
 
-def _stretch(run: Run, records: Iterable[Mapping[str, Any]], before: Mask) -> Stretch | None:
+def _stretch(run: StoredRun, records: Iterable[Mapping[str, Any]], before: Mask) -> Stretch | None:
     changed, counted, missed = (_Cells(run.position) for _ in range(3))
     rounds: list[int] = []
     closes: list[bool] = []

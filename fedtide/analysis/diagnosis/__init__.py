@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fedtide.analysis.advice import Recommendation, recommend
-from fedtide.analysis.history import History
-from fedtide.analysis.influence import Method
+from fedtide.analysis.diagnosis.recommendations import Recommendation, recommend
 from fedtide.analysis.participation import Participation, measure
-from fedtide.analysis.stretches import Stretch, stretches_of_run, stretches_of_trace
+from fedtide.analysis.participation.chunks import Stretch, stretches_of_run, stretches_of_trace
+from fedtide.analysis.participation.effective_weights import UpdateRule
+from fedtide.analysis.run_log import RunLog
 from fedtide_proto.errors import InputError
 from fedtide_strategies.periods.history import cycle_of
 
 if TYPE_CHECKING:
-    from fedtide.analysis.probed import ProbeFindings
+    from fedtide.analysis.diagnosis.probes import ProbeFindings
 
 MOST_TRACE_ROUNDS = 1_000_000
 MOST_TRACE_CELLS = 2 * 10**9
@@ -26,7 +26,7 @@ MOST_TRACE_CELLS = 2 * 10**9
 @dataclass(frozen=True)
 class Diagnosis:
     participation: Participation
-    history: History | None
+    history: RunLog | None
     """None for a trace, whose weights are those that FedAvg would give."""
     probes: "ProbeFindings | None"
     recommendations: list[Recommendation]
@@ -57,7 +57,7 @@ class Diagnosis:
         }
 
 
-def diagnose_run(history: History, stretches: Iterable[Stretch] | None = None) -> Diagnosis:
+def diagnose_run(history: RunLog, stretches: Iterable[Stretch] | None = None) -> Diagnosis:
     """A caller that wants to see the run's stretches too passes them in, which saves a reading."""
     run = history.run
     if not history.rounds:
@@ -67,7 +67,7 @@ def diagnose_run(history: History, stretches: Iterable[Stretch] | None = None) -
         stretches or stretches_of_run(run, history.rounds),
         run.ids,
         history.target,
-        Method.of(history),
+        UpdateRule.of(history),
         history.rounds,
         history.cycle,
         period if isinstance(period, int) else None,
@@ -88,20 +88,25 @@ def diagnose_trace(path: Path, round_seconds: float) -> Diagnosis:
         )
     cycle = cycle_of(map(trace.online, range(1, trace.rounds + 1)))
     participation = measure(
-        stretches_of_trace(trace), trace.clients, np.full(clients, 1 / clients), Method(), trace.rounds, cycle
+        stretches_of_trace(trace),
+        trace.clients,
+        np.full(clients, 1 / clients),
+        UpdateRule(),
+        trace.rounds,
+        cycle,
     )
     return Diagnosis(participation, None, None, recommend(participation, None))
 
 
-def _probes(history: History) -> "ProbeFindings | None":
+def _probes(history: RunLog) -> "ProbeFindings | None":
     if not history.probes:
         return None
-    from fedtide.analysis.probed import explain_probes
+    from fedtide.analysis.diagnosis.probes import explain_probes
 
     return explain_probes(history.probes, history.run.experiment)
 
 
-def _course(history: History) -> dict[str, Any]:
+def _course(history: RunLog) -> dict[str, Any]:
     return {
         "finished": history.finished,
         "metrics": history.metrics,

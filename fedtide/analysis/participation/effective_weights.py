@@ -5,13 +5,13 @@ from typing import Self
 
 import numpy as np
 
-from fedtide.analysis.history import History
-from fedtide.analysis.stretches import Stretch, running
+from fedtide.analysis.participation.chunks import Stretch, running
+from fedtide.analysis.run_log import RunLog
 from fedtide_strategies.round import Floats, Indices
 
 
 @dataclass(frozen=True)
-class Method:
+class UpdateRule:
     """What a strategy does with the weights. The defaults are FedAvg."""
 
     name: str = "fedavg"
@@ -23,7 +23,7 @@ class Method:
     last_window_end: int = 0
 
     @classmethod
-    def of(cls, history: History) -> Self:
+    def of(cls, history: RunLog) -> Self:
         experiment = history.run.experiment
         if history.rounds <= experiment.warmup.rounds:
             return cls()
@@ -54,7 +54,7 @@ class Steps:
 
 
 class Influence:
-    def __init__(self, method: Method, target: Floats) -> None:
+    def __init__(self, method: UpdateRule, target: Floats) -> None:
         self._method, self._target = method, target
         self._pending = np.zeros(len(target))
         self._heard = np.zeros(len(target), bool)

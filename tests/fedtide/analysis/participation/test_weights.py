@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedtide
-from fedtide.analysis import stretches
-from fedtide.analysis.imbalance import Imbalance
+from fedtide.analysis.participation import chunks
+from fedtide.analysis.participation.imbalance import Imbalance
 from support import bowls
 from support.ledgers import diagnosed, read_ledger, shifts, write_run
 
@@ -20,7 +20,7 @@ UNEVEN = {"kind": "bernoulli", "probability": [0.9, 0.6, 0.3, 0.15]}
 @pytest.fixture(autouse=True)
 def short_stretches(monkeypatch):
     """So that every figure has to be carried from one stretch to the next."""
-    monkeypatch.setattr(stretches, "CELLS", 20)
+    monkeypatch.setattr(chunks, "CELLS", 20)
 
 
 def column(diagnosis, name):
