@@ -18,16 +18,16 @@ def predict(
     ] = False,
 ) -> None:
     """Add a table run's predictions to new rows, as CSV."""
-    from fedtide.tasks.table.prediction import sheet_and_predictions, write_predictions
+    from fedtide.tasks.table.prediction import table_and_predictions, write_predictions
     from fedtide_proto.errors import InputError
 
-    sheet, predictions = sheet_and_predictions(run, rows, averaged=not last)
+    table, predictions = table_and_predictions(run, rows, averaged=not last)
     if out is None:
-        write_predictions(sys.stdout, sheet, predictions)
+        write_predictions(sys.stdout, table, predictions)
         return
     try:
         with out.open("x", encoding="utf-8", newline="") as file:
-            write_predictions(file, sheet, predictions)
+            write_predictions(file, table, predictions)
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
     typer.echo(f"Wrote {len(predictions):,} predictions to {out}.")

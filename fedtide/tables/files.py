@@ -8,18 +8,17 @@ from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from statistics import median_low
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from fedtide.tables.sheet import Sheet, name_key
+from fedtide.tables.table import Spelling, Table
+from fedtide.tables.words import name_key
 from fedtide_proto.errors import InputError, listing
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 logger = logging.getLogger(__name__)
 
@@ -35,10 +34,8 @@ _MOST_SUMMARY_ROWS = 10
 _MANY_ROWS = 20
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
-_Record = tuple[int, list[str]]
 
-
-def read_sheet(path: Path, expected: Collection[str] = ()) -> Sheet:
+def read_table(path: Path, spelling: Spelling, expected: Collection[str] = ()) -> Table:
     """The table in a CSV or Parquet file. `expected` column names help to tell the header from a title."""
     try:
         with path.open("rb") as file:
@@ -49,26 +46,26 @@ def read_sheet(path: Path, expected: Collection[str] = ()) -> Sheet:
             raise InputError(
                 f"{path} is larger than {MAX_BYTES / 2**30:g} GiB. Split it or leave out columns."
             )
-        sheet = _read_parquet(path) if magic == b"PAR1" else _read_csv(path, expected)
+        table = _read_parquet(path, spelling) if magic == b"PAR1" else _read_csv(path, spelling, expected)
     except UnicodeDecodeError:
         raise InputError(f'{path} is not UTF-8 text. Save it again as "CSV UTF-8".') from None
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
-    if not len(sheet.rows):
+    if not len(table.rows):
         raise InputError(f"{path} has no rows below its header.")
-    return sheet
+    return table
 
 
-def frame_sheet(frame: "pd.DataFrame") -> Sheet:
+def frame_table(frame: pd.DataFrame, spelling: Spelling) -> Table:
     """A DataFrame under the same rules as a file. Rows count from 0."""
 
     def cells(position: int) -> pa.Array:
         return pa.array(frame.iloc[:, position].astype("string").fillna("").tolist(), pa.large_string())
 
-    return Sheet("The DataFrame", tuple(map(str, frame.columns)), np.arange(len(frame)), cells)
+    return Table("The DataFrame", tuple(map(str, frame.columns)), np.arange(len(frame)), cells, spelling)
 
 
-def _read_parquet(path: Path) -> Sheet:
+def _read_parquet(path: Path, spelling: Spelling) -> Table:
     with pq.ParquetFile(path) as file:
         if file.metadata.num_rows * file.metadata.num_columns > MAX_CELLS:
             raise InputError(f"{path} has more than {MAX_CELLS:,} cells. Split it or leave out columns.")
@@ -87,10 +84,10 @@ def _read_parquet(path: Path) -> Sheet:
             ) from None
 
     names = tuple("" if name.startswith("__index_level_") else name.strip() for name in table.column_names)
-    return Sheet(str(path), names, np.arange(1, table.num_rows + 1), cells)
+    return Table(str(path), names, np.arange(1, table.num_rows + 1), cells, spelling)
 
 
-def _read_csv(path: Path, expected: Collection[str]) -> Sheet:
+def _read_csv(path: Path, spelling: Spelling, expected: Collection[str]) -> Table:
     with path.open(encoding="utf-8-sig", newline="") as file:
         separator = _separator(list(islice(file, _SAMPLE_ROWS)))
         file.seek(0)
@@ -127,7 +124,9 @@ def _read_csv(path: Path, expected: Collection[str]) -> Sheet:
         logger.warning("%s: summary rows are left out: %s.", path, listing(list(map(str, rows[-count:]))))
         del rows[-count:]
     starts = np.arange(len(rows)) * width
-    return Sheet(str(path), tuple(names), np.array(rows), lambda at: grid.take(starts + at), separator)
+    return Table(
+        str(path), tuple(names), np.array(rows), lambda at: grid.take(starts + at), spelling, separator
+    )
 
 
 def _separator(lines: Sequence[str]) -> str:
@@ -144,7 +143,7 @@ def _separator(lines: Sequence[str]) -> str:
     return best if regular_rows(best) else ","
 
 
-def _records(path: Path, file: TextIO, separator: str) -> Iterator[_Record]:
+def _records(path: Path, file: TextIO, separator: str) -> Iterator[tuple[int, list[str]]]:
     """The rows that hold anything, with their numbers."""
     number = 0
     try:

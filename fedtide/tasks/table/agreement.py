@@ -6,10 +6,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
-from fedtide.tables import name_key
-from fedtide.tasks.table.columns import SHORT_KEYS, label_key, label_text
+from fedtide.tables.table import Spelling
+from fedtide.tables.words import SHORT_ANSWERS, label_key, label_text, name_key
 from fedtide.tasks.table.encoding import MAX_DEVIATIONS
-from fedtide.tasks.table.schema import Agreement, ColumnSummary, Feature, Moments, Options, Scale, Summary
+from fedtide.tasks.table.options import Options
+from fedtide.tasks.table.records import Agreement, ColumnSummary, Feature, Moments, Scale, Summary
 from fedtide_proto.errors import InputError, listing, suggestion
 
 logger = logging.getLogger(__name__)
@@ -29,15 +30,15 @@ def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
                 )
         for column in summary.columns:
             columns[name_key(column.name)][client] = column
-    known = {*columns, name_key(options.target), name_key(options.client_column or "")} - {""}
+    known = {*columns, *options.named("target"), *options.named("client_column")}
     for option in "ignore", "categorical", "categories":
-        for name in getattr(options, option):
-            if name_key(name) not in known and options.features is None:
+        for key, name in options.named(option).items():
+            if key not in known and options.features is None:
                 raise InputError(
                     f"task.{option} names {name!r}, which no site has. {suggestion(name, known)}"
                 )
 
-    declared = {name_key(name): values for name, values in options.categories.items()}
+    declared = {name_key(name): list(map(str, own)) for name, own in (options.categories or {}).items()}
     features, left_out = [], {}
     for key, sites in sorted(columns.items()):
         name = next(iter(sites.values())).name
@@ -47,7 +48,8 @@ def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
             features.append(feature)
         else:
             left_out[name] = feature
-    reasons = [f"{name!r} ({reason})" for name, reason in left_out.items() if name not in options.ignore]
+    ignored = options.named("ignore")
+    reasons = [f"{name!r} ({reason})" for name, reason in left_out.items() if name_key(name) not in ignored]
     if not features:
         raise InputError(
             f"No column is left to learn from. Left out: {listing(reasons) or 'none'}. Name columns in "
@@ -68,9 +70,13 @@ def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
         for feature in features
     } | {options.target: {client: summary.target.percent for client, summary in summaries.items()}}
     percentages = [name for name, sites in signs.items() if _in_percent(name, sites)]
-    if options.holdout and not options.test_file and not any(own.holds_out for own in summaries.values()):
+    if (
+        options.holdout_share
+        and not options.test_file
+        and not any(own.holds_out for own in summaries.values())
+    ):
         logger.warning(
-            "This run will have no evaluation figures: no site is large enough to hold out %d rows. Give a "
+            "This run will have no evaluation metrics: no site is large enough to hold out %d rows. Give a "
             "task.test_file, raise task.holdout, or lower task.min_rows if the sites may reveal more.",
             options.min_rows,
         )
@@ -91,7 +97,7 @@ def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
         left_out=left_out,
         model=options.model,
         hidden=options.hidden,
-        spelling=options.spelling,
+        spelling=Spelling(options.decimal, options.day_first),
     )
 
 
@@ -155,7 +161,7 @@ def _feature(
 
 def _short_keys(others: Collection[str]) -> dict[str, str]:
     """Y and N join the yes and no of the sites that have `others`, unless those have a Y or N too."""
-    return {short: key for short, key in SHORT_KEYS.items() if key in others and short not in others}
+    return {short: key for short, key in SHORT_ANSWERS.items() if key in others and short not in others}
 
 
 def _in_percent(name: str, sites: Mapping[str, bool | None]) -> bool:
@@ -206,7 +212,7 @@ def _classes(options: Options, summaries: Mapping[str, Summary]) -> list[str]:
     targets = {client: summary.target for client, summary in summaries.items()}
     merged: dict[str, str] = {}
     if options.classes is not None:
-        labels = list(map(label_text, options.classes))
+        labels = list(map(label_text, options.labels))
     else:
         coded, worded = ([id for id, own in targets.items() if own.content == c] for c in ("numbers", "text"))
         if coded and worded:
@@ -224,8 +230,8 @@ def _classes(options: Options, summaries: Mapping[str, Summary]) -> list[str]:
         labels = [label for target in targets.values() for label in target.labels or ()]
         keys = {client: set(map(label_key, target.labels or ())) for client, target in targets.items()}
         others = {key for client in keys if targets[client].content != "yes or no" for key in keys[client]}
-        merged = SHORT_KEYS if others <= {"0", "1"} else _short_keys(others)
-        if apart := _strangers({id: {merged.get(key, key) for key in own} for id, own in keys.items()}):
+        merged = SHORT_ANSWERS if others <= {"0", "1"} else _short_keys(others)
+        if apart := _disjoint_sites({id: {merged.get(key, key) for key in own} for id, own in keys.items()}):
             first, second = (f"{listing(targets[client].labels or [], 4)} at {client}" for client in apart)
             raise InputError(
                 f"The target {options.target!r} holds {first} but {second}. If those mean the same, spell "
@@ -244,7 +250,7 @@ def _classes(options: Options, summaries: Mapping[str, Summary]) -> list[str]:
     return [spelled[key] for key in (spelled if options.classes else sorted(spelled, key=_natural))]
 
 
-def _strangers(labels: Mapping[str, set[str]]) -> tuple[str, str] | None:
+def _disjoint_sites(labels: Mapping[str, set[str]]) -> tuple[str, str] | None:
     """Two sites with several labels each, which no chain of shared labels connects."""
     rest = {client: own for client, own in labels.items() if len(own) > 1}
     if not rest:

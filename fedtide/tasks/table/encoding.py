@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
-from fedtide.tables import name_key
-from fedtide.tasks.table.columns import Reading, Rows, Table
-from fedtide.tasks.table.schema import Agreement, Options
-from fedtide.tasks.table.sites import Sites
+from fedtide.tables.table import Column, Content, Floats, Rows, Table
+from fedtide.tables.times import DAY
+from fedtide.tables.words import name_key
+from fedtide.tasks.table.options import Options
+from fedtide.tasks.table.records import Agreement
+from fedtide.tasks.table.sites import SiteFiles
 from fedtide_client.task import Task
 from fedtide_proto.errors import InputError, listing
 
@@ -20,7 +22,7 @@ MAX_DEVIATIONS = 10
 """Inputs are clipped here, so that one mistyped cell cannot throw training off."""
 
 
-def build(agreement: Agreement, options: Options, sites: Sites) -> Task:
+def build(agreement: Agreement, options: Options, files: SiteFiles) -> Task:
     if name_key(agreement.target) != name_key(options.target):
         raise InputError(
             f"This run predicts {agreement.target!r}, not {options.target!r}. Correct task.target."
@@ -31,11 +33,11 @@ def build(agreement: Agreement, options: Options, sites: Sites) -> Task:
 
     @cache
     def split(client: str) -> tuple[TensorDataset, TensorDataset]:
-        table, training, held_out = sites.site(client)
+        table, training, held_out = files.rows_of(client)
         return examples(table, training), examples(table, held_out)
 
     def test_data(path: Path) -> TensorDataset:
-        table, labelled = sites.read(path)
+        table, labelled = files.read(Path(path))
         if not labelled.any():
             raise InputError(f"{path}: no row has a value for {agreement.target!r} and a feature.")
         return examples(table, np.flatnonzero(labelled))
@@ -45,7 +47,7 @@ def build(agreement: Agreement, options: Options, sites: Sites) -> Task:
         model=partial(network, agreement),
         loss=functional.mse_loss if scale else functional.cross_entropy,
         client_data=lambda client: split(client)[0],
-        client_test_data=(lambda client: split(client)[1]) if options.holdout else None,
+        client_test_data=(lambda client: split(client)[1]) if options.holdout_share else None,
         test_data=partial(test_data, options.test_file) if options.test_file else None,
         metrics={name: partial(_error, scale.deviation, power) for name, power in [("mae", 1), ("mse", 2)]}
         if scale
@@ -70,23 +72,22 @@ def inputs(agreement: Agreement, table: Table, rows: Rows) -> Tensor:
     matrix = np.zeros((len(rows), sum(feature.width for feature in agreement.features)), np.float32)
     start = 0
     for feature in agreement.features:
-        reading = table[feature.name]
-        codes = reading.codes[rows]
+        column = table[feature.name]
         if feature.scale:
-            _check_percent(reading, feature.name in agreement.percentages)
+            _check_percent(column, feature.name in agreement.percentages)
             values = (
-                reading.quantities(feature.content)[codes] - feature.scale.mean
+                feature_values(column, feature.content, rows) - feature.scale.mean
             ) / feature.scale.deviation
             missing = np.isnan(values)
             matrix[:, start] = np.where(missing, 0, values.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS))
         else:
-            places, missing = reading.places(feature.categories)[codes], reading.missing[codes]
-            known = np.flatnonzero(places >= 0)
-            matrix[known, start + places[known]] = 1
-            unknown = np.flatnonzero((places < 0) & ~missing)
+            indices, missing = column.indices(feature.categories)[rows], column.missing[rows]
+            known = np.flatnonzero(indices >= 0)
+            matrix[known, start + indices[known]] = 1
+            unknown = np.flatnonzero((indices < 0) & ~missing)
             in_words = not any(character.isdigit() for character in "".join(feature.categories))
-            if len(unknown) and in_words and reading.content == "numbers":
-                raise reading.column.fault(
+            if len(unknown) and in_words and column.content == "numbers":
+                raise column.error(
                     rows[unknown[0]],
                     f"is none of this run's categories ({listing(feature.categories)}). Write them as words.",
                 )
@@ -96,26 +97,30 @@ def inputs(agreement: Agreement, table: Table, rows: Rows) -> Tensor:
     return torch.from_numpy(matrix).mul_(agreement.input_gain)
 
 
+def feature_values(column: Column, content: Content, rows: Rows) -> Floats:
+    """The rows' numbers, or their dates as days since 1970."""
+    return column.timestamps[rows] / DAY if content == "dates" else column.quantities[rows]
+
+
 def _targets(agreement: Agreement, table: Table, rows: Rows) -> Tensor:
-    reading = table[agreement.target]
-    codes = reading.codes[rows]
+    column = table[agreement.target]
     if scale := agreement.target_scale:
-        _check_percent(reading, agreement.target in agreement.percentages)
-        return torch.from_numpy((reading.numbers[codes] - scale.mean) / scale.deviation).float()[:, None]
-    places = reading.places(agreement.classes)[codes]
-    if (places < 0).any():
-        raise reading.column.fault(
-            rows[places.argmin()],
+        _check_percent(column, agreement.target in agreement.percentages)
+        return torch.from_numpy((column.quantities[rows] - scale.mean) / scale.deviation).float()[:, None]
+    indices = column.indices(agreement.classes)[rows]
+    if (indices < 0).any():
+        raise column.error(
+            rows[indices.argmin()],
             f"is not among this run's labels ({listing(agreement.classes)}), which were fixed before "
             "round 1. Correct the cell, or start a new run with every label in task.classes.",
         )
-    return torch.from_numpy(places)
+    return torch.from_numpy(indices)
 
 
-def _check_percent(reading: Reading, expected: bool) -> None:
-    if reading.percent not in (None, expected):
-        reading.column.refuse(
-            np.nan_to_num(reading.any_numbers) != 0,
+def _check_percent(column: Column, expected: bool) -> None:
+    if column.percent not in (None, expected):
+        column.refuse(
+            np.nan_to_num(column.numbers) != 0,
             f"must be written {'with' if expected else 'without'} a % sign, as this run's sites write it.",
         )
 

@@ -13,11 +13,11 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from fedtide.tables import Sheet, escape_cell, frame_sheet, read_sheet
-from fedtide.tables.numbers import decimal_mark
-from fedtide.tasks.table.columns import Table
+from fedtide.tables.escaping import escape_cell
+from fedtide.tables.files import frame_table, read_table
+from fedtide.tables.table import Table
 from fedtide.tasks.table.encoding import inputs, network
-from fedtide.tasks.table.schema import Agreement, parse
+from fedtide.tasks.table.records import Agreement, parse
 from fedtide_proto.errors import InputError, listing
 from fedtide_server.storage.file_names import AGREEMENT, AVERAGED, MODEL
 
@@ -33,45 +33,48 @@ def predict(run: Path | str, rows: Path | str | pd.DataFrame, *, averaged: bool 
     The columns are `prediction` and, for a classifier, `probability_<label>` for each label.
     `averaged=False` uses the last model in place of the running average.
     """
-    _, predictions = sheet_and_predictions(Path(run), rows, averaged)
+    _, predictions = table_and_predictions(Path(run), rows, averaged)
     return predictions.set_axis(rows.index) if isinstance(rows, pd.DataFrame) else predictions
 
 
-def sheet_and_predictions(
+def table_and_predictions(
     run: Path, rows: Path | str | pd.DataFrame, averaged: bool
-) -> tuple[Sheet, pd.DataFrame]:
+) -> tuple[Table, pd.DataFrame]:
     agreement, model = _load(run, averaged)
     names = [feature.name for feature in agreement.features]
-    sheet = frame_sheet(rows) if isinstance(rows, pd.DataFrame) else read_sheet(Path(rows), names)
-    table = Table(sheet, agreement.spelling)
-    parts = np.split(np.arange(len(sheet.rows)), range(_BATCH, len(sheet.rows), _BATCH))
+    if isinstance(rows, pd.DataFrame):
+        table = frame_table(rows, agreement.spelling)
+    else:
+        table = read_table(Path(rows), agreement.spelling, names)
+    parts = np.split(np.arange(len(table.rows)), range(_BATCH, len(table.rows), _BATCH))
     with torch.no_grad():
         outputs = torch.cat([model(inputs(agreement, table, part)) for part in parts]).double()
     for feature in agreement.features:
-        reading = table[feature.name]
-        if feature.categories and (new := (reading.places(feature.categories) < 0) & ~reading.missing).any():
-            values = listing([reading.column.texts[at] for at in np.flatnonzero(new)])
-            logger.warning("Column %r: the model knows nothing of %s.", feature.name, values)
+        column = table[feature.name]
+        if feature.categories and (new := (column.indices(feature.categories) < 0) & ~column.missing).any():
+            values = listing([column.texts[code] for code in np.unique(column.codes[new])])
+            logger.warning("Column %r has values that the model has not seen: %s.", feature.name, values)
     if scale := agreement.target_scale:
-        return sheet, pd.DataFrame({"prediction": outputs[:, 0].numpy() * scale.deviation + scale.mean})
+        return table, pd.DataFrame({"prediction": outputs[:, 0].numpy() * scale.deviation + scale.mean})
     columns = [f"probability_{label}" for label in agreement.classes]
     predictions = pd.DataFrame(outputs.softmax(1).numpy(), columns=columns)
     predictions.insert(0, "prediction", np.array(_typed(agreement.classes))[outputs.argmax(1).numpy()])
-    return sheet, predictions
+    return table, predictions
 
 
-def write_predictions(file: TextIO, sheet: Sheet, predictions: pd.DataFrame) -> None:
+def write_predictions(file: TextIO, table: Table, predictions: pd.DataFrame) -> None:
     """The rows as they were given, each followed by its prediction, in their separator and decimal mark."""
-    mark = decimal_mark(sheet)
+    marks = table.decimal_marks
+    mark = next(iter(marks)) if len(marks) == 1 else "," if table.separator == ";" else "."
 
     def cell(value: object) -> str:
         text = f"{value:.8g}".replace(".", mark) if isinstance(value, float) else str(value)
         return text if _NEGATIVE.fullmatch(text) else escape_cell(text)
 
-    columns = [sheet.cells(position).to_pylist() for position in range(len(sheet.names))]
+    columns = [table.cells(position).to_pylist() for position in range(len(table.names))]
     columns += [predictions[name].tolist() for name in predictions]
-    writer = csv.writer(file, delimiter=sheet.separator or ",", lineterminator="\n")
-    writer.writerow(map(cell, [*sheet.names, *predictions]))
+    writer = csv.writer(file, delimiter=table.separator or ",", lineterminator="\n")
+    writer.writerow(map(cell, [*table.names, *predictions]))
     writer.writerows(map(cell, row) for row in zip(*columns, strict=True))
 
 

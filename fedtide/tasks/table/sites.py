@@ -2,18 +2,17 @@
 
 import logging
 import math
-import threading
-from collections import defaultdict
-from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+import pandas as pd
 
-from fedtide.tables import Sheet, name_key, read_sheet
-from fedtide.tasks.table.columns import Reading, Rows, Table, label_text
-from fedtide.tasks.table.schema import Options
+from fedtide.tables.files import read_table
+from fedtide.tables.table import Column, Mask, Rows, Spelling, Table
+from fedtide.tables.words import label_text, name_key
+from fedtide.tasks.table.options import Options
 from fedtide_proto.errors import InputError, listing
 from fedtide_proto.randomness import generator
 
@@ -22,96 +21,69 @@ logger = logging.getLogger(__name__)
 _SUFFIXES = {".csv", ".tsv", ".parquet"}
 
 
-class Site(NamedTuple):
+class SiteRows(NamedTuple):
     table: Table
     training: Rows
     held_out: Rows
 
 
-class _File(NamedTuple):
-    path: Path
-    table: Table
-    labelled: NDArray[np.bool_]
-    owned: dict[str, Rows]
-    """Each client's rows, where the file has a client column."""
-
-
-class Sites:
-    """Keeps the last file read, which serves every client if they share one."""
-
-    def __init__(self, options: Options, clients: Sequence[str], seed: int) -> None:
-        self._options, self._clients, self._seed = options, clients, seed
-        self._last: _File | None = None
-        self._reading = threading.Lock()
+class SiteFiles:
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self._reported: set[Path] = set()
+        self._open = lru_cache(maxsize=1)(self._split)  # One file may serve every client.
 
-    def site(self, client: str) -> Site:
+    def rows_of(self, client: str) -> SiteRows:
         options = self._options
-        path = self._path(client)
-        with self._reading:
-            if self._last is None or self._last.path != path:
-                table, labelled = self.read(path)
-                self._last = _File(path, table, labelled, self._owners(table))
-            _, table, labelled, owned = self._last
-        if options.client_column is None:
-            rows = np.flatnonzero(labelled)
-        elif client in owned:
-            rows = owned[client][labelled[owned[client]]]
-        else:
-            present = listing(table[options.client_column].column.texts)
+        table, owned = self._open(path := self._path(client))
+        if options.client_column and client not in owned:
             raise InputError(
                 f"{path} has no row for client {client!r} in column {options.client_column!r}, which holds "
-                f"{present}. Use those ids in clients.names."
+                f"{listing(table[options.client_column].texts)}. Use those ids in clients.names."
             )
+        rows = owned[client if options.client_column else ""]
         if not len(rows):
             raise InputError(
                 f"{path}: no row of client {client!r} has a value for {options.target!r} and a feature."
             )
-        count = min(round(len(rows) * options.holdout), len(rows) - 1)
+        count = min(round(len(rows) * options.holdout_share), len(rows) - 1)
         if count < options.min_rows:  # The error on so few rows would tell of single people.
             count = 0
-        shuffled = generator(self._seed, "holdout", client=client).permutation(rows)
-        return Site(table, np.sort(shuffled[count:]), np.sort(shuffled[:count]))
+        shuffled = generator(options.seed, "holdout", client=client).permutation(rows)
+        return SiteRows(table, np.sort(shuffled[count:]), np.sort(shuffled[:count]))
 
-    def read(self, path: Path) -> tuple[Table, NDArray[np.bool_]]:
+    def read(self, path: Path) -> tuple[Table, Mask]:
         """A file, and which of its rows have a target and a feature."""
         options = self._options
-        table = Table(read_sheet(path, [options.target]), options.spelling)
+        table = read_table(path, Spelling(options.decimal, options.day_first), [options.target])
         target = table[options.target]
         numeric = options.kind == "regression" or target.content == "numbers"
-        absent = target.no_quantity if numeric else target.missing
+        unlabelled = target.no_quantity if numeric else target.missing
         if options.classes:
-            absent = absent & (target.places(options.classes) < 0)
-        labelled = ~absent[target.codes]
-        bare = self._featureless(table.sheet, labelled)
+            unlabelled = unlabelled & (target.indices(options.labels) < 0)
+        # A spreadsheet's AutoSum below the target makes such a row.
+        chosen = {*(options.named("features") or table.keys)} - options.not_features
+        empty = [column.among({""}) for column in table.columns if name_key(column.name) in chosen]
+        featureless = ~unlabelled & np.all(empty or False, axis=0)
         if path not in self._reported:
             self._reported.add(path)
-            for lack, lacking in (f"a value for {options.target!r}", ~labelled), ("any feature", bare):
-                if rows := [str(row) for row in table.sheet.rows[lacking]]:
+            for lack, lacking in (
+                (f"a value for {options.target!r}", unlabelled),
+                ("any feature", featureless),
+            ):
+                if rows := [str(row) for row in table.rows[lacking]]:
                     logger.warning("%s: rows without %s are left out: %s.", path, lack, listing(rows))
-        usable = labelled & ~bare
+        usable = ~unlabelled & ~featureless
         if target.content == "numbers":
             _refuse_sums(target, np.flatnonzero(usable))
         return table, usable
 
-    def _featureless(self, sheet: Sheet, labelled: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """Such as the row that a spreadsheet's AutoSum puts below the target."""
-        options = self._options
-        chosen = set(map(name_key, options.features or sheet.names)) - options.barred
-        positions = [at for at, name in enumerate(sheet.names) if name_key(name) in chosen]
-        bare = labelled & bool(positions)
-        for position in positions:
-            if bare.any():
-                column = sheet.column_at(position)
-                bare &= column.among(frozenset({""}))[column.codes]
-        return bare
-
     def _path(self, client: str) -> Path:
-        data = self._options.data
+        data = Path(self._options.data)
         if "{client}" in str(data):
             return Path(str(data).replace("{client}", client))
         if not data.is_dir():
-            if self._options.client_column is None and len(self._clients) > 1 and data.exists():
+            if self._options.client_column is None and len(self._options.clients) > 1 and data.exists():
                 raise InputError(
                     f"task.data is the one file {data}, so every client would train on the same rows. Set "
                     'task.client_column, or name a file per client, as in "sites/{client}.csv".'
@@ -127,37 +99,33 @@ class Sites:
             )
         return own[0]
 
-    def _owners(self, table: Table) -> dict[str, Rows]:
-        if self._options.client_column is None:
-            return {}
-        column = table[self._options.client_column].column
-        column.refuse(column.among(frozenset({""})), "names no client. Fill it in or delete the row.")
-        exact = set(self._clients)
-        loose = {name_key(label_text(client)): client for client in self._clients}
-        order = np.argsort(column.codes, kind="stable")
-        parts: dict[str, list[Rows]] = defaultdict(list)
-        strangers = []
-        for text, rows in zip(
-            column.texts, np.split(order, np.bincount(column.codes).cumsum()), strict=False
-        ):
-            if owner := text if text in exact else loose.get(name_key(label_text(text))):
-                parts[owner].append(rows)
-            else:
-                strangers.append(text)
-        if strangers:
-            logger.warning("%s: not in the roster, so left out: %s.", table.sheet.source, listing(strangers))
-        return {client: np.sort(np.concatenate(own)) for client, own in parts.items()}
+    def _split(self, path: Path) -> tuple[Table, dict[str, Rows]]:
+        """A file, and each client's usable rows in it. Without a client column, all are under ""."""
+        table, usable = self.read(path)
+        if not self._options.client_column:
+            return table, {"": np.flatnonzero(usable)}
+        column = table[self._options.client_column]
+        column.refuse(column.among({""}), "names no client. Fill it in or delete the row.")
+        exact = set(self._options.clients)
+        loose = {name_key(label_text(client)): client for client in self._options.clients}
+        owners = [
+            text if text in exact else loose.get(name_key(label_text(text)), "") for text in column.texts
+        ]
+        if unknown := [text for text, owner in zip(column.texts, owners, strict=True) if not owner]:
+            logger.warning("%s: not in the roster, so left out: %s.", path, listing(unknown))
+        groups = pd.Series(usable).groupby(np.array(owners, object)[column.codes]).indices
+        return table, {str(client): np.compress(usable[rows], rows) for client, rows in groups.items()}
 
 
-def _refuse_sums(target: Reading, rows: Rows) -> None:
+def _refuse_sums(target: Column, rows: Rows) -> None:
     """A sum need not be the very last row, since an average or a count may follow it."""
-    values = np.nan_to_num(target.any_numbers[target.codes[rows]], posinf=0, neginf=0)
+    values = np.nan_to_num(target.numbers[rows], posinf=0, neginf=0)
     for at in range(1, len(rows))[-3:]:
         above, value = values[:at], values[at]
         # The tolerance is for cells that were saved as rounded as they were shown.
         if abs(value) > 3 * np.abs(above).max() and math.isclose(value, above.sum(), rel_tol=1e-3):
             parts = above[above != 0]
             if len(parts) >= 10 or len(np.unique(parts)) >= 4:  # A few small counts can add up by chance.
-                raise target.column.fault(
+                raise target.error(
                     rows[at], "is the sum of the rows above. Delete that row and any others below the data."
                 )

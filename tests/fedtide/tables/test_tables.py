@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedtide.tables import escape_cell, files, frame_sheet, read_sheet, unescape_cell
-from fedtide.tables.numbers import numbers
-from fedtide.tables.sheet import MISSING
-from fedtide.tables.times import seconds
+from fedtide.tables import files
+from fedtide.tables.escaping import escape_cell, unescape_cell
+from fedtide.tables.files import frame_table, read_table
+from fedtide.tables.table import Spelling
 from fedtide_proto.errors import InputError
 
 CLEAN = "age,dose,ward\n41,1.5,east\n52,0.25,west\n"
@@ -17,20 +17,20 @@ CLEAN = "age,dose,ward\n41,1.5,east\n52,0.25,west\n"
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, expected=()):
+    def read(content, expected=(), **spelling):
         path = tmp_path / "site.csv"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_sheet(path, expected)
+        return read_table(path, Spelling(**spelling), expected)
 
     return read
 
 
-def row_numbers(column, decimal=None):
-    return numbers(column, decimal)[column.codes].tolist()
+def row_numbers(column):
+    return column.numbers.tolist()
 
 
-def column_of(*texts):
-    return frame_sheet(pd.DataFrame({"x": texts})).column("x")
+def column_of(*texts, **spelling):
+    return frame_table(pd.DataFrame({"x": texts}), Spelling(**spelling))["x"]
 
 
 @pytest.mark.parametrize(
@@ -57,10 +57,10 @@ def column_of(*texts):
 )
 @pytest.mark.parametrize("expected", [(), ["ward"]])
 def test_a_file_as_people_save_it_reads_like_a_clean_one(read, text, expected):
-    sheet = read(text, expected)
-    assert row_numbers(sheet.column("age")) == [41, 52]
-    assert row_numbers(sheet.column("dose")) == [1.5, 0.25]
-    assert sheet.column("ward").texts == ["east", "west"]
+    table = read(text, expected)
+    assert row_numbers(table["age"]) == [41, 52]
+    assert row_numbers(table["dose"]) == [1.5, 0.25]
+    assert table["ward"].texts == ["east", "west"]
 
 
 def test_rows_keep_the_numbers_that_a_spreadsheet_shows(read):
@@ -99,9 +99,9 @@ def test_a_file_past_the_limit_is_refused(read, monkeypatch):
 
 def test_a_wrong_or_repeated_name_is_refused(read):
     with pytest.raises(InputError, match=r"no column 'dosis'\. Did you mean 'dose'"):
-        read(CLEAN).column("dosis")
+        read(CLEAN)["dosis"]
     with pytest.raises(InputError, match="columns 1 and 3 are both named"):
-        read("Age,b,age\n1,2,3\n").column("age")
+        read("Age,b,age\n1,2,3\n")["age"]
 
 
 @pytest.mark.parametrize(
@@ -144,15 +144,15 @@ def test_text_is_not_a_number(text):
     ],
 )
 def test_the_rest_of_the_file_settles_the_decimal_mark(read, text, value):
-    assert row_numbers(read(text).column("x"))[0] == value
+    assert row_numbers(read(text)["x"])[0] == value
 
 
 @pytest.mark.parametrize("text", ["x;y\n1.234;1\n", 'x,y\n"1,234",1\n', "x;y;z\n1.234;0,5;0.5\n"])
 def test_an_unsettled_decimal_mark_is_asked_for(read, text):
-    column = read(text).column("x")
+    column = read(text)["x"]
     with pytest.raises(InputError, match=r"row 2, column 'x'.*decimal mark"):
-        numbers(column)
-    assert {row_numbers(column, ".")[0], row_numbers(column, ",")[0]} == {1.234, 1234}
+        row_numbers(column)
+    assert {row_numbers(read(text, decimal=mark)["x"])[0] for mark in ".,"} == {1.234, 1234}
 
 
 @given(st.lists(st.floats(-1e50, 1e50), min_size=1))
@@ -168,7 +168,7 @@ def test_floats_survive_exactly(values):
 )
 def test_spellings_of_a_time(naive, date, clock, quarter_hours):
     when = naive.replace(tzinfo=UTC).astimezone(timezone(timedelta(minutes=15 * quarter_hours)))
-    (found,) = seconds([column_of(when.strftime(date + clock))], MISSING, "", day_first=True)
+    found = column_of(when.strftime(date + clock), day_first=True).timestamps
     assert found[0] == pytest.approx(when.timestamp(), abs=1e-5, rel=0)
 
 

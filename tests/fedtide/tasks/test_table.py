@@ -324,12 +324,12 @@ def test_serial_numbers_are_left_out_but_counts_are_not(tmp_path):
     assert list(features_of(survey(tmp_path, frames, features="entry")[2])) == ["entry"]
 
 
-def test_a_small_site_holds_nothing_out_and_a_run_without_figures_says_why(tmp_path, caplog):
+def test_a_small_site_holds_nothing_out_and_a_run_without_metrics_says_why(tmp_path, caplog):
     task, _, agreement = survey(tmp_path, {"a": site("ill", rows=7), "b": site("well", rows=23)}, holdout=0.2)
     assert [len(task.build(agreement).client_test_data(client)) for client in "ab"] == [0, 5]
-    assert "no evaluation figures" not in caplog.text
+    assert "no evaluation metrics" not in caplog.text
     survey(tmp_path, {"a": site([0, 1] * 10)}, holdout=0.2)
-    assert "no evaluation figures" in caplog.text
+    assert "no evaluation metrics" in caplog.text
 
 
 def test_one_odd_value_stays_at_its_site_but_a_rare_flag_is_learnt_from(tmp_path):
@@ -364,7 +364,7 @@ def test_predictions_are_in_the_targets_units_and_keep_the_index(tmp_path, caplo
     run = saved_run(tmp_path, {"a": frame}, [[1, 0, 0]])
     rows = pd.DataFrame({"WARD": ["north", None], "dose": [7, None]}, index=["p", "q"])
     assert predict(run, rows).prediction.to_dict() == pytest.approx({"p": 700.5, "q": frame.y.mean()})
-    assert "knows nothing of north" in caplog.text
+    assert "has not seen: north" in caplog.text
     assert predict(run, rows[:0]).empty
 
 

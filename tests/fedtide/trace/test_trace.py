@@ -77,7 +77,7 @@ def test_parquet_keeps_zones_and_durations(tmp_path):
         assert table(read_trace(tmp_path / "t.parquet", 3600)) == HOURS
 
 
-def test_a_spell_without_an_end_lasts_to_the_end_and_one_without_times_is_none(saved):
+def test_an_interval_without_an_end_lasts_to_the_end_and_one_without_times_is_none(saved):
     trace = read_trace(saved("client,start,end\na,0,3\nb,1,\nc,,\n"), 1)
     assert table(trace) == [[1, 0, 0], [1, 1, 0], [1, 1, 0]]
 
@@ -85,7 +85,7 @@ def test_a_spell_without_an_end_lasts_to_the_end_and_one_without_times_is_none(s
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("time,a\n0,1\n60,2\n", "row 3, column 'a': '2' is not 1 or 0"),
+        ("time,a\n0,1\n60,2\n", "row 3, column 'a': '2' says neither online nor offline"),
         ("time,a\n0,0\n60,\n", "row 3, column 'a': an empty cell says neither"),
         ("time,a\n0,1\n,1\n", "row 3, column 'time': an empty cell gives no time"),
         ("time,a\n0,1\nnoon,1\n", "row 3, column 'time': 'noon' is not a time"),
@@ -161,14 +161,14 @@ def test_a_client_without_rows_is_never_online(saved, caplog):
     st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 30), st.integers(0, 12)), max_size=12),
     st.integers(1, 9),
 )
-def test_rounds_and_rates_match_a_search_of_the_spells(tmp_path_factory, spells, step):
-    spells = [(c, s, s + n) for c, s, n in [*spells, ("a", 0, 0), ("b", 10, 0), ("c", 5, 0)]]
-    path = tmp_path_factory.getbasetemp() / "spells.csv"
-    path.write_text("client,start,end\n" + "".join(f"{c},{s},{e}\n" for c, s, e in spells))
+def test_rounds_and_rates_match_a_search_of_the_intervals(tmp_path_factory, intervals, step):
+    intervals = [(c, s, s + n) for c, s, n in [*intervals, ("a", 0, 0), ("b", 10, 0), ("c", 5, 0)]]
+    path = tmp_path_factory.getbasetemp() / "intervals.csv"
+    path.write_text("client,start,end\n" + "".join(f"{c},{s},{e}\n" for c, s, e in intervals))
     trace = read_trace(path, step, list("abc"))
-    length = max(end for _, _, end in spells)
+    length = max(end for _, _, end in intervals)
     expected = [
-        [any(c == who and s <= r * step % length < e for c, s, e in spells) for who in "abc"]
+        [any(c == who and s <= r * step % length < e for c, s, e in intervals) for who in "abc"]
         for r in range(length)  # A whole number of repeats.
     ]
     assert table(trace, length) == expected

@@ -4,12 +4,13 @@ import re
 from collections import Counter
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fedtide.tables import name_key
-from fedtide.tasks.table.columns import Reading, Rows, are_serial, label_text
-from fedtide.tasks.table.schema import ColumnSummary, Moments, Options, Summary, TargetSummary
-from fedtide.tasks.table.sites import Site
+from fedtide.tables.table import Column, Floats, Rows, are_serial
+from fedtide.tables.words import label_text, name_key
+from fedtide.tasks.table.encoding import feature_values
+from fedtide.tasks.table.options import Options
+from fedtide.tasks.table.records import ColumnSummary, Moments, Summary, TargetSummary
+from fedtide.tasks.table.sites import SiteRows
 from fedtide_proto.errors import InputError
 
 MAX_TEXTS = 50
@@ -29,56 +30,52 @@ _IDENTIFYING = re.compile(
 )
 
 
-def summarise(options: Options, site: Site) -> Summary:
-    table = site.table
-    names = table.sheet.names if options.features is None else options.features
-    barred = options.barred
-    chosen = {name_key(name): name for name in names if name_key(name) not in barred}
-    categorical = set(map(name_key, [*options.categorical, *options.categories]))
-    columns = [
-        ColumnSummary(name=name, content="nothing", withheld=reason)
-        if options.features is None and key not in categorical and (reason := _identifies(name, site))
-        else _column(table[name], site.training, key in categorical, options.min_rows)
-        for key, name in chosen.items()
-    ]
+def summarise(options: Options, site: SiteRows) -> Summary:
+    table, chosen = site.table, options.named("features")
+    categorical = options.named("categorical") | options.named("categories")
+    columns = []
+    for key, name in (chosen or dict(zip(table.keys, table.names, strict=True))).items():
+        if key in options.not_features:
+            continue
+        reason = None if chosen or key in categorical else _identifies(table[name], site)
+        if reason:
+            columns.append(ColumnSummary(name=name, content="nothing", withheld=reason))
+        else:
+            columns.append(_column(table[name], site.training, key in categorical, options.min_rows))
     # Named so that a misspelt entry is reported, not taken for a column that some sites lack.
-    ignored = [
-        ColumnSummary(name=name, content="nothing", withheld="task.ignore lists it")
-        for name in options.ignore
-        if name in table.sheet
-    ]
+    for key, name in options.named("ignore").items():
+        if key in table.keys:
+            columns.append(ColumnSummary(name=name, content="nothing", withheld="task.ignore lists it"))
     return Summary(
         question=options.question,
         rows=len(site.training),
         holds_out=len(site.held_out) > 0,
         target=_target(options, site),
-        columns=columns + ignored,
+        columns=columns,
     )
 
 
-def _identifies(name: str, site: Site) -> str | None:
+def _identifies(column: Column, site: SiteRows) -> str | None:
     """Why the column is taken for an identifier, if it is."""
-    words = name_key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
+    words = name_key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column.name))
     # NO is nitric oxide.
-    if _IDENTIFYING.search(words) and not words.startswith(("has ", "is ")) and name != "NO":
+    if _IDENTIFYING.search(words) and not words.startswith(("has ", "is ")) and column.name != "NO":
         return "its name suggests that it identifies rows"
-    reading, rows = site.table[name], np.union1d(site.training, site.held_out)
     # A file that clients share may be numbered throughout, or anew for each.
-    if reading.content == "numbers" and (reading.serial or are_serial(reading.numbers[reading.codes[rows]])):
+    own = np.union1d(site.training, site.held_out)
+    if column.content == "numbers" and (column.serial or are_serial(column.quantities[own])):
         return "it looks like a serial number"
     return None
 
 
-def _column(reading: Reading, rows: Rows, categorical: bool, min_rows: int) -> ColumnSummary:
-    name, codes = reading.column.name, reading.codes[rows]
-    content = "text" if categorical and not reading.yes_or_no else reading.content
-    gaps = bool((reading.missing if content == "text" else reading.no_quantity)[codes].any())
-    values = np.zeros(0) if content == "text" else reading.quantities(content)[codes]
+def _column(column: Column, rows: Rows, categorical: bool, min_rows: int) -> ColumnSummary:
+    name, content = column.name, "text" if categorical and not column.yes_or_no else column.content
+    gaps = bool((column.missing if content == "text" else column.no_quantity)[rows].any())
+    values = np.zeros(0) if content == "text" else feature_values(column, content, rows)
     values = values[~np.isnan(values)]
     counts: Counter[str] = Counter()
     if content not in ("numbers", "dates"):  # What is "no" or "none" here may be a category elsewhere.
-        for code, count in zip(*np.unique(codes[~reading.missing[codes]], return_counts=True), strict=True):
-            counts[reading.keys[code]] += int(count)
+        counts.update(column.label_keys[code] for code in column.codes[rows[~column.missing[rows]]].tolist())
     if len(counts) > MAX_TEXTS and not categorical:
         return ColumnSummary(name=name, content=content, withheld=f"it has over {MAX_TEXTS} different texts")
     shared = {key: count for key, count in sorted(counts.items()) if count >= min_rows}
@@ -86,14 +83,14 @@ def _column(reading: Reading, rows: Rows, categorical: bool, min_rows: int) -> C
         name=name,
         content=content,
         gaps=gaps,
-        percent=reading.percent if content == "numbers" else None,
+        percent=column.percent if content == "numbers" else None,
         moments=_moments(values, min_rows),
         zero_and_one=len(values) >= min_rows and np.array_equal(np.unique(values), [0, 1]),
         counts=shared,
     )
 
 
-def _moments(values: NDArray[np.float64], min_rows: int) -> Moments | None:
+def _moments(values: Floats, min_rows: int) -> Moments | None:
     """A few rows that differ from all the rest are hidden, or mean and variance would give them away."""
     if len(values) < min_rows:
         return None
@@ -105,31 +102,32 @@ def _moments(values: NDArray[np.float64], min_rows: int) -> Moments | None:
     return None
 
 
-def _target(options: Options, site: Site) -> TargetSummary:
-    reading = site.table[options.target]
-    content = reading.content
+def _target(options: Options, site: SiteRows) -> TargetSummary:
+    column = site.table[options.target]
+    content = column.content
     if options.classes is not None:
         return TargetSummary(content=content)
-    codes = reading.codes[np.concatenate([site.training, site.held_out])]
+    rows = np.concatenate([site.training, site.held_out])
     if options.kind == "classification" or (options.kind == "auto" and content != "numbers"):
-        return TargetSummary(content=content, labels=_labels(reading, codes))
-    values = np.unique(reading.numbers[codes])
+        return TargetSummary(content=content, labels=_labels(column, rows))
+    values = np.unique(column.quantities[rows])
     # A quantity's values are rows, so they are listed only where they can hardly be anything but labels.
     labels = options.kind == "auto" and np.isin(values, SMALL_CLASSES).all()
     return TargetSummary(
         content=content,
-        percent=reading.percent,
+        percent=column.percent,
         labels=[str(int(value)) for value in values] if labels else None,
-        moments=_moments(reading.numbers[reading.codes[site.training]], options.min_rows),
+        moments=_moments(column.quantities[site.training], options.min_rows),
         whole_values=None if (values % 1).any() else len(values),
     )
 
 
-def _labels(reading: Reading, codes: NDArray[np.int32]) -> list[str]:
-    labels = {reading.keys[code]: label_text(reading.column.texts[code]) for code in np.unique(codes)[::-1]}
+def _labels(column: Column, rows: Rows) -> list[str]:
+    codes = column.codes[rows]
+    labels = {column.label_keys[code]: label_text(column.texts[code]) for code in np.unique(codes)[::-1]}
     if len(labels) > max(10, len(codes) / 2):
         raise InputError(
-            f"{reading.column.sheet.source}: the target {reading.column.name!r} has {len(labels):,} "
+            f"{column.table.source}: the target {column.name!r} has {len(labels):,} "
             f"different values in {len(codes):,} rows, too many for class labels, so none was sent. Check "
             "task.target and task.kind, or list the labels in task.classes."
         )

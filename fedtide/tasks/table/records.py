@@ -1,65 +1,16 @@
-"""The task's options, what a site tells the server, and what all agree on."""
+"""What a site tells the server, and what all agree on."""
 
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 
-from fedtide.tables import name_key
-from fedtide.tables.sheet import DecimalMark
+from fedtide.tables.table import Content, Spelling
+from fedtide.tasks.table.options import Model
 from fedtide_proto.errors import InputError
-
-Kind = Literal["auto", "classification", "regression"]
-Model = Literal["linear", "mlp"]
-Content = Literal["numbers", "dates", "text", "yes or no", "nothing"]
 
 
 class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-
-class Spelling(_Record):
-    """How to read what a file itself leaves open."""
-
-    decimal: DecimalMark | None
-    day_first: bool | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    data: Path
-    target: str
-    client_column: str | None
-    kind: Kind
-    classes: tuple[str, ...] | None
-    features: tuple[str, ...] | None
-    ignore: tuple[str, ...]
-    categorical: tuple[str, ...]
-    categories: dict[str, tuple[str, ...]]
-    holdout: float
-    test_file: Path | None
-    model: Model
-    hidden: int
-    min_rows: int
-    spelling: Spelling
-
-    def __post_init__(self) -> None:
-        if self.classes is not None and self.kind == "regression":
-            raise InputError('task.classes does not go with kind = "regression". Remove one of them.')
-        barred = set(map(name_key, [self.target, *self.ignore]))
-        if both := [name for name in self.features or () if name_key(name) in barred]:
-            raise InputError(f"task.features names {both[0]!r}, which is the target or ignored. Remove it.")
-
-    @property
-    def barred(self) -> set[str]:
-        """The keys of the columns that cannot be features."""
-        return set(map(name_key, [self.target, self.client_column or "", *self.ignore, ""]))
-
-    @property
-    def question(self) -> dict[str, str]:
-        """The options that say what is to be learnt. Paths and what a site withholds are its own affair."""
-        return {"target": name_key(self.target), "kind": self.kind, "classes": ", ".join(self.classes or ())}
 
 
 class Moments(_Record):

@@ -1,0 +1,65 @@
+"""The keys of [task]. The experiment checks their values against these annotations."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from fedtide.tables.numbers import DecimalMark
+from fedtide.tables.words import name_key
+from fedtide_proto.errors import InputError
+
+Model = Literal["linear", "mlp"]
+Labels = Sequence[str | int | bool]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    clients: Sequence[str]
+    seed: int
+    data: Path
+    target: str
+    client_column: str | None = None
+    kind: Literal["auto", "classification", "regression"] = "auto"
+    classes: Labels | None = None
+    features: Sequence[str] | str | None = None
+    ignore: Sequence[str] | str = ()
+    categorical: Sequence[str] | str = ()
+    categories: Mapping[str, Labels] | None = None
+    holdout: Annotated[float, Field(ge=0, lt=1)] | None = None
+    test_file: Path | None = None
+    model: Model = "mlp"
+    hidden: Annotated[int, Field(ge=1, le=65_536)] = 64
+    min_rows: Annotated[int, Field(ge=1)] = 5
+    decimal: DecimalMark | None = None
+    day_first: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.classes is not None and self.kind == "regression":
+            raise InputError('task.classes does not go with kind = "regression". Remove one of them.')
+        if both := [name for key, name in self.named("features").items() if key in self.not_features]:
+            raise InputError(f"task.features names {both[0]!r}, which is the target or ignored. Remove it.")
+
+    def named(self, option: str) -> dict[str, str]:
+        """The columns that an option names, by key."""
+        names = getattr(self, option) or ()
+        return {name_key(name): name for name in ([names] if isinstance(names, str) else names)}
+
+    @property
+    def not_features(self) -> set[str]:
+        return {*self.named("target"), *self.named("client_column"), *self.named("ignore"), ""}
+
+    @property
+    def labels(self) -> list[str]:
+        return list(map(str, self.classes or ()))
+
+    @property
+    def holdout_share(self) -> float:
+        return self.holdout if self.holdout is not None else 0.0 if self.test_file else 0.2
+
+    @property
+    def question(self) -> dict[str, str]:
+        """The options that say what is to be learnt, which every site must share with the server."""
+        return {"target": name_key(self.target), "kind": self.kind, "classes": ", ".join(self.labels)}

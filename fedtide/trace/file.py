@@ -1,0 +1,168 @@
+"""A trace file of either form, as the intervals during which each client is online."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fedtide.tables.escaping import unescape_cell
+from fedtide.tables.files import read_table
+from fedtide.tables.table import Column, Floats, Mask, Spelling, timestamps
+from fedtide.tables.times import DAY, parse_time
+from fedtide.tables.words import BLANK, NO, YES, name_key
+from fedtide.trace.timeline import TICKS, Intervals
+from fedtide_proto.errors import InputError
+
+_CLIENT = ["client", "device", "site", "node", "user"]
+_CLIENT += [*(f"{word}{tail}" for word in _CLIENT for tail in (" id", "id", " name")), "id", "name"]
+_START = ["start", "start time", "started", "started at", "begin", "from", "online from"]
+_END = ["end", "end time", "ended", "ended at", "stop", "to", "until", "online until"]
+_STATE = ["online", "available", "state", "status"]
+_TIME = ["time", "timestamp", "datetime", "date time", "date", "seconds", "t", "round", "hour", "minute"]
+_UNITS = {"ms|milliseconds?": 1e-3, "s|secs?|seconds?": 1, "mins?|minutes?": 60, "h|hours?": 3600}
+_UNITS |= {"(?<!of )days?": DAY}
+_UNIT = re.compile(rf"\b(?:{'|'.join(f'({words})' for words in _UNITS)})[)\]]?$")
+_ONLINE = YES | {"1", "y", "x", "on", "online", "up", "available"}
+_OFFLINE = NO | {"0", "n", "off", "offline", "down", "unavailable"}
+_NO_DECIMALS = re.compile(r"(?<=^[01])([.,]0+)?(e\+?0+)?$")
+_REMARKS = re.compile(r"(note|remark|comment)s?|")
+_FORMS = "A trace has a time column and a 1/0 column per client, or the columns client, start and end."
+_TIME_ADVICE = "Write seconds throughout, or timestamps such as 2024-01-31 08:00 or 2024-01-31T08:00+01:00."
+
+
+class TraceFile:
+    """A file whose form and clients are known."""
+
+    def __init__(self, path: Path) -> None:
+        self.table = table = read_table(path, Spelling(), _TIME + _START)
+        self.wide = not (self._find(_START) and self._find(_END))
+        if self.wide:
+            if self._find(["client", "client id", "device", "device id"]):
+                raise InputError(f"{path} has the columns {', '.join(table.names[:8])}. {_FORMS}")
+            self._time = self._find([*_TIME, ""]) or table.columns[0]
+            if re.fullmatch(r"[\d.,]+", title := self._time.name) or parse_time(title):
+                raise InputError(f"{path} has no header: its first row begins with {title!r}. {_FORMS}")
+            others = (column for column in table.columns if column is not self._time)
+            self._states = [column for column in others if not _REMARKS.fullmatch(name_key(column.name))]
+            names = [column.name for column in self._states]
+        else:
+            self._ids = self._column(_CLIENT)
+            self._ids.refuse(self._ids.among({""}), "names no client. Fill it in or delete the row.")
+            names = self._ids.texts
+        self.ids = tuple(map(unescape_cell, names))
+        """Every spelling that occurs, in the file's order."""
+        if not self.ids:
+            raise InputError(f"{path} has no column for any client. {_FORMS}")
+
+    def clients(self) -> tuple[str, ...]:
+        """The ids, if they can serve as a roster."""
+        seen: dict[str, str] = {}
+        for client in self.ids:
+            if (key := name_key(client)) in seen:
+                raise InputError(
+                    f"{self.table.source} has both {seen[key]!r} and {client!r}. If they are one client, "
+                    "keep one column or spelling. If not, rename one or list both in clients.names."
+                )
+            seen[key] = client
+        return self.ids
+
+    def intervals(self, owners: dict[int, int], round_seconds: float) -> Intervals:
+        """The intervals of a roster. `owners` maps an index in `ids` to an index in the roster."""
+        return (self._wide if self.wide else self._long)(owners, round_seconds)
+
+    def _find(self, names: Iterable[str]) -> Column | None:
+        """The column with the earliest of these names, which a unit may follow."""
+        bare = [_UNIT.sub("", key).rstrip(" ([") or key for key in self.table.keys]
+        return next((self.table.columns[bare.index(name)] for name in names if name in bare), None)
+
+    def _column(self, names: Sequence[str]) -> Column:
+        if not (column := self._find(names)):
+            raise InputError(f"{self.table.source} has no column {names[0]!r}. {_FORMS}")
+        return self.table[column.name]  # Refuses a name that two columns have.
+
+    def _wide(self, owners: dict[int, int], round_seconds: float) -> Intervals:
+        column = self._time
+        column.refuse(column.among(BLANK), "gives no time. Fill it in or delete the row.")
+        ticks = _ticks([column], round_seconds)[0].astype(np.int64)
+        first = parse_time(column.texts[0])
+        if first and not first.dated:
+            backwards = np.diff(ticks, prepend=0) < 0
+            column.refuse(backwards, "is earlier than the row above. Give the times their dates.")
+        states = _online([self._states[index] for index in owners])
+        times, rows, same_time = np.unique(ticks, return_index=True, return_inverse=True)
+        if (clash := np.flatnonzero((states != states[:, rows[same_time]]).any(axis=0))).size:
+            other = self.table.rows[rows[same_time[clash[0]]]]
+            raise column.error(
+                clash[0],
+                f"is also the time of row {other}, which says otherwise. "
+                "Delete one. If the clocks went back, give each time its offset, as in 02:30+01:00.",
+            )
+        if len(times) < 2:
+            raise InputError(
+                f"{self.table.source} has one time only. Add a row, so that the trace has a length."
+            )
+        times = np.append(times, 2 * times[-1] - times[-2])
+        client, edge = np.nonzero(np.diff(states[:, rows], prepend=False, append=False))
+        clients = np.array(list(owners.values()), np.int64)
+        return Intervals(clients[client[::2]], times[edge[::2]], times[edge[1::2]], int(times[-1]))
+
+    def _long(self, owners: dict[int, int], round_seconds: float) -> Intervals:
+        starts, ends = self._column(_START), self._column(_END)
+        start, end = _ticks([starts, ends], round_seconds)
+        starts.refuse(np.isnan(start) & ~np.isnan(end), "gives no start. Fill it in or delete the row.")
+        ends.refuse(end < start, "is before the start. Correct it, or give both times their dates and zones.")
+        length = np.nanmax([start, end])
+        end[np.isnan(end)] = length
+        client = np.array([owners.get(index, -1) for index in range(len(self.ids))])[self._ids.codes]
+        keep = (client >= 0) & (end > start)
+        if self._find(_STATE):
+            keep &= _online([self._column(_STATE)])[0]
+        return Intervals(client[keep], start[keep].astype(np.int64), end[keep].astype(np.int64), int(length))
+
+
+def _online(columns: Sequence[Column]) -> Mask:
+    """Whether each cell says online, by column and row. Empty is offline only where nothing else says so."""
+    words = [[_NO_DECIMALS.sub("", name_key(text)) for text in column.texts] for column in columns]
+    explicit = not all(map(_OFFLINE.isdisjoint, words))
+    online = np.empty((len(columns), len(columns[0].codes)), bool)
+    for row, column, own in zip(online, columns, words, strict=True):
+        row[:] = np.array([word in _ONLINE for word in own])[column.codes]
+        unclear = np.array([word not in _OFFLINE and (explicit or word != "") for word in own])[column.codes]
+        column.refuse(unclear & ~row, f"says neither online nor offline. Write 1 or 0. {_FORMS}")
+    return online
+
+
+def _ticks(columns: Sequence[Column], round_seconds: float) -> Floats:
+    """Whole ticks since the earliest time in any of the columns, by column and row, or NaN for no time."""
+    if any(parse_time(text) for column in columns for text in column.texts[:20]):
+        seconds = timestamps(columns, BLANK, _TIME_ADVICE, elapsed=True)
+    else:
+        seconds = np.array([_counted_seconds(column, round_seconds) for column in columns])
+    if np.isnan(seconds).all():
+        raise columns[0].error(0, f"gives no time, nor does any other row. {_TIME_ADVICE}")
+    ticks = np.rint(seconds * TICKS)
+    return ticks - float(np.nanmin(ticks))
+
+
+def _counted_seconds(column: Column, round_seconds: float) -> Floats:
+    values = column.numbers
+    column.refuse(~np.isfinite(values) & ~column.among(BLANK), f"is not a time. {_TIME_ADVICE}")
+    key = name_key(column.name)
+    given = values[~np.isnan(values)]
+    if unit := _UNIT.search(key):
+        values = values * list(_UNITS.values())[(unit.lastindex or 0) - 1]
+    elif key == "round":
+        values = values * round_seconds
+    elif len(given) and given.min() >= 36_526 and np.ptp(given) < 1000:
+        # Spreadsheets count days from 1900, and a cell that has lost its date format shows that count.
+        column.refuse(
+            (values < 60_000) & ((values % 1 > 0) | ("date" in key)),
+            "looks like a spreadsheet's count of days. Format the column as dates, or say what it counts "
+            f'in its name: "{column.name} (days)" or "{column.name} (s)".',
+        )
+    column.refuse(
+        np.abs(values) > 1e11,
+        f'is too large for seconds. Name a column of milliseconds "{column.name} (ms)".',
+    )
+    return values
