@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from fedtide_client.task import Task
-from fedtide_client.training.batches import PIECE, Examples, pieces
-from fedtide_client.training.fast.replayed import Replay, pool_first
-from fedtide_client.training.fast.tracer import Form, Recording, Unrecordable, form_of, record
+from fedtide_client.training.batches import CHUNK_SIZE, Examples, chunks
 from fedtide_client.training.model import LocalModel, choose_device
 from fedtide_client.training.seeding import seeded
 from fedtide_proto.errors import InputError
@@ -24,65 +22,57 @@ from fedtide_proto.model_layout import ModelState
 from fedtide_proto.randomness import derive_seed
 
 
-class Evaluation(NamedTuple):
+class EvaluationResult(NamedTuple):
     metrics: dict[str, float]
     """The loss, a classifier's accuracy, and the task's own metrics."""
     examples: int
 
 
 class Evaluator:
-    """Has a model of its own, so it may run in a thread beside training."""
+    """Evaluates model states. It has its own copy of the model, so it may run beside training."""
 
     def __init__(
         self, task: Task, *, seed: int, device: str = "auto", frozen: Mapping[str, Tensor] | None = None
     ) -> None:
         self._task, self._seed = task, seed
-        self._replica = LocalModel(task, seed, choose_device(device), frozen)
+        self._model = model = LocalModel(task, seed, choose_device(device), frozen)
         self._data: dict[str | None, Examples] = {}
-        self._busy = threading.Lock()
-        # Only convolutions gain from a replay, and their activations are large.
-        convolutional = any(isinstance(module, nn.Conv2d) for module in self._replica.model.modules())
-        self._replaying = convolutional and self._replica.device.type == "cpu"
-        self._piece = PIECE // 4 if convolutional else PIECE
-        self._recordings: dict[Form, Recording] = {}
+        self._lock = threading.Lock()
+        # Convolutions have large activations, and only they are faster in a replay.
+        convolutional = any(isinstance(module, nn.Conv2d) for module in model.module.modules())
+        self._batch_size = CHUNK_SIZE // 4 if convolutional else CHUNK_SIZE
+        self._forward: Callable[[Any, ModelState], Any] = lambda inputs, state: model.forward(inputs)
+        if convolutional and model.device.type == "cpu":
+            with suppress(ImportError):  # Without fast/, evaluation is only slower.
+                from fedtide_client.training.fast.replayed import ReplayedForward
+
+                self._forward = ReplayedForward(model)
 
     @torch.no_grad()
-    def evaluate(self, weights: ModelState, client: str | None = None) -> Evaluation:
+    def evaluate(self, state: ModelState, client: str | None = None) -> EvaluationResult:
         totals: dict[str, float] = defaultdict(float)
-        guesses: list[Tensor | None] = []
-        with self._busy:
-            examples, replica = self._load(client), self._replica
-            replica.load(weights, training=False)
-            for number, rows in enumerate(pieces(np.arange(examples.count), self._piece)):
-                # Seeded a batch at a time, so that training in another thread can take turns with it.
-                with seeded(derive_seed(self._seed, "evaluation", number, client or ""), replica.device):
-                    inputs, targets = replica.place(examples.take(rows))
-                    outputs = self._forward(inputs, weights)
+        correct: list[Tensor | None] = []
+        with self._lock:
+            examples, model = self._load(client), self._model
+            model.load(state, training=False)
+            for number, rows in enumerate(chunks(np.arange(examples.count), self._batch_size)):
+                # Seeded for each batch, so that training in another thread can run between the batches.
+                with seeded(derive_seed(self._seed, "evaluation", number, client or ""), model.device):
+                    inputs, targets = model.to_device(examples.take(rows))
+                    outputs = self._forward(inputs, state)
                     with _LossWatcher() as watcher:
-                        loss = replica.loss(outputs, targets)
+                        loss = model.loss(outputs, targets)
                     totals["loss"] += loss.item() * len(rows)
-                    guesses.append(_right_guesses(watcher, outputs, targets, len(rows)))
+                    correct.append(_correct_predictions(watcher, outputs, targets, len(rows)))
                     for name, metric in self._task.metrics.items():
                         totals[name] += _number(metric(outputs, targets), name) * len(rows)
         metrics = {name: total / examples.count for name, total in totals.items()}
-        judged = [right for right in guesses if right is not None]
-        if len(judged) == len(guesses) and len(right := torch.cat(judged)):
-            metrics = {"loss": metrics["loss"], "accuracy": int(right.sum()) / len(right)} | metrics
-        return Evaluation(metrics, examples.count)
-
-    def _forward(self, inputs: Any, weights: ModelState) -> Any:
-        replica = self._replica
-        if self._replaying:
-            with suppress(Unrecordable):
-                if (form := form_of(inputs)) not in self._recordings:
-                    try:
-                        recording = record(replica, replica.forward, form, training=False)
-                    finally:
-                        replica.load(weights, training=False)
-                    self._recordings[form] = pool_first(recording)
-                return Replay(replica, self._recordings, torch.initial_seed())(inputs)
-            self._replaying = False
-        return replica.forward(inputs)
+        classified = [batch for batch in correct if batch is not None]
+        predictions = sum(map(len, classified))
+        if predictions and len(classified) == len(correct):
+            accuracy = int(torch.cat(classified).sum()) / predictions
+            metrics = {"loss": metrics["loss"], "accuracy": accuracy} | metrics
+        return EvaluationResult(metrics, examples.count)
 
     def _load(self, client: str | None) -> Examples:
         if client not in self._data:
@@ -98,32 +88,17 @@ class Evaluator:
         return self._data[client]
 
 
-class _Call(NamedTuple):
-    function: Callable[..., Any]
-    scores: Tensor
-    targets: Tensor
-    ignored: int
-
-
-_MULTICLASS = (functional.cross_entropy, functional.nll_loss)
-_REGRESSION = (
-    functional.mse_loss,
-    functional.l1_loss,
-    functional.gaussian_nll_loss,
-    functional.poisson_nll_loss,
-)
-_THRESHOLDS: dict[Callable[..., Any], float] = {
-    functional.binary_cross_entropy_with_logits: 0.0,
-    functional.binary_cross_entropy: 0.5,
-}
+_MULTICLASS = (F.cross_entropy, F.nll_loss)
+_REGRESSION = (F.mse_loss, F.l1_loss, F.gaussian_nll_loss, F.poisson_nll_loss)
+_THRESHOLDS: dict[Any, float] = {F.binary_cross_entropy_with_logits: 0.0, F.binary_cross_entropy: 0.5}
 
 
 class _LossWatcher(TorchFunctionMode):
-    """Notes the classification losses that a task's loss calls, however it wraps or reshapes them."""
+    """Records the classification losses that a task's loss calls, however it wraps or reshapes them."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[_Call] = []
+        self.calls: list[tuple[Callable[..., Any], Tensor, Tensor, int]] = []
         self.regression = False
 
     def __torch_function__(
@@ -131,13 +106,13 @@ class _LossWatcher(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _MULTICLASS or func in _THRESHOLDS:
-            self.calls.append(_Call(func, args[0], args[1], kwargs.get("ignore_index", -100)))
+            self.calls.append((func, args[0], args[1], kwargs.get("ignore_index", -100)))
         self.regression |= func in _REGRESSION
         return func(*args, **kwargs)
 
 
-def _right_guesses(loss: _LossWatcher, outputs: Any, targets: Any, count: int) -> Tensor | None:
-    """Whether each prediction of a batch is right, or None if the model is not a classifier."""
+def _correct_predictions(loss: _LossWatcher, outputs: Any, targets: Any, count: int) -> Tensor | None:
+    """Return whether each prediction of a batch is correct, or None if the model is not a classifier."""
     if loss.calls:
         function, scores, labels, ignored = loss.calls[0]
         if function in _THRESHOLDS:

@@ -13,7 +13,13 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """A learning problem whose data is spread over clients."""
+    """Describes a learning problem whose data is spread over clients.
+
+    >>> data = {"oslo": [(torch.ones(4), 0), (torch.zeros(4), 1)], "lima": [(torch.ones(4), 1)]}
+    >>> task = Task(model=lambda: nn.Linear(4, 2), loss=nn.CrossEntropyLoss(), client_data=data.get)
+    >>> len(task.client_data("oslo"))
+    2
+    """
 
     model: Callable[[], nn.Module]
     loss: Callable[[Any, Any], Tensor]
@@ -25,7 +31,7 @@ class Task:
     client_test_data: Callable[[str], Dataset[Any]] | None = None
     """A client's held-out pairs, for evaluation when the server has no data."""
     metrics: Mapping[str, Callable[[Any, Any], Tensor | float]] = field(default_factory=dict)
-    """Further figures by name, each (output, target) to the mean over a batch."""
+    """More metrics by name, each (output, target) to the mean over a batch."""
     collate: Callable[[list[Any]], tuple[Any, Any]] | None = None
     """A list of examples to one (input, target) batch. A dict input is passed as keyword arguments."""
     augment: Callable[[Any, torch.Generator], Any] | None = None
@@ -34,10 +40,21 @@ class Task:
 
 @dataclass(frozen=True, kw_only=True)
 class SurveyedTask:
-    """A task that takes its shape from the clients' data, such as the labels that occur anywhere.
+    """Describes a task that depends on all clients' data, such as the labels that occur anywhere.
 
     Before round 1 each client describes its data, and the server merges the descriptions into one
     agreement. The run directory keeps it as `agreement.json`, and everybody builds the same Task from it.
+
+    >>> data = {"oslo": [(torch.ones(4), 0)], "lima": [(torch.ones(4), 2)]}
+    >>> surveyed = SurveyedTask(
+    ...     describe=lambda client: {"largest": max(label for _, label in data[client])},
+    ...     agree=lambda summaries: {"classes": 1 + max(s["largest"] for s in summaries.values())},
+    ...     build=lambda spec: Task(
+    ...         model=lambda: nn.Linear(4, spec["classes"]), loss=nn.CrossEntropyLoss(), client_data=data.get
+    ...     ),
+    ... )
+    >>> surveyed.agree({client: surveyed.describe(client) for client in data})
+    {'classes': 3}
     """
 
     describe: Callable[[str], Json]

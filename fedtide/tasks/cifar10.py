@@ -37,8 +37,8 @@ def make_task(
     data_dir: Path | None = None,
 ) -> Task:
     build = partial(classifier, model, (3, 32, 32), channels=(32, 64), widths=(512, 128))
-    load, change = partial(_load, data_dir), crop_and_flip if augment else None
-    return image_task(load, build, clients, seed, partition, alpha, examples_per_client, change)
+    load, transform = partial(_load, data_dir), crop_and_flip if augment else None
+    return image_task(load, build, clients, seed, partition, alpha, examples_per_client, transform)
 
 
 def crop_and_flip(images: Tensor, generator: torch.Generator) -> Tensor:
@@ -66,7 +66,7 @@ def _load(data_dir: Path | None, split: Split) -> Images:
 
 
 def _find(data_dir: Path, name: str) -> Path:
-    """The unpacked folder or the archive."""
+    """Find the unpacked folder or the archive."""
     for folder in (data_dir, data_dir / "cifar-10-batches-bin"):
         if (folder / name).is_file():
             return folder

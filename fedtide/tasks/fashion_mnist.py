@@ -66,7 +66,7 @@ def _find(data_dir: Path | None, name: str) -> Path:
 
 
 def _read(path: Path, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-    """An IDX file: four bytes that give the type, a big-endian length for each axis, then the values."""
+    """Read an IDX file: four bytes for the type, a big-endian length for each axis, then the values."""
     try:
         content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         header = np.frombuffer(content, ">u4", 2 + len(shape))

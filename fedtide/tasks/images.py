@@ -1,4 +1,4 @@
-"""What the built-in image tasks share: pixels kept as bytes, and a Task made from them."""
+"""Keeps images as bytes, and builds a Task from them."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.data import Subset
 
-from fedtide.tasks.partitions import Partition, Shares
+from fedtide.tasks.partitions import Partition, Partitioner
 from fedtide_client.task import Task
 from fedtide_client.training.batches import BulkDataset
 from fedtide_proto.errors import InputError
@@ -21,7 +21,7 @@ Split = Literal["train", "test"]
 
 
 class Images(BulkDataset):
-    """Labelled images. Only the rows of a batch become floats, so clients cost no memory of their own."""
+    """Holds labelled images. Only a batch's rows become floats, so clients need no memory of their own."""
 
     def __init__(
         self,
@@ -55,27 +55,27 @@ def image_task(
     examples_per_client: int | None,
     augment: Callable[[Tensor, torch.Generator], Tensor] | None = None,
 ) -> Task:
-    """A classification task that reads no data until a client or an evaluation needs it."""
+    """Build a classification task that reads no data until a client or an evaluation needs it."""
     if not 0 < alpha < inf:
         raise InputError(f"task.alpha is {alpha}. Give a number above 0; smaller makes clients differ more.")
     if examples_per_client is not None and examples_per_client < 1:
         raise InputError(f"task.examples_per_client is {examples_per_client}. Give 1 or more.")
 
     @cache
-    def shares() -> Shares:
-        return Shares(load("train").labels.numpy(), clients, seed, partition, alpha, examples_per_client)
+    def partitioner() -> Partitioner:
+        return Partitioner(load("train").labels.numpy(), clients, seed, partition, alpha, examples_per_client)
 
     return Task(
         model=model,
         loss=nn.functional.cross_entropy,
-        client_data=lambda client: Subset(load("train"), shares().rows(client)),  # type: ignore[arg-type]
+        client_data=lambda client: Subset(load("train"), partitioner().rows(client)),  # type: ignore[arg-type]
         test_data=lambda: load("test"),
         augment=augment,
     )
 
 
 def download(url: str, sha256: str) -> Path:
-    """The file at `url`, from the user's cache if it is there and intact."""
+    """Download a file into the user's cache, unless it is there and intact."""
     import pooch
     from filelock import FileLock
 

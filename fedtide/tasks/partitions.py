@@ -1,4 +1,4 @@
-"""Ways to spread a labelled data set over a roster."""
+"""Divides a labelled data set among the clients of a roster."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,13 +14,13 @@ from fedtide_proto.randomness import generator
 Partition = Literal["majority-label", "iid", "dirichlet"]
 Integers = NDArray[np.int64]
 
-STRAY = 0.05
+RANDOM_OWNER_CHANCE = 0.05
 """Under `majority-label`, the chance that an example goes to any client, whatever its label."""
 
 
 @dataclass(frozen=True)
-class Shares:
-    """Which rows of a data set each client holds."""
+class Partitioner:
+    """Decides which rows of a data set each client holds."""
 
     labels: Integers
     clients: Sequence[str]
@@ -30,17 +30,17 @@ class Shares:
     examples_per_client: int | None = None
 
     def rows(self, client: str) -> Integers:
-        if client not in self._places:
+        if client not in self._indices:
             raise InputError(f"Client {client!r} is not on the roster, which has {listing(self.clients)}.")
-        place = self._places[client]
+        index = self._indices[client]
         if self.examples_per_client is not None:
-            return self._draw(place, self.examples_per_client)
-        order, starts = self._division
-        return order[starts[place] : starts[place + 1]]
+            return self._draw_rows(index, self.examples_per_client)
+        rows, starts = self._rows_by_owner
+        return rows[starts[index] : starts[index + 1]]
 
     @cached_property
-    def _places(self) -> dict[str, int]:
-        return {client: place for place, client in enumerate(self.clients)}
+    def _indices(self) -> dict[str, int]:
+        return {client: index for index, client in enumerate(self.clients)}
 
     @cached_property
     def _classes(self) -> list[Integers]:
@@ -48,55 +48,55 @@ class Shares:
 
     @cached_property
     def _majorities(self) -> tuple[Integers, Integers]:
-        """(client, class) pairs: blocks of clients share a class, or blocks of classes a client."""
+        """Pair clients with classes: blocks of clients share a class, or blocks of classes a client."""
         clients, classes = len(self.clients), len(self._classes)
         pairs = np.arange(max(clients, classes))
         return pairs * clients // len(pairs), pairs * classes // len(pairs)
 
     @cached_property
-    def _division(self) -> tuple[Integers, Integers]:
-        """All rows sorted by their owner, and where each owner's begin."""
+    def _rows_by_owner(self) -> tuple[Integers, Integers]:
+        """Return all rows sorted by their owner, and where each owner's rows begin."""
         clients, examples = len(self.clients), len(self.labels)
         if clients > examples:
             raise InputError(
                 f"{examples:,} training examples cannot be divided among {clients:,} clients. Use fewer "
                 "clients, or set task.examples_per_client so that each draws its own with replacement."
             )
-        draws = generator(self.seed, "partition")
-        owners = self._owners(draws)
+        rng = generator(self.seed, "partition")
+        owners = self._owners(rng)
         # A client left with nothing takes an example from one that has several.
         empty = np.setdiff1d(np.arange(clients), owners)
         spare = np.delete(np.arange(examples), np.unique(owners, return_index=True)[1])
-        owners[draws.choice(spare, len(empty), replace=False)] = empty
-        order = np.argsort(owners, kind="stable")
-        return order, np.searchsorted(owners[order], np.arange(clients + 1))
+        owners[rng.choice(spare, len(empty), replace=False)] = empty
+        rows = np.argsort(owners, kind="stable")
+        return rows, np.searchsorted(owners[rows], np.arange(clients + 1))
 
-    def _owners(self, draws: np.random.Generator) -> Integers:
+    def _owners(self, rng: np.random.Generator) -> Integers:
         clients, examples = len(self.clients), len(self.labels)
         if self.partition == "iid":
-            return draws.permutation(examples) % clients
-        owners = draws.integers(clients, size=examples)
+            return rng.permutation(examples) % clients
+        owners = rng.integers(clients, size=examples)
         for label, rows in enumerate(self._classes):
             if self.partition == "dirichlet":
-                owners[rows] = draws.choice(clients, len(rows), p=draws.dirichlet([self.alpha] * clients))
+                owners[rows] = rng.choice(clients, len(rows), p=rng.dirichlet([self.alpha] * clients))
             else:
                 holders, held = self._majorities
-                staying = draws.permutation(rows[draws.random(len(rows)) >= STRAY])
-                owners[staying] = np.resize(holders[held == label], len(staying))
+                assigned = rng.permutation(rows[rng.random(len(rows)) >= RANDOM_OWNER_CHANCE])
+                owners[assigned] = np.resize(holders[held == label], len(assigned))
         return owners
 
-    def _draw(self, place: int, count: int) -> Integers:
-        """Rows drawn with replacement from the mix of labels that the partition gives this client."""
-        draws = generator(self.seed, "partition", client=self.clients[place])
+    def _draw_rows(self, index: int, count: int) -> Integers:
+        """Draw rows with replacement from the mix of labels that the partition gives this client."""
+        rng = generator(self.seed, "partition", client=self.clients[index])
         sizes = np.array([len(rows) for rows in self._classes])
         mix = sizes / sizes.sum()
         if self.partition == "dirichlet":
-            mix = draws.dirichlet([self.alpha] * len(sizes))
+            mix = rng.dirichlet([self.alpha] * len(sizes))
         elif self.partition == "majority-label":
             holders, held = self._majorities
-            own = held[slice(*np.searchsorted(holders, [place, place + 1]))]
-            mix *= STRAY
-            mix[own] += (1 - STRAY) / len(own)
-        labels = draws.choice(len(sizes), count, p=mix)
-        picks = zip(labels, draws.integers(sizes[labels]), strict=True)
+            own = held[slice(*np.searchsorted(holders, [index, index + 1]))]
+            mix *= RANDOM_OWNER_CHANCE
+            mix[own] += (1 - RANDOM_OWNER_CHANCE) / len(own)
+        labels = rng.choice(len(sizes), count, p=mix)
+        picks = zip(labels, rng.integers(sizes[labels]), strict=True)
         return np.array([self._classes[label][pick] for label, pick in picks])

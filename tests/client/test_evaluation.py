@@ -30,9 +30,9 @@ def cnn(*extra):
         (cnn, (1, 6, 6)),
         (lambda: cnn(nn.PReLU()), (1, 6, 6)),
     ],
-    ids=["mlp", "replayed cnn", "unrecordable cnn"],
+    ids=["mlp", "replayed cnn", "untraceable cnn"],
 )
-def test_figures_equal_those_of_one_large_batch_in_eval_mode(model, shape):
+def test_metrics_equal_those_of_one_large_batch_in_eval_mode(model, shape):
     data = points("test", shape, count=601)
     task = task_of(model, test_data=lambda: data, metrics={"first": lambda output, _: output[:, 0].mean()})
     inputs, targets = data.tensors
@@ -106,11 +106,11 @@ def test_evaluation_beside_training_disturbs_neither_ones_random_draws():
         lambda: Net(lambda net, x: net.body(x + torch.randn_like(x)), body=mlp()),
         test_data=lambda: points("test", count=3000),
     )
-    work, weights = LocalWork(1, 50, 4, 0.1), start(task)
+    work, state = LocalWork(1, 50, 4, 0.1), start(task)
     evaluator, trainer = Evaluator(task, seed=0, device="cpu"), Trainer(task, seed=0, device="cpu")
     with ThreadPoolExecutor(1) as pool:
-        evaluations = pool.map(evaluator.evaluate, [weights] * 10)
-        updates = trainer.train(weights, work, CLIENTS)
+        evaluations = pool.map(evaluator.evaluate, [state] * 10)
+        updates = trainer.train(state, work, CLIENTS)
     assert list(evaluations) == [evaluate(task)] * 10
     assert list(map(bits, updates)) == list(map(bits, train(task, work)[1]))
 

@@ -30,9 +30,9 @@ def mlp(*middle):
 
 
 def points(client, shape=(6,), count=20):
-    draws = torch.Generator().manual_seed(sum(client.encode()))
+    generator = torch.Generator().manual_seed(sum(client.encode()))
     return TensorDataset(
-        torch.randn(count, *shape, generator=draws), torch.randint(3, (count,), generator=draws)
+        torch.randn(count, *shape, generator=generator), torch.randint(3, (count,), generator=generator)
     )
 
 
@@ -46,8 +46,9 @@ def start(task):
 
 
 def train(task, work, clients=CLIENTS, shifts=None, **options):
-    """The engine that a new Trainer chose, and its updates."""
+    """Return the engine that a new Trainer chose, and its updates."""
     trainer = Trainer(task, seed=0, device="cpu", **options)
+    trainer.prepare(clients[0], work)
     updates = trainer.train(start(task), work, clients, shifts)
     for update in updates:
         if isinstance(update, Exception):

@@ -11,16 +11,16 @@ import torch
 CPU = torch.device("cpu")
 
 # The global generators belong to the whole process, and evaluation runs in a thread beside training.
-_turn = threading.RLock()
+_lock = threading.RLock()
 
 
 @contextmanager
 def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
-    """Seed the generators of torch, NumPy and Python for a block, then put them back as they were."""
+    """Seed the generators of torch, NumPy and Python for a block, then restore them."""
     generators = [torch.default_generator]
     if device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index])
-    with _turn:
+    with _lock:
         states = [generator.get_state() for generator in generators]
         numpy_state, python_state = np.random.get_state(), random.getstate()
         try:

@@ -1,35 +1,29 @@
-"""Holds a process's model and data, and picks the engine that trains each client."""
+"""Holds a process's model and data, and trains each client with its engine."""
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fedtide_client.probes.curvature import hessian_times
 from fedtide_client.task import Task
-from fedtide_client.training.batches import Examples
-from fedtide_client.training.fast.engines import SINGLE, Plan, Planner
-from fedtide_client.training.fast.tracer import threads
+from fedtide_client.training.batches import BatchSampler, Examples
 from fedtide_client.training.model import LocalModel, choose_device
-from fedtide_client.training.reference import differentiate, train_client
-from fedtide_client.training.sampler import BatchSampler
-from fedtide_client.training.seeding import seeded
+from fedtide_client.training.reference import REFERENCE, Client, Engine
 from fedtide_proto.messages.training import LocalWork, Update
 from fedtide_proto.model_layout import ModelState
 
 log = logging.getLogger(__name__)
 
-Job = Callable[[LocalModel], list[Update]]
-
 
 class Trainer:
-    """Turns the server's orders into updates. It serves one thread at a time.
+    """Turns the server's requests into updates. Only one thread at a time may call it.
 
     A client's engine follows from the model, the loss and the shape of that client's batches, never from
     timing, data values or who was trained before. `together` allows clients to be stacked, after which the
@@ -48,112 +42,97 @@ class Trainer:
         workers: int = 1,
     ) -> None:
         self._task, self._seed = task, seed
-        self._new_replica = partial(LocalModel, task, seed, choose_device(device), frozen)
-        self._replica = self._new_replica()
-        self._replicas = [self._replica]
-        self._workers = workers if self._replica.device.type == "cpu" else 1
-        self._pool = threads(self._workers)
+        self._new_model = partial(LocalModel, task, seed, choose_device(device), frozen)
+        self.model = self._new_model()
+        self.layout, self.engine = self.model.layout, REFERENCE.name
         self._data: dict[str, Examples] = {}
-        self._planner = Planner(self._replica, stack=together) if engine == "auto" else None
-        self._prepared = False
-        self.layout = self._replica.layout
-        self.engine: str = "single"
+        self._engines: dict[tuple[str, int | str], Engine] = {}
+        self._choose_engine: Callable[[BatchSampler, LocalWork], Engine] = lambda sampler, work: REFERENCE
+        if engine == "auto":
+            with suppress(ImportError):  # Without fast/, training is only slower.
+                from fedtide_client.training.fast.selection import EngineSelector
+
+                self._choose_engine = EngineSelector(self.model, stack=together).choose
+
+        self._workers = workers if self.model.device.type == "cpu" else 1
+        # Torch must use as many cores in each worker as in this thread, since its bits depend on that.
+        self._pool = ThreadPoolExecutor(
+            workers, "fedtide-train", torch.set_num_threads, (torch.get_num_threads(),)
+        )
+        self._idle_models: SimpleQueue[LocalModel] = SimpleQueue()
+        self._idle_models.put(self.model)
 
     def prepare(self, client: str, work: LocalWork) -> None:
-        """Set `engine` to the one that trains this client."""
-        self.engine = self._plan(self._turn(client, work.round), work).engine
-        self._prepared = True
+        """Set `engine` to the name of the one that trains this client."""
+        self.engine = self._engine_for(self.sampler(client, work.round), work).name
 
     def examples(self, client: str) -> int:
-        return self._turn(client, 0).examples.count
+        return self.sampler(client, 0).examples.count
+
+    def sampler(self, client: str, round: int) -> BatchSampler:
+        """Return the source of a client's batches. The first call for a client loads its data."""
+        if client not in self._data:
+            load = partial(self._task.client_data, client)
+            self._data[client] = Examples(self._task, load, self._seed, client, f"client_data({client!r})")
+        return BatchSampler(self._data[client], self._task.augment, self._seed, round, client)
 
     def train(
         self,
-        weights: ModelState,
+        state: ModelState,
         work: LocalWork,
         clients: Sequence[str],
         shifts: Sequence[Tensor] | None = None,
     ) -> list[Update | Exception]:
-        """Each client's update, or the exception that its data or the task's code raised."""
+        """Return each client's update, or the exception that its data or the task's code raised."""
         results: dict[int, Update | Exception] = {}
-        turns: dict[int, BatchSampler] = {}
-        groups: dict[Plan, list[int]] = defaultdict(list)
-        for place, client in enumerate(clients):
+        loaded: dict[int, Client] = {}
+        groups: dict[Engine, list[int]] = defaultdict(list)
+        for index, client in enumerate(clients):
             try:
-                if not self._prepared:
-                    self.prepare(client, work)
-                turns[place] = self._turn(client, work.round, None if shifts is None else shifts[place])
-                plan = self._plan(turns[place], work)
+                sampler = self.sampler(client, work.round)
             except Exception as error:
-                results[place] = error
+                results[index] = error
             else:
-                groups[plan].append(place)
+                loaded[index] = sampler, None if shifts is None else shifts[index]
+                groups[self._engine_for(sampler, work)].append(index)
 
-        blocks = [
-            (plan, block)
-            for plan, places in groups.items()
-            if plan.engine != "single"
-            for block in plan.blocks(places)
-        ]
-        jobs = [partial(plan.run, weights, work, [turns[n] for n in block]) for plan, block in blocks]
-        for (_, block), updates in zip(blocks, self._spread(jobs), strict=True):
-            results.update(zip(block, updates, strict=False))
-
-        # Also whoever failed above: the model's own code tells whose fault it was, with the user's frames.
-        for place in sorted(turns.keys() - results.keys()):
-            results[place] = self._train_single(weights, work, turns[place])
-        return [results[place] for place in range(len(clients))]
-
-    def gradient(self, weights: ModelState, client: str, rows: Sequence[int] | None, round: int) -> Tensor:
-        """The mean gradient of the training loss over some of a client's rows, or over all of them."""
-        turn, replica = self._turn(client, round), self._replica
-        chosen = np.arange(turn.examples.count) if rows is None else np.array(rows, dtype=np.int64)
-        with seeded(turn.model_seed, replica.device):
-            replica.load(weights, training=True)
-            _, gradients = differentiate(replica, replica.objective, turn.whole(chosen))
-        return torch.cat([gradient.flatten() for gradient in gradients]).cpu()
-
-    def hessian_times(
-        self, weights: ModelState, client: str, rows: Sequence[int], round: int, direction: Tensor
-    ) -> Tensor:
-        """The derivative of `gradient` along `direction`."""
-        turn = self._turn(client, round)
-        with seeded(turn.model_seed, self._replica.device):
-            self._replica.load(weights, training=True)
-            return hessian_times(self._replica, turn.whole(np.array(rows, dtype=np.int64)), direction)
-
-    def _turn(self, client: str, round: int, shift: Tensor | None = None) -> BatchSampler:
-        if client not in self._data:
-            load = partial(self._task.client_data, client)
-            self._data[client] = Examples(self._task, load, self._seed, client, f"client_data({client!r})")
-        return BatchSampler(self._task, self._seed, round, client, self._data[client], shift)
-
-    def _plan(self, turn: BatchSampler, work: LocalWork) -> Plan:
-        return self._planner.plan(turn, work) if self._planner else SINGLE
-
-    def _train_single(self, weights: ModelState, work: LocalWork, turn: BatchSampler) -> Update | Exception:
-        try:
-            with seeded(turn.model_seed, self._replica.device):
-                return train_client(self._replica, self._replica.objective, weights, work, turn)
-        except Exception as error:
-            return error
-
-    def _spread(self, jobs: Sequence[Job]) -> Iterable[list[Update]]:
-        """Each job's updates, or none if it failed. Torch releases the GIL, so threads use the cores."""
-        while len(self._replicas) < min(self._workers, len(jobs)):
-            self._replicas.append(self._new_replica())
-        idle: SimpleQueue[LocalModel] = SimpleQueue()
-        for replica in self._replicas:
-            idle.put(replica)
-
-        def attempt(job: Job) -> list[Update]:
-            replica = idle.get()
+        def train_block(engine: Engine, block: list[int]) -> None:
+            model = self._idle_models.get()
             try:
-                return job(replica)
+                updates = engine.train(model, state, work, [loaded[index] for index in block])
+                results.update(zip(block, updates, strict=True))
             except Exception:
-                log.debug("Training again with the model's own code", exc_info=True)
-                return []
+                log.debug("The %s engine failed, so the reference loop runs", engine.name, exc_info=True)
             finally:
-                idle.put(replica)
+                self._idle_models.put(model)
 
-        return (self._pool.map if min(self._workers, len(jobs)) > 1 else map)(attempt, jobs)
+        groups.pop(REFERENCE, None)
+        self._run_on_workers(
+            [partial(train_block, e, block) for e in groups for block in _split(groups[e], e.block_size)]
+        )
+        # This also repeats the blocks that failed: the model's own code shows whose fault it was, and where.
+        for index in sorted(loaded.keys() - results.keys()):
+            try:
+                [results[index]] = REFERENCE.train(self.model, state, work, [loaded[index]])
+            except Exception as error:
+                results[index] = error
+        return [results[index] for index in range(len(clients))]
+
+    def _engine_for(self, sampler: BatchSampler, work: LocalWork) -> Engine:
+        key = sampler.client, work.batch_size
+        if key not in self._engines:
+            self._engines[key] = self._choose_engine(sampler, work)
+        return self._engines[key]
+
+    def _run_on_workers(self, jobs: Sequence[Callable[[], None]]) -> None:
+        """Run the jobs on threads with a model each. Torch releases the GIL, so threads use the cores."""
+        threads = min(self._workers, len(jobs))
+        while self._idle_models.qsize() < threads:
+            self._idle_models.put(self._new_model())
+        list((self._pool.map if threads > 1 else map)(lambda job: job(), jobs))
+
+
+def _split(indices: list[int], most: int) -> list[list[int]]:
+    """Split into the fewest blocks of at most `most`, of near-equal size."""
+    count = -(-len(indices) // most)
+    return [indices[first::count] for first in range(count)]

@@ -18,16 +18,17 @@ from fedtide_proto.errors import FedtideError, InputError
 from fedtide_proto.messages import probe, training
 from fedtide_proto.messages.training import LocalWork
 from fedtide_proto.model_layout import ModelState
+from support.training import bits, mlp, start, task_of
 
 WORK = LocalWork(1, steps=2, batch_size=8, lr=0.01)
 
 
-def ask(task, work=WORK, examples=256, seconds=100.0):
-    trainer = Trainer(task, seed=0, device="cpu", engine="single")
+def ask(task, work=WORK, examples=256, seconds=100.0, trainer=None):
+    trainer = trainer or Trainer(task, seed=0, device="cpu", engine="single")
     x = nn.utils.parameters_to_vector(build_model(task, 0).parameters()).detach()
     model = training.write_weights(ModelState(x, x[:0], torch.empty(0, dtype=torch.int64)))
-    order = probe.write_order(model, work, probe.Request(7, examples, seconds))
-    reply = answer_probe(trainer, training.ModelReader(trainer.layout), "a", order)
+    request = probe.write_order(model, work, probe.Request(7, examples, seconds))
+    reply = answer_probe(trainer, training.ModelReader(trainer.layout), "a", request)
     return probe.read_reading(reply, len(x)) if reply else None
 
 
@@ -101,12 +102,20 @@ def test_the_count_of_gradients_is_what_the_loss_saw():
     assert ask(classifier(50, loss)).figures.evaluations == sum(seen)
 
 
+def test_a_probe_does_not_change_later_training():
+    task = task_of(lambda: mlp(nn.Dropout()))
+    trainer = Trainer(task, seed=0, device="cpu")
+    [before] = trainer.train(start(task), WORK, ["a"])
+    assert ask(task, trainer=trainer)
+    assert bits(trainer.train(start(task), WORK, ["a"])[0]) == bits(before)
+
+
 def test_a_client_out_of_time_gives_up():
     with pytest.raises(FedtideError, match=r"probes\.deadline"):
         ask(classifier(50), seconds=-1.0)
 
 
-def test_unfit_data_fails_the_probe_without_being_bad_input():
+def test_invalid_data_fails_the_probe_without_being_bad_input():
     with pytest.raises(FedtideError, match="no examples") as failure:
         ask(classifier(0))
     assert not isinstance(failure.value, InputError)
@@ -116,8 +125,8 @@ def test_unfit_data_fails_the_probe_without_being_bad_input():
 def test_lanczos_comes_close_to_the_largest_eigenvalue_from_below(seed, size, outlier):
     random = np.random.default_rng(seed)
     spectrum = torch.tensor([outlier, *random.uniform(0.1, 1, size + 20)])
-    start = torch.tensor(random.choice([-1.0, 1.0], len(spectrum)))
-    assert 0.9 <= largest_eigenvalue(spectrum.mul, start) / spectrum.abs().max() <= 1 + 1e-9
+    first = torch.tensor(random.choice([-1.0, 1.0], len(spectrum)))
+    assert 0.9 <= largest_eigenvalue(spectrum.mul, first) / spectrum.abs().max() <= 1 + 1e-9
 
 
 def test_a_sketch_keeps_the_distances_of_a_large_structured_model():

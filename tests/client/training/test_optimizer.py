@@ -1,4 +1,3 @@
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,9 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
+from fedtide_client.training.batches import BatchSampler
 from fedtide_client.training.model import build_model
-from fedtide_client.training.sampler import BatchSampler
-from fedtide_client.training.trainer import Trainer
 from fedtide_proto.messages.training import LocalWork
 from support.training import CLIENTS, Net, distance, mlp, points, start, task_of, train
 
@@ -21,9 +19,8 @@ ENGINES = pytest.mark.parametrize(
 
 
 def drawn(count, work, client):
-    return BatchSampler(None, 0, work.round, client, SimpleNamespace(count=count)).draw(
-        work.steps, work.batch_size
-    )
+    sampler = BatchSampler(SimpleNamespace(count=count), None, 0, work.round, client)
+    return sampler.draw_rows(work.steps, work.batch_size)
 
 
 def test_minibatches_are_drawn_uniformly_and_with_replacement():
@@ -105,7 +102,7 @@ def test_a_gradient_whose_square_overflows_is_clipped_to_the_bound(options):
 
 
 @ENGINES
-def test_a_full_batch_is_the_exact_mean_gradient_taken_in_pieces(options):
+def test_a_full_batch_is_the_exact_mean_gradient_taken_in_chunks(options):
     task = task_of(client_data=lambda client: points(client, count=769))
     model = build_model(task, 0)
     inputs, targets = task.client_data("a").tensors
@@ -124,18 +121,3 @@ def test_a_full_batch_never_puts_more_than_256_or_a_lone_example_through_the_mod
     )
     train(task, LocalWork(1, 1, "full", lr=0.1), ["a"])
     assert sizes == [171, 171, 171]
-
-
-def test_a_probe_gives_the_mean_gradient_of_its_rows_and_changes_nothing():
-    task, work = task_of(), LocalWork(1, 3, 4, lr=0.1)
-    trainer, weights = Trainer(task, seed=0, device="cpu"), start(task)
-    (before,) = trainer.train(weights, work, ["a"])
-    model = build_model(task, 0)
-    inputs, targets = points("a").tensors
-    for rows in ([3, 3, 7], None):
-        chosen = rows or slice(None)
-        loss = task.loss(model(inputs[chosen]), targets[chosen])
-        expected = parameters_to_vector(torch.autograd.grad(loss, list(model.parameters())))
-        assert distance(trainer.gradient(weights, "a", rows, 1), expected) < 1e-6
-    assert torch.equal(trainer.train(weights, work, ["a"])[0].delta, before.delta)
-    assert not torch.equal(trainer.train(weights, replace(work, round=2), ["a"])[0].delta, before.delta)

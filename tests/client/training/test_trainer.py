@@ -60,19 +60,19 @@ def global_states():
     ],
     ids=["dropout", "global generators", "augment", "hidden state"],
 )
-def test_a_clients_bits_depend_on_neither_company_nor_order(task):
+def test_a_clients_bits_depend_on_neither_the_other_clients_nor_their_order(task):
     found = global_states()
-    trainer, weights = Trainer(task, seed=0, device="cpu", workers=2), start(task)
-    crowd = trainer.train(weights, WORK, CLIENTS)
-    kept = [bits(update) for update in crowd]
-    backwards = trainer.train(weights, WORK, CLIENTS[::-1])
+    trainer, state = Trainer(task, seed=0, device="cpu", workers=2), start(task)
+    together = trainer.train(state, WORK, CLIENTS)
+    kept = [bits(update) for update in together]
+    backwards = trainer.train(state, WORK, CLIENTS[::-1])
     assert global_states() == found
     torch.rand(1), np.random.rand(), random.random()
     alone = [train(task, WORK, [client])[1][0] for client in CLIENTS]
     assert kept == [bits(update) for update in alone] == [bits(update) for update in backwards[::-1]]
-    trainer.train(weights, LocalWork(2, 1, 4, 1.0), CLIENTS)
-    assert [bits(update) for update in crowd] == kept
-    assert all(map(torch.equal, weights, start(task)))
+    trainer.train(state, LocalWork(2, 1, 4, 1.0), CLIENTS)
+    assert [bits(update) for update in together] == kept
+    assert all(map(torch.equal, state, start(task)))
 
 
 def test_dropout_and_reading_draw_anew_for_each_client_and_round():

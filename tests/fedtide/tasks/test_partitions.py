@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedtide.tasks.partitions import Partition, Shares
+from fedtide.tasks.partitions import Partition, Partitioner
 from fedtide_proto.errors import InputError
 
 LABELS = np.arange(20_000) % 10
@@ -18,8 +18,10 @@ def roster(count):
 
 def counts(clients, partition, alpha=0.5, each=None):
     """How many examples of each label every client has."""
-    shares = Shares(LABELS, roster(clients), 0, partition, alpha, each)
-    return np.array([np.bincount(LABELS[shares.rows(client)], minlength=10) for client in shares.clients])
+    partitioner = Partitioner(LABELS, roster(clients), 0, partition, alpha, each)
+    return np.array(
+        [np.bincount(LABELS[partitioner.rows(client)], minlength=10) for client in partitioner.clients]
+    )
 
 
 @given(
@@ -30,8 +32,8 @@ def counts(clients, partition, alpha=0.5, each=None):
     seed=st.integers(0, 100),
 )
 def test_every_example_has_one_owner_and_every_client_an_example(labels, clients, partition, alpha, seed):
-    shares = Shares(labels, roster(clients), seed, partition, alpha)
-    rows = [shares.rows(client) for client in roster(clients)]
+    partitioner = Partitioner(labels, roster(clients), seed, partition, alpha)
+    rows = [partitioner.rows(client) for client in roster(clients)]
     assert all(map(len, rows))
     assert sorted(np.concatenate(rows)) == list(range(len(labels)))
 
@@ -40,7 +42,7 @@ def test_every_example_has_one_owner_and_every_client_an_example(labels, clients
 def test_consecutive_blocks_share_a_majority_label(each):
     table = counts(50, "majority-label", each=each)
     assert table.argmax(1).tolist() == [client // 5 for client in range(50)]
-    # A twentieth of the examples stray, and a tenth of those land where their label is at home.
+    # A twentieth of the examples go to a random client, and a tenth of those match its label.
     assert table.max(1).sum() / table.sum() == pytest.approx(0.955, abs=0.005)
     assert table.sum(1).min() > 380
 
@@ -65,7 +67,7 @@ def test_a_smaller_alpha_concentrates_each_clients_labels(each):
 
 @pytest.mark.parametrize("each", [None, 30])
 def test_a_share_follows_from_the_seed_whoever_asks_first(each):
-    first, again, other = (Shares(LABELS, roster(9), seed, "dirichlet", 1, each) for seed in (0, 0, 1))
+    first, again, other = (Partitioner(LABELS, roster(9), seed, "dirichlet", 1, each) for seed in (0, 0, 1))
     again.rows("2")
     assert first.rows("5").tolist() == again.rows("5").tolist() != other.rows("5").tolist()
 
@@ -73,15 +75,15 @@ def test_a_share_follows_from_the_seed_whoever_asks_first(each):
 def test_more_clients_than_examples_need_examples_per_client():
     clients = roster(100_000)
     with pytest.raises(InputError, match=r"20,000 .* 100,000 clients.*examples_per_client"):
-        Shares(LABELS, clients, 0, "iid", 1).rows("0")
+        Partitioner(LABELS, clients, 0, "iid", 1).rows("0")
     tracemalloc.start()
-    rows = Shares(LABELS, clients, 0, "majority-label", 1, 600).rows("99999")
+    rows = Partitioner(LABELS, clients, 0, "majority-label", 1, 600).rows("99999")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (len(rows), np.bincount(LABELS[rows]).argmax()) == (600, 9)
     assert peak < 200 * len(clients)
 
 
-def test_a_stranger_gets_a_message():
+def test_a_client_outside_the_roster_gets_a_message():
     with pytest.raises(InputError, match="'oslo' is not on the roster"):
-        Shares(LABELS, roster(3), 0, "iid", 1).rows("oslo")
+        Partitioner(LABELS, roster(3), 0, "iid", 1).rows("oslo")

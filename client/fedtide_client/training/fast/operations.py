@@ -1,6 +1,6 @@
-"""The torch calls that a recording may hold, by name without leading or trailing underscores.
+"""Lists the torch calls that a trace may hold, by name without leading or trailing underscores.
 
-None lets a tensor's values reach Python or decide a shape, and only dropout draws random numbers.
+None of them passes a tensor's values to Python or takes a shape from them. Only dropout draws random numbers.
 """
 
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 QUERIES = _names("size shape dim ndim numel len dtype device is_floating_point")
-"""Their answers follow from the form of the batch."""
+"""Their results follow from the batch's signature."""
 
 POINTWISE = _names(
     "relu relu6 leaky_relu elu selu gelu silu mish hardtanh hardswish hardsigmoid softplus sigmoid tanh "
@@ -36,35 +36,31 @@ STACKABLE = (
 """These also run well on a stack of clients."""
 
 POOLS = _names("max_pool2d avg_pool2d adaptive_avg_pool2d")
-RECORDABLE = STACKABLE | POOLS | _names("conv1d conv2d max_pool1d avg_pool1d group_norm embedding")
+TRACEABLE = STACKABLE | POOLS | _names("conv1d conv2d max_pool1d avg_pool1d group_norm embedding")
 
 
-def regular(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
-    """False for the uses of a listed call that break the promise above."""
-    subject, rest = args[0], (*args[1:], *kwargs.values())
+def is_traceable(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    """Check that a call is listed, and that these arguments keep it within the rules above."""
+    if name not in TRACEABLE or not args:
+        return False
+    first, rest = args[0], (*args[1:], *kwargs.values())
     if name in RESHAPES or name == "getitem":
         items = [item for arg in rest for item in (arg if isinstance(arg, tuple | list) else [arg])]
-        items += [bound for item in items if isinstance(item, slice) for bound in (item.start, item.stop)]
+        items += [bound for s in items if isinstance(s, slice) for bound in (s.start, s.stop, s.step)]
         return all(isinstance(item, int | slice | None) or item is ... for item in items)
     if name in DROPOUTS:
         # Masks are drawn as torch draws them for a contiguous tensor on the CPU.
-        shaped = name == "dropout" or subject.ndim == 4
-        return bool(shaped and subject.is_cpu and subject.is_contiguous() and kwargs.get("p", 1) < 1)
+        shaped = name == "dropout" or first.ndim == 4
+        return bool(shaped and first.is_cpu and first.is_contiguous() and kwargs.get("p", 1) < 1)
     if name in ("softmax", "log_softmax") and "dim" in kwargs:
         return kwargs["dim"] is not None
     return "out" not in kwargs
 
 
-def dropout_mask(name: str, like: Tensor, kwargs: Mapping[str, Any], draws: torch.Generator) -> Tensor:
-    """The factors that torch's own dropout would apply if `draws` were the global generator."""
+def dropout_mask(name: str, like: Tensor, kwargs: Mapping[str, Any], generator: torch.Generator) -> Tensor:
+    """Draw the factors that torch's own dropout would apply if `generator` were the global one."""
     if not kwargs["training"] or not kwargs["p"]:
         return like.new_ones(())
     kept = 1 - kwargs["p"]
     shape = like.shape if name == "dropout" else (*like.shape[:2], 1, 1)
-    return like.new_empty(shape).bernoulli_(kept, generator=draws).div_(kept)
-
-
-def unweighted_mean(options: Mapping[str, Any]) -> bool:
-    """Whether a call of `cross_entropy` with these keyword arguments counts all classes alike."""
-    defaults = all(options[key] is None for key in ("weight", "size_average", "reduce"))
-    return defaults and options["reduction"] == "mean"
+    return like.new_empty(shape).bernoulli_(kept, generator=generator).div_(kept)

@@ -1,131 +1,200 @@
-"""Trains a block of clients at once: every tensor of a recording gains a first axis for the client.
+"""Trains a block of clients at once: every tensor of a trace gains a first axis for the client.
 
-A small model's time goes on the overhead of each call, which the block then pays only once.
+A small model spends its time on the overhead of each torch call, which the block pays only once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fedtide_client.training.batches import move, stacked_minibatches
 from fedtide_client.training.fast import operations
-from fedtide_client.training.fast.perceptron import Perceptron
-from fedtide_client.training.fast.tracer import Call, Recording, Unrecordable, Value
-from fedtide_client.training.model import LocalModel
-from fedtide_client.training.optimizer import LocalOptimizer
-from fedtide_client.training.sampler import BatchSampler, stacked_minibatches
+from fedtide_client.training.fast.tracer import Call, Trace, Untraceable, Value
+from fedtide_client.training.model import ROLES, LocalModel
+from fedtide_client.training.optimizer import FactoredGradient, LocalOptimizer
+from fedtide_client.training.reference import Client, Engine
 from fedtide_proto.messages.training import LocalWork, Update
-from fedtide_proto.model_layout import ModelState
+from fedtide_proto.model_layout import ModelState, Role
 
-BLOCK = {"cpu": 2**20, "cuda": 2**26}
+BLOCK_VALUES = {"cpu": 2**20, "cuda": 2**26}
 """How many parameters and activations a block may hold. On a CPU, about what stays in cache."""
 
+# Each activation in place, and its derivative as a function of its result.
+_ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] = {
+    "relu": (torch.relu_, torch.sign),
+    "tanh": (torch.tanh_, lambda y: 1 - y * y),
+    "sigmoid": (torch.sigmoid_, lambda y: y * (1 - y)),
+}
 
-def block_size(replica: LocalModel, recording: Recording) -> int:
-    """How many clients to stack. Below 2, the model is better trained a client at a time."""
-    hooked = any(p._backward_hooks or p._post_accumulate_grad_hooks for p in replica.parameters)
-    if hooked or not all(call.name in operations.STACKABLE and call.reads() for call in recording.calls):
+
+class Layer(NamedTuple):
+    """A linear layer of an MLP. The weight and the bias are positions among the parameters."""
+
+    weight: int
+    bias: int
+    activation: str | None = None
+
+
+class StackedEngine(Engine):
+    """Trains a block with the hand-written gradient if `layers` is given, and otherwise with autograd."""
+
+    name = "stacked"
+
+    def __init__(self, trace: Trace, layers: list[Layer] | None, block_size: int) -> None:
+        self._trace, self._layers, self.block_size = trace, layers, block_size
+
+    @torch.no_grad()
+    def train(
+        self, model: LocalModel, state: ModelState, work: LocalWork, clients: Sequence[Client]
+    ) -> list[Update]:
+        assert work.batch_size != "full"
+        count, layout, device = len(clients), model.layout, model.device
+
+        def copies(role: Role) -> list[Tensor]:
+            views = layout.views(getattr(state, role), role)
+            return [torch.empty(count, *s.shape, dtype=s.dtype, device=device).copy_(v) for s, v in views]
+
+        parameters, float_buffers, int_buffers = map(copies, ROLES)
+        samplers = [sampler for sampler, _ in clients]
+        shifts = [shift for _, shift in clients if shift is not None]
+        x = state.parameters.to(device)
+        optimizer = LocalOptimizer(layout, work, x, torch.stack(shifts) if shifts else None, stack=(count,))
+        dropout = any(call.name in operations.DROPOUTS for call in self._trace.calls)
+        generators = [torch.Generator().manual_seed(s.seed_for("training")) for s in samplers if dropout]
+        losses: list[Tensor] = []
+        for inputs, targets in stacked_minibatches(samplers, work.steps, work.batch_size):
+            batch = move(inputs, device, model.input_dtype), move(targets, device, layout.dtype)
+            if tuple((part.shape[1:], part.dtype) for part in batch) != self._trace.signature:
+                raise Untraceable("the batches differ in shape")
+            if losses:
+                optimizer.write(parameters)
+            loss, gradients = (
+                _mlp_gradients(self._layers, parameters, *batch)
+                if self._layers
+                else _autograd(self._trace, parameters, [*float_buffers, *int_buffers, *batch], generators)
+            )
+            optimizer.step(gradients)
+            losses.append(loss)
+
+        # Copies, or one remembered update would keep its whole block in memory.
+        deltas = map(torch.clone, optimizer.delta.cpu())
+        floats, ints = _flatten(float_buffers, count, layout.dtype), _flatten(int_buffers, count, torch.int64)
+        examples = [sampler.examples.count for sampler in samplers]
+        return list(map(Update, deltas, floats, ints, examples, torch.stack(losses).mean(0).tolist()))
+
+
+def max_block_size(model: LocalModel, trace: Trace) -> int:
+    """Return how many clients to stack. Below 2, the model is better trained one client at a time."""
+    hooked = any(p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters)
+    if hooked or not all(call.name in operations.STACKABLE and call.inputs() for call in trace.calls):
         return 0
-    activations = sum(prod(call.shape) for call in recording.calls)
-    return BLOCK[replica.device.type] // (replica.layout.size("parameters") + activations)
+    activations = sum(prod(call.shape) for call in trace.calls)
+    return BLOCK_VALUES[model.device.type] // (model.layout.size("parameters") + activations)
 
 
-@torch.no_grad()
-def train_block(
-    replica: LocalModel,
-    recording: Recording,
-    perceptron: Perceptron | None,
-    weights: ModelState,
-    work: LocalWork,
-    turns: Sequence[BatchSampler],
-) -> list[Update]:
-    """The replica gives shapes, dtypes and the device, and is not changed."""
-    assert work.batch_size != "full"
-    count, layout = len(turns), replica.layout
-    shifts = [turn.shift for turn in turns if turn.shift is not None]
-    x = weights.parameters.to(replica.device)
-    descent = LocalOptimizer(layout, work, x, torch.stack(shifts) if shifts else None, stack=(count,))
-    tensors = [
-        tensor.new_empty(count, *tensor.shape).copy_(part)
-        for tensor, part in zip(replica.tensors, replica.parts(weights), strict=True)
-    ]
-    parameters = tensors[: len(replica.parameters)]
-    dropping = any(call.name in operations.DROPOUTS for call in recording.calls)
-    draws = [torch.Generator().manual_seed(turn.model_seed) for turn in turns] if dropping else []
-    losses: list[Tensor] = []
-    for batch in stacked_minibatches(turns, work.steps, work.batch_size):
-        values = [*tensors, *replica.place(batch)]
-        if tuple((part.shape[1:], part.dtype) for part in values[-2:]) != recording.form:
-            raise Unrecordable("its batches differ in shape")
-        if losses:
-            descent.write(parameters)
-        loss, gradients = (
-            perceptron.differentiate(values)
-            if perceptron
-            else _differentiate(recording, values, parameters, draws)
-        )
-        descent.step(gradients)
-        losses.append(loss)
-
-    buffers = [tensor.view(count, -1).cpu() for tensor in tensors[len(parameters) :]]
-    border = len(layout.having("float_buffers"))
-    float_buffers = _join(buffers[:border], count, layout.dtype)
-    int_buffers = _join(buffers[border:], count, torch.int64)
-    # Copies, or one remembered update would keep its whole block in memory.
-    deltas = map(torch.clone, descent.delta.cpu())
-    sizes, means = [turn.examples.count for turn in turns], torch.stack(losses).mean(0).tolist()
-    return list(map(Update, deltas, float_buffers, int_buffers, sizes, means))
-
-
-def _join(buffers: list[Tensor], count: int, dtype: torch.dtype) -> Tensor:
-    return torch.cat([torch.empty(count, 0, dtype=dtype), *(buffer.to(dtype) for buffer in buffers)], dim=1)
+def _flatten(buffers: list[Tensor], count: int, dtype: torch.dtype) -> Tensor:
+    rows = [buffer.view(count, -1).to("cpu", dtype) for buffer in buffers]
+    return torch.cat([torch.empty(count, 0, dtype=dtype), *rows], dim=1)
 
 
 @torch.enable_grad()
-def _differentiate(
-    recording: Recording, values: list[Tensor], parameters: list[Tensor], draws: list[torch.Generator]
+def _autograd(
+    trace: Trace, parameters: list[Tensor], other_inputs: list[Tensor], generators: list[torch.Generator]
 ) -> tuple[Tensor, Sequence[Tensor]]:
-    for parameter in parameters:
-        parameter.requires_grad_()
-    for call in recording.calls:
-        values.append(_run(call, values, draws))
+    """Compute each client's loss and gradients by running the trace on the whole stack."""
+    values = [parameter.requires_grad_() for parameter in parameters] + other_inputs
+    for call in trace.calls:
+        values.append(_run_call(call, values, generators))
     # No client's loss depends on another's parameters, so the sum has each one's gradient.
     gradients = torch.autograd.grad(values[-1].sum(), parameters, materialize_grads=True)
     return values[-1].detach().flatten(), gradients
 
 
-def _run(call: Call, values: list[Tensor], draws: list[torch.Generator]) -> Tensor:
-    """One call for every client. vmap could do them all; the commonest are written out for speed."""
+def _run_call(call: Call, values: list[Tensor], generators: list[torch.Generator]) -> Tensor:
+    """Run one call for every client. The most common calls are written out, which is faster than vmap."""
     args, kwargs = call.bind(values)
-    subject, stacked = args[0], [isinstance(arg, Value) for arg in call.args]
+    first, stacked = args[0], [isinstance(arg, Value) for arg in call.args]
     if call.name in operations.POINTWISE:
         return call.function(*args, **kwargs)
     if call.name in operations.RESHAPES:
-        return torch.reshape(subject, (len(subject), *call.shape))
+        return torch.reshape(first, (len(first), *call.shape))
     if call.name in operations.DROPOUTS:
-        masks = [operations.dropout_mask(call.name, subject[0], kwargs, generator) for generator in draws]
-        return torch.mul(subject, torch.stack(masks) if masks[0].ndim else 1)
+        masks = [operations.dropout_mask(call.name, first[0], kwargs, generator) for generator in generators]
+        return torch.mul(first, torch.stack(masks) if masks[0].ndim else 1)
     if call.name == "linear" and len(args) == 3 and stacked == [True, True, args[2] is not None]:
-        return _linear(*args).reshape(len(subject), *call.shape)
-    labelled = stacked == [True, True] and (subject.ndim, args[1].ndim) == (3, 2)
-    if call.name == "cross_entropy" and labelled and operations.unweighted_mean(kwargs):
-        losses = call.function(subject.mT, args[1], **kwargs | {"reduction": "none"})
+        # W xᵀ and not x Wᵀ: the weight's gradient then comes out in the weight's own layout.
+        columns, weight, bias = first.reshape(len(first), -1, first.shape[-1]).mT, args[1], args[2]
+        result = weight @ columns if bias is None else torch.baddbmm(bias[..., None], weight, columns)
+        return torch.reshape(result.mT, (len(first), *call.shape))
+    if _is_mean_cross_entropy(call) and stacked == [True, True] and (first.ndim, args[1].ndim) == (3, 2):
+        losses = call.function(first.mT, args[1], **kwargs | {"reduction": "none"})
         return losses.sum(1).div((args[1] != kwargs["ignore_index"]).sum(1))
-    reads = call.reads()
+    numbers = [value.number for value in call.inputs()]
 
     def for_one_client(*tensors: Tensor) -> Tensor:
-        own = values.copy()
-        for value, tensor in zip(reads, tensors, strict=True):
-            own[value.number] = tensor
-        args, kwargs = call.bind(own)
+        args, kwargs = call.bind(dict(zip(numbers, tensors, strict=True)))
         return call.function(*args, **kwargs)
 
-    result: Tensor = torch.vmap(for_one_client)(*(values[value.number] for value in reads))
-    return result
+    mapped: Tensor = torch.vmap(for_one_client)(*(values[number] for number in numbers))
+    return mapped
 
 
-def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    # W xᵀ and not x Wᵀ: the weight's gradient then comes out in the weight's own layout.
-    columns = inputs.reshape(len(inputs), -1, inputs.shape[-1]).mT
-    return (weight @ columns if bias is None else torch.baddbmm(bias[..., None], weight, columns)).mT
+def _is_mean_cross_entropy(call: Call) -> bool:
+    unweighted = all(call.kwargs.get(key) is None for key in ("weight", "size_average", "reduce"))
+    return call.name == "cross_entropy" and unweighted and call.kwargs["reduction"] == "mean"
+
+
+def find_mlp_layers(trace: Trace, parameter_count: int) -> list[Layer] | None:
+    """Return the layers if the trace is an MLP with a plain cross-entropy that uses each parameter once."""
+    *calls, loss = trace.calls
+    hidden, targets = Value(trace.first_result - 2), Value(trace.first_result - 1)
+    shape, layers = trace.signature[0][0], list[Layer]()
+    rows = shape[0]
+    for number, call in enumerate(calls, trace.first_result):
+        first, *rest = call.args
+        if first != hidden:
+            return None
+        if call.name == "linear" and len(shape) == 2 and list(map(type, rest)) == [Value, Value]:
+            layers.append(Layer(rest[0].number, rest[1].number))
+        elif call.name in _ACTIVATIONS and layers and not layers[-1].activation:
+            layers[-1] = layers[-1]._replace(activation=call.name)
+        elif call.name not in operations.RESHAPES:
+            return None
+        hidden, shape = Value(number), call.shape
+        if len(shape) < 2 or shape[0] != rows:
+            return None
+    # With a negative `ignore_index`, an ignored label raises in `_mlp_gradients` and is not miscounted.
+    if not _is_mean_cross_entropy(loss) or loss.kwargs["label_smoothing"] or loss.kwargs["ignore_index"] >= 0:
+        return None
+    used = sorted(number for layer in layers for number in (layer.weight, layer.bias))
+    class_labels = len(shape) == 2 and trace.signature[1] == ((rows,), torch.int64)
+    is_mlp = used == list(range(parameter_count)) and class_labels and loss.args == (hidden, targets)
+    return layers if is_mlp else None
+
+
+def _mlp_gradients(
+    layers: list[Layer], parameters: list[Tensor], inputs: Tensor, targets: Tensor
+) -> tuple[Tensor, list[Tensor | FactoredGradient]]:
+    """Compute each client's loss and gradients by hand-written backpropagation."""
+    # An example is a column, which suits the products best: (clients, features, examples).
+    outputs = [inputs.flatten(2).mT]
+    for weight, bias, activation in layers:
+        outputs.append(torch.baddbmm(parameters[bias].unsqueeze(2), parameters[weight], outputs[-1]))
+        if activation:
+            _ACTIVATIONS[activation][0](outputs[-1])
+    log_probabilities, labels = outputs[-1].log_softmax(1), targets.unsqueeze(1)
+    log_likelihoods = log_probabilities.gather(1, labels)
+    error = log_probabilities.exp_().scatter_(1, labels, log_likelihoods.expm1()).div_(targets.shape[1])
+
+    gradients: dict[int, Tensor | FactoredGradient] = {}
+    for weight, bias, activation in reversed(layers):
+        output = outputs.pop()
+        if activation:
+            error *= _ACTIVATIONS[activation][1](output)
+        gradients[weight], gradients[bias] = FactoredGradient(error, outputs[-1].mT), error.sum(2)
+        if len(outputs) > 1:
+            error = parameters[weight].mT.bmm(error)
+    return log_likelihoods.mean((1, 2)).neg_(), [gradients[number] for number in range(len(gradients))]

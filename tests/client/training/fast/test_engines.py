@@ -11,8 +11,7 @@ from torch.nn import functional as F
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from fedtide_client.training.fast import operations, stacked
-from fedtide_client.training.fast.perceptron import Perceptron
-from fedtide_client.training.fast.tracer import form_of, record
+from fedtide_client.training.fast.tracer import signature_of, trace_model
 from fedtide_client.training.model import LocalModel
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.messages.training import LocalWork
@@ -112,13 +111,13 @@ def deep():
     return nn.Sequential(nn.Flatten(), mlp(*middle), nn.ReLU())
 
 
-PERCEPTRONS = {
+MLPS = {
     "deep": task_of(deep, client_data=lambda client: points(client, (2, 3))),
     "own forward": around(lambda _, h: h.relu()),
     "one data set": task_of(client_data=lambda client: Subset(SHARED, range(ord(client) % 3, 20, 3))),
 }
 STACKED = {
-    **PERCEPTRONS,
+    **MLPS,
     "two activations": around(lambda _, h: h.relu().tanh()),
     "skipped activation": around(lambda _, h: (h.relu(), h)[1]),
     "layer used twice": around(lambda net, h: net.inner(net.inner(h)), inner=lambda: nn.Linear(8, 8)),
@@ -198,6 +197,7 @@ SINGLE = {
     "branch on data": around(lambda _, h: h if h.sum() > 0 else -h),
     "value to Python": around(lambda _, h: h * float(h.detach().mean())),
     "shape from data": around(lambda _, h: h / (1 + len(h[h > 0]))),
+    "stride from data": around(lambda _, h: h * h[:, :: (h.sum().sigmoid() * 4 + 1).long()].mean()),
     "torch noise": around(lambda _, h: h + torch.randn_like(h)),
     "Python noise": around(lambda _, h: h * 2 if random.random() < 0.5 else h),
     "NumPy noise": around(lambda _, h: h * 2 if np.random.rand() < 0.5 else h),
@@ -234,23 +234,22 @@ def test_fast_engines_agree_with_the_models_own_code(name, caplog):
     for together in (False, True):
         engine, updates = train(task, WORK, together=together, workers=2)
         assert not caplog.text, "a fast engine gave up"
-        perceptron = name in ("deep", "own forward", "one data set")
-        assert engine == ("stacked" if perceptron or (together and name in STACKED) else "replayed")
+        assert engine == ("stacked" if name in MLPS or (together and name in STACKED) else "replayed")
         assert_close(updates, expected)
 
 
-def test_the_cases_above_cover_every_recordable_call_and_the_written_out_gradient():
-    names, perceptrons = {}, set()
+def test_the_cases_above_cover_every_traceable_call_and_the_hand_written_gradient():
+    names, mlps = {}, set()
     for case, task in (STACKED | REPLAYED).items():
-        replica = LocalModel(task, 0, torch.device("cpu"), None)
-        form = form_of(*default_collate([task.client_data("a")[0]] * 4))
-        recording = record(replica, replica.objective, form, training=True)
-        names[case] = {call.name for call in recording.calls}
-        if case in STACKED and Perceptron.of(recording, len(replica.parameters)):
-            perceptrons.add(case)
+        model = LocalModel(task, 0, torch.device("cpu"), None)
+        signature = signature_of(*default_collate([task.client_data("a")[0]] * 4))
+        trace = trace_model(model, model.objective, signature, training=True)
+        names[case] = {call.name for call in trace.calls}
+        if case in STACKED and stacked.find_mlp_layers(trace, len(model.parameters)):
+            mlps.add(case)
     assert set().union(*map(names.get, STACKED)) == operations.STACKABLE
-    assert set().union(*names.values()) == operations.RECORDABLE
-    assert perceptrons == set(PERCEPTRONS)
+    assert set().union(*names.values()) == operations.TRACEABLE
+    assert mlps == set(MLPS)
 
 
 def test_a_label_of_minus_100_is_ignored_as_torch_ignores_it():
@@ -259,7 +258,7 @@ def test_a_label_of_minus_100_is_ignored_as_torch_ignores_it():
 
 
 @pytest.mark.parametrize("name", SINGLE)
-def test_a_model_that_a_recording_would_get_wrong_runs_its_own_code(name):
+def test_a_model_that_a_trace_would_get_wrong_runs_its_own_code(name):
     engine, updates = train(SINGLE[name], WORK, together=True, workers=2)
     assert engine == "single"
     assert list(map(bits, updates)) == list(map(bits, train(SINGLE[name], WORK, engine="single")[1]))
@@ -267,7 +266,7 @@ def test_a_model_that_a_recording_would_get_wrong_runs_its_own_code(name):
 
 @pytest.mark.parametrize("task", [STACKED["dropout"], REPLAYED["cnn"]], ids=["stacked", "replayed"])
 def test_the_number_of_workers_changes_no_bit(task, monkeypatch):
-    monkeypatch.setitem(stacked.BLOCK, "cpu", 900)  # Several blocks.
+    monkeypatch.setitem(stacked.BLOCK_VALUES, "cpu", 900)  # Several blocks.
     clients = list("abcdefgh")
     found = [train(task, WORK, clients, together=True, workers=workers)[1] for workers in (1, 2, 5)]
     assert list(map(bits, found[0])) == list(map(bits, found[1])) == list(map(bits, found[2]))

@@ -1,0 +1,91 @@
+"""The fast engines only add speed: without them, or on a torch that they do not fit, the results stay."""
+
+import ast
+import logging
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import fedtide_client
+from fedtide_client.evaluation import Evaluator
+from fedtide_client.training import fast
+from fedtide_proto.messages.training import LocalWork
+from support.training import bits, points, start, task_of, train
+
+WORK = LocalWork(round=1, steps=3, batch_size=4, lr=0.1)
+FAST = Path(fast.__file__).parent
+CLIENT = Path(fedtide_client.__file__).parent
+PRIVATE = ["_backward_hooks", "_base", "_post_accumulate_grad_hooks", "_version"]
+MLP = task_of(test_data=lambda: points("test"))
+CNN = task_of(
+    lambda: nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16, 3)),
+    client_data=lambda client: points(client, (1, 6, 6)),
+    test_data=lambda: points("test", (1, 6, 6)),
+)
+TASKS = pytest.mark.parametrize("task", [MLP, CNN], ids=["mlp", "cnn"])
+
+
+def assert_only_speed_is_lost(task, remove):
+    def evaluate():
+        return Evaluator(task, seed=0, device="cpu").evaluate(start(task)).metrics
+
+    assert train(task, WORK, together=True)[0] != "single"
+    expected, metrics = train(task, WORK, engine="single")[1], evaluate()
+    remove()
+    engine, updates = train(task, WORK, together=True, workers=2)
+    assert engine == "single"
+    assert list(map(bits, updates)) == list(map(bits, expected))
+    assert evaluate() == pytest.approx(metrics, rel=1e-5)
+
+
+@TASKS
+def test_training_and_evaluation_work_without_the_fast_package(task, monkeypatch):
+    def remove():
+        for name in [name for name in sys.modules if name.startswith(fast.__name__)]:
+            monkeypatch.setitem(sys.modules, name, None)  # Importing it then fails.
+
+    assert_only_speed_is_lost(task, remove)
+
+
+@TASKS
+@pytest.mark.parametrize("name", PRIVATE)
+def test_the_reference_loop_trains_when_torch_lacks_a_private_attribute(task, name, monkeypatch, caplog):
+    def missing(tensor):
+        raise AttributeError(name)
+
+    caplog.set_level(logging.DEBUG, "fedtide_client.training")
+    assert_only_speed_is_lost(task, lambda: monkeypatch.setattr(torch.Tensor, name, property(missing)))
+    assert name in caplog.text
+
+
+def nodes(paths):
+    return [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+
+
+def private_names(paths):
+    """Find the names with a leading underscore that are imported or read from anything but `self`."""
+    names = set()
+    for node in nodes(paths):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+            names.add(node.attr)
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            names.update(ast.unparse(node).replace(".", " ").replace(",", " ").split())
+    named_tuple = {"_replace", "_asdict"}
+    return sorted(name for name in names - named_tuple if name.startswith("_") and not name.endswith("__"))
+
+
+def test_only_the_fast_package_uses_private_parts_of_torch():
+    others = [CLIENT / "evaluation.py", *CLIENT.glob("training/*.py"), *CLIENT.glob("probes/*.py")]
+    assert private_names(others) == []
+    assert private_names(FAST.glob("*.py")) == PRIVATE
+
+
+def test_no_module_outside_the_fast_package_imports_it_at_the_top():
+    others = [path for path in CLIENT.rglob("*.py") if FAST not in path.parents]
+    imports = [node for node in nodes(others) if isinstance(node, ast.Import | ast.ImportFrom)]
+    of_fast = [node for node in imports if "training.fast" in ast.unparse(node).replace(" import ", ".")]
+    assert of_fast
+    assert all(node.col_offset for node in of_fast)
