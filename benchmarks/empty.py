@@ -19,6 +19,7 @@ from fedtide.runtime.allocator import reuse_memory
 from fedtide_client.app import Handlers, client_app
 from fedtide_client.transport.connection import Connection
 from fedtide_proto.messages import training
+from fedtide_proto.messages.setup import ADVISORY
 from fedtide_proto.messages.training import Update
 from fedtide_proto.wire.address import Address
 
@@ -37,16 +38,16 @@ def make_task(parameters: int):
 
 
 class Idle(Handlers):
-    """Decodes each order and encodes an update, as a real client does."""
+    """Decodes each request and encodes an update, as a real client does."""
 
     def __init__(self, parameters, nap=lambda client, round: 0):
-        shared = {"seed": 0, f"{training.ADVISORY}task.parameters": parameters}
+        shared = {"seed": 0, f"{ADVISORY}task.parameters": parameters}
         super().__init__(make_task(parameters), shared, "cpu")
         self._delta, self._nap = torch.full([parameters], 1e-3), nap
 
-    def train(self, client, order, state):
-        weights = self.site(state).read_weights(order)
-        if seconds := self._nap(client, training.read_work(order).round):
+    def train(self, client, request, state):
+        weights = self.runtime(state).format.read_model(request["arrays"])
+        if seconds := self._nap(client, training.read_work(request).round):
             time.sleep(seconds)
         return training.write_update(Update(self._delta, weights.float_buffers, weights.int_buffers, 1, 1.0))
 
@@ -57,7 +58,7 @@ def free_address():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def attend(address, ids, parameters, certs=None, **idle):
+def connect(address, ids, parameters, certs=None, **idle):
     reuse_memory()  # As `fedtide client` does.
     Connection(client_app(Idle(parameters, **idle)), Address.parse(address), ids, certs=certs).run()
 
@@ -140,7 +141,7 @@ def time_rounds(parameters, processes, rounds, *, clients=None, tls=False, **opt
         (server.address, ids[n::processes], parameters, server.folder / f"certs/clients/{n}" if tls else None)
         for n in range(processes)
     ]
-    with server, forked(attend, calls):
+    with server, forked(connect, calls):
         lines = server.finish()
     assert not any(line["missed"] for line in lines)
     return mean_round([line["time"] for line in lines]), server.peak

@@ -13,7 +13,7 @@ from urllib.request import urlopen
 
 import grpc
 import psutil
-from empty import Idle, Server, attend, fork, forked, mean_round, time_rounds
+from empty import Idle, Server, connect, fork, forked, mean_round, time_rounds
 from flwr.app import Context, RecordDict
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -21,7 +21,6 @@ from fedtide_client.app import CLIENT_ID, client_app
 from fedtide_proto import flower_internals
 from fedtide_proto.wire import limits
 from fedtide_proto.wire.fleet_pb2 import Frame, Hello
-from fedtide_proto.wire.fleet_pb2_grpc import FleetStub
 from fedtide_proto.wire.framing import Unpacker, pack
 
 
@@ -62,7 +61,7 @@ def churn():
 
     with Server(1000, 12, rounds, per_round=3, strategy="auto", deadline=0.05, patience=0) as server:
         calls = [(server.address, [str(id) for id in range(n, 12, 3)], 1000) for n in range(3)]
-        with forked(attend, calls, nap=nap) as processes:
+        with forked(connect, calls, nap=nap) as processes:
             memory, restarts = {}, 0
             while (done := metric(server, "fedtide_rounds_total")) < rounds - 2000:
                 memory[int(done) // 10_000] = psutil.Process(server.process.pid).memory_info().rss
@@ -70,7 +69,7 @@ def churn():
                 victim = chance.randrange(3)
                 processes[victim].kill()
                 processes[victim].join()
-                processes[victim] = fork.Process(target=attend, args=calls[victim], kwargs={"nap": nap})
+                processes[victim] = fork.Process(target=connect, args=calls[victim], kwargs={"nap": nap})
                 processes[victim].start()
                 restarts += 1
             lines = server.finish()
@@ -88,14 +87,16 @@ def _hold_streams(address, ids):
         context = Context(flower_internals.RUN_ID, 0, {CLIENT_ID: id}, RecordDict(), {})
         options = (*limits.CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1))
         async with grpc.aio.insecure_channel(address, options) as channel:
-            call = FleetStub(channel).Attend(wait_for_ready=True)
+            call = channel.stream_stream(
+                "/fedtide.v1.Fleet/Connect", Frame.SerializeToString, Frame.FromString
+            )(wait_for_ready=True)
             await call.write(Frame(hello=Hello(version=limits.VERSION, clients=[id], instance=id)))
             async for frame in call:
                 welcomed.set()
-                if frame.HasField("parcel"):
-                    parcel = Unpacker(frame.parcel, limits.PARCEL_BYTES)
-                    parcel.feed(list(map(memoryview, frame.chunks)))
-                    for reply in pack([app(parcel.messages()[0], context)]):
+                if frame.HasField("batch"):
+                    batch = Unpacker(frame.batch, limits.BATCH_BYTES)
+                    batch.feed(list(map(memoryview, frame.chunks)))
+                    for reply in pack([app(batch.messages()[0], context)]):
                         await call.write(Frame.FromString(reply))
 
     async def join_gradually():
@@ -126,7 +127,7 @@ def streams():
 
 def silence():
     server = Server(1000, 1, 2, deadline=900)
-    with server, forked(attend, [(server.address, ["0"], 1000)], nap=lambda _, round: 610 * (round == 1)):
+    with server, forked(connect, [(server.address, ["0"], 1000)], nap=lambda _, round: 610 * (round == 1)):
         first, _ = server.finish()
     print(f"After {first['seconds']['train']:.0f} s of silent training, counted: {first['weights']}")
 
@@ -136,12 +137,12 @@ def outage():
     for fault in "kill", "suspend":
         with Server(1000, 4, 10**8) as server:
             stayers, leavers = ([(server.address, ids, 1000)] for ids in (["0", "1"], ["2", "3"]))
-            with forked(attend, stayers), forked(attend, leavers) as [process]:
+            with forked(connect, stayers), forked(connect, leavers) as [process]:
                 until(lambda: metric(server, "fedtide_rounds_total") > 100)
                 getattr(psutil.Process(process.pid), fault)()
                 noticed = until(lambda: metric(server, "fedtide_clients_connected") == 2)
                 time.sleep(max(0, 60 - noticed))
-                with forked(attend, leavers):
+                with forked(connect, leavers):
                     back = until(lambda: metric(server, "fedtide_clients_connected") == 4)
                     done = metric(server, "fedtide_rounds_total")
                     until(lambda done=done: metric(server, "fedtide_rounds_total") > done + 100)

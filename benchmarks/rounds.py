@@ -1,4 +1,4 @@
-"""The time of an empty networked round, against a bare gRPC echo and against Flower's own carriers.
+"""The time of an empty networked round, against a bare gRPC echo and against Flower's own transports.
 
 python benchmarks/rounds.py [small] [large] [flower] [options]
 

@@ -93,13 +93,14 @@ class Unaware(Balanced):
 def last_imbalance(selection, online, seed):
     """The mean imbalance of the last four windows of `cycle-scheduled`, at 10 clients a round."""
     clients, empty = online.shape[1], torch.zeros(0)
-    recipe = replace(cycle_scheduled(), selection=selection, period="auto")
+    recipe = cycle_scheduled().replace(selection=selection, period="auto")
     algorithm = Algorithm(recipe, clients, 10, lambda number: LocalWork(number, 1, 1, 0.1), seed)
     state, windows = algorithm.init(ModelState(torch.zeros(1), empty, empty.long())), []
     target, reply = np.full(clients, 1 / clients), Update(torch.zeros(1), empty, empty.long(), 1, 0.0)
     for reachable in online:
         plan = algorithm.plan(state, reachable, target)
-        state, outcome = algorithm.commit(state, plan, dict.fromkeys(plan.asked.tolist(), reply))
+        outcome = algorithm.commit(state, plan, dict.fromkeys(plan.asked.tolist(), reply))
+        state = outcome.state
         if outcome.imbalance is not None:
             windows.append(outcome.imbalance)
     return np.mean(windows[-4:])

@@ -14,9 +14,12 @@ if TYPE_CHECKING:
     from fedtide_proto.errors import DivergenceError as DivergenceError
     from fedtide_proto.errors import FedtideError as FedtideError
     from fedtide_proto.errors import InputError as InputError
+    from fedtide_strategies.recipes import Recipe as Recipe
     from fedtide_strategies.round import Round as Round
-    from fedtide_strategies.round import Selection as Selection
-    from fedtide_strategies.round import Weighting as Weighting
+    from fedtide_strategies.round import Stage as Stage
+    from fedtide_strategies.stages.aggregation import Aggregation as Aggregation
+    from fedtide_strategies.stages.selection import Selection as Selection
+    from fedtide_strategies.stages.weighting import Weighting as Weighting
 
 # Imported on first use, so that `fedtide --help` does not wait for torch.
 _HOMES = {
@@ -26,14 +29,18 @@ _HOMES = {
     "fedtide.tasks.table": ("predict",),
     "fedtide_client.task": ("SurveyedTask", "Task"),
     "fedtide_proto.errors": ("DivergenceError", "FedtideError", "InputError"),
-    "fedtide_strategies.round": ("Round", "Selection", "Weighting"),
+    "fedtide_strategies.round": ("Round", "Stage"),
+    "fedtide_strategies.recipes": ("Recipe",),
+    "fedtide_strategies.stages.aggregation": ("Aggregation",),
+    "fedtide_strategies.stages.selection": ("Selection",),
+    "fedtide_strategies.stages.weighting": ("Weighting",),
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "flower":
-        return import_module("fedtide.flower")
+    if name in ("flower", "stages"):
+        return import_module(f"fedtide.{name}")
     for module, names in _HOMES.items():
         if name in names:
             return getattr(import_module(module), name)

@@ -6,11 +6,13 @@ from typing import Any
 
 from fedtide.experiment.loading import Source, load_experiment
 from fedtide.experiment.prepared import Prepared
-from fedtide.experiment.task import FROM_PYTHON
+from fedtide.experiment.schema import FROM_PYTHON, Experiment
 from fedtide.result import Result
-from fedtide.runtime.run import Job, choose_directory
+from fedtide.runtime.run import Runner, choose_directory
 from fedtide_client.task import SurveyedTask, Task
-from fedtide_strategies.round import Selection, Weighting
+from fedtide_strategies.recipes import Recipe
+from fedtide_strategies.stages.selection import Selection
+from fedtide_strategies.stages.weighting import Weighting
 
 
 def simulate(
@@ -20,21 +22,26 @@ def simulate(
     out: str | Path | None = None,
     resume: bool = False,
     task: Task | SurveyedTask | None = None,
+    recipe: Recipe | None = None,
     selection: Selection | None = None,
     weighting: Weighting | None = None,
     device: str = "auto",
     workers: int | None = None,
 ) -> Result:
-    """Train in this process.
+    """Train in this process, on `workers` cores (by default all).
 
     `experiment` is a file, a preset's name or a dict of tables, and `overrides` maps `table.key` to a value.
-    A `task`, `selection` or `weighting` given here replaces the one that the experiment names.
+    A `task`, `recipe`, `selection` or `weighting` given here replaces the one that the experiment names.
+    Files go into `out`, by default a new folder under runs/. `resume` goes on with the run that is there.
+
+    >>> first = fedtide.simulate("demo", overrides={"rounds": 10}, out="first")
+    >>> longer = fedtide.simulate("first", overrides={"rounds": 80}, resume=True)
+    >>> longer.metrics["averaged_loss"] < first.metrics["averaged_loss"]
+    True
     """
-    overrides = {**(overrides or {}), **({"task.name": FROM_PYTHON} if task else {})}
-    prepared = Prepared.of(load_experiment(experiment, overrides), task, selection, weighting)
-    return Job(prepared, choose_directory(experiment, out, "resume" if resume else "new"), device).simulate(
-        workers
-    )
+    prepared = Prepared.of(_load(experiment, overrides, task, recipe), task, recipe, selection, weighting)
+    directory = choose_directory(experiment, out, "resume" if resume else "new")
+    return Runner(prepared, directory, device).simulate(workers)
 
 
 def run(
@@ -44,12 +51,23 @@ def run(
     out: str | Path | None = None,
     resume: bool = False,
     processes: int | None = None,
+    recipe: Recipe | None = None,
     selection: Selection | None = None,
     weighting: Weighting | None = None,
     device: str = "auto",
 ) -> Result:
-    """Train with a server in this process and client processes beside it, which load the task by its name."""
-    prepared = Prepared.of(load_experiment(experiment, overrides), None, selection, weighting)
-    return Job(prepared, choose_directory(experiment, out, "resume" if resume else "new"), device).run(
-        processes
-    )
+    """Train with a server in this process and client `processes` beside it, which load the task by its name.
+
+    The other arguments are those of `simulate`.
+
+    >>> fedtide.run("demo", overrides={"rounds": 3}, processes=1).rounds
+    3
+    """
+    prepared = Prepared.of(_load(experiment, overrides, None, recipe), None, recipe, selection, weighting)
+    directory = choose_directory(experiment, out, "resume" if resume else "new")
+    return Runner(prepared, directory, device).run(processes)
+
+
+def _load(source: Source, overrides: Mapping[str, Any] | None, task: object, recipe: object) -> Experiment:
+    given = {key: FROM_PYTHON for key, own in (("task.name", task), ("strategy.name", recipe)) if own}
+    return load_experiment(source, {**(overrides or {}), **given})

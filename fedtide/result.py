@@ -22,7 +22,7 @@ class Result:
     metrics: dict[str, float]
     """The last evaluation. Empty if the task has no test data."""
     worst: dict[str, dict[str, float]]
-    """Under evaluation on the clients, the figures of those with the highest loss."""
+    """Under evaluation on the clients, the metrics of those with the highest loss."""
     never_counted: list[str]
     """Clients that count in the objective but gave no update that counted."""
     dropped_out: list[str]

@@ -1,4 +1,4 @@
-"""Write the typed stubs for fleet.proto. With --check, fail if the committed ones are stale."""
+"""Write the typed message classes for fleet.proto. With --check, fail if the committed ones are stale."""
 
 import subprocess
 import sys
@@ -11,9 +11,7 @@ HERE = Path(__file__).parent
 def generate(into: Path) -> None:
     plugins = Path(sys.executable).parent
     command = [sys.executable, "-m", "grpc_tools.protoc", f"--proto_path={HERE}"]
-    command += [f"--plugin={plugins / name}" for name in ("protoc-gen-mypy", "protoc-gen-mypy_grpc")]
-    command += [f"--{kind}_out={into}" for kind in ("python", "grpc_python")]
-    command += [f"--{kind}_out=quiet:{into}" for kind in ("mypy", "mypy_grpc")]
+    command += [f"--plugin={plugins / 'protoc-gen-mypy'}", f"--python_out={into}", f"--mypy_out=quiet:{into}"]
     subprocess.run([*command, "fedtide_proto/wire/fleet.proto"], check=True)
 
 

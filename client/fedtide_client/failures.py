@@ -6,7 +6,7 @@ from flwr.app import Error
 
 from fedtide_proto.errors import FedtideError, InputError, MismatchError
 from fedtide_proto.flower_internals import ErrorCode
-from fedtide_proto.messages.training import Code
+from fedtide_proto.messages.setup import BAD_INPUT
 
 log = logging.getLogger("fedtide")
 
@@ -21,7 +21,7 @@ class Failures:
 
     def report(self, client: str, error: BaseException) -> Error:
         if isinstance(error, MismatchError):
-            return Error(Code.BAD_INPUT, str(error))
+            return Error(BAD_INPUT, str(error))
         if repr(error) not in self._logged and len(self._logged) < _LOGGED_AT_MOST:
             self._logged.add(repr(error))
             if isinstance(error, FedtideError):
@@ -29,6 +29,6 @@ class Failures:
             else:
                 log.error("Client %s failed:", client, exc_info=error)
         if isinstance(error, InputError):
-            return Error(Code.BAD_INPUT, "it could not use its data or settings, as its log explains")
+            return Error(BAD_INPUT, "it could not use its data or settings, as its log explains")
         reason = f"it raised {type(error).__name__}, as its own log shows"
         return Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason)

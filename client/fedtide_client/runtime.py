@@ -18,14 +18,14 @@ from fedtide_client.training.model import build_model
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import MismatchError
 from fedtide_proto.messages import training
-from fedtide_proto.messages.training import Setup
+from fedtide_proto.messages.setup import ADVISORY, Setup
 from fedtide_proto.model_layout import Layout
 
 log = logging.getLogger("fedtide")
 
 
-class Site:
-    """Answers orders. The ClientApp asks for one client at a time, and the simulator for a cohort."""
+class ClientRuntime:
+    """Answers requests. The ClientApp asks for one client at a time, and the simulator for a cohort."""
 
     def __init__(
         self, task: Task, setup: Setup, frozen: Mapping[str, Tensor], device: str, workers: int | None = None
@@ -42,39 +42,42 @@ class Site:
             engine=setup.engine,
             workers=workers or 1,
         )
-        self.read_weights = training.ModelReader(self.trainer.layout)
+        self.format = training.NativeFormat(self.trainer.layout)
         self._make_evaluator = partial(Evaluator, task, seed=setup.seed, device=device, frozen=frozen)
         self._evaluator: Evaluator | None = None
 
-    def train(self, clients: Sequence[str], orders: Sequence[RecordDict]) -> list[RecordDict | Exception]:
-        """The orders are of one round, and so differ in their shifts alone."""
+    def train(self, clients: Sequence[str], requests: Sequence[RecordDict]) -> list[RecordDict | Exception]:
+        """The requests are of one round, and so differ in their shifts alone."""
         shifts = None
-        if "shift" in orders[0]:
-            shifts = [training.read_tensors(order, "shift")["shift"] for order in orders]
+        if "shift" in requests[0]:
+            shifts = [training.read_tensors(request, "shift")["shift"] for request in requests]
         results = self.trainer.train(
-            self.read_weights(orders[0]), training.read_work(orders[0]), clients, shifts
+            self.format.read_model(requests[0].get("arrays")),
+            training.read_work(requests[0]),
+            clients,
+            shifts,
         )
         return [
             result if isinstance(result, Exception) else training.write_update(result) for result in results
         ]
 
-    def evaluate(self, client: str, order: RecordDict) -> RecordDict:
+    def evaluate(self, client: str, request: RecordDict) -> RecordDict:
         self._evaluator = self._evaluator or self._make_evaluator()
         try:
-            last = self._evaluator.evaluate(self.read_weights(order), client)
-        except NoExamplesError:  # It then does not count toward the figure's coverage.
+            last = self._evaluator.evaluate(self.format.read_model(request.get("arrays")), client)
+        except NoExamplesError:  # It then does not count toward the metric's coverage.
             return RecordDict({"metrics": MetricRecord({training.EXAMPLES: 0})})
-        averaged = self._evaluator.evaluate(self.read_weights(order, "averaged"), client)
-        figures = last.metrics | {f"averaged_{name}": value for name, value in averaged.metrics.items()}
-        return RecordDict({"metrics": MetricRecord({**figures, training.EXAMPLES: last.examples})})
+        averaged = self._evaluator.evaluate(self.format.read_model(request.get("averaged")), client)
+        metrics = last.metrics | {f"averaged_{name}": value for name, value in averaged.metrics.items()}
+        return RecordDict({"metrics": MetricRecord({**metrics, training.EXAMPLES: last.examples})})
 
-    def probe(self, client: str, order: RecordDict) -> RecordDict:
-        return answer_probe(self.trainer, self.read_weights, client, order)
+    def probe(self, client: str, request: RecordDict) -> RecordDict:
+        return answer_probe(self.trainer, self.format, client, request)
 
 
 def check_shared(own: Mapping[str, Any], servers: Mapping[str, Any]) -> None:
     for key in sorted(own.keys() | servers.keys()):
-        if key.startswith(training.ADVISORY):
+        if key.startswith(ADVISORY):
             if repr(own.get(key)) != repr(servers.get(key)):
                 log.warning(
                     "This client has %s = %s, and the server %s.", key[1:], own.get(key), servers.get(key)

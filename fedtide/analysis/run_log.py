@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from fedtide.experiment.schema import Experiment
-from fedtide.experiment.validation_errors import complaints
+from fedtide.experiment.validation_errors import explain
 from fedtide_proto.errors import InputError
 from fedtide_server.clients.target import target_weights
 from fedtide_server.storage.file_names import EXPERIMENT, LEDGER, METADATA
@@ -49,7 +49,7 @@ class StoredRun:
             file = path / METADATA
             return cls(path, experiment, dict(from_json(file.read_bytes())))
         except ValidationError as error:
-            raise InputError(f"{file}: {complaints(error, Experiment)}") from None
+            raise InputError(f"{file}: {explain(error, Experiment)}") from None
         except (OSError, TypeError, ValueError) as error:
             raise InputError(f"Cannot read {file} ({error}). Restore it.") from None
 

@@ -30,7 +30,7 @@ def guarded(command: Callable[[], object], level: int = logging.INFO) -> NoRetur
     log.setLevel(level)
     log.propagate = False
     status = _status_of(command)
-    if any(thread.name == "fedtide-desk" for thread in threading.enumerate()):
+    if any(thread.name == "fedtide-worker" for thread in threading.enumerate()):
         # A training step is still running, and torch aborts if the interpreter shuts down under it.
         sys.stdout.flush()
         sys.stderr.flush()

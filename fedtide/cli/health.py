@@ -44,7 +44,7 @@ def server(address: str, certs: Annotated[Path | None, typer.Argument()] = None)
 
 @app.command()
 def client(address: str) -> None:
-    """Ask a client's --metrics address whether it has a stream to its server, working or resting."""
+    """Ask a client's --metrics address whether it has a stream to its server, working or idle."""
     connection = HTTPConnection(*Address.parse(address), timeout=_SECONDS)
     try:
         connection.request("GET", "/metrics")

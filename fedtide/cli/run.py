@@ -32,7 +32,7 @@ def run(
     from fedtide.runtime.console import watched
 
     with watched(experiment, settings, out, "resume" if resume else "new", device, metrics, linger) as (
-        job,
+        runner,
         show,
     ):
-        show(job.run(processes))
+        show(runner.run(processes))

@@ -47,6 +47,6 @@ def server(
     start: Literal["new", "resume", "either"] = "either" if resume_or_start else "resume" if resume else "new"
     with (
         ExitStack() as listening,
-        watched(experiment, settings, out, start, device, metrics, linger) as (job, show),
+        watched(experiment, settings, out, start, device, metrics, linger) as (runner, show),
     ):
-        show(job.serve(address, listening, certs, insecure))
+        show(runner.serve(address, listening, certs, insecure))

@@ -30,7 +30,7 @@ def simulate(
     from fedtide.runtime.console import watched
 
     with watched(experiment, settings, out, "resume" if resume else "new", device, metrics, linger) as (
-        job,
+        runner,
         show,
     ):
-        show(job.simulate(workers))
+        show(runner.simulate(workers))

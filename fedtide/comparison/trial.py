@@ -10,7 +10,7 @@ from fedtide.comparison.entries import Entry
 from fedtide.experiment.loading import load_experiment
 from fedtide.experiment.prepared import Prepared
 from fedtide.runtime.progress import Silence
-from fedtide.runtime.run import Job
+from fedtide.runtime.run import Runner
 from fedtide_proto.errors import DivergenceError, FedtideError, InputError
 from fedtide_server.storage.atomic import replacing, writing
 from fedtide_server.storage.file_names import LEDGER, MODEL
@@ -43,7 +43,9 @@ def run_trial(entry: Entry, directory: Path, device: str, workers: int) -> Trial
     trial = Trial(entry.label, entry.seed, FINISHED)
     _claim(run.path, entry.inputs)
     try:
-        Job(Prepared.of(load_experiment(entry.experiment)), run, device, progress=Silence()).simulate(workers)
+        Runner(Prepared.of(load_experiment(entry.experiment)), run, device, progress=Silence()).simulate(
+            workers
+        )
     except DivergenceError:
         trial.status = DIVERGED
     except InputError:

@@ -9,8 +9,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from fedtide.experiment.options import strategy_keys
-from fedtide.experiment.schema import AVAILABILITY_KEYS, KEYS_OF_EVERY_KIND, Experiment, plain_word
-from fedtide.experiment.validation_errors import complaints
+from fedtide.experiment.schema import (
+    AVAILABILITY_KEYS,
+    DEFAULT_STRATEGY,
+    KEYS_OF_EVERY_KIND,
+    Experiment,
+    plain_word,
+)
+from fedtide.experiment.validation_errors import explain
 from fedtide_proto.errors import InputError, suggestion
 from fedtide_server.storage.file_names import METADATA
 
@@ -19,7 +25,7 @@ Source = str | Path | Mapping[str, Any]
 PRESETS = Path(__file__).parent.parent / "presets"
 MOST_BYTES = 64 * 2**20
 PATH_KEYS = ("start_from", "availability.file")
-CODE_KEYS = ("task.name", "strategy.selection", "strategy.weighting")
+CODE_KEYS = ("task.name", "strategy.name", "strategy.selection", "strategy.weighting")
 
 
 def load_experiment(
@@ -55,7 +61,7 @@ def load_experiment(
     try:
         experiment = Experiment.model_validate(tables)
     except ValidationError as error:
-        raise InputError(f"{where}: {complaints(error, Experiment)}") from None
+        raise InputError(f"{where}: {explain(error, Experiment)}") from None
     experiment._option_folders = {
         key: folder_of(f"task.{key}") for key in ("", *(experiment.task.model_extra or ()))
     }
@@ -141,7 +147,7 @@ def _table_of(tables: dict[str, Any], key: str, create: bool = False) -> tuple[d
 def _drop_superseded(tables: dict[str, Any], overrides: Mapping[str, Any], filled_in: bool) -> None:
     """Choosing another strategy or kind of availability sets aside the file's keys for the old one."""
     for key, default, keys_of in (
-        ("strategy.name", "auto", strategy_keys),
+        ("strategy.name", DEFAULT_STRATEGY, strategy_keys),
         ("availability.kind", "always", _availability_keys),
     ):
         table, name = _table_of(tables, key)

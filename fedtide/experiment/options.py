@@ -10,8 +10,8 @@ from typing import Any, get_type_hints
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from fedtide.experiment.schema import Strategy, plain_word
-from fedtide.experiment.validation_errors import complaints
+from fedtide.experiment.schema import DEFAULT_STRATEGY, StrategySection, plain_word
+from fedtide.experiment.validation_errors import explain
 from fedtide_proto.errors import InputError, suggestion
 from fedtide_strategies.recipes import RECIPES
 
@@ -22,9 +22,11 @@ _CONFIG = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
 
 def strategy_keys(name: str) -> set[str]:
     """The keys that carry over when a file's strategy is replaced by this one."""
-    own = inspect.signature(RECIPES[name]).parameters if name in RECIPES else {}
-    # A selection or period that was chosen for another method is just what `auto` must not be told.
-    return {"name", *own} if name == "auto" else {*Strategy.model_fields, *own}
+    if name not in RECIPES:
+        return {*StrategySection.model_fields}
+    own = inspect.signature(RECIPES[name]).parameters
+    # The default chooses for itself, so a selection or period that was meant for another method is dropped.
+    return {"name", *own} if name == DEFAULT_STRATEGY else {*StrategySection.model_fields, *own}
 
 
 def named_parameters(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
@@ -100,7 +102,7 @@ def _checked(value: Any, annotation: Any, key: str) -> Any:
     except ValidationError as error:
         if plain_word(value) != value and any(detail["type"] == "literal_error" for detail in error.errors()):
             return _checked(plain_word(value), annotation, key)
-        raise InputError(complaints(error, key=key)) from None
+        raise InputError(explain(error, key=key)) from None
     if isinstance(value, bool) and not isinstance(checked, bool):
         raise InputError(f"{key} has {str(value).lower()}, but should be a number.")
     return checked

@@ -7,13 +7,15 @@ from typing import Any, Self
 from fedtide.experiment.loading import CODE_KEYS, PATH_KEYS, flatten
 from fedtide.experiment.method import build_algorithm, build_recipe
 from fedtide.experiment.schedule import build_schedule
-from fedtide.experiment.schema import Experiment, Probes, TaskTable
-from fedtide.experiment.task import FROM_PYTHON, LoadedTask, load_task
+from fedtide.experiment.schema import FROM_PYTHON, Experiment, Probes, TaskSection
+from fedtide.experiment.task import LoadedTask, load_task
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_proto.errors import InputError
 from fedtide_server.clients.availability import Schedule
 from fedtide_strategies.algorithm import Algorithm
-from fedtide_strategies.round import Selection, Weighting
+from fedtide_strategies.recipes import Recipe
+from fedtide_strategies.stages.selection import Selection
+from fedtide_strategies.stages.weighting import Weighting
 
 FREE_ON_RESUME = (
     *("rounds", "time_limit", "evaluation.every"),
@@ -45,14 +47,17 @@ class Prepared:
         cls,
         experiment: Experiment,
         task: Task | SurveyedTask | None = None,
+        recipe: Recipe | None = None,
         selection: Selection | None = None,
         weighting: Weighting | None = None,
     ) -> Self:
-        recipe, strategy = build_recipe(experiment.strategy, selection, weighting)
+        recipe, strategy = build_recipe(experiment.strategy, recipe, selection, weighting)
         schedule = build_schedule(experiment)
         algorithm = build_algorithm(experiment, recipe, schedule)
-        loaded = load_task(experiment) if task is None else LoadedTask(task, TaskTable(name=FROM_PYTHON), {})
-        strategy.period = algorithm.calendar.period
+        loaded = (
+            load_task(experiment) if task is None else LoadedTask(task, TaskSection(name=FROM_PYTHON), {})
+        )
+        strategy.period = algorithm.schedule.period
         filled = experiment.model_copy(update={"task": loaded.table, "strategy": strategy, "compare": None})
         return cls(filled, loaded, schedule, algorithm)
 

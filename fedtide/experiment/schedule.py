@@ -9,7 +9,7 @@ from fedtide.experiment.ids import parse_ids
 from fedtide.experiment.schema import Experiment
 from fedtide_proto.errors import InputError
 from fedtide_proto.randomness import generator
-from fedtide_server.clients.availability import Bernoulli, Cycle, Markov, Pattern, Replay, Schedule, blocks
+from fedtide_server.clients.availability import Bernoulli, Cycle, Markov, Pattern, Recorded, Schedule, blocks
 from fedtide_strategies.round import Floats
 
 
@@ -60,4 +60,4 @@ def _pattern(experiment: Experiment) -> Pattern:
             assert table.file is not None
             assert table.round_seconds is not None
             trace = read_trace(Path(table.file), table.round_seconds, ids)
-            return Replay(trace.online, trace.rounds)
+            return Recorded(trace.online, trace.rounds)

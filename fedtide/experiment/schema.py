@@ -19,11 +19,17 @@ from fedtide_proto.errors import listing
 from fedtide_proto.wire import limits
 
 MOST_CLIENTS = 1_000_000
+DEFAULT_STRATEGY = "auto"
+FROM_PYTHON = "<given in Python>"
 
 
 def plain_word(value: Any) -> Any:
     """A choice as people type it: `FedAvg` and `wait_for_all` are `fedavg` and `wait-for-all`."""
-    return value.strip().lower().replace("_", "-") if isinstance(value, str) and ":" not in value else value
+    return (
+        value.strip().lower().replace("_", "-")
+        if isinstance(value, str) and not {":", "<"} & {*value}
+        else value
+    )
 
 
 def _valid_id(id: str) -> str:
@@ -41,7 +47,7 @@ Positive = Annotated[float, Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0, le=10**8)]
 NonNegative = Annotated[float, Field(ge=0)]
 Chance = Annotated[float, Field(ge=0, le=1)]
-Spell = Annotated[float, Field(ge=1)]
+Interval = Annotated[float, Field(ge=1)]
 BatchSize = Annotated[Annotated[int, Field(ge=1, le=10**7)] | Literal["full"], Word]
 
 AVAILABILITY_KEYS = {
@@ -55,11 +61,11 @@ AVAILABILITY_KEYS = {
 KEYS_OF_EVERY_KIND = ("kind", "lost", "join", "leave")
 
 
-class Table(BaseModel):
+class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
-class TaskTable(Table):
+class TaskSection(Section):
     """Every other key is an option of the task."""
 
     model_config = ConfigDict(extra="allow")
@@ -67,7 +73,7 @@ class TaskTable(Table):
     name: str
 
 
-class Clients(Table):
+class Clients(Section):
     count: Annotated[int, Field(ge=1, le=MOST_CLIENTS)] | None = None
     names: (
         Annotated[
@@ -103,11 +109,11 @@ class Clients(Table):
         return self
 
 
-class Availability(Table):
+class Availability(Section):
     kind: Annotated[Literal["always", "cycle", "bernoulli", "markov", "trace"], Word] = "always"
     groups: Count | None = None
-    rounds_online: Count | Spell | list[Spell] | None = None
-    rounds_offline: Spell | list[Spell] | None = None
+    rounds_online: Count | Interval | list[Interval] | None = None
+    rounds_offline: Interval | list[Interval] | None = None
     offset: Annotated[Whole | Literal["random"], Word] | None = None
     probability: Chance | list[Chance] | None = None
     file: str | None = None
@@ -133,7 +139,7 @@ class Availability(Table):
         return self
 
 
-class Local(Table):
+class Local(Section):
     steps: Annotated[int, Field(ge=1, le=10**7)] = 10
     batch_size: BatchSize = 32
     lr: Positive = 0.05
@@ -153,24 +159,24 @@ class Local(Table):
         return self
 
 
-class Warmup(Table):
+class Warmup(Section):
     rounds: Whole = 0
     lr: Positive | None = None
     batch_size: BatchSize | None = None
 
 
-class Strategy(Table):
+class StrategySection(Section):
     """Every other key is a parameter of the recipe."""
 
     model_config = ConfigDict(extra="allow")
 
-    name: Annotated[str, Word] = "auto"
+    name: Annotated[str, Word] = DEFAULT_STRATEGY
     selection: Annotated[str, Word] | None = None
     weighting: str | None = None
     period: Annotated[Count | Literal["auto"], Word] | None = None
 
 
-class Server(Table):
+class Server(Section):
     deadline: Seconds = 60.0
     start_with: Count | None = None
     patience: Annotated[float, Field(ge=0, le=10**8)] = 120.0
@@ -182,12 +188,12 @@ class Server(Table):
     memory_budget_gb: Positive = 4.0
 
 
-class Evaluation(Table):
+class EvaluationSection(Section):
     every: Count | None = None
     average_rate: Annotated[float, Field(gt=0, le=1)] | None = None
 
 
-class Probes(Table):
+class Probes(Section):
     """Having this table turns probe rounds on, unless `every` is 0."""
 
     every: Whole | None = None
@@ -196,7 +202,7 @@ class Probes(Table):
     deadline: Seconds | None = None
 
 
-class Compare(Table):
+class Compare(Section):
     """What `fedtide compare` runs when its command line does not say."""
 
     seeds: Count = 1
@@ -204,19 +210,19 @@ class Compare(Table):
     variants: dict[str, dict[str, Any]] = {}
 
 
-class Experiment(Table):
+class Experiment(Section):
     rounds: Count
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     time_limit: Seconds | None = None
     start_from: str | None = None
-    task: TaskTable
+    task: TaskSection
     clients: Clients
     availability: Availability = Field(default_factory=Availability)
     local: Local = Field(default_factory=Local)
     warmup: Warmup = Field(default_factory=Warmup)
-    strategy: Strategy = Field(default_factory=Strategy)
+    strategy: StrategySection = Field(default_factory=StrategySection)
     server: Server = Field(default_factory=Server)
-    evaluation: Evaluation = Field(default_factory=Evaluation)
+    evaluation: EvaluationSection = Field(default_factory=EvaluationSection)
     probes: Probes | None = None
     compare: Compare | None = None
 

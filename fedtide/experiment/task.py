@@ -8,22 +8,21 @@ from typing import Any
 
 from fedtide.experiment import code
 from fedtide.experiment.options import as_written, bind, named_parameters
-from fedtide.experiment.schema import Experiment, TaskTable, plain_word
+from fedtide.experiment.schema import FROM_PYTHON, Experiment, TaskSection, plain_word
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_client.training.seeding import seeded
 from fedtide_proto.errors import InputError, suggestion
-from fedtide_proto.messages.training import ADVISORY
+from fedtide_proto.messages.setup import ADVISORY
 from fedtide_proto.randomness import derive_seed
 
 BUILT_IN = {"digits": "digits", "fashion-mnist": "fashion_mnist", "cifar10": "cifar10", "table": "table"}
 PARTITION_KEYS = ("partition", "alpha", "examples_per_client")
-FROM_PYTHON = "<given in Python>"
 
 
 @dataclass(frozen=True)
 class LoadedTask:
     source: Task | SurveyedTask
-    table: TaskTable
+    table: TaskSection
     """With the task's defaults filled in and its paths made absolute."""
     shared: dict[str, Any]
     """The settings that decide which data a client has, and so must be the same on server and client."""
@@ -72,4 +71,4 @@ def _load(experiment: Experiment) -> LoadedTask:
         # Text stays here, for it may be a path or a password.
         shared |= {f"{ADVISORY}task.{key}": v for key, v in options.items() if isinstance(v, int | float)}
     written = {key: plain for key, value in options.items() if (plain := as_written(value)) is not None}
-    return LoadedTask(source, TaskTable(**written | {"name": name}), shared)
+    return LoadedTask(source, TaskSection(**written | {"name": name}), shared)

@@ -1,4 +1,4 @@
-"""Pydantic's findings as sentences that name the key, the cause and the cure."""
+"""Pydantic's findings as sentences that name the key, the cause and the remedy."""
 
 from collections import defaultdict
 from typing import get_args
@@ -11,7 +11,7 @@ from fedtide_proto.errors import suggestion
 _MOST = 5
 
 
-def complaints(error: ValidationError, model: type[BaseModel] | None = None, key: str = "") -> str:
+def explain(error: ValidationError, model: type[BaseModel] | None = None, key: str = "") -> str:
     """`model` is what was validated; or else one value was, and `key` is its name."""
     by_key: dict[str, list[ErrorDetails]] = defaultdict(list)
     known = list(keys_of(model)) if model else []

@@ -47,13 +47,13 @@ def listen(
     show_logs()
     with ExitStack() as stack:
         with _naming_arguments():
-            listener = GrpcServer(Address.parse(address), None, certs=_path(certs), insecure=insecure)
-            listener.grid.reply_bytes = max_reply_bytes
-            stack.enter_context(listener)
-        log.info("Listening on %s%s.", listener.address, " with mutual TLS" if certs else "")
-        if not (certs or listener.address.is_loopback):
+            server = GrpcServer(Address.parse(address), None, certs=_path(certs), insecure=insecure)
+            server.grid.reply_bytes = max_reply_bytes
+            stack.enter_context(server)
+        log.info("Listening on %s%s.", server.address, " with mutual TLS" if certs else "")
+        if not (certs or server.address.is_loopback):
             log.warning("With insecure=True, whoever can reach this port can read the model and join.")
-        yield listener.grid
+        yield server.grid
 
 
 def serve(
@@ -109,7 +109,7 @@ def join(
 
 @contextmanager
 def _naming_arguments() -> Iterator[None]:
-    """The carrier's errors name options of the command line, which are arguments here."""
+    """The transport's errors name options of the command line, which are arguments here."""
     try:
         yield
     except FedtideError as error:

@@ -1,6 +1,7 @@
 """Which roster client each node is, when the nodes run an ordinary ClientApp."""
 
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -11,9 +12,9 @@ from fedtide.flower.nodes import roster_id
 from fedtide_client.app import CLIENT_ID
 from fedtide_proto.errors import InputError, MismatchError
 from fedtide_proto.flower_internals import ErrorCode
-from fedtide_server.clients.target import Target, target_weights
+from fedtide_server.clients.roster import Roster
+from fedtide_server.clients.target import Target
 from fedtide_server.transport.grid import EventGrid
-from fedtide_strategies.round import Floats, Indices, Mask
 
 log = logging.getLogger("fedtide")
 
@@ -21,69 +22,42 @@ IDENTITY = "query.identity"
 ANSWER_SECONDS = 300.0
 
 
-class Seating:
+class NodeRoster(Roster, ABC):
     """A roster with a place for each client. Subclasses decide whose place a node takes."""
 
     def __init__(self, ids: Sequence[str], target: Target) -> None:
-        self.ids = ids
-        self.nodes = [0] * len(ids)
-        self.examples: Indices = np.zeros(len(ids), np.int64)
-        """Left at zero, because Flower lets a client report another count in every round."""
-        self._sizes: Floats = np.zeros(len(ids))
-        self._target = target
-
-    @property
-    def target(self) -> Floats:
-        return target_weights(self._target, self._sizes)  # type: ignore[arg-type]
-
-    @property
-    def connected(self) -> list[int]:
-        return [client for client, node in enumerate(self.nodes) if node]
-
-    def reachable(self, round: int) -> Mask:
-        return np.array([node != 0 for node in self.nodes])
-
-    def all_connected(self) -> bool:
-        return all(self.nodes)
-
-    def note_examples(self, client: int, count: int) -> None:
-        pass
-
-    def resize(self, sizes: Mapping[int, float]) -> None:
-        self._sizes[list(sizes)] = list(sizes.values())
-
-    def name(self, client: int) -> str:
-        return f"client {self.ids[client]}"
+        super().__init__(ids, target, fixed_examples=False)
 
     def refresh(self, grid: Grid, nodes: Sequence[int]) -> None:
         """Bring the places up to date with the nodes that are connected."""
-        raise NotImplementedError
+        self.nodes = self._place(grid, nodes)
+        self.connected = np.array([node != 0 for node in self.nodes])
+
+    @abstractmethod
+    def _place(self, grid: Grid, nodes: Sequence[int]) -> list[int]:
+        """Each place's node, or 0."""
 
 
-class Anonymous(Seating):
+class Anonymous(NodeRoster):
     """A known node has its place back. Another takes an unused place, or else the one empty for longest."""
 
     def __init__(self, ids: Sequence[str], target: Target) -> None:
         super().__init__(ids, target)
-        self._holders: list[int | str | None] = [None] * len(ids)
-        self._seen = np.zeros(len(ids), np.int64)
+        self._holders: dict[int, int | str] = {}
         self._looks = 0
         self._crowded = False
 
-    def name(self, client: int) -> str:
-        holder = self._holders[client]
-        return f"client {holder}" if isinstance(holder, str) else f"node {holder}"
-
-    def refresh(self, grid: Grid, nodes: Sequence[int]) -> None:
-        present: dict[int | str | None, int] = {_checked_id(grid, node) or node: node for node in nodes}
-        self.nodes = [present.pop(holder, 0) for holder in self._holders]
-        free = [place for place in np.argsort(self._seen, kind="stable").tolist() if not self.nodes[place]]
+    def _place(self, grid: Grid, nodes: Sequence[int]) -> list[int]:
+        present: dict[int | str, int] = {_checked_id(grid, node) or node: node for node in nodes}
+        placed = [present.pop(self._holders.get(place, 0), 0) for place in range(len(self.ids))]
+        free = [place for place in np.argsort(self.left_at, kind="stable").tolist() if not placed[place]]
         # Sorted, so that the same nodes are sampled alike whichever connected first.
         newcomers = sorted(present, key=lambda holder: (len(str(holder)), str(holder)))
         for place, holder in zip(free, newcomers, strict=False):
-            self._holders[place], self.nodes[place] = holder, present[holder]
+            self._holders[place], placed[place] = holder, present[holder]
+            self.ids[place] = holder if isinstance(holder, str) else f"on node {holder}"
         self._looks += 1
-        self._seen[self.connected] = self._looks
+        self.left_at[np.flatnonzero(placed)] = self._looks
         if len(newcomers) > len(free) and not self._crowded:
             log.warning(
                 "%d nodes are connected and clients=%d, so the newest wait for a place. Flower lists a "
@@ -92,26 +66,26 @@ class Anonymous(Seating):
                 len(self.ids),
             )
         self._crowded = len(newcomers) > len(free)
+        return placed
 
 
-class Named(Seating):
+class Named(NodeRoster):
     """Each node is asked once for its id, unless the Grid has already checked that."""
 
     def __init__(self, ids: Sequence[str], target: Target) -> None:
         super().__init__(ids, target)
         self._places: dict[int, int | None] = {}
         """By node, oldest first. None for a node that cannot join."""
-        self._position = {id: place for place, id in enumerate(ids)}
 
-    def refresh(self, grid: Grid, nodes: Sequence[int]) -> None:
+    def _place(self, grid: Grid, nodes: Sequence[int]) -> list[int]:
         present = set(nodes)
         self._places = {node: place for node, place in self._places.items() if node in present}
         refusals = []
         for node, answer in _identities(grid, [node for node in nodes if node not in self._places]).items():
             try:
-                place = self._places[node] = self._position[self._id_in(answer)]
+                place = self._places[node] = self.position[self._id_in(answer)]
                 if (former := self.nodes[place]) in present:
-                    log.warning("Node %d replaces node %d as %s.", node, former, self.name(place))
+                    log.warning("Node %d replaces node %d as client %s.", node, former, self.ids[place])
                 self.nodes[place] = node
             except MismatchError as error:
                 self._places[node] = None
@@ -121,10 +95,10 @@ class Named(Seating):
                     grid.dismiss(node, refusals[-1], bad_input=True)
         # Flower lists a killed node for a while after its successor has come, so the newest wins.
         holders = {place: node for node, place in self._places.items()}
-        self.nodes = [holders.get(place, 0) for place in range(len(self.ids))]
         # A SuperNode cannot be told, so a fleet that is wrong as a whole would be waited on for ever.
-        if len(refusals) == len(nodes) > 0 and not (self._sizes.any() or isinstance(grid, EventGrid)):
+        if len(refusals) == len(nodes) > 0 and not (self.examples.any() or isinstance(grid, EventGrid)):
             raise InputError(refusals[0])
+        return [holders.get(place, 0) for place in range(len(self.ids))]
 
     def _id_in(self, answer: Mapping[str, object] | None) -> str:
         if answer is None:

@@ -8,15 +8,15 @@ from typing import Self
 from pydantic import ValidationError
 
 from fedtide.experiment.loading import flatten, parse_settings
-from fedtide.experiment.schema import NonNegative, Table
-from fedtide.experiment.validation_errors import complaints
+from fedtide.experiment.schema import NonNegative, Section
+from fedtide.experiment.validation_errors import explain
 from fedtide_proto.errors import MismatchError
 
 # A run config has no lists, so settings share one text. A key inside braces belongs to an inline table.
 _BETWEEN_SETTINGS = re.compile(r"[;,\s]+(?=[\w.-]+\s*=(?![^{]*}))")
 
 
-class RunConfig(Table):
+class RunConfig(Section):
     experiment: str = "experiment.toml"
     set: str = ""
     out: str = ""
@@ -30,7 +30,7 @@ class RunConfig(Table):
         try:
             config = cls.model_validate(values)
         except ValidationError as error:
-            raise MismatchError(f"The run config: {complaints(error, cls)}") from None
+            raise MismatchError(f"The run config: {explain(error, cls)}") from None
         # Flower's bundle is the one way for code to reach a node, and the one that a site can have signed.
         if {"task", "task.name"} & flatten(parse_settings(config.settings)).keys():
             raise MismatchError("The run config cannot set task.name. Set it in the app's experiment file.")

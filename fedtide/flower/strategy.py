@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,17 +11,18 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
 
 from fedtide.experiment.method import within_budget
+from fedtide.flower.arguments import MethodArguments
 from fedtide.flower.logs import show_logs
-from fedtide.flower.method import Method
-from fedtide.flower.node_roster import Anonymous, Named, Seating
+from fedtide.flower.node_roster import Anonymous, Named, NodeRoster
 from fedtide.flower.trainable import Trainable, layout_of
-from fedtide_proto.errors import FedtideError, InputError, MalformedError
+from fedtide_proto.errors import InputError, MalformedError
 from fedtide_proto.randomness import generator
+from fedtide_server.divergence import DivergenceCheck
 from fedtide_server.transport.grid import EventGrid
-from fedtide_strategies.flower.formats import ROUND, Keys, Stock, mean_metrics, weight_of
-from fedtide_strategies.flower.strategy import RecipeStrategy, Report
-from fedtide_strategies.round import Floats
-from fedtide_strategies.stages.screening import REJECTIONS
+from fedtide_strategies.flower.formats import ROUND, Keys, StockFormat, weight_of
+from fedtide_strategies.flower.strategy import RecipeStrategy
+from fedtide_strategies.recipes import Recipe
+from fedtide_strategies.stages.aggregation import mean_metrics
 
 log = logging.getLogger("fedtide")
 
@@ -33,11 +34,15 @@ class Strategy(FlowerStrategy):
 
     `clients` is the size of the whole fleet, connected or not, or else its ids. With ids, or with `ask_ids`,
     each node is asked who it is. `trainable` is the model, or the names of its trainable arrays, or "all".
+
+    >>> strategy = fedtide.flower.Strategy("amplified", amplification=2, clients=100, fraction_train=0.1)
+    >>> isinstance(strategy, FlowerStrategy)
+    True
     """
 
     def __init__(
         self,
-        name: str = "auto",
+        name: str | Recipe = "auto",
         *,
         clients: int | Sequence[str] | None = None,
         ask_ids: bool = False,
@@ -63,7 +68,7 @@ class Strategy(FlowerStrategy):
             if not 0 <= fraction <= 1:
                 raise InputError(f"{key} is {fraction}, and must be from 0 to 1.")
         limits = {"max_update_norm": max_update_norm, "memory_budget_gb": memory_budget_gb}
-        self._method = method = Method(name, options, target, seed, limits)
+        self._method = method = MethodArguments(name, options, target, seed, limits)
         self._clients = clients
         self._named = ask_ids or method.is_per_client or not isinstance(clients, int | None)
         self._trainable = trainable
@@ -71,8 +76,8 @@ class Strategy(FlowerStrategy):
         self._evaluate = fraction_evaluate, min_evaluate_nodes
         self._min_available = min_available_nodes
         self._keys = Keys(arrayrecord_key, configrecord_key, weighted_by_key)
-        self._aggregate_train = train_metrics_aggr_fn or mean_metrics
-        self._aggregate_evaluate = evaluate_metrics_aggr_fn or mean_metrics
+        self._aggregate_train = train_metrics_aggr_fn or _mean_metrics
+        self._aggregate_evaluate = evaluate_metrics_aggr_fn or _mean_metrics
         if clients is not None or not method.is_per_client:
             method.build(1 if clients is None else clients, 1)
         if clients is None and (self._named or not method.is_plain):
@@ -81,16 +86,13 @@ class Strategy(FlowerStrategy):
                 "tell. Add clients=COUNT, counting those that are offline."
             )
         self._host: RecipeStrategy | None = None
-        self._seating: Seating = Anonymous([], "uniform")
+        self._roster: NodeRoster = Anonymous([], "uniform")
         self._latest: dict[str, bytes] = {}
-        self._sound: list[RecordDict] = []
-        self._rejected: set[int] | None = set()
-        """The nodes rejected so far, until somebody's update has been counted."""
 
     @property
     def averaged_arrays(self) -> ArrayRecord:
         """The running average of the model, which is steadier than the last one when clients come and go."""
-        return self._host.dialect.arrays(self._host.state.average) if self._host else ArrayRecord()
+        return self._host.format.write_model(self._host.state.average) if self._host else ArrayRecord()
 
     def summary(self) -> None:
         method, size = self._method, self._size()
@@ -102,7 +104,7 @@ class Strategy(FlowerStrategy):
     ) -> list[Message]:
         # Starting again from the last result carries on. From any other model, it is a new run.
         if server_round == 1 and _contents(arrays) != self._latest:
-            self._host, self._rejected = None, set()
+            self._host = None
         if not self._train[0]:
             return []
         host = self._ready(arrays, grid, self._train[1])
@@ -113,12 +115,14 @@ class Strategy(FlowerStrategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         if self._host is None or not self._train[0]:
             return None, None
-        arrays, _ = self._host.aggregate_train(server_round, replies)
-        self._latest = _contents(arrays)
-        assert self._host.report is not None
-        self._watch(server_round, self._host.report)
-        sound, self._sound = self._sound, []
-        return arrays, self._aggregate_train(sound, self._keys.weight) if sound else None
+        by_node = {reply.metadata.src_node_id: reply for reply in replies}
+        arrays, _ = self._host.aggregate_train(server_round, by_node.values())
+        self._latest, result = _contents(arrays), self._host.take_result()
+        counts = len(result.weights), len(result.plan.asked), len(self._roster.ids)
+        log.info("%d of %d asked were counted, on a roster of %d.", *counts)
+        self._divergence.check_round(result)
+        valid = [by_node[self._roster.nodes[client]].content for client in result.weights]
+        return arrays, self._aggregate_train(valid, self._keys.weight) if valid else None
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -126,21 +130,21 @@ class Strategy(FlowerStrategy):
         if not self._evaluate[0]:
             return []
         host = self._ready(arrays, grid, self._evaluate[1])
-        orders = host.configure_evaluate(server_round, arrays, _numbered(config, server_round), grid)
-        chosen = generator(self._method.seed, "evaluation", server_round).permutation(len(orders))
-        return [orders[n] for n in sorted(chosen[: _share(len(self._seating.ids), *self._evaluate)])]
+        requests = host.configure_evaluate(server_round, arrays, _numbered(config, server_round), grid)
+        chosen = generator(self._method.seed, "evaluation", server_round).permutation(len(requests))
+        return [requests[n] for n in sorted(chosen[: _share(len(self._roster.ids), *self._evaluate)])]
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
-        places, sound = {node: place for place, node in enumerate(self._seating.nodes)}, []
+        places, valid = {node: place for place, node in enumerate(self._roster.nodes)}, []
         for reply in sorted(replies, key=lambda reply: places.get(reply.metadata.src_node_id, -1)):
             try:
                 if reply.has_error():
                     raise MalformedError(reply.error.reason)
                 weight_of(reply.content, self._keys.weight)
-                sound.append(reply.content)
+                valid.append(reply.content)
             except MalformedError as error:
                 log.warning("Round %d: an evaluation was not counted: %s.", server_round, error)
-        return self._aggregate_evaluate(sound, self._keys.weight) if sound else None
+        return self._aggregate_evaluate(valid, self._keys.weight) if valid else None
 
     def _size(self) -> int | None:
         return self._clients if isinstance(self._clients, int | None) else len(self._clients)
@@ -151,17 +155,17 @@ class Strategy(FlowerStrategy):
             self._host = self._new_host(arrays, self._clients or 1)
         elif _contents(arrays) != self._latest:
             # A wrapper has changed the model, as Flower's for differential privacy do by adding noise.
-            start = self._host.algorithm.init(self._host.dialect.weights(arrays))
+            start = self._host.algorithm.init(self._host.format.read_model(arrays))
             self._host.state = replace(self._host.state, model=start.model)
         self._latest = _contents(arrays)
         needed, said = max(1, least, self._min_available), -1
         needed = min(needed, self._size() or needed)
         while True:
             nodes = list(grid.get_node_ids())
-            if self._clients is None and len(nodes) > len(self._seating.ids):
-                self._grow(arrays, len(nodes))
-            self._seating.refresh(grid, nodes)
-            if (connected := len(self._seating.connected)) >= needed:
+            if self._clients is None and len(nodes) > len(self._roster.ids):
+                self._grow(self._host, len(nodes))
+            self._roster.refresh(grid, nodes)
+            if (connected := int(self._roster.connected.sum())) >= needed:
                 return self._host
             if connected != said:
                 log.info("Waiting for clients: %d of the %d needed are connected.", said := connected, needed)
@@ -172,46 +176,32 @@ class Strategy(FlowerStrategy):
         experiment, algorithm = self._method.build(clients, _share(size, *self._train))
         layout = layout_of(arrays, self._trainable, averaged_alike=self._method.is_plain)
         algorithm = within_budget(algorithm, layout, experiment)
-        roster, dialect = experiment.clients, Stock(layout, self._keys)
-        self._seating = (Named if self._named else Anonymous)(roster.ids, roster.target)
-        return RecipeStrategy(
-            algorithm,
-            algorithm.init(dialect.weights(arrays)),
-            self._seating,
-            layout,
-            dialect,
-            max_update_norm=experiment.server.max_update_norm,
-            retarget=self._retarget,
+        format = StockFormat(layout, self._keys)
+        self._roster = (Named if self._named else Anonymous)(
+            experiment.clients.ids, experiment.clients.target
         )
+        self._divergence = DivergenceCheck(self._roster, layout, resumable=False)
+        state, bound = algorithm.init(format.read_model(arrays)), experiment.server.max_update_norm
+        return RecipeStrategy(algorithm, state, self._roster, format, max_update_norm=bound)
 
-    def _grow(self, arrays: ArrayRecord, size: int) -> None:
-        """Plain FedAvg knows nothing of a client between rounds, so its roster can be made anew."""
-        assert self._host is not None
-        old, self._host = self._host.state, self._new_host(arrays, size)
-        self._host.state = replace(self._host.state, round=old.round, model=old.model, average=old.average)
+    def _grow(self, host: RecipeStrategy, size: int) -> None:
+        added = [str(place) for place in range(len(self._roster.ids), size)]
+        self._roster.add(added)
+        host.state = host.algorithm.grow(host.state, len(added))
+        host.algorithm = replace(host.algorithm, clients=size, per_round=_share(size, *self._train))
 
-    def _retarget(self, sound: Mapping[int, RecordDict]) -> Floats:
-        self._sound = list(sound.values())
-        self._seating.resize({n: weight_of(reply, self._keys.weight) for n, reply in sound.items()})
-        return self._seating.target
 
-    def _watch(self, server_round: int, report: Report) -> None:
-        seating, asked = self._seating, len(report.plan.asked)
-        log.info("%d of %d asked were counted, on a roster of %d.", len(self._sound), asked, len(seating.ids))
-        for client, miss in report.missed.items():
-            log.warning("Round %d: %s was not counted: %s.", server_round, seating.name(client), miss)
-        if self._sound or self._rejected is None:
-            self._rejected = None
-            return
-        rejections = {
-            seating.nodes[n]: miss for n, miss in report.missed.items() if miss.reason in REJECTIONS
+def _mean_metrics(replies: list[RecordDict], key: str) -> MetricRecord:
+    metrics = [
+        {
+            name: value
+            for record in reply.metric_records.values()
+            for name, value in record.items()
+            if name != key
         }
-        self._rejected |= rejections.keys()
-        if rejections and self._rejected >= set(filter(None, seating.nodes)):
-            raise FedtideError(
-                "Every connected node has been rejected and the model is untrained, "
-                f"for example because {next(iter(rejections.values()))}."
-            )
+        for reply in replies
+    ]
+    return MetricRecord(mean_metrics(metrics, [weight_of(reply, key) for reply in replies]))
 
 
 def _share(clients: int, fraction: float, least: int) -> int:

@@ -10,7 +10,7 @@ from flwr.serverapp import Grid, ServerApp
 from fedtide.experiment.loading import load_experiment, parse_settings
 from fedtide.flower.logs import show_logs
 from fedtide.flower.run_config import RunConfig
-from fedtide.runtime.backends import RemoteFleet
+from fedtide.runtime.backends import RemoteBackend
 from fedtide.runtime.console import watched
 from fedtide.runtime.progress import Progress
 from fedtide_proto.errors import FedtideError
@@ -54,10 +54,10 @@ def _run(app: Path, config: RunConfig, grid: Grid) -> None:
         config.device,
         str(config.metrics),
         config.linger,
-    ) as (job, show):
+    ) as (runner, show):
         # The SuperLink's terminal is not where the user looks, so there is no live bar.
-        job.progress = Progress()
-        log.info("The run's directory is %s on the SuperLink's machine.", job.directory.path.absolute())
-        polled = PollingGrid(grid, job.prepared.experiment.server.deadline)
-        with job.directory:
-            show(job.on(RemoteFleet(job.prepared, polled, carrier="flower")))
+        runner.progress = Progress()
+        log.info("The run's directory is %s on the SuperLink's machine.", runner.directory.path.absolute())
+        polled = PollingGrid(grid, runner.prepared.experiment.server.deadline)
+        with runner.directory:
+            show(runner.on(RemoteBackend(runner.prepared, polled, transport="flower")))

@@ -15,7 +15,7 @@ from fedtide.flower.run_config import RunConfig
 from fedtide_client.app import CLIENT_ID, Handlers, client_app
 from fedtide_client.failures import Failures
 from fedtide_proto.flower_internals import ErrorCode
-from fedtide_proto.messages import training
+from fedtide_proto.messages.setup import SETUP, SURVEY
 
 
 def experiment_client(app: str | Path, mods: list[Mod] | None = None) -> ClientApp:
@@ -27,13 +27,14 @@ class _ExperimentClient(ClientApp):
     """Flower loads an app before it tells which node it is on, so the task is loaded with each message."""
 
     def __init__(self, app: Path, mods: list[Mod] | None) -> None:
-        super().__init__(mods=mods)
+        super().__init__()
+        self._own_mods = mods
         self._folder = app
 
     def __call__(self, message: Message, context: Context) -> Message:
         show_logs()
-        greeting = message.metadata.message_type in (training.SURVEY, training.SETUP)
-        if not (greeting or "json" in context.state):
+        joining = message.metadata.message_type in (SURVEY, SETUP)
+        if not (joining or "json" in context.state):
             # An authenticated SuperNode keeps its id over a restart, but not the setup.
             return Message(Error(ErrorCode.NODE_UNAVAILABLE, "it has restarted"), reply_to=message)
         try:
@@ -45,7 +46,7 @@ class _ExperimentClient(ClientApp):
             return Message(Failures().report(f"on node {context.node_id}", error), reply_to=message)
         context.node_config[CLIENT_ID] = client
         handlers = Handlers(task.source, task.shared, str(context.node_config.get("device", "auto")))
-        return client_app(handlers, self._mods)(message, context)
+        return client_app(handlers, self._own_mods)(message, context)
 
     def _experiment(self, context: Context) -> Experiment:
         """A site with a file of its own takes nothing from the run config."""

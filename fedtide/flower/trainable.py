@@ -18,7 +18,7 @@ Trainable = nn.Module | Collection[str] | Literal["all"] | None
 
 _PARAMETER = re.compile(r"(.*[._/])?(weight|bias|kernel)(_(ih|hh|hr)(_l\d+)?(_reverse)?)?")
 _STATISTIC = re.compile(r"(.*[._/])?(running_(mean|var)|moving_(mean|variance))")
-_CURE = 'Add trainable=model, or the names of the trainable arrays, or "all" if there are no buffers.'
+_REMEDY = 'Add trainable=model, or the names of the trainable arrays, or "all" if there are no buffers.'
 
 
 def layout_of(arrays: ArrayRecord, trainable: Trainable, *, averaged_alike: bool) -> Layout:
@@ -77,7 +77,7 @@ def _by_name(floats: list[str]) -> set[str]:
     parameters = {name for name in floats if _PARAMETER.fullmatch(name)}
     doubtful = [name for name in floats if name not in parameters and not _STATISTIC.fullmatch(name)]
     if doubtful and not parameters:
-        raise InputError(f"The names {listing(doubtful)} do not tell parameters from buffers. {_CURE}")
+        raise InputError(f"The names {listing(doubtful)} do not tell parameters from buffers. {_REMEDY}")
     if doubtful:
-        log.warning("%s may be buffers, and so take a plain average. %s", listing(doubtful), _CURE)
+        log.warning("%s may be buffers, and so take a plain average. %s", listing(doubtful), _REMEDY)
     return parameters

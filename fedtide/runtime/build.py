@@ -2,142 +2,135 @@
 
 import json
 import secrets
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any
 
 import tomli_w
-from torch import Tensor
 
 from fedtide.experiment.method import within_budget
 from fedtide.experiment.prepared import Prepared
-from fedtide.initial import initial_model
-from fedtide.probing import probe_rounds
-from fedtide.runtime.backends import Fleet
+from fedtide.runtime.backends import Backend
+from fedtide.runtime.initial_model import initial_model
 from fedtide_client.evaluation import Evaluator
 from fedtide_client.task import Json, SurveyedTask, Task
 from fedtide_proto.errors import InputError
-from fedtide_proto.messages.training import Setup
-from fedtide_proto.model_layout import Layout, ModelState
-from fedtide_server.loop import Loop, LoopConfig
-from fedtide_server.monitoring.recorder import Keeping, Observer, Recorder
+from fedtide_proto.messages.setup import Setup
+from fedtide_proto.messages.training import NativeFormat
+from fedtide_server.divergence import DivergenceCheck
+from fedtide_server.loop import Callback, Loop, LoopConfig
+from fedtide_server.monitoring.recorder import Observer, Recorder, RecorderConfig
+from fedtide_server.probes.prober import ProbeConfig, Prober
 from fedtide_server.storage.file_names import AGREEMENT, EXPERIMENT
 from fedtide_server.storage.run_directory import Checkpoint, RunDirectory, Snapshot
-from fedtide_strategies.algorithm import Algorithm
-from fedtide_strategies.dialect import Native
 from fedtide_strategies.flower.strategy import RecipeStrategy
 
 BACKGROUND_PARAMETERS = 32_000_000
 """A larger model is evaluated and saved between rounds, because doing it during one holds a second copy."""
+SHORTEST_PROBE_DEADLINE = 60.0
+"""A probe takes several times as long as a round of training, so a tight server.deadline would not do."""
 
 
-@dataclass(frozen=True)
-class Assembly:
-    prepared: Prepared
-    directory: RunDirectory
-    fleet: Fleet
-    checkpoint: Checkpoint | None
-    device: str
+def build_loop(
+    prepared: Prepared, directory: RunDirectory, backend: Backend, device: str, observers: Sequence[Observer]
+) -> Loop:
+    """Everything that can fail on bad input comes before the directory is changed."""
+    experiment, roster, grid = prepared.experiment, backend.roster, backend.grid
+    checkpoint = _checkpoint(prepared, directory)
+    if checkpoint:
+        roster.restore(checkpoint.snapshot.examples, checkpoint.snapshot.connected, grid.clock())
+    task, agreement = _task(prepared.task.source, backend, directory if checkpoint else None)
+    layout, model, frozen = initial_model(
+        task, experiment.seed, None if checkpoint else experiment.start_from
+    )
+    algorithm = within_budget(prepared.algorithm, layout, experiment)
+    if checkpoint:
+        if layout.describe() != checkpoint.layout:
+            raise InputError(f"The task's model has changed since {directory.path} began. Undo that.")
+        start, frozen = checkpoint.snapshot, directory.frozen()
+    else:
+        start = Snapshot(algorithm.init(model), roster.examples.copy(), roster.connected.copy(), 0.0)
 
-    def build(self, observers: Sequence[Observer]) -> tuple[Loop, Recorder]:
-        """Everything that can fail on bad input comes before the directory is changed."""
-        experiment, checkpoint, fleet = self.prepared.experiment, self.checkpoint, self.fleet
-        task, agreement = self._task()
-        start_from = None if checkpoint else experiment.start_from
-        layout, weights, frozen = initial_model(task, experiment.seed, start_from)
-        algorithm = within_budget(self.prepared.algorithm, layout, experiment)
-        if checkpoint:
-            if layout.describe() != checkpoint.layout:
-                raise InputError(
-                    f"The task's model has changed since {self.directory.path} began. Undo that."
-                )
-            start, frozen = checkpoint.snapshot, self.directory.frozen()
-        else:
-            roster = fleet.roster
-            start = Snapshot(algorithm.init(weights), roster.examples.copy(), roster.connected.copy(), 0.0)
-        keeping = self._keeping(task, layout, weights, frozen)
-        fleet.grid.expect_model(sum(vector.nbytes for vector in weights))
-        facts = fleet.open(task, self._setup(layout, agreement), frozen) | self._facts(algorithm, layout)
+    evaluator = (
+        Evaluator(task, seed=experiment.seed, device=device, frozen=frozen) if task.test_data else None
+    )
+    evaluate = (lambda model: evaluator.evaluate(model).metrics) if evaluator else None
+    # Evaluating now also stops the run for missing or invalid test data before it has taken hours.
+    divergence = DivergenceCheck(roster, layout, evaluate(model)["loss"] if evaluate else None)
+    grid.expect_model(sum(vector.nbytes for vector in model))
+    local, server = experiment.local, experiment.server
+    setup = Setup(
+        secrets.token_hex(8),
+        experiment.seed,
+        local.threads,
+        local.engine,
+        prepared.task.shared,
+        layout.describe(),
+        agreement,
+    )
+    metadata = backend.open(task, setup, frozen) | {
+        "versions": {name: version(name) for name in ("fedtide", "flwr", "torch")},
+        "objective": prepared.objective,
+        "parameters": layout.size("parameters"),
+        "remembers_clients": algorithm.recipe.vectors_per_client > 0,
+    }
 
-        self.directory.begin(frozen, checkpoint)
-        self.directory.write_text(EXPERIMENT, tomli_w.dumps(experiment.to_dict()))
-        self.directory.write_facts(facts)
-        if agreement is not None:
-            self.directory.write_text(AGREEMENT, json.dumps(agreement, indent=2) + "\n")
-        recorder = Recorder(self.directory, keeping, observers, fleet.grid.interrupt)
-        if checkpoint:
-            recorder.metrics = checkpoint.metrics
-        else:
-            recorder.save(start)
-        return self._loop(task, algorithm, layout, start, recorder), recorder
+    directory.begin(frozen, checkpoint)
+    directory.write_text(EXPERIMENT, tomli_w.dumps(experiment.to_dict()))
+    directory.write_metadata(metadata)
+    if agreement is not None:
+        directory.write_text(AGREEMENT, json.dumps(agreement, indent=2) + "\n")
+    background = not backend.in_process and layout.size("parameters") <= BACKGROUND_PARAMETERS
+    recording = RecorderConfig(
+        prepared.settings, layout, frozen, evaluate, server.checkpoint_every, background
+    )
+    recorder = Recorder(directory, recording, divergence, observers, grid.interrupt)
+    if checkpoint:
+        recorder.metrics = checkpoint.metrics
+    else:
+        recorder.save(start)
 
-    def _task(self) -> tuple[Task, Json | None]:
-        source = self.prepared.task.source
-        if not isinstance(source, SurveyedTask):
-            return source, None
-        if self.checkpoint:
-            agreement = self.directory.read_json(AGREEMENT)
-        else:
-            # As the clients will read it, so that everybody builds from the very same values.
-            agreement = json.loads(json.dumps(source.agree(self.fleet.summaries(source))))
-        return source.build(agreement), agreement
-
-    def _keeping(
-        self, task: Task, layout: Layout, weights: ModelState, frozen: Mapping[str, Tensor]
-    ) -> Keeping:
-        experiment, evaluate, first_loss = self.prepared.experiment, None, None
-        if task.test_data is not None:
-            evaluator = Evaluator(task, seed=experiment.seed, device=self.device, frozen=frozen)
-
-            def evaluate(model: ModelState) -> Mapping[str, float]:
-                return evaluator.evaluate(model).metrics
-
-            # Also so that missing or unfit test data stops the run now, and not after hours.
-            first_loss = evaluate(weights)["loss"]
-        background = not self.fleet.in_process and layout.size("parameters") <= BACKGROUND_PARAMETERS
-        every = experiment.server.checkpoint_every
-        return Keeping(self.prepared.settings, layout, frozen, evaluate, first_loss, every, background)
-
-    def _setup(self, layout: Layout, agreement: Json | None) -> Setup:
-        experiment = self.prepared.experiment
-        return Setup(
-            run=secrets.token_hex(8),
-            seed=experiment.seed,
-            threads=experiment.local.threads,
-            engine=experiment.local.engine,
-            shared=self.prepared.task.shared,
-            layout=layout.describe(),
-            agreement=agreement,
+    strategy = RecipeStrategy(
+        algorithm,
+        start.state,
+        roster,
+        NativeFormat(layout),
+        min_replies=server.min_replies,
+        max_update_norm=server.max_update_norm,
+    )
+    on_clients = task.test_data is None and task.client_test_data is not None
+    config = LoopConfig(
+        experiment.rounds,
+        experiment.time_limit,
+        server.deadline,
+        experiment.evaluation.every or 1,
+        on_clients,
+    )
+    callbacks: list[Callback] = [*backend.callbacks]
+    if (probes := experiment.probes) and probes.every:
+        deadline = (
+            None if backend.in_process else probes.deadline or max(server.deadline, SHORTEST_PROBE_DEADLINE)
         )
+        probing = ProbeConfig(probes.every, probes.clients, probes.examples, deadline)
+        callbacks.append(Prober(probing, config, strategy, grid, roster))
+    return Loop(config, strategy, grid, roster, divergence, recorder, backend.await_round, start, callbacks)
 
-    def _facts(self, algorithm: Algorithm, layout: Layout) -> dict[str, Any]:
-        return {
-            "versions": {name: version(name) for name in ("fedtide", "flwr", "torch")},
-            "objective": self.prepared.objective,
-            "parameters": layout.size("parameters"),
-            "remembers_clients": algorithm.recipe.vectors_per_client > 0,
-        }
 
-    def _loop(
-        self, task: Task, algorithm: Algorithm, layout: Layout, start: Snapshot, recorder: Recorder
-    ) -> Loop:
-        experiment, fleet = self.prepared.experiment, self.fleet
-        strategy = RecipeStrategy(
-            algorithm,
-            start.state,
-            fleet.roster,
-            layout,
-            Native(layout),
-            min_replies=experiment.server.min_replies,
-            max_update_norm=experiment.server.max_update_norm,
-        )
-        course = LoopConfig(
-            rounds=experiment.rounds,
-            time_limit=experiment.time_limit,
-            deadline=experiment.server.deadline,
-            evaluate_every=experiment.evaluation.every or 1,
-            evaluate_on_clients=task.test_data is None and task.client_test_data is not None,
-        )
-        extras = probe_rounds(experiment, course, strategy, fleet)
-        return Loop(course, strategy, fleet.grid, fleet.roster, recorder, fleet.await_round, start, extras)
+def _checkpoint(prepared: Prepared, directory: RunDirectory) -> Checkpoint | None:
+    if checkpoint := directory.checkpoint():
+        prepared.check_same_as(checkpoint.settings, directory.path)
+        if (done := checkpoint.snapshot.state.round) > prepared.experiment.rounds:
+            raise InputError(f"The run has done {done} rounds. Set `rounds` to at least that.")
+    return checkpoint
+
+
+def _task(
+    source: Task | SurveyedTask, backend: Backend, resumed: RunDirectory | None
+) -> tuple[Task, Json | None]:
+    if not isinstance(source, SurveyedTask):
+        return source, None
+    if resumed:
+        agreement = resumed.read_json(AGREEMENT)
+    else:
+        # As the clients will read it, so that everybody builds from the very same values.
+        agreement = json.loads(json.dumps(source.agree(backend.summaries(source))))
+    return source.build(agreement), agreement

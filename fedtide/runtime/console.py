@@ -13,8 +13,8 @@ from fedtide.experiment.loading import load_experiment, parse_settings
 from fedtide.experiment.prepared import Prepared
 from fedtide.result import Result
 from fedtide.runtime import metrics_endpoint
-from fedtide.runtime.progress import LiveProgress, Progress, figures
-from fedtide.runtime.run import Job, choose_directory
+from fedtide.runtime.progress import LiveProgress, Progress, describe_metrics
+from fedtide.runtime.run import Runner, choose_directory
 from fedtide_proto.errors import listing
 from fedtide_proto.wire.address import Address
 from fedtide_server.monitoring.prometheus import Metrics
@@ -31,16 +31,16 @@ def watched(
     device: str,
     metrics: str | None,
     linger: float,
-) -> Iterator[tuple[Job, Callable[[Result], None]]]:
-    """The job to run, and what to call with its result."""
+) -> Iterator[tuple[Runner, Callable[[Result], None]]]:
+    """The runner to run, and what to call with its result."""
     prepared = Prepared.of(load_experiment(source, parse_settings(settings or ())))
     progress = LiveProgress(Console(stderr=True)) if sys.stderr.isatty() else Progress()
-    job = Job(prepared, choose_directory(source, out, start), device, progress=progress)
+    runner = Runner(prepared, choose_directory(source, out, start), device, progress=progress)
     with ExitStack() as stack:
         if metrics:
-            job.metrics = Metrics()
-            stack.enter_context(metrics_endpoint.exposed(job.metrics.registry, Address.parse(metrics)))
-        yield job, lambda result: print(summary(prepared, result), flush=True)
+            runner.metrics = Metrics()
+            stack.enter_context(metrics_endpoint.exposed(runner.metrics.registry, Address.parse(metrics)))
+        yield runner, lambda result: print(summary(prepared, result), flush=True)
         if metrics:
             metrics_endpoint.linger(linger)
 
@@ -49,7 +49,10 @@ def summary(prepared: Prepared, result: Result) -> str:
     metrics = result.metrics
     rows = {"Objective": prepared.objective}
     if metrics:
-        rows |= {"Last model": figures(metrics), "Averaged model": figures(metrics, "averaged_")}
+        rows |= {
+            "Last model": describe_metrics(metrics),
+            "Averaged model": describe_metrics(metrics, "averaged_"),
+        }
     if "coverage" in metrics:
         rows["Measured on"] = f"clients' held-out data, covering {metrics['coverage']:.0%} of the objective"
     if result.worst:

@@ -4,17 +4,18 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 from rich import progress
 from rich.console import Console
+
+from fedtide_server.monitoring.record import RoundRecord
 
 log = logging.getLogger("fedtide")
 
 _LINE_SECONDS = 10.0
 
 
-def figures(metrics: Mapping[str, float], prefix: str = "") -> str:
+def describe_metrics(metrics: Mapping[str, float], prefix: str = "") -> str:
     """One model's evaluation: the last, or with the prefix `averaged_` the running average."""
     names = [name for name in metrics if not name.startswith("averaged_") and name != "coverage"]
     return ", ".join(
@@ -31,26 +32,26 @@ class Progress:
         self._rounds = 0
         self._next_line = 0.0
 
-    def say(self, news: str) -> None:
-        log.info("%s", news)
+    def say(self, text: str) -> None:
+        log.info("%s", text)
 
     @contextmanager
     def showing(self, done: int, rounds: int) -> Iterator[None]:
         self._rounds = rounds
         yield
 
-    def __call__(self, record: Mapping[str, Any]) -> None:
-        if "metrics" not in record and time.monotonic() < self._next_line:
+    def __call__(self, record: RoundRecord) -> None:
+        if not record.metrics and time.monotonic() < self._next_line:
             return
         self._next_line = time.monotonic() + _LINE_SECONDS
-        line = f"Round {record['round']}/{self._rounds}: {_turnout(record)}"
-        if metrics := record.get("metrics"):
-            line += f"; {figures(metrics)}; averaged {figures(metrics, 'averaged_')}"
+        line = f"Round {record.round}/{self._rounds}: {_turnout(record)}"
+        if metrics := record.metrics:
+            line += f"; {describe_metrics(metrics)}; averaged {describe_metrics(metrics, 'averaged_')}"
         self.say(line)
 
 
 class Silence(Progress):
-    def say(self, news: str) -> None:
+    def say(self, text: str) -> None:
         """Shows nothing."""
 
 
@@ -67,7 +68,7 @@ class LiveProgress(Progress):
             refresh_per_second=5,
         )
         self._task = self._bar.add_task("")
-        self._figure = ""
+        self._metric = ""
 
     @contextmanager
     def showing(self, done: int, rounds: int) -> Iterator[None]:
@@ -75,12 +76,12 @@ class LiveProgress(Progress):
         with self._bar:
             yield
 
-    def __call__(self, record: Mapping[str, Any]) -> None:
-        if metrics := record.get("metrics"):
+    def __call__(self, record: RoundRecord) -> None:
+        if metrics := record.metrics:
             name = "accuracy" if "accuracy" in metrics else "loss"
-            self._figure = f", {figures({name: metrics[name]})}" if name in metrics else ""
-        self._bar.update(self._task, completed=record["round"], description=_turnout(record) + self._figure)
+            self._metric = f", {describe_metrics({name: metrics[name]})}" if name in metrics else ""
+        self._bar.update(self._task, completed=record.round, description=_turnout(record) + self._metric)
 
 
-def _turnout(record: Mapping[str, Any]) -> str:
-    return f"{record['reachable']} reachable, {len(record['weights'])}/{len(record['asked'])} replied"
+def _turnout(record: RoundRecord) -> str:
+    return f"{record.reachable} reachable, {len(record.weights)}/{len(record.asked)} replied"

@@ -1,4 +1,4 @@
-"""The three ways in which Fedtide itself runs a prepared experiment."""
+"""One run from start to end: simulated, as a server, or as a server with its own client processes."""
 
 import glob
 import logging
@@ -7,22 +7,29 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
+import torch
+
 from fedtide.experiment.loading import Source, locate, name_of
 from fedtide.experiment.prepared import Prepared
 from fedtide.result import Result
-from fedtide.runtime.backends import Fleet, RemoteFleet
+from fedtide.runtime.backends import Backend, RemoteBackend
+from fedtide.runtime.build import build_loop
 from fedtide.runtime.processes import cores, launched, process_count
 from fedtide.runtime.progress import Progress
-from fedtide.runtime.simulation import SimulatedFleet
-from fedtide.session import Session
-from fedtide_proto.errors import InputError
+from fedtide.runtime.signals import interruptible
+from fedtide.runtime.simulation import SimulatedBackend
+from fedtide_proto.errors import DivergenceError, InputError
 from fedtide_proto.wire.address import Address
+from fedtide_server.loop import InterruptedRunError, Loop
 from fedtide_server.monitoring.prometheus import Metrics
-from fedtide_server.storage.file_names import METADATA
+from fedtide_server.monitoring.recorder import Observer
+from fedtide_server.storage.file_names import METADATA, MODEL
 from fedtide_server.storage.run_directory import RunDirectory, Start
 from fedtide_server.transport.grpc.server import GrpcServer
 
 log = logging.getLogger("fedtide")
+
+_STEP_KEYS = "amplification", "server_lr"
 
 
 def choose_directory(source: Source, out: str | Path | None, start: Start) -> RunDirectory:
@@ -39,7 +46,7 @@ def choose_directory(source: Source, out: str | Path | None, start: Start) -> Ru
 
 
 @dataclass
-class Job:
+class Runner:
     prepared: Prepared
     directory: RunDirectory
     device: str = "auto"
@@ -49,20 +56,20 @@ class Job:
     def simulate(self, workers: int | None = None) -> Result:
         workers = workers or max(1, cores() // self.prepared.experiment.local.threads)
         with self.directory:
-            return self.on(SimulatedFleet(self.prepared, self.device, workers))
+            return self.on(SimulatedBackend(self.prepared, self.device, workers))
 
     def serve(
         self, address: Address, until: ExitStack, certs: Path | None = None, insecure: bool = False
     ) -> Result:
         """Clients that come too late are told that the run is over, `until` that stack closes."""
-        listener = GrpcServer(address, self.prepared.experiment.clients.ids, certs=certs, insecure=insecure)
+        server = GrpcServer(address, self.prepared.experiment.clients.ids, certs=certs, insecure=insecure)
         with self.directory:
-            until.enter_context(listener)
-            log.info("Listening on %s%s.", listener.address, " with mutual TLS" if certs else "")
+            until.enter_context(server)
+            log.info("Listening on %s%s.", server.address, " with mutual TLS" if certs else "")
             if not (certs or address.is_loopback):
                 log.warning("With --insecure, whoever can reach this port can read the model and join.")
-            result = self.on(RemoteFleet(self.prepared, listener.grid))
-        listener.finish()
+            result = self.on(RemoteBackend(self.prepared, server.grid))
+        server.finish()
         return result
 
     def run(self, processes: int | None = None) -> Result:
@@ -70,12 +77,74 @@ class Job:
         count = process_count(experiment, processes)
         with (
             self.directory,
-            GrpcServer(Address("127.0.0.1", 0), experiment.clients.ids) as listener,
-            launched(experiment, listener.address, count, self.device, listener.grid),
+            GrpcServer(Address("127.0.0.1", 0), experiment.clients.ids) as server,
+            launched(experiment, server.address, count, self.device, server.grid),
         ):
             log.info("Starting %d client processes.", count)
-            return self.on(RemoteFleet(self.prepared, listener.grid, launched=True))
+            return self.on(RemoteBackend(self.prepared, server.grid, launched=True))
 
-    def on(self, fleet: Fleet) -> Result:
+    def on(self, backend: Backend) -> Result:
         """Run in the directory, which the caller holds open."""
-        return Session(self.prepared, self.directory, fleet, self.device, self.metrics, self.progress).run()
+        threads = torch.get_num_threads()
+        torch.set_num_threads(self.prepared.experiment.local.threads)
+        try:
+            with interruptible(backend.grid):
+                loop = self._start(backend)
+                self._train(loop, backend)
+        finally:
+            torch.set_num_threads(threads)
+        if self.metrics:
+            self.metrics.finished.set(1)
+        roster, state = backend.roster, loop.snapshot.state
+        counted = state.history.times_counted > 0
+        return Result(
+            self.directory.path,
+            rounds=state.round,
+            seconds=loop.snapshot.elapsed,
+            metrics=loop.recorder.metrics,
+            worst=loop.recorder.worst,
+            never_counted=roster.names(~counted & (roster.target > 0)),
+            dropped_out=roster.names(counted & backend.missing()),
+        )
+
+    def _start(self, backend: Backend) -> Loop:
+        experiment, clients, say = self.prepared.experiment, len(backend.roster.ids), self.progress.say
+        cohort = experiment.clients.cohort
+        if self.metrics:
+            nodes = backend.grid.get_node_ids
+            self.metrics.watch(clients, experiment.rounds, lambda: len(nodes()), lambda: backend.awaited)
+        observers: list[Observer] = [self.progress, *([self.metrics] if self.metrics else [])]
+        loop = build_loop(self.prepared, self.directory, backend, self.device, observers)
+        if done := loop.snapshot.state.round:
+            say(f"Resuming after round {done} of {experiment.rounds}.")
+            if self.metrics:
+                self.metrics.resume(done, loop.snapshot.elapsed, loop.recorder.metrics)
+        say(f"Strategy {experiment.strategy.name}: {cohort:,} of {clients:,} clients a round.")
+        say(f"Objective: {self.prepared.objective}.")
+        if experiment.warmup.rounds >= experiment.rounds:
+            say("Every round is one of the warm-up, and so plain FedAvg.")
+        return loop
+
+    def _train(self, loop: Loop, backend: Backend) -> None:
+        done, experiment = loop.snapshot.state.round, self.prepared.experiment
+        try:
+            backend.await_start(resumed=done > 0, finished=done >= experiment.rounds)
+            with self.progress.showing(done, experiment.rounds):
+                loop.run()
+        except InterruptedRunError:
+            if done := loop.snapshot.state.round:
+                log.warning(
+                    "Stopped after round %d. To go on, add: --out %s --resume", done, self.directory.path
+                )
+            raise
+        except DivergenceError as error:
+            options = experiment.strategy.model_extra or {}
+            step = f"local.lr = {experiment.local.lr:g}"
+            step += "".join(
+                f" with strategy.{key} = {options[key]}" for key in _STEP_KEYS if options.get(key, 1) != 1
+            )
+            step += f" or warmup.lr = {experiment.warmup.lr:g}" if experiment.warmup.lr else ""
+            raise DivergenceError(
+                f"Training diverged: {error}. The likely cause is too large a step ({step}), or else NaN in "
+                f"the data. The last good model is in {self.directory.path / MODEL}."
+            ) from None

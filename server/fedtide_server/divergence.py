@@ -1,88 +1,125 @@
 """Tells a bad client, which costs itself a round, from a run that has gone wrong for everybody."""
 
 import logging
+import math
 from collections import Counter
+from collections.abc import Mapping
+from statistics import median_low
+
+import torch
 
 from fedtide_proto.errors import DivergenceError, FedtideError
+from fedtide_proto.model_layout import Layout
 from fedtide_server.clients.roster import Roster
-from fedtide_strategies.flower.strategy import Report
-from fedtide_strategies.stages.screening import REJECTIONS, Missed, RejectedError
+from fedtide_strategies.algorithm import RoundResult
+from fedtide_strategies.round import REJECTIONS, Miss, Missed
+from fedtide_strategies.state import State
 
 log = logging.getLogger("fedtide")
 
+LOSS_GROWTH = 1e6
+"""At this many times the first loss, training has diverged although the loss is still finite."""
 _ENOUGH_CLIENTS = 200
 _WARNINGS = 20
-_BLOWN_ROUNDS = 3
+_ROUNDS_IN_A_ROW = 3
 _EXPECTED = frozenset({Missed.LOST, Missed.SURPLUS, Missed.DISCONNECTED})
 
 
-def loss_limit(first_loss: float) -> float:
-    """Above this, training has diverged although the loss is still finite."""
-    return 1e6 * max(1.0, abs(first_loss))
+class DivergenceCheck:
+    """Each check raises if the run must stop."""
 
-
-class Watchdog:
-    def __init__(self, roster: Roster) -> None:
+    def __init__(
+        self, roster: Roster, layout: Layout, first_test_loss: float | None = None, *, resumable: bool = True
+    ) -> None:
+        """A run that is not `resumable` is stopped for rejected replies only while it has nothing to lose."""
         self._roster = roster
-        self._failing: dict[int, RejectedError] = {}
-        """Who has been rejected since anybody last gave a sound update."""
-        self._warned: set[tuple[int, Missed]] = set()
-        self._basis: str | None = None
+        self._largest = min(torch.finfo(spec.dtype).max for spec in layout.having("parameters"))
+        self._first_test_loss = first_test_loss
+        self._resumable = resumable
         self._first_loss: float | None = None
-        self._blown_rounds = 0
+        self._rounds_over_limit = 0
+        self._rejected: dict[int, Miss] = {}
+        """Who has been rejected since anybody last gave a valid update."""
+        self._warned: set[tuple[int, Missed]] = set()
 
-    def trained_well(self, report: Report) -> bool:
-        """Whether the model that this round started from was still sound. Raises once it is far gone."""
-        if (loss := report.median_loss) is None:
+    def check_round(self, result: RoundResult) -> bool:
+        """Whether the round started from a good model: one with at most twice the first training loss."""
+        number = result.state.round
+        low, high = result.state.model.parameters.aminmax()
+        if not -self._largest <= low.item() <= high.item() <= self._largest:
+            raise DivergenceError(f"the model overflowed in round {number}")
+        self._check_misses(result)
+        if not result.losses:
             return False
+        loss = median_low(result.losses.values())
         first = self._first_loss = loss if self._first_loss is None else self._first_loss
-        self._blown_rounds = self._blown_rounds + 1 if loss > loss_limit(first) else 0
-        if self._blown_rounds == _BLOWN_ROUNDS:
-            raise DivergenceError(f"the training loss was {loss:.3g} in round {report.plan.round.number}")
+        self._rounds_over_limit = self._rounds_over_limit + 1 if _over_limit(loss, first) else 0
+        if self._rounds_over_limit == _ROUNDS_IN_A_ROW:
+            raise DivergenceError(f"the training loss was {loss:.3g} in round {number}")
         return loss <= first + abs(first)
 
-    def watch(self, report: Report) -> None:
-        number = report.plan.round.number
-        self._roster.standing.note(report)
-        if report.outcome.basis not in (None, self._basis):
-            self._basis = report.outcome.basis
-            log.info("Inclusion probabilities from round %d: %s.", number, self._basis)
-        for client, miss in report.missed.items():
-            self._warn(number, client, miss)
-        if report.outcome.weights or any(miss.reason == Missed.TOO_FEW for miss in report.missed.values()):
-            self._failing.clear()
+    def check_test_loss(self, number: int, loss: float) -> None:
+        if _over_limit(loss, self._first_test_loss):
+            raise DivergenceError(f"the evaluation loss was {loss:.3g} after round {number}")
+
+    def check_client_losses(self, number: int, metrics: Mapping[int, Mapping[str, float]]) -> None:
+        """One client's held-out loss says more about its data than about the model, so most must agree."""
+        losses = [own.get("loss", math.inf) for own in metrics.values()]
+        if self._is_most(sum(_over_limit(loss, self._first_loss) for loss in losses)):
+            raise DivergenceError(f"the evaluation loss was {median_low(losses):.3g} after round {number}")
+
+    def check_end(self, state: State) -> None:
+        if state.history.times_counted.any():
             return
-        self._failing |= {client: miss for client, miss in report.missed.items() if miss.reason in REJECTIONS}
-        if len(self._failing) > min(len(self._roster.ids) / 2, _ENOUGH_CLIENTS):
-            raise self._verdict(number)
+        if self._rejected:
+            raise self._all_rejected(state.round)
+        raise FedtideError(
+            "No update was counted in any round, so the model is untrained. See `missed` in the ledger, "
+            "and check server.deadline, server.min_replies and [availability]."
+        )
 
-    def finish(self, number: int, anybody_counted: bool) -> None:
-        if self._failing and not anybody_counted:
-            raise self._verdict(number)
-        if not anybody_counted:
-            raise FedtideError(
-                "No update was counted in any round, so the model is untrained. See `missed` in the ledger, "
-                "and check server.deadline, server.min_replies and [availability]."
-            )
-
-    def _warn(self, number: int, client: int, miss: RejectedError) -> None:
-        if (
-            miss.reason in _EXPECTED
-            or (client, miss.reason) in self._warned
-            or len(self._warned) >= _WARNINGS
-        ):
+    def _check_misses(self, result: RoundResult) -> None:
+        number = result.state.round
+        for client, (reason, detail) in result.missed.items():
+            if (
+                reason not in _EXPECTED
+                and (client, reason) not in self._warned
+                and len(self._warned) < _WARNINGS
+            ):
+                self._warned.add((client, reason))
+                log.warning(
+                    "Round %d: client %s was not counted: %s.", number, self._roster.ids[client], detail
+                )
+        if result.weights or any(miss.reason == Missed.TOO_FEW for miss in result.missed.values()):
+            self._rejected.clear()
             return
-        self._warned.add((client, miss.reason))
-        log.warning("Round %d: client %s was not counted: %s.", number, self._roster.ids[client], miss)
+        self._rejected |= {
+            client: miss for client, miss in result.missed.items() if miss.reason in REJECTIONS
+        }
+        if self._resumable:
+            hopeless = self._is_most(len(self._rejected))
+        else:
+            untrained = not result.state.history.times_counted.any()
+            hopeless = untrained and len(self._rejected) >= max(1, self._roster.connected.sum())
+        if hopeless:
+            raise self._all_rejected(number)
 
-    def _verdict(self, number: int) -> FedtideError:
-        [(reason, count)] = Counter(miss.reason for miss in self._failing.values()).most_common(1)
+    def _is_most(self, clients: int) -> bool:
+        return clients > min(len(self._roster.ids) / 2, _ENOUGH_CLIENTS)
+
+    def _all_rejected(self, number: int) -> FedtideError:
+        [(reason, count)] = Counter(miss.reason for miss in self._rejected.values()).most_common(1)
         if reason == Missed.NON_FINITE:
             return DivergenceError(
                 f"the updates of {count} clients in a row were not finite by round {number}"
             )
-        example = next(miss for miss in self._failing.values() if miss.reason == reason)
+        resume = " with --resume" if self._resumable else ""
+        example = next(miss.detail for miss in self._rejected.values() if miss.reason == reason)
         return FedtideError(
-            f"Stopped at round {number}: the last {len(self._failing)} clients asked were all rejected, "
-            f"for example because {example}. Mend that, then run again with --resume."
+            f"Stopped at round {number}: the last {len(self._rejected)} clients asked were all rejected, for "
+            f"example because {example}. Fix that, then run again{resume}."
         )
+
+
+def _over_limit(loss: float, first: float | None) -> bool:
+    return not math.isfinite(loss) or (first is not None and loss > LOSS_GROWTH * max(1.0, abs(first)))

@@ -1,28 +1,23 @@
-"""The round loop, which is the same for every carrier and can start from any checkpoint."""
+"""The round loop, which is the same for every transport and can start from any checkpoint."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from flwr.app import ArrayRecord, ConfigRecord, Message
+from flwr.app import ArrayRecord, ConfigRecord
 
-from fedtide_proto import flower_internals
 from fedtide_proto.errors import DivergenceError
-from fedtide_proto.messages.training import Code
 from fedtide_server.clients.roster import Roster
-from fedtide_server.divergence import Watchdog
-from fedtide_server.monitoring.record import Record, describe_cost, describe_round, split_exchange
+from fedtide_server.divergence import DivergenceCheck
+from fedtide_server.monitoring.record import RoundRecord, describe_round
 from fedtide_server.monitoring.recorder import Recorder
 from fedtide_server.storage.file_names import MODEL
 from fedtide_server.storage.run_directory import Snapshot
-from fedtide_server.transport.grid import EventGrid, failed
-from fedtide_strategies.flower.client_metrics import weighted_means
+from fedtide_server.transport.grid import EventGrid
+from fedtide_strategies.algorithm import RoundResult
 from fedtide_strategies.flower.strategy import RecipeStrategy
 
-WORST_CLIENTS = 5
-
-Extra = Callable[[Record], None]
-"""Runs after a round, may send messages of its own, and adds to the round's record."""
+Callback = Callable[[RoundResult, RoundRecord], None]
+"""Runs between two rounds. It may send messages of its own, and add to the round's record."""
 
 
 class InterruptedRunError(KeyboardInterrupt):
@@ -44,115 +39,85 @@ class LoopConfig:
         return rounds_done >= self.rounds or (self.time_limit is not None and elapsed >= self.time_limit)
 
 
+@dataclass
 class Loop:
-    def __init__(
-        self,
-        course: LoopConfig,
-        strategy: RecipeStrategy,
-        grid: EventGrid,
-        roster: Roster,
-        recorder: Recorder,
-        await_round: Callable[[], None],
-        start: Snapshot,
-        extras: Sequence[Extra] = (),
-    ) -> None:
-        self.snapshot = start
-        """The run after its last whole round."""
-        self._course = course
-        self._strategy = strategy
-        self._grid = grid
-        self._roster = roster
-        self._recorder = recorder
-        self._await_round = await_round
-        self._extras = extras
-        self._watchdog = Watchdog(roster)
-        self._arrays = strategy.dialect.arrays(start.state.model)
-        self._last_good = self._arrays
-        """The latest model on which the training loss was at most twice the first."""
-        self._clock = self._zero = 0.0
+    config: LoopConfig
+    strategy: RecipeStrategy
+    grid: EventGrid
+    roster: Roster
+    divergence: DivergenceCheck
+    recorder: Recorder
+    await_round: Callable[[], None]
+    snapshot: Snapshot
+    """The run after its last whole round."""
+    callbacks: Sequence[Callback] = ()
 
     def run(self) -> None:
         """Run the remaining rounds. However that ends, the directory can be resumed."""
-        self._clock = time.monotonic()
-        self._zero = self._clock - self.snapshot.elapsed
+        self._lap_began = self.grid.clock()
+        self._carried = 0, 0
+        self._run_began = self._lap_began - self.snapshot.elapsed
+        self._arrays = self._last_good = self.strategy.format.write_model(self.snapshot.state.model)
         try:
             self._run_rounds()
         except DivergenceError:
-            model = self._strategy.dialect.weights(self._last_good)
-            self._recorder.save_model(MODEL, model)
+            self.recorder.save_model(MODEL, self.strategy.format.read_model(self._last_good))
             raise
 
     def _run_rounds(self) -> None:
         try:
-            while not self._course.is_over(self.snapshot.state.round, self.snapshot.elapsed):
+            while not self.config.is_over(self.snapshot.state.round, self.snapshot.elapsed):
                 self._round(self.snapshot.state.round + 1)
         except BaseException as error:
-            if error is self._grid.interruption:
-                self._save()
+            if error is self.grid.interruption:
+                self.recorder.finish(self.snapshot)
             raise
         finally:
-            self._recorder.drain()
-        self._save()
-        state = self.snapshot.state
-        self._watchdog.finish(state.round, bool(state.history.times_counted.any()))
-
-    def _save(self) -> None:
-        self._recorder.drain()
-        self._recorder.save(self.snapshot)
+            self.recorder.drain()
+        self.recorder.finish(self.snapshot)
+        self.divergence.check_end(self.snapshot.state)
 
     def _round(self, number: int) -> None:
-        self._await_round()
-        between = self._grid.take_traffic()
+        self.await_round()
         seconds = {"wait": self._lap()}
-        orders = self._strategy.configure_train(number, self._arrays, ConfigRecord(), self._grid)
+        self.grid.traffic.trips.clear()
+        requests = self.strategy.configure_train(number, self._arrays, ConfigRecord(), self.grid)
         seconds["plan"] = self._lap()
-        replies = self._exchange(number, orders)
-        traffic = self._grid.take_traffic()
-        traffic.sent, traffic.received = traffic.sent + between.sent, traffic.received + between.received
-        seconds |= split_exchange(self._lap(), traffic.trips)
-        arrays, _ = self._strategy.aggregate_train(number, replies)
-        del orders, replies
-        report, state = self._strategy.report, self._strategy.state
-        assert report is not None
-        if self._watchdog.trained_well(report):
+        replies = self.grid.gather(requests, self.config.deadline, self.strategy.accept)
+        exchange = self._lap()
+        arrays, _ = self.strategy.aggregate_train(number, replies)
+        del requests, replies
+        result = self.strategy.take_result()
+        if self.divergence.check_round(result):
             self._last_good = self._arrays
         self._arrays = arrays
-        self._watchdog.watch(report)
-        record = describe_round(report, state, self._roster, self.snapshot.examples)
-        examples = self._roster.examples.copy() if "examples" in record else self.snapshot.examples
+        record = describe_round(result, self.roster, self.snapshot.examples)
         seconds["aggregate"] = self._lap()
 
-        elapsed = self._clock - self._zero
-        record |= describe_cost(elapsed, seconds, traffic)
-        evaluate = number % self._course.evaluate_every == 0 or self._course.is_over(number, elapsed)
-        if evaluate and self._course.evaluate_on_clients:
+        elapsed = self._lap_began - self._run_began
+        record.add_timing(elapsed, seconds, exchange, self.grid.traffic.trips)
+        evaluate = number % self.config.evaluate_every == 0 or self.config.is_over(number, elapsed)
+        if evaluate and self.config.evaluate_on_clients:
             self._evaluate_on_clients(record, arrays)
-        for extra in self._extras:
-            extra(record)
-        self.snapshot = Snapshot(state, examples, self._roster.connected.copy(), elapsed)
-        self._recorder.submit(record, self.snapshot, evaluate=evaluate)
+        for callback in self.callbacks:
+            callback(result, record)
+        carried, self._carried = self._carried, (self.grid.traffic.sent, self.grid.traffic.received)
+        record.bytes = {"sent": self._carried[0] - carried[0], "received": self._carried[1] - carried[1]}
+        examples = self.roster.examples.copy() if record.examples else self.snapshot.examples
+        self.snapshot = Snapshot(result.state, examples, self.roster.connected.copy(), elapsed)
+        del result  # It holds the old model.
+        self.recorder.submit(record, self.snapshot, evaluate=evaluate)
         self._lap()
 
-    def _exchange(self, number: int, orders: list[Message]) -> list[Message]:
-        """An order whose reply the schedule would lose is not worth sending."""
-        kept, lost = [], []
-        for client, order in zip(self._strategy.asked, orders, strict=True):
-            if self._roster.schedule.loses(number, self._roster.ids[client]):
-                flower_internals.set_id(order, message_id := f"lost-{client}")
-                lost.append(failed(message_id, order.metadata.dst_node_id, Code.LOST, "its reply was lost"))
-            else:
-                kept.append(order)
-        return lost + self._grid.gather(kept, self._course.deadline, self._strategy.algorithm.per_round)
-
-    def _evaluate_on_clients(self, record: Record, arrays: ArrayRecord) -> None:
-        orders = self._strategy.configure_evaluate(record["round"], arrays, ConfigRecord(), self._grid)
-        figures = self._strategy.client_figures(self._grid.gather(orders, self._course.deadline))
-        if figures:
-            record["metrics"] = weighted_means(figures, self._roster.target)
-            worst = sorted(figures, key=lambda client: -figures[client].get("loss", float("inf")))
-            record["worst"] = {self._roster.ids[client]: figures[client] for client in worst[:WORST_CLIENTS]}
-        record["seconds"]["evaluate"] = round(self._lap(), 6)
+    def _evaluate_on_clients(self, record: RoundRecord, arrays: ArrayRecord) -> None:
+        requests = self.strategy.configure_evaluate(record.round, arrays, ConfigRecord(), self.grid)
+        replies = self.grid.gather(requests, self.config.deadline)
+        by_client = self.strategy.client_metrics(replies)
+        self.divergence.check_client_losses(record.round, by_client)
+        if means := self.strategy.aggregate_evaluate(record.round, replies):
+            record.add_client_metrics(means, {self.roster.ids[n]: own for n, own in by_client.items()})
+        record.seconds["evaluate"] = round(self._lap(), 6)
 
     def _lap(self) -> float:
-        began, self._clock = self._clock, time.monotonic()
-        return self._clock - began
+        began, self._lap_began = self._lap_began, self.grid.clock()
+        return self._lap_began - began

@@ -1,4 +1,4 @@
-"""One round of any recipe: `plan` chooses the orders, and `commit` applies the replies."""
+"""One round of any recipe: `plan` chooses the requests, and `commit` applies the replies."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -6,38 +6,66 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork, Update
 from fedtide_proto.model_layout import ModelState
-from fedtide_strategies import buffers
-from fedtide_strategies.periods.windows import WindowSchedule, imbalance
+from fedtide_strategies.periods.windows import WindowSchedule
 from fedtide_strategies.recipes import Recipe
-from fedtide_strategies.round import Declared, Floats, History, Indices, Mask, Round
-from fedtide_strategies.stages.aggregation import norm
-from fedtide_strategies.stages.server_optimizer import HeldWindow
+from fedtide_strategies.round import (
+    Declared,
+    Floats,
+    History,
+    Mask,
+    Miss,
+    Missed,
+    Need,
+    Plan,
+    Round,
+    Stage,
+    StageState,
+    Step,
+)
 from fedtide_strategies.state import State
 
-
-@dataclass(frozen=True)
-class Plan:
-    round: Round
-    asked: Indices
-    work: LocalWork
-    shifts: Mapping[int, Tensor]
+SCHEDULE = "window schedule"
+"""The slot of the stage that opens and closes windows, which is added to every recipe."""
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """What a round did, for the record."""
+class RoundResult:
+    """What a round did."""
 
+    plan: Plan
+    state: State
+    """After the round."""
     weights: dict[int, float]
+    """Each counted client's weight q."""
+    losses: dict[int, float]
+    """Each counted client's training loss."""
+    missed: Mapping[int, Miss]
     update_norm: float
     basis: str | None
+    """Where the weighting's inclusion probabilities came from."""
     imbalance: float | None
-    """Set when the round closed a window."""
+    """Set if the round closed a window."""
     amplified: bool
+
+
+@dataclass(frozen=True)
+class LocalSchedule:
+    """The local training of each round: `warmup` through its round, then `work` with a decaying step size."""
+
+    work: LocalWork
+    warmup: LocalWork
+    decay: float
+    decay_every: int
+
+    def __call__(self, round: int) -> LocalWork:
+        if round <= self.warmup.round:
+            return replace(self.warmup, round=round)
+        decays = (round - self.warmup.round - 1) // self.decay_every
+        # The floor keeps lr from underflowing to zero, by which control variates would divide.
+        return replace(self.work, round=round, lr=self.work.lr * max(self.decay**decays, 1e-12))
 
 
 @dataclass(frozen=True)
@@ -55,140 +83,97 @@ class Algorithm:
     """Rounds of plain FedAvg, with the recipe's selection, before the recipe starts."""
     declared: Declared = field(default_factory=Declared)
     dtype: torch.dtype = torch.float32
-    """The precision in which shifts travel."""
+    """The precision in which models and updates travel."""
 
     @cached_property
-    def calendar(self) -> WindowSchedule:
+    def schedule(self) -> WindowSchedule:
         sweep = -(-self.clients // self.per_round)
         return WindowSchedule(self.recipe.period or self.declared.cycle or sweep, sweep, self.warmup)
 
+    @cached_property
+    def stages(self) -> dict[str, Stage]:
+        return self.recipe.stages | {SCHEDULE: self.schedule}
+
     def init(self, start: ModelState) -> State:
-        recipe, size = self.recipe, start.parameters.numel()
         model = start.to(torch.float64)
-        return State(
-            round=0,
-            model=model,
-            average=model,
-            history=History.blank(self.clients),
-            as_declared=True,
-            calendar=self.calendar.init(self.clients),
-            selection=recipe.selection.init(self.clients),
-            weighting=recipe.weighting.init(self.clients),
-            memory=recipe.memory.init(self.clients, size),
-            correction=recipe.correction.init(self.clients, size) if recipe.correction else {},
-            window={},
-        )
+        stages = {slot: stage.init(self.clients) for slot, stage in self.stages.items()}
+        return State(0, model, model, History.blank(self.clients), True, stages)
 
     def plan(self, state: State, reachable: Mask, target: Floats) -> Plan:
+        number, states = state.round + 1, self._states(state)
         round = Round(
-            number=state.round + 1,
+            number=number,
+            model=state.model,
+            dtype=self.dtype,
             reachable=reachable,
             target=target,
             cohort=self.per_round + self.over_select,
             history=state.history,
-            window_start=state.calendar["start"],
-            window_end=state.calendar["end"],
-            learnt_cycle=self.calendar.learnt_cycle(state.calendar),
+            window_start=states[SCHEDULE]["start"],
+            window_end=states[SCHEDULE]["end"],
+            holds_model=Need.HELD_MODEL in self.recipe.needs and number > self.warmup,
+            learnt_cycle=self.schedule.learnt_cycle(states[SCHEDULE]),
             declared=self.declared if state.as_declared else Declared(self.declared.cycle),
             seed=self.seed,
         )
-        recipe = self._recipe_for(round)
-        asked = self._select(recipe, state, round)
-        shifts = (
-            recipe.correction.shifts(state.correction, round, asked, self.dtype) if recipe.correction else {}
-        )
-        return Plan(round, asked, replace(self.work(round.number), mu=recipe.mu), shifts)
+        narrowed, stages = round, self._acting(number)
+        for slot, stage in stages.items():
+            if (eligible := stage.eligible(states[slot], narrowed)) is not narrowed.reachable:
+                narrowed = replace(round, reachable=eligible)
+        plan = Plan(narrowed, np.zeros(0, np.int64), self.work(number))
+        for slot, stage in stages.items():
+            plan = stage.prepare(states[slot], plan)
+        return Plan(round, plan.asked, plan.work, plan.shifts)
 
-    def commit(self, state: State, plan: Plan, replies: Mapping[int, Update]) -> tuple[State, Outcome]:
-        """The state after the round. Replies are summed in roster order, however they arrived."""
-        round, recipe = plan.round, self._recipe_for(plan.round)
-        counted = np.array(sorted(replies), np.int64)
-        deltas = {client: replies[client].delta for client in counted.tolist()}
-
-        weights, direction, memory = np.zeros(0), None, state.memory
-        if deltas:
-            weights = _checked(recipe.weighting.weigh(state.weighting, round, counted), counted)
-            direction, memory = recipe.memory.direction(state.memory, round, weights, deltas)
-        parameters, window = recipe.window.step(state.window, round, state.model.parameters, direction)
-        update_norm = 0.0 if direction is None else norm(direction)
-        del direction  # For a large model, making the average is the peak in memory.
-        model = ModelState(parameters, *_blend_buffers(state.model, round, counted, replies))
-
-        correction = state.correction
-        if recipe.correction:
-            correction = recipe.correction.update(correction, round, plan.work, plan.shifts, deltas)
-        calendar, sums = self.calendar.update(state.calendar, round, counted, weights)
+    def commit(
+        self,
+        state: State,
+        plan: Plan,
+        updates: Mapping[int, Update],
+        missed: Mapping[int, Miss] | None = None,
+    ) -> RoundResult:
+        """The round's result. Updates are summed in roster order, however they arrived."""
+        round, states, missed = plan.round, self._states(state), missed or {}
+        step = Step(plan, round, {n: updates[n] for n in sorted(updates)}, state.model, state.average)
+        for slot, stage in self._acting(round.number).items():
+            states[slot] = stage.apply(states[slot], step)
+        counted = step.counted
         after = State(
             round=round.number,
-            model=model,
-            average=_averaged(state.average, model, self.recipe.average.rate(round)),
+            model=step.model,
+            average=step.average,
             history=state.history.after(round.number, round.reachable, plan.asked, counted),
-            as_declared=state.as_declared,
-            calendar=calendar,
-            # These two also learn from the warm-up.
-            selection=self.recipe.selection.update(state.selection, round, plan.asked, counted),
-            weighting=self.recipe.weighting.update(state.weighting, round, plan.asked, counted),
-            memory=memory,
-            correction=correction,
-            window=window,
+            as_declared=state.as_declared and all(miss.reason == Missed.LOST for miss in missed.values()),
+            stages={
+                slot: stage.update(states[slot], round, plan.asked, counted)
+                for slot, stage in self.stages.items()
+            },
         )
-        steps = 1 if isinstance(recipe.window, HeldWindow) else round.window_end - round.window_start + 1
-        return after, Outcome(
-            weights=dict(zip(counted.tolist(), weights.tolist(), strict=True)),
-            update_norm=update_norm,
-            basis=recipe.weighting.basis(round),
-            imbalance=imbalance(sums / steps, round.target) if round.closes_window else None,
-            amplified=round.closes_window and recipe.window.amplification != 1,
+        weights = dict(zip(step.updates, step.weights.tolist(), strict=True))
+        losses = {client: update.loss for client, update in step.updates.items()}
+        return RoundResult(
+            plan, after, weights, losses, missed, step.update_norm, step.basis, step.imbalance, step.amplified
         )
 
-    def _recipe_for(self, round: Round) -> Recipe:
-        return Recipe(selection=self.recipe.selection) if round.number <= self.warmup else self.recipe
+    def grow(self, state: State, added: int) -> State:
+        """The state with more clients at the end of the roster, for an Algorithm with that many."""
+        stages = {slot: self.stages[slot].grow(own, added) for slot, own in self._states(state).items()}
+        return replace(state, history=state.history.grown(added), stages=stages)
 
-    def _select(self, recipe: Recipe, state: State, round: Round) -> Indices:
-        if isinstance(recipe.window, HeldWindow):
-            round = replace(
-                round, reachable=round.reachable & (round.history.last_counted < round.window_start)
-            )
-        if not round.reachable.any():
-            return np.zeros(0, np.int64)
-        chosen = np.asarray(recipe.selection.select(state.selection, round), np.int64)
-        asked = np.array(listed := sorted(set(chosen.ravel().tolist())), np.int64)
-        on_roster = not listed or 0 <= listed[0] <= listed[-1] < self.clients
-        if not (chosen.size == len(asked) <= round.cohort and on_roster and round.reachable[asked].all()):
-            raise InputError(
-                f"The selection {type(recipe.selection).__name__} chose {chosen} in round {round.number}. "
-                f"It must return the roster positions of at most {round.cohort} different, reachable clients."
-            )
-        return asked
+    def forget(self, state: State, client: int) -> State:
+        """The state in which nothing that this client has sent goes on acting."""
+        stages = {slot: self.stages[slot].forget(own, client) for slot, own in self._states(state).items()}
+        return replace(state, stages=stages)
 
+    def _states(self, state: State) -> dict[str, StageState]:
+        return {
+            slot: state.stages[slot] if slot in state.stages else stage.init(self.clients)
+            for slot, stage in self.stages.items()
+        }
 
-def _checked(weights: Floats, counted: Indices) -> Floats:
-    weights = np.asarray(weights, np.float64)
-    if weights.shape != counted.shape or not np.isfinite(weights).all():
-        raise InputError(
-            f"The weighting gave {weights} for {len(counted)} replies. Each needs one finite number."
-        )
-    return weights
+    def _acting(self, round: int) -> dict[str, Stage]:
+        return self.stages if round > self.warmup else self._warmup_stages
 
-
-def _blend_buffers(
-    old: ModelState, round: Round, counted: Indices, replies: Mapping[int, Update]
-) -> tuple[Tensor, Tensor]:
-    if not replies:
-        return old.float_buffers, old.int_buffers
-    updates, target = [replies[client] for client in counted.tolist()], round.target[counted]
-    return (
-        buffers.blend(old.float_buffers, [update.float_buffers for update in updates], target),
-        buffers.blend(old.int_buffers, [update.int_buffers for update in updates], target),
-    )
-
-
-def _averaged(average: ModelState, model: ModelState, rate: float) -> ModelState:
-    if rate == 1:
-        return model
-    float_buffers = model.float_buffers
-    if float_buffers.numel():
-        float_buffers = buffers.mix([1 - rate, rate], [average.float_buffers, float_buffers])
-    return ModelState(
-        torch.lerp(average.parameters, model.parameters, rate), float_buffers, model.int_buffers
-    )
+    @cached_property
+    def _warmup_stages(self) -> dict[str, Stage]:
+        return Recipe(**{slot: stage for slot, stage in self.stages.items() if stage.in_warmup}).stages  # type: ignore[arg-type]

@@ -1,46 +1,83 @@
 """The named methods. A recipe's parameters are its keys in the experiment file's [strategy] table."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from functools import reduce
+from operator import or_
 from typing import Annotated, Any
 
 from annotated_types import Ge, Gt, Le
 
+from fedtide_proto.errors import InputError
 from fedtide_strategies.periods.windows import Period
-from fedtide_strategies.round import Selection, Weighting
-from fedtide_strategies.stages.auto import Leaning, Rarity, WearingUpdates
-from fedtide_strategies.stages.control_variates import ControlVariates
-from fedtide_strategies.stages.memory import LastUpdates, Memory
-from fedtide_strategies.stages.model_average import Average
-from fedtide_strategies.stages.selection import Balanced, Uniform
+from fedtide_strategies.round import Need, Stage
+from fedtide_strategies.stages.aggregation import Aggregation, BufferMean, WeightedSum
+from fedtide_strategies.stages.auto import BlendedWeights, DecayingUpdates, InverseCount
+from fedtide_strategies.stages.control_variates import ControlVariates, Proximal
+from fedtide_strategies.stages.memory import LastUpdates
+from fedtide_strategies.stages.model_average import RunningAverage
+from fedtide_strategies.stages.selection import Balanced, Selection, Uniform
 from fedtide_strategies.stages.server_optimizer import HeldWindow, Window
-from fedtide_strategies.stages.weighting import InverseProbability, Mean, MeanGap, Share, Target
+from fedtide_strategies.stages.weighting import InverseProbability, Mean, MeanGap, Share, Target, Weighting
 
 Positive = Annotated[float, Gt(0)]
 Fraction = Annotated[float, Ge(0), Le(1)]
 Probabilities = Fraction | list[Fraction] | None
 
+_FEDAVG: dict[str, tuple[type[Stage], Stage]] = {
+    "selection": (Selection, Uniform()),
+    "weighting": (Weighting, Share()),
+    "aggregation": (Aggregation, WeightedSum()),
+    "buffers": (Stage, BufferMean()),
+    "window": (Window, Window()),
+    "average": (Stage, RunningAverage()),
+}
+"""The slots that every recipe has: the kind of stage that each takes, and its default."""
 
-@dataclass(frozen=True)
+
 class Recipe:
-    """A method, as one stage per slot. The defaults are FedAvg."""
+    """A method, as stages in named slots. A slot that is left out is filled as in FedAvg.
 
-    selection: Selection = field(default_factory=Uniform)
-    weighting: Weighting = field(default_factory=Share)
-    memory: Memory = field(default_factory=Memory)
-    correction: ControlVariates | None = None
-    window: Window = field(default_factory=Window)
-    average: Average = field(default_factory=Average)
-    mu: float = 0.0
-    period: Period | None = None
-    """The window's length. None is the declared cycle, or else the rounds it takes to ask everybody once."""
-    lean: Mapping[str, Any] | None = None
-    """The stages to use instead when remembering every client would take too much memory."""
+    Every recipe has `selection`, `weighting`, `aggregation`, `buffers`, `window` and `average`. Any other
+    keyword adds a slot, whose stage runs in its own phase. `period` is the window's length: by default the
+    declared cycle, or else the rounds it takes to ask everybody once. `fallback` is the recipe to use when
+    this one would be over the memory budget. Without `uses_schedule`, stages see nothing of [availability].
 
-    @property
-    def vectors_per_client(self) -> int:
-        """How many model-sized vectors the server keeps for each client."""
-        return self.memory.vectors_per_client + (self.correction.vectors_per_client if self.correction else 0)
+    >>> from fedtide.stages import Balanced, Window
+    >>> recipe = Recipe(selection=Balanced(), window=Window(amplification=2), period=40)
+    >>> fedtide.simulate("demo", overrides={"rounds": 40}, recipe=recipe).rounds
+    40
+    """
+
+    def __init__(
+        self,
+        *,
+        period: Period | None = None,
+        fallback: "Recipe | None" = None,
+        uses_schedule: bool = True,
+        **stages: Stage,
+    ) -> None:
+        for slot, stage in stages.items():
+            kind = _FEDAVG[slot][0] if slot in _FEDAVG else Stage
+            if not isinstance(stage, kind):
+                raise InputError(
+                    f"A recipe's `{slot}` must be an instance of {kind.__name__}, not {stage!r}."
+                )
+        self.period, self.fallback, self.uses_schedule = period, fallback, uses_schedule
+        filled = {slot: default for slot, (_, default) in _FEDAVG.items()} | stages
+        self.stages: dict[str, Any] = dict(sorted(filled.items(), key=lambda item: item[1].phase))
+        """By slot, in the order in which they run."""
+        self.needs: Need = reduce(or_, (stage.needs for stage in filled.values()))
+        self.vectors_per_client = sum(stage.vectors_per_client for stage in filled.values())
+
+    def replace(self, **changes: Any) -> "Recipe":
+        """A copy with some slots or settings changed. Its fallback gets the same changes."""
+        fallback = self.fallback and self.fallback.replace(**changes)
+        settings: dict[str, Any] = {
+            "period": self.period,
+            "fallback": fallback,
+            "uses_schedule": self.uses_schedule,
+        }
+        return Recipe(**{**self.stages, **settings, **changes})
 
 
 def fedavg() -> Recipe:
@@ -70,7 +107,7 @@ def wait_for_all() -> Recipe:
 
 def fedprox(mu: Positive) -> Recipe:
     """FedAvg whose clients are pulled back toward the server's model (Li et al., 2020)."""
-    return Recipe(mu=mu)
+    return Recipe(proximal=Proximal(mu))
 
 
 def scaffold() -> Recipe:
@@ -90,25 +127,23 @@ def fedau(cutoff: Annotated[int, Ge(1)] | None = None) -> Recipe:
 
 def fedvarp() -> Recipe:
     """Every client's last update, corrected by the mean of what is new (Jhunjhunwala et al., 2022)."""
-    return Recipe(memory=LastUpdates())
+    return Recipe(aggregation=LastUpdates())
 
 
 def mifa() -> Recipe:
     """The target-weighted sum of every client's last update (Gu et al., 2021)."""
-    return Recipe(weighting=Target(), memory=LastUpdates())
+    return Recipe(weighting=Target(), aggregation=LastUpdates())
 
 
 def fedstale(beta: Fraction, probabilities: Probabilities = None) -> Recipe:
     """Horvitz-Thompson with a share β of each last update (Rodio and Neglia, 2024)."""
-    return Recipe(weighting=InverseProbability(probabilities), memory=LastUpdates(beta))
+    return Recipe(weighting=InverseProbability(probabilities), aggregation=LastUpdates(beta))
 
 
 def auto() -> Recipe:
-    """The default: remembered updates that wear out. It is told nothing about availability."""
-    lean = {"weighting": Rarity(), "memory": Memory()}
-    return Recipe(
-        selection=Balanced(), weighting=Leaning(), memory=WearingUpdates(), period="auto", lean=lean
-    )
+    """The default: remembered updates that decay. It is told nothing about availability."""
+    bounded = Recipe(selection=Balanced(), weighting=InverseCount(), period="auto", uses_schedule=False)
+    return bounded.replace(weighting=BlendedWeights(), aggregation=DecayingUpdates(), fallback=bounded)
 
 
 RECIPES: dict[str, Callable[..., Recipe]] = {

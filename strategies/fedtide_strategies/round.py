@@ -1,21 +1,31 @@
-"""What every stage sees of a round, and the shape of a stage.
+"""What a stage sees of a round, and the protocol that every stage follows.
 
-    reachable -> selection -> orders (+ correction) -> [clients train] -> weighting -> memory -> window
+    plan:    eligible -> select -> prepare                                  [clients train]
+    commit:  screen -> weigh -> aggregate -> optimize -> step -> average
 
 Stages are immutable. Whatever one remembers is in its state, a nested dict of arrays, tensors and
 numbers that a checkpoint can hold. A stage never writes into a state: it returns a new one.
 Clients are their positions on the roster.
 """
 
-from abc import ABC, abstractmethod
+from __future__ import annotations
+
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, TypeVar
+from dataclasses import dataclass, field
+from enum import Flag, IntEnum, StrEnum, auto
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedtide_proto.errors import InputError
 from fedtide_proto.randomness import generator
+
+if TYPE_CHECKING:  # `fedtide diagnose` uses this module, and starts faster without torch.
+    import torch
+
+    from fedtide_proto.messages.training import LocalWork, Update
+    from fedtide_proto.model_layout import ModelState
 
 Mask = NDArray[np.bool_]
 Indices = NDArray[np.int64]
@@ -45,7 +55,7 @@ class History(NamedTuple):
     def blank(cls, clients: int) -> Self:
         return cls(*(np.zeros(clients, np.int64) for _ in cls._fields))
 
-    def after(self, round: int, reachable: Mask, asked: Indices, counted: Indices) -> "History":
+    def after(self, round: int, reachable: Mask, asked: Indices, counted: Indices) -> History:
         return History(
             changed(self.first_reachable, reachable & (self.first_reachable == 0), round),
             changed(self.last_reachable, reachable, round),
@@ -53,6 +63,9 @@ class History(NamedTuple):
             changed(self.last_counted, counted, round),
             changed(self.times_counted, counted, self.times_counted[counted] + 1),
         )
+
+    def grown(self, added: int) -> History:
+        return History(*(np.pad(rounds, (0, added)) for rounds in self))
 
 
 @dataclass(frozen=True)
@@ -68,6 +81,10 @@ class Round:
     """What is known when a round starts."""
 
     number: int
+    model: ModelState
+    """x: the server's model, in float64."""
+    dtype: torch.dtype
+    """The precision in which models and updates travel."""
     reachable: Mask
     target: Floats
     """p: each client's weight in the objective."""
@@ -76,6 +93,8 @@ class Round:
     history: History
     window_start: int
     window_end: int
+    holds_model: bool
+    """Whether the model stays fixed until the window closes."""
     learnt_cycle: int | None
     declared: Declared
     seed: int
@@ -89,8 +108,119 @@ class Round:
         return generator(self.seed, purpose, self.number)
 
 
+@dataclass(frozen=True)
+class Plan:
+    """Whom a round asks, and for what."""
+
+    round: Round
+    asked: Indices
+    work: LocalWork
+    shifts: Mapping[int, torch.Tensor] = field(default_factory=dict)
+    """What each client adds to its gradients."""
+
+
+class Missed(StrEnum):
+    """Why an asked client was not counted."""
+
+    DEADLINE = "deadline"
+    DISCONNECTED = "disconnected"
+    LOST = "lost"
+    SURPLUS = "surplus"
+    TOO_FEW = "too-few"
+    ERROR = "error"
+    MALFORMED = "malformed"
+    NON_FINITE = "non-finite"
+    EXAMPLES = "example-count"
+    TOO_LARGE = "too-large"
+
+
+REJECTIONS = frozenset({Missed.ERROR, Missed.MALFORMED, Missed.NON_FINITE, Missed.EXAMPLES, Missed.TOO_LARGE})
+"""The client answered, but with something unusable."""
+
+
+class Miss(NamedTuple):
+    reason: Missed
+    detail: str
+
+
+@dataclass
+class Step:
+    """A round on its way through the stages. Each reads what earlier ones have set, and sets its own part."""
+
+    plan: Plan
+    round: Round
+    updates: dict[int, Update]
+    """The updates that count, in roster order."""
+    model: ModelState
+    average: ModelState
+    weights: Floats = field(default_factory=lambda: np.zeros(0))
+    """q, for each of `updates`."""
+    direction: torch.Tensor | None = None
+    """d, or None if the model has nothing to follow."""
+    update_norm: float = 0.0
+    basis: str | None = None
+    """Where the weighting's inclusion probabilities came from."""
+    amplified: bool = False
+    imbalance: float | None = None
+    """Set when the round closes a window."""
+
+    @property
+    def counted(self) -> Indices:
+        return np.fromiter(self.updates, np.int64, len(self.updates))
+
+    @property
+    def deltas(self) -> dict[int, torch.Tensor]:
+        return {client: update.delta for client, update in self.updates.items()}
+
+
+class Phase(IntEnum):
+    """Stages run in this order."""
+
+    SELECT = auto()
+    SCREEN = auto()
+    WEIGH = auto()
+    AGGREGATE = auto()
+    OPTIMIZE = auto()
+    STEP = auto()
+    AVERAGE = auto()
+
+
+class Need(Flag):
+    """What a stage relies on. A run that cannot give it is refused before round 1."""
+
+    NOTHING = 0
+    SINGLE_UPDATES = auto()
+    """Each client's own update, and not only their sum."""
+    FRESH_UPDATES = auto()
+    """Updates that were computed at this round's model."""
+    PLAIN_SGD = auto()
+    """Updates that are sums of raw gradients."""
+    HELD_MODEL = auto()
+    """A model that stays fixed through a window."""
+    LOCAL_STEP = auto()
+    """Clients that let the server change their local step."""
+    PROBABILITIES = auto()
+    """Each client's chance of being counted."""
+
+
 class Stage:
-    """A stage that remembers nothing. Override both methods to remember something."""
+    """One part of a method. Every method here has a default that does nothing.
+
+    `init` and `update` give the stage's first and next state. Subclass `Selection`, `Weighting`,
+    `Aggregation` or `ServerOptimizer` if one of them fits, and otherwise set `phase` and write `apply`.
+    """
+
+    phase = Phase.AGGREGATE
+    needs = Need.NOTHING
+    in_warmup = False
+    """Whether it acts during the warm-up, which is otherwise plain FedAvg."""
+    per_client: tuple[str, ...] | None = None
+    """The keys of its state that are arrays with an entry for each client. None if that is not known."""
+
+    @property
+    def vectors_per_client(self) -> int:
+        """How many model-sized vectors it keeps for each client."""
+        return 0
 
     def init(self, clients: int) -> StageState:
         return {}
@@ -99,22 +229,32 @@ class Stage:
         """The state after a round in which the `counted` among the `asked` replied validly."""
         return state
 
+    def eligible(self, state: StageState, round: Round) -> Mask:
+        """Those of `round.reachable` that may be asked."""
+        return round.reachable
 
-class Selection(Stage, ABC):
-    """Chooses whom to ask."""
+    def prepare(self, state: StageState, plan: Plan) -> Plan:
+        """The plan, with this stage's part filled in."""
+        return plan
 
-    @abstractmethod
-    def select(self, state: StageState, round: Round) -> Indices:
-        """At most `round.cohort` different clients, all reachable."""
+    def apply(self, state: StageState, step: Step) -> StageState:
+        """Set this stage's part of `step`. The state that it returns goes on to `update`."""
+        return state
 
+    def grow(self, state: StageState, added: int) -> StageState:
+        """The state with `added` more clients at the end of the roster."""
+        new = self.init(added)
+        return {**state, **{key: np.concatenate([state[key], new[key]]) for key in self._client_keys(state)}}
 
-class Weighting(Stage, ABC):
-    """Chooses how much each reply counts."""
+    def forget(self, state: StageState, client: int) -> StageState:
+        """The state as if this client had never taken part."""
+        new, where = self.init(1), np.array([client])
+        return {**state, **{key: changed(state[key], where, new[key]) for key in self._client_keys(state)}}
 
-    @abstractmethod
-    def weigh(self, state: StageState, round: Round, counted: Indices) -> Floats:
-        """q for each of `counted`, which is in roster order and never empty."""
-
-    def basis(self, round: Round) -> str | None:
-        """Where the inclusion probabilities come from, for a weighting that uses them."""
-        return None
+    def _client_keys(self, state: StageState) -> tuple[str, ...]:
+        if self.per_client is None and state:
+            raise InputError(
+                f"The roster cannot change, because the stage {type(self).__name__} does not say which parts "
+                "of its state belong to a client. Give it `per_client`, or the methods `grow` and `forget`."
+            )
+        return self.per_client or ()

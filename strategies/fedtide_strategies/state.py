@@ -22,12 +22,8 @@ class State:
     history: History
     as_declared: bool
     """Whether every absence so far was one that the experiment declares."""
-    calendar: StageState
-    selection: StageState
-    weighting: StageState
-    memory: StageState
-    correction: StageState
-    window: StageState
+    stages: Mapping[str, StageState]
+    """Each stage's state, by slot. A stage that has no entry starts from its `init`."""
 
     def to_tree(self) -> dict[str, Any]:
         """As nested dicts of tensors, arrays and numbers."""

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from fedtide_strategies.stages.screening import REJECTIONS
+from fedtide_strategies.round import REJECTIONS
 from support import free_address, require, until
 from support.prometheus import get, prometheus, promtool
 

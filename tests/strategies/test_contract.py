@@ -1,6 +1,7 @@
 """What holds for every recipe."""
 
 from copy import deepcopy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -30,7 +31,8 @@ def test_a_round_depends_on_the_saved_state_and_the_set_of_replies_alone(name, p
         plan = first.plan(state, reachable, target)
         replies = PROBLEM.replies(state, plan, lost=random.choice(CLIENTS, 2).tolist())
         sent = bits({str(n): reply.delta for n, reply in replies.items()})
-        after, outcome = first.commit(state, plan, dict(sorted(replies.items())))
+        outcome = first.commit(state, plan, dict(sorted(replies.items())))
+        after = outcome.state
         assert bits(state.to_tree()) == before
         assert bits({str(n): reply.delta for n, reply in replies.items()}) == sent
 
@@ -38,9 +40,10 @@ def test_a_round_depends_on_the_saved_state_and_the_set_of_replies_alone(name, p
         loaded = State.from_tree(deepcopy(state.to_tree()))
         plan_again = resumed.plan(loaded, reachable, target)
         assert plan_again.asked.tolist() == plan.asked.tolist()
-        after_again, outcome_again = resumed.commit(loaded, plan_again, replies)
+        outcome_again = resumed.commit(loaded, plan_again, replies)
+        after_again = outcome_again.state
         assert bits(after_again.to_tree()) == bits(after.to_tree())
-        assert outcome_again == outcome
+        assert (outcome_again.weights, outcome_again.imbalance) == (outcome.weights, outcome.imbalance)
         state = after
     assert plan.round.learnt_cycle == (6 if period == "auto" else None)
 
@@ -51,8 +54,8 @@ def test_the_order_of_replies_does_not_change_a_bit(name):
     for _ in range(6):
         plan = rule.plan(state, np.ones(CLIENTS, bool), target)
         replies = sorted(PROBLEM.replies(state, plan).items())
-        backwards, _ = rule.commit(state, plan, dict(replies[::-1]))
-        state, _ = rule.commit(state, plan, dict(replies))
+        backwards = rule.commit(state, plan, dict(replies[::-1])).state
+        state = rule.commit(state, plan, dict(replies)).state
         assert bits(backwards.to_tree()) == bits(state.to_tree())
 
 
@@ -66,6 +69,29 @@ def test_a_round_without_replies_moves_the_model_only_by_closing_a_window(name, 
     assert moved[:6].any()
     assert moved[6:].tolist() == [False, windowed, False, False, False, False]
     assert [(outcome.weights, outcome.update_norm) for _, outcome, _ in played[6:]] == [({}, 0)] * 6
+
+
+def test_a_roster_that_grows_gives_the_newcomer_its_share(name):
+    problem, rule = (
+        Quadratics(PROBLEM.centres[:3], np.ones(3)),
+        algorithm(named(name, 1), 2, 2, steps=1, lr=0.3),
+    )
+    state = rule.grow(problem.rounds(rule, START, np.ones((20, 2)))[-1][2], 1)
+    played = problem.rounds(replace(rule, clients=3, per_round=3), state, np.ones((300, 3)))
+    np.testing.assert_allclose(path(played)[-1], problem.centres.mean(0), atol=0.1)
+
+
+def test_nothing_that_a_forgotten_client_sent_goes_on_acting(name):
+    rule, online = algorithm(named(name, 1), 3, 3), np.tile([1, 1, 0], (3, 1))
+    paths = []
+    for centre in 0.0, 100.0:
+        problem = Quadratics(np.array([[1.0, 1], [2, 0], [centre, 0]]), np.ones(3))
+        first = problem.rounds(rule, START, [[0, 0, 1]])[-1][2]
+        # Only the model, which the server's optimiser moves on from, may still show that round.
+        stages = {slot: own for slot, own in first.stages.items() if slot != "optimizer"}
+        state = rule.forget(replace(first, model=weights(START), stages=stages), 2)
+        paths.append(path(problem.rounds(rule, state, online)))
+    np.testing.assert_allclose(*paths, atol=1e-9)
 
 
 def test_the_model_follows_a_target_that_changes(name):

@@ -1,7 +1,6 @@
 """Each published method against its rule in plain NumPy, and the answers that are known in closed form."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,8 +8,8 @@ import pytest
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork
 from fedtide_strategies.recipes import RECIPES, Recipe
-from fedtide_strategies.round import Weighting
 from fedtide_strategies.stages.selection import Balanced, Uniform
+from fedtide_strategies.stages.weighting import Weighting
 from support.quadratics import REQUIRED_KEYS, Quadratics, algorithm, named, path
 
 N, ROUNDS, PERIOD, STEPS, START = 7, 45, 4, 3, np.array([1.0, -2.0])
@@ -131,7 +130,7 @@ def test_a_recipe_follows_its_rule(name, keys, rule, warmup):
 
 def test_an_amplification_of_one_is_fedavg_with_the_same_selection():
     *_, amplified = irregular(named("amplified", PERIOD, amplification=1), equal=True)
-    *_, fedavg = irregular(replace(named("fedavg", PERIOD), selection=Balanced()), equal=True)
+    *_, fedavg = irregular(named("fedavg", PERIOD).replace(selection=Balanced()), equal=True)
     np.testing.assert_allclose(path(amplified), path(fedavg), atol=1e-14)
 
 

@@ -21,11 +21,11 @@ class Point(nn.Module):
 
 
 def make_task(
-    centres, start=None, curvatures=None, sizes=None, noise=0.0, wave=0.0, orders: Path | None = None
+    centres, start=None, curvatures=None, sizes=None, noise=0.0, wave=0.0, switches: Path | None = None
 ):
     """`wave` adds ±wave (sin x + cos x), with the sign of the client's parity.
 
-    While the folder `orders` has a file `hang-N`, `fail-N` or `nan-N`, client N does that in training.
+    While the folder `switches` has a file `hang-N`, `fail-N` or `nan-N`, client N does that in training.
     """
 
     def rows(client):
@@ -39,15 +39,15 @@ def make_task(
     def loss(x, target):
         sign, curvature, centre = 1 - 2 * (target[:, :1] % 2), target[:, 1:2], target[:, 2:]
         value = (curvature * (x - centre) ** 2 / 2 + sign * wave * (x.sin() + x.cos())).sum(1).mean()
-        return obey(value, int(target[0, 0])) if orders and torch.is_grad_enabled() else value
+        return obey(value, int(target[0, 0])) if switches and torch.is_grad_enabled() else value
 
     def obey(value, client):
-        while (orders / f"hang-{client}").exists():
-            (orders / f"hanging-{client}").touch()
+        while (switches / f"hang-{client}").exists():
+            (switches / f"hanging-{client}").touch()
             time.sleep(0.01)
-        if (orders / f"fail-{client}").exists():
+        if (switches / f"fail-{client}").exists():
             raise RuntimeError("a secret row")
-        return value * torch.nan if (orders / f"nan-{client}").exists() else value
+        return value * torch.nan if (switches / f"nan-{client}").exists() else value
 
     return Task(
         model=lambda: Point(start or [0.0] * len(centres[0])),

@@ -29,8 +29,8 @@ def bowl_app(centres, sizes=None, step=0.5, mods=None, identifies=False):
     def answer(message, context, **records):
         n = context.node_config["partition-id"]
         distance = np.linalg.norm(values(message.content["arrays"])["weight"] - centres[n])
-        figures = {"loss": float(distance), "pair": [n, 1], "num-examples": sizes[n] if sizes else 10}
-        return Message(RecordDict({**records, "metrics": MetricRecord(figures)}), reply_to=message)
+        metrics = {"loss": float(distance), "pair": [n, 1], "num-examples": sizes[n] if sizes else 10}
+        return Message(RecordDict({**records, "metrics": MetricRecord(metrics)}), reply_to=message)
 
     @app.train()
     def train(message, context):

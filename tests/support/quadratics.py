@@ -1,6 +1,6 @@
-"""Clients with exact gradients, f_n(x) = a_n |x − c_n|² / 2, and rounds over them with no carrier."""
+"""Clients with exact gradients, f_n(x) = a_n |x − c_n|² / 2, and rounds over them with no transport."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from inspect import signature
 
 import numpy as np
@@ -10,6 +10,7 @@ from fedtide_proto.messages.training import LocalWork, Update
 from fedtide_proto.model_layout import ModelState
 from fedtide_strategies.algorithm import Algorithm
 from fedtide_strategies.recipes import RECIPES
+from fedtide_strategies.state import State
 
 REQUIRED_KEYS = {"amplification": 1.7, "mu": 0.3, "beta": 0.6}
 
@@ -20,7 +21,7 @@ def named(name, period=None, **keys):
         key: REQUIRED_KEYS[key] for key in signature(RECIPES[name]).parameters if key in REQUIRED_KEYS
     }
     recipe = RECIPES[name](**required | keys)
-    return replace(recipe, period=period or recipe.period)
+    return recipe.replace(period=period or recipe.period)
 
 
 def weights(parameters, float_buffers=(), int_buffers=()):
@@ -64,11 +65,12 @@ class Quadratics:
         """Each round's plan, outcome and resulting state. `target` is one row, or one per round."""
         online = np.asarray(online, bool)
         targets = np.broadcast_to(1 / online.shape[1] if target is None else target, online.shape)
-        state, played = algorithm.init(weights(start)), []
+        state, played = start if isinstance(start, State) else algorithm.init(weights(start)), []
         for t, reachable in enumerate(online):
             plan = algorithm.plan(state, reachable, targets[t])
             replies = self.replies(state, plan, () if lost is None else np.flatnonzero(lost[t]).tolist())
-            state, outcome = algorithm.commit(state, plan, replies)
+            outcome = algorithm.commit(state, plan, replies)
+            state = outcome.state
             played.append((plan, outcome, state))
         return played
 
@@ -86,5 +88,5 @@ def bits(tree):
     if isinstance(tree, torch.Tensor | np.ndarray):
         array = tree.numpy() if isinstance(tree, torch.Tensor) else tree
         return type(tree), array.dtype, array.shape, array.tobytes()
-    assert type(tree) in (bool, int, float)
+    assert tree is None or type(tree) in (bool, int, float)
     return repr(tree)

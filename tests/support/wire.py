@@ -35,8 +35,8 @@ def hello(*ids, **fields):
 class BareStream:
     def __init__(self, channel, **options):
         self._outbox = SimpleQueue()
-        attend = channel.stream_stream("/fedtide.v1.Fleet/Attend", response_deserializer=Frame.FromString)
-        self.call = attend(iter(self._outbox.get, None), timeout=120, **options)
+        connect = channel.stream_stream("/fedtide.v1.Fleet/Connect", response_deserializer=Frame.FromString)
+        self.call = connect(iter(self._outbox.get, None), timeout=120, **options)
 
     def send(self, frame):
         self._outbox.put(frame if isinstance(frame, bytes) else frame.SerializeToString())

@@ -1,4 +1,4 @@
-"""Clients that are late, slow, broken, doubled or gone."""
+"""Clients that are stuck, broken, doubled or gone, as real processes. Timing is tested in server/clients."""
 
 import signal
 
@@ -12,7 +12,7 @@ ENDLESS = 10**8
 
 
 def write(folder, rounds=ENDLESS, **tables):
-    return bowls.write(folder, CENTRES, rounds, task={"orders": str(folder)}, **tables)
+    return bowls.write(folder, CENTRES, rounds, task={"switches": str(folder)}, **tables)
 
 
 def counted_after(fedtide, client, round):
@@ -48,31 +48,6 @@ def test_an_outage_of_half_the_roster_uses_up_no_rounds(fedtide, tmp_path):
     fedtide.client(path, "2-3").succeeds()
     server.succeeds()
     assert bowls.point(tmp_path / "run") == pytest.approx([2], abs=0.01)
-
-
-def test_a_client_that_never_returns_is_given_up(fedtide, tmp_path):
-    path = write(tmp_path, 20, server={"patience": 0.5})
-    (tmp_path / "hang-3").touch()
-    server, _, lost = fedtide.server(path), fedtide.client(path, "0-2"), fedtide.client(path, "3")
-    until((tmp_path / "hanging-3").exists)
-    lost.kill()
-    assert "Going on without client 3" in server.succeeds()
-    assert fedtide.ledger()[-1]["asked"] == ["0", "1", "2"]
-
-
-def test_a_slow_client_misses_deadlines_builds_no_backlog_and_comes_back(fedtide, tmp_path):
-    path = write(tmp_path, server={"deadline": 0.2})
-    (tmp_path / "hang-3").touch()
-    _ = fedtide.server(path), fedtide.client(path, "0-2"), fedtide.client(path, "3")
-    until(lambda: sum(line["missed"] == {"3": "deadline"} for line in fedtide.ledger()) >= 3)
-    (tmp_path / "hang-3").unlink()
-    until(lambda: counted_after(fedtide, "3", 0))
-    # Had its answer to round 1 been counted in a later round, the steps would not add up.
-    x = 0.0
-    for line in fedtide.ledger():
-        step = sum(q * (CENTRES[int(n)][0] - x) * (1 - 0.95**2) for n, q in line["weights"].items())
-        assert line["update_norm"] == pytest.approx(abs(step), rel=1e-5, abs=1e-12)
-        x += step
 
 
 def test_a_stuck_client_still_ends_with_the_run(fedtide, tmp_path):
@@ -121,38 +96,11 @@ def test_bad_clients_cost_only_themselves_and_keep_their_secrets(fedtide, tmp_pa
     assert bowls.point(tmp_path / "run") == [0.0]
 
 
-def test_a_paced_run_follows_the_clock_and_waits_for_nobody(fedtide, tmp_path):
+def test_a_client_leaves_and_returns_with_its_online_hours(fedtide, tmp_path):
     path = write(tmp_path, server={"round_seconds": 0.05})
-    server = fedtide.server(path)
-    fedtide.client(path, "0")
-    fedtide.client(path, "1", "--online", "0-2/4")
+    _ = fedtide.server(path), fedtide.client(path, "0"), fedtide.client(path, "1", "--online", "0-2/4")
     until(lambda: sum("1" in line["online"] for line in fedtide.ledger()) >= 2)
-    lines = fedtide.ledger()
-    assert any("1" in line["offline"] for line in lines)
-    assert lines[-1]["time"] >= 0.05 * (len(lines) - 1)
-    assert "to come back" not in server.output
-
-
-def test_half_the_roster_beginning_to_fail_is_waited_for_like_an_outage(fedtide, tmp_path):
-    path = write(tmp_path)
-    server, _ = fedtide.server(path), fedtide.client(path, "0-3")
-    until(fedtide.ledger)
-    for client in "23":
-        (tmp_path / f"fail-{client}").touch()
-    server.says("for client 2, 3 to stop failing")
-    for client in "23":
-        (tmp_path / f"fail-{client}").unlink()
-    done = len(fedtide.ledger())
-    until(lambda: counted_after(fedtide, "3", done + 50))
-    assert sum(len(line["missed"]) == 2 for line in fedtide.ledger()) < 8
-
-
-def test_a_hung_client_does_not_cost_every_round_its_deadline(fedtide, tmp_path):
-    path = write(tmp_path, 100, server={"deadline": 0.5, "patience": 0.7})
-    (tmp_path / "hang-3").touch()
-    server, _, _ = fedtide.server(path), fedtide.client(path, "0-2"), fedtide.client(path, "3")
-    assert "has missed every deadline" in server.succeeds()
-    assert 3 <= sum("3" in line["asked"] for line in fedtide.ledger()) < 20
+    assert any("1" in line["offline"] for line in fedtide.ledger())
 
 
 def test_no_client_of_a_process_is_always_the_one_that_is_cut_off(fedtide, tmp_path):

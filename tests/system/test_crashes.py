@@ -11,7 +11,7 @@ import pytest
 import fedtide as api
 from fedtide.experiment.loading import load_experiment
 from fedtide.experiment.prepared import Prepared
-from fedtide.initial import initial_model
+from fedtide.runtime.initial_model import initial_model
 from fedtide_client.training.trainer import Trainer
 from support import bowls, until
 from support.methods import METHODS
@@ -99,7 +99,9 @@ def replay(path, ledger):
         )
         assert [str(n) for n in plan.asked] == line["asked"]
         updates = trainer.train(state.model, plan.work, list(line["weights"]))
-        state, _ = algorithm.commit(state, plan, dict(zip(map(int, line["weights"]), updates, strict=True)))
+        state = algorithm.commit(
+            state, plan, dict(zip(map(int, line["weights"]), updates, strict=True))
+        ).state
     return state.model.parameters.tolist(), state.average.parameters.tolist()
 
 

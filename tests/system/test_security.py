@@ -14,7 +14,7 @@ from fedtide.certs.store import Store
 from fedtide_client.transport.connection import Connection
 from fedtide_proto.errors import InputError
 from fedtide_proto.wire.address import Address
-from fedtide_proto.wire.fleet_pb2 import Farewell
+from fedtide_proto.wire.fleet_pb2 import Close
 from fedtide_proto.wire.tls import Identity, read
 from fedtide_server.transport.grpc.server import GrpcServer
 from support import bowls, until
@@ -73,7 +73,7 @@ def test_plain_text_and_tls_do_not_meet(fedtide, experiment, certs):
         fedtide.client(experiment, "0").refuses("requires TLS", "--certs")
     with listening(fedtide, None) as plain:
         fedtide.client(experiment, "0", "--certs", certs / "clients/0").refuses("does not use TLS")
-        assert plain.grid.take_traffic().sent == 0
+        assert plain.grid.traffic.sent == 0
 
 
 def test_a_server_of_another_authority_is_refused(fedtide, experiment, certs, tmp_path):
@@ -109,7 +109,7 @@ def test_a_stream_ends_when_its_certificate_expires(fedtide, tmp_path):
     certs = make_certs(tmp_path / "certs", "0", client_days=4 / 86_400)
     with listening(fedtide, certs), stream(fedtide.address, certs / "clients/0") as bare:
         assert bare.send(hello("0")).receive().HasField("welcome")
-        assert "expired on" in bare.receive().farewell.reason
+        assert "expired on" in bare.receive().close.reason
 
 
 def test_the_server_itself_turns_away_foreign_and_expired_certificates(fedtide, certs, tmp_path):
@@ -151,13 +151,13 @@ def test_a_certificate_speaks_for_its_own_ids_only(fedtide, experiment, certs):
         for identity, claim in (
             (certs / "clients/0", hello("1")),
             (certs / "clients/0", hello("0", "1")),
-            (certs / "clients/0", hello("1", resting=True)),
+            (certs / "clients/0", hello("1", idle=True)),
             (servers_own, hello("1")),
         ):
             with stream(fedtide.address, identity) as bare:
-                farewell = bare.send(claim).receive().farewell
-            assert farewell.cause == Farewell.REFUSED
-            assert "may not speak for client 1" in farewell.reason
+                closing = bare.send(claim).receive().close
+            assert closing.cause == Close.REFUSED
+            assert "may not speak for client 1" in closing.reason
         assert server.grid.get_node_ids() == []
 
 
@@ -187,15 +187,15 @@ def test_withdrawal_and_renewal_take_effect_on_a_running_server(fedtide, certs, 
 def test_an_old_or_damaged_list_lets_nobody_back_in(fedtide, certs, caplog):
     path = certs / "server/withdrawn.crl"
     before = path.read_bytes()
-    with listening(fedtide, certs), stream(fedtide.address, certs / "clients/0") as resting:
-        assert resting.send(hello("0", resting=True)).receive().HasField("welcome")
+    with listening(fedtide, certs), stream(fedtide.address, certs / "clients/0") as idle:
+        assert idle.send(hello("0", idle=True)).receive().HasField("welcome")
         fedtide("certs", "withdraw", "--id", "0").succeeds()
-        assert "withdrawn" in resting.receive().farewell.reason
+        assert "withdrawn" in idle.receive().close.reason
         path.write_bytes(before[:50])
         until(lambda: "is damaged" in caplog.text)
         path.write_bytes(before)
         with stream(fedtide.address, certs / "clients/0") as bare:
-            assert "withdrawn" in bare.receive().farewell.reason
+            assert "withdrawn" in bare.receive().close.reason
 
 
 def test_a_client_can_give_up_on_a_server_that_never_comes(fedtide, experiment):

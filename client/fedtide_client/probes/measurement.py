@@ -29,13 +29,15 @@ NEGLIGIBLE_LR = 2.0**-60
 
 
 def answer_probe(
-    trainer: Trainer, read_state: training.ModelReader, client: str, content: RecordDict
+    trainer: Trainer, format: training.NativeFormat, client: str, content: RecordDict
 ) -> RecordDict:
     """Answer a probe. An empty request only asks whether the process is free; an empty reply declines."""
     try:
         if not content or trainer.examples(client) < FEWEST_EXAMPLES:
             return RecordDict()
-        measurement = Measurement(trainer, client, read_state(content), probe.read_request(content))
+        measurement = Measurement(
+            trainer, client, format.read_model(content.get("arrays")), probe.read_request(content)
+        )
         return probe.write_reading(measurement.run(training.read_work(content)))
     except FedtideError as error:
         # Never an InputError, which would end a simulation.

@@ -22,14 +22,14 @@ from fedtide_proto import flower_internals
 from fedtide_proto.errors import FedtideError, InputError, listing
 from fedtide_proto.wire import limits
 from fedtide_proto.wire.address import Address
-from fedtide_proto.wire.fleet_pb2 import DESCRIPTOR, Farewell, Hello
+from fedtide_proto.wire.fleet_pb2 import DESCRIPTOR, Close, Hello
 from fedtide_proto.wire.framing import read_frame
 from fedtide_proto.wire.tls import Identity, check_speaks_for, clients_of
 
 log = logging.getLogger("fedtide")
 
-# Not through the generated stub, which would copy every chunk in and out of a protobuf message.
-_METHOD = f"/{DESCRIPTOR.services_by_name['Fleet'].full_name}/Attend"
+# No stub is generated for it, because one would copy every chunk in and out of a protobuf message.
+_METHOD = f"/{DESCRIPTOR.services_by_name['Fleet'].full_name}/Connect"
 _RETRY_SECONDS = 0.5
 _CLOCK_SECONDS = 0.2
 # A proxy named in the environment is a host that the user did not name for this.
@@ -89,45 +89,43 @@ class Connection:
 
     def run(self) -> None:
         """Return when the server finishes the run. Raise if it fails the run or refuses this process."""
-        desk, self._last_contact = Worker(self._app), time.monotonic()
+        worker, self._last_contact = Worker(self._app), time.monotonic()
         try:
-            while not (farewell := self._attend(desk, resting := self._resting())):
+            while not (closing := self._connect_once(worker, idle := self._idle())):
                 if time.monotonic() - self._last_contact > self._give_up_after:
                     raise FedtideError(
                         f"No server has answered at {self._server} for {self._give_up_after:g} s "
                         "(--give-up-after). Start the server, then this client again."
                     )
-                if resting == self._resting():
+                if idle == self._idle():
                     # The jitter keeps a fleet from coming back in one wave.
                     time.sleep(_RETRY_SECONDS * random.uniform(0.5, 1.5))
         finally:
-            desk.close()
-        if farewell.cause != Farewell.FINISHED:
-            raise (InputError if farewell.cause == Farewell.REFUSED else FedtideError)(farewell.reason)
+            worker.close()
+        if closing.cause != Close.FINISHED:
+            raise (InputError if closing.cause == Close.REFUSED else FedtideError)(closing.reason)
         log.info("The server finished the run.")
 
-    def _resting(self) -> bool:
+    def _idle(self) -> bool:
         return self._hours is not None and not self._hours.now()
 
-    def _attend(self, desk: Worker, resting: bool) -> Farewell | None:
+    def _connect_once(self, worker: Worker, idle: bool) -> Close | None:
         """One stream, on a channel of its own: a reused one would back off for minutes."""
-        hello = Hello(version=limits.VERSION, clients=self._clients, instance=self._instance, resting=resting)
-        stream, over = Stream(hello, desk, self._contexts), threading.Event()
+        hello = Hello(version=limits.VERSION, clients=self._clients, instance=self._instance, idle=idle)
+        stream, over = Stream(hello, worker, self._contexts), threading.Event()
         with self._channel() as channel:
-            attend: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(_METHOD)
-            call = attend(stream.outgoing())
+            connect: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(_METHOD)
+            call = connect(stream.outgoing())
             if self._hours:
-                threading.Thread(
-                    target=self._keep_hours, args=(resting, call.cancel, over), daemon=True
-                ).start()
+                threading.Thread(target=self._keep_hours, args=(idle, call.cancel, over), daemon=True).start()
             try:
                 for data in call:
                     frame, chunks = read_frame(data, limits.FRAME_BYTES)
-                    if frame.HasField("farewell"):
-                        return frame.farewell
+                    if frame.HasField("close"):
+                        return frame.close
                     if frame.HasField("welcome"):
-                        self.connected, self.online = True, not resting
-                        state = "Resting outside the online hours" if resting else "Connected"
+                        self.connected, self.online = True, not idle
+                        state = "Idle outside the online hours" if idle else "Connected"
                         self._say(
                             f"{state}: client {listing(self._clients)} of the server at {self._server}."
                         )
@@ -161,13 +159,13 @@ class Connection:
         if error.code() != grpc.StatusCode.CANCELLED:
             self._say(f"Waiting for the server at {self._server}.")
 
-    def _keep_hours(self, resting: bool, hang_up: Callable[[], object], over: threading.Event) -> None:
+    def _keep_hours(self, idle: bool, hang_up: Callable[[], object], over: threading.Event) -> None:
         # The clock is read again and again because a device sleeps, and its time zone can change.
         while not over.wait(_CLOCK_SECONDS):
-            if self._resting() != resting:
+            if self._idle() != idle:
                 hang_up()
 
-    def _say(self, news: str) -> None:
-        if news != self._said:
-            self._said = news
-            log.info("%s", news)
+    def _say(self, text: str) -> None:
+        if text != self._said:
+            self._said = text
+            log.info("%s", text)

@@ -12,26 +12,26 @@ _KINDS = ("train", "evaluate", "query")
 
 
 class ClientMetrics:
-    """A Flower mod that counts orders."""
+    """A Flower mod that counts requests."""
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(namespace="fedtide_client", registry=self.registry)
-        self._orders = self._counter("orders", "Orders that were worked on.")
-        self._failures = self._counter("failures", "Orders that ended in an error.")
-        self._busy = self._counter("busy_seconds", "Time spent working on orders.")
+        self._requests = self._counter("orders", "Requests that were worked on.")
+        self._failures = self._counter("failures", "Requests that ended in an error.")
+        self._busy = self._counter("busy_seconds", "Time spent working on requests.")
 
     def watch(self, connection: Connection) -> None:
         for name, meaning, reading in (
-            ("connected", "1 with a stream to the server, also while resting.", lambda: connection.connected),
-            ("online", "1 while the server can give this process orders.", lambda: connection.online),
+            ("connected", "1 with a stream to the server, also while idle.", lambda: connection.connected),
+            ("online", "1 while the server can give this process requests.", lambda: connection.online),
         ):
             Gauge(name, meaning, (), "fedtide_client", registry=self.registry).set_function(reading)
 
-    def __call__(self, order: Message, context: Context, handle: ClientAppCallable) -> Message:
-        kind, began = order.metadata.message_type.partition(".")[0], time.monotonic()
-        reply = handle(order, context)
-        self._orders.labels(kind).inc()
+    def __call__(self, request: Message, context: Context, handle: ClientAppCallable) -> Message:
+        kind, began = request.metadata.message_type.partition(".")[0], time.monotonic()
+        reply = handle(request, context)
+        self._requests.labels(kind).inc()
         self._failures.labels(kind).inc(reply.has_error())
         self._busy.labels(kind).inc(time.monotonic() - began)
         return reply

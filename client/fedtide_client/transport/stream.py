@@ -1,4 +1,4 @@
-"""The client's end of one stream: orders in, replies out."""
+"""The client's end of one stream: requests in, replies out."""
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,15 +14,15 @@ from fedtide_proto.wire.framing import Unpacker, pack
 
 
 class Stream:
-    def __init__(self, hello: Hello, desk: Worker, contexts: Mapping[str, Context]) -> None:
+    def __init__(self, hello: Hello, worker: Worker, contexts: Mapping[str, Context]) -> None:
         self.hello = hello
-        self._desk = desk
+        self._worker = worker
         self._contexts = contexts
         self._by_node: dict[int, Context] = {}
         self._jobs: dict[str, Job] = {}
         self._unpacker: Unpacker | None = None
-        self._withdrawn: set[str] = set()
-        """Letters of the parcel that is still arriving."""
+        self._cancelled: set[str] = set()
+        """Requests of the batch that is still arriving."""
         self._outbox: SimpleQueue[Iterable[bytes] | None] = SimpleQueue()
 
     def outgoing(self) -> Iterator[bytes]:
@@ -38,42 +38,42 @@ class Stream:
                     self._contexts[client].node_id = node
             case "ping":
                 self._outbox.put([frame.SerializeToString()])
-            case "withdrawal":
-                self._withdraw(frame.withdrawal.ids)
-            case "parcel":
-                self._unpacker = Unpacker(frame.parcel, limits.PARCEL_BYTES)
+            case "cancel":
+                self._cancel(frame.cancel.ids)
+            case "batch":
+                self._unpacker = Unpacker(frame.batch, limits.BATCH_BYTES)
         if self._unpacker:
             self._unpacker.feed(chunks)
             if self._unpacker.complete:
-                for order in self._unpacker.messages():
-                    if order.metadata.message_id not in self._withdrawn:
-                        self._accept(order)
+                for request in self._unpacker.messages():
+                    if request.metadata.message_id not in self._cancelled:
+                        self._accept(request)
                 self._unpacker = None
-                self._withdrawn.clear()
+                self._cancelled.clear()
 
     def close(self) -> None:
-        self._withdraw(list(self._jobs))
+        self._cancel(list(self._jobs))
         self._outbox.put(None)
 
-    def _accept(self, order: Message) -> None:
-        order_id, context = order.metadata.message_id, self._by_node.get(order.metadata.dst_node_id)
+    def _accept(self, request: Message) -> None:
+        request_id, context = request.metadata.message_id, self._by_node.get(request.metadata.dst_node_id)
         if context is None:
-            raise MalformedError("The server sent an order for a client that this process does not host.")
+            raise MalformedError("The server sent a request for a client that this process does not host.")
 
         def answer(reply: Message, held_seconds: float) -> None:
-            self._outbox.put(self._upload(order_id, reply, held_seconds))
+            self._outbox.put(self._upload(request_id, reply, held_seconds))
 
-        self._jobs[order_id] = job = Job(order, context, answer, time.monotonic())
-        self._desk.add(job)
+        self._jobs[request_id] = job = Job(request, context, answer, time.monotonic())
+        self._worker.add(job)
 
-    def _upload(self, order_id: str, reply: Message, held_seconds: float) -> Iterator[bytes]:
-        """Nothing, if the order has been withdrawn by the time the line is free."""
-        if self._jobs.pop(order_id, None):
+    def _upload(self, request_id: str, reply: Message, held_seconds: float) -> Iterator[bytes]:
+        """Nothing, if the request has been cancelled by the time the line is free."""
+        if self._jobs.pop(request_id, None):
             yield from pack([reply], held_seconds)
 
-    def _withdraw(self, ids: Iterable[str]) -> None:
-        for order_id in ids:
-            if job := self._jobs.pop(order_id, None):
-                job.order = None
+    def _cancel(self, ids: Iterable[str]) -> None:
+        for request_id in ids:
+            if job := self._jobs.pop(request_id, None):
+                job.request = None
             elif self._unpacker:
-                self._withdrawn.add(order_id)
+                self._cancelled.add(request_id)

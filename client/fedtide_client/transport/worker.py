@@ -1,4 +1,4 @@
-"""Runs a ClientApp on one order at a time, apart from the thread that listens to the server."""
+"""Runs a ClientApp on one request at a time, apart from the thread that listens to the server."""
 
 import threading
 import time
@@ -15,8 +15,8 @@ from fedtide_client.failures import Failures
 
 @dataclass
 class Job:
-    order: Message | None
-    """None once withdrawn, so that a slow client keeps no backlog of models."""
+    request: Message | None
+    """None once cancelled, so that a slow client keeps no backlog of models."""
     context: Context
     answer: Callable[[Message, float], None]
     received_at: float
@@ -28,7 +28,7 @@ class Worker:
         self._failures = Failures()
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
         # A daemon, so that a process can end while a user's training step is stuck.
-        self._thread = threading.Thread(target=self._work, name="fedtide-desk", daemon=True)
+        self._thread = threading.Thread(target=self._work, name="fedtide-worker", daemon=True)
         self._thread.start()
 
     def add(self, job: Job) -> None:
@@ -44,15 +44,15 @@ class Worker:
             del job
 
     def _do(self, job: Job) -> None:
-        if (order := job.order) is None:
+        if (request := job.request) is None:
             return
         try:
-            reply = self._app(order, job.context)
+            reply = self._app(request, job.context)
             if not isinstance(reply, Message):
                 raise TypeError(f"The ClientApp returned {type(reply).__name__}, not a Message.")
         except BaseException as error:  # Even sys.exit() in a task must not silence this thread.
             reply = Message(
-                self._failures.report(str(job.context.node_config[CLIENT_ID]), error), reply_to=order
+                self._failures.report(str(job.context.node_config[CLIENT_ID]), error), reply_to=request
             )
-        if job.order is not None:
+        if job.request is not None:
             job.answer(reply, time.monotonic() - job.received_at)

@@ -1,1 +1,10 @@
-"""What the server and the ClientApp say to each other, as Flower records."""
+"""What Fedtide's server and ClientApp say to each other, as Flower records.
+
+| Message type   | The server sends                   | The client answers                | Module      |
+|----------------|------------------------------------|-----------------------------------|-------------|
+| `query.survey` | the settings that both must share  | its id and a summary of its data  | setup.py    |
+| `query.setup`  | `Setup`, and the frozen parameters | its id and its number of examples | setup.py    |
+| `train`        | the model, `LocalWork`, a shift    | `Update`                          | training.py |
+| `evaluate`     | the last and the averaged model    | metrics on its held-out data      | training.py |
+| `query.probe`  | a model, `LocalWork`, a `Request`  | a `Reading`                       | probe.py    |
+"""

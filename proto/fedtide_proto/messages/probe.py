@@ -17,6 +17,8 @@ from fedtide_proto.messages import training
 from fedtide_proto.messages.training import LocalWork
 from fedtide_proto.randomness import generator
 
+PROBE = "query.probe"
+
 SKETCH = 4093
 """A prime, so that the rows of a weight matrix do not fold onto each other."""
 FEWEST_EXAMPLES = 4
@@ -70,13 +72,13 @@ class Sketcher:
         return padded.view(-1, width).sum(0, dtype=torch.float64)
 
 
-def write_order(model: ArrayRecord, work: LocalWork, request: Request) -> RecordDict:
+def write_request(model: ArrayRecord, work: LocalWork, request: Request) -> RecordDict:
     probe = ConfigRecord(dict(vars(request)))
     return RecordDict({"arrays": model, "config": training.write_work(work), "probe": probe})
 
 
-def read_request(order: RecordDict) -> Request:
-    fields: dict[str, Any] = dict(order["probe"])
+def read_request(content: RecordDict) -> Request:
+    fields: dict[str, Any] = dict(content["probe"])
     return Request(**fields)
 
 

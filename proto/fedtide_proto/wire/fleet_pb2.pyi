@@ -3,8 +3,8 @@
 isort:skip_file
 Fedtide's wire protocol: Flower messages over one bidirectional stream per client process.
 
-A stream goes: Hello, then Welcome or Farewell; then Parcels both ways, with Withdrawals and
-Pings from the server; then Farewell. A stream that ends without a Farewell means "try again".
+A stream goes: Hello, then Welcome or Close; then Batch frames both ways, with Cancel and
+Ping from the server; then Close. A stream that ends without a Close means "try again".
 The server also offers the standard grpc.health.v1.Health service.
 
 Fields may be added within a version. Any other change raises Hello.version.
@@ -32,26 +32,26 @@ class Frame(_message.Message):
 
     HELLO_FIELD_NUMBER: _builtins.int
     WELCOME_FIELD_NUMBER: _builtins.int
-    PARCEL_FIELD_NUMBER: _builtins.int
-    WITHDRAWAL_FIELD_NUMBER: _builtins.int
+    BATCH_FIELD_NUMBER: _builtins.int
+    CANCEL_FIELD_NUMBER: _builtins.int
     PING_FIELD_NUMBER: _builtins.int
-    FAREWELL_FIELD_NUMBER: _builtins.int
+    CLOSE_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___Hello: ...
     @_builtins.property
     def welcome(self) -> Global___Welcome: ...
     @_builtins.property
-    def parcel(self) -> Global___Parcel: ...
+    def batch(self) -> Global___Batch: ...
     @_builtins.property
-    def withdrawal(self) -> Global___Withdrawal: ...
+    def cancel(self) -> Global___Cancel: ...
     @_builtins.property
     def ping(self) -> Global___Ping: ...
     @_builtins.property
-    def farewell(self) -> Global___Farewell: ...
+    def close(self) -> Global___Close: ...
     @_builtins.property
     def chunks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """The bytes of the latest Parcel's tensors, in order. They start in the Parcel's own frame and go
+        """The bytes of the latest Batch's tensors, in order. They start in the Batch's own frame and go
         on in frames of no kind. A chunk holds 2 MiB of one tensor, or all that is left of it.
         """
 
@@ -60,17 +60,17 @@ class Frame(_message.Message):
         *,
         hello: Global___Hello | None = ...,
         welcome: Global___Welcome | None = ...,
-        parcel: Global___Parcel | None = ...,
-        withdrawal: Global___Withdrawal | None = ...,
+        batch: Global___Batch | None = ...,
+        cancel: Global___Cancel | None = ...,
         ping: Global___Ping | None = ...,
-        farewell: Global___Farewell | None = ...,
+        close: Global___Close | None = ...,
         chunks: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["farewell", b"farewell", "hello", b"hello", "kind", b"kind", "parcel", b"parcel", "ping", b"ping", "welcome", b"welcome", "withdrawal", b"withdrawal"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "cancel", b"cancel", "close", b"close", "hello", b"hello", "kind", b"kind", "ping", b"ping", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks", "farewell", b"farewell", "hello", b"hello", "kind", b"kind", "parcel", b"parcel", "ping", b"ping", "welcome", b"welcome", "withdrawal", b"withdrawal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "cancel", b"cancel", "chunks", b"chunks", "close", b"close", "hello", b"hello", "kind", b"kind", "ping", b"ping", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "welcome", "parcel", "withdrawal", "ping", "farewell"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "welcome", "batch", "cancel", "ping", "close"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -85,12 +85,12 @@ class Hello(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     CLIENTS_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
-    RESTING_FIELD_NUMBER: _builtins.int
+    IDLE_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     instance: _builtins.str
     """Random, and the same for every stream of one process, so that it can replace its own dead stream."""
-    resting: _builtins.bool
-    """Outside its online hours a process claims no ids, and only listens for the Farewell."""
+    idle: _builtins.bool
+    """Outside its online hours a process claims no ids, and only listens for the Close."""
     @_builtins.property
     def clients(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The roster ids that this process speaks for."""
@@ -101,11 +101,11 @@ class Hello(_message.Message):
         version: _builtins.int = ...,
         clients: _abc.Iterable[_builtins.str] | None = ...,
         instance: _builtins.str = ...,
-        resting: _builtins.bool = ...,
+        idle: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clients", b"clients", "instance", b"instance", "resting", b"resting", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clients", b"clients", "idle", b"idle", "instance", b"instance", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -134,39 +134,39 @@ class Welcome(_message.Message):
 Global___Welcome: _TypeAlias = Welcome  # noqa: Y015
 
 @_typing.final
-class Parcel(_message.Message):
-    """Flower messages with the tensors they refer to. A tensor that several letters share travels once.
-    A client's Parcel holds one letter.
+class Batch(_message.Message):
+    """Flower messages with the tensors they refer to. A tensor that several messages share travels once.
+    A client's Batch holds one message.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    LETTERS_FIELD_NUMBER: _builtins.int
+    MESSAGES_FIELD_NUMBER: _builtins.int
     TENSORS_FIELD_NUMBER: _builtins.int
     PADDING_FIELD_NUMBER: _builtins.int
     padding: _builtins.bytes
     """Meaningless. It can put the frame's first chunk at a multiple of 8, which spares the receiver a copy."""
     @_builtins.property
-    def letters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Letter]: ...
+    def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___WireMessage]: ...
     @_builtins.property
     def tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]: ...
     def __init__(
         self,
         *,
-        letters: _abc.Iterable[Global___Letter] | None = ...,
+        messages: _abc.Iterable[Global___WireMessage] | None = ...,
         tensors: _abc.Iterable[Global___Tensor] | None = ...,
         padding: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["letters", b"letters", "padding", b"padding", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages", "padding", b"padding", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Parcel: _TypeAlias = Parcel  # noqa: Y015
+Global___Batch: _TypeAlias = Batch  # noqa: Y015
 
 @_typing.final
-class Letter(_message.Message):
+class WireMessage(_message.Message):
     """One Flower message. `node` is its receiver going out and its sender coming back."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -185,7 +185,7 @@ class Letter(_message.Message):
     type: _builtins.str
     group: _builtins.str
     held_seconds: _builtins.float
-    """In a reply: how long the client had the order, from its last byte to the finished answer."""
+    """In a reply: how long the client had the request, from its last byte to the finished answer."""
     @_builtins.property
     def records(self) -> _containers.RepeatedCompositeFieldContainer[Global___Record]: ...
     @_builtins.property
@@ -210,7 +210,7 @@ class Letter(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Letter: _TypeAlias = Letter  # noqa: Y015
+Global___WireMessage: _TypeAlias = WireMessage  # noqa: Y015
 
 @_typing.final
 class Record(_message.Message):
@@ -274,7 +274,7 @@ class Entry(_message.Message):
     key: _builtins.str
     is_list: _builtins.bool
     tensor: _builtins.int
-    """In an ARRAYS record: an index into Parcel.tensors."""
+    """In an ARRAYS record: an index into Batch.tensors."""
     @_builtins.property
     def reals(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
@@ -360,8 +360,8 @@ class Failure(_message.Message):
 Global___Failure: _TypeAlias = Failure  # noqa: Y015
 
 @_typing.final
-class Withdrawal(_message.Message):
-    """The server no longer wants answers to these letters."""
+class Cancel(_message.Message):
+    """The server no longer wants answers to these messages."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -379,7 +379,7 @@ class Withdrawal(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Withdrawal: _TypeAlias = Withdrawal  # noqa: Y015
+Global___Cancel: _TypeAlias = Cancel  # noqa: Y015
 
 @_typing.final
 class Ping(_message.Message):
@@ -399,38 +399,38 @@ class Ping(_message.Message):
 Global___Ping: _TypeAlias = Ping  # noqa: Y015
 
 @_typing.final
-class Farewell(_message.Message):
+class Close(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     class _Cause:
         ValueType = _typing.NewType("ValueType", _builtins.int)
         V: _TypeAlias = ValueType  # noqa: Y015
 
-    class _CauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Farewell._Cause.ValueType], _builtins.type):
+    class _CauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Close._Cause.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
-        CAUSE_UNSPECIFIED: Farewell._Cause.ValueType  # 0
-        FINISHED: Farewell._Cause.ValueType  # 1
-        FAILED: Farewell._Cause.ValueType  # 2
+        CAUSE_UNSPECIFIED: Close._Cause.ValueType  # 0
+        FINISHED: Close._Cause.ValueType  # 1
+        FAILED: Close._Cause.ValueType  # 2
         """The run, or this client's part in it, ended in an error."""
-        REFUSED: Farewell._Cause.ValueType  # 3
+        REFUSED: Close._Cause.ValueType  # 3
         """This client was started with something wrong, and trying again will not help."""
 
     class Cause(_Cause, metaclass=_CauseEnumTypeWrapper): ...
-    CAUSE_UNSPECIFIED: Farewell.Cause.ValueType  # 0
-    FINISHED: Farewell.Cause.ValueType  # 1
-    FAILED: Farewell.Cause.ValueType  # 2
+    CAUSE_UNSPECIFIED: Close.Cause.ValueType  # 0
+    FINISHED: Close.Cause.ValueType  # 1
+    FAILED: Close.Cause.ValueType  # 2
     """The run, or this client's part in it, ended in an error."""
-    REFUSED: Farewell.Cause.ValueType  # 3
+    REFUSED: Close.Cause.ValueType  # 3
     """This client was started with something wrong, and trying again will not help."""
 
     CAUSE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
-    cause: Global___Farewell.Cause.ValueType
+    cause: Global___Close.Cause.ValueType
     reason: _builtins.str
     def __init__(
         self,
         *,
-        cause: Global___Farewell.Cause.ValueType = ...,
+        cause: Global___Close.Cause.ValueType = ...,
         reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
@@ -439,4 +439,4 @@ class Farewell(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Farewell: _TypeAlias = Farewell  # noqa: Y015
+Global___Close: _TypeAlias = Close  # noqa: Y015

@@ -7,18 +7,17 @@ import numpy as np
 from flwr.app import Array, Message
 from google.protobuf.message import DecodeError
 
-from fedtide_proto import flower_internals
 from fedtide_proto.errors import MalformedError
-from fedtide_proto.messages.training import RAW
+from fedtide_proto.messages.training import RAW, array_of
 from fedtide_proto.wire import limits
-from fedtide_proto.wire.fleet_pb2 import Frame, Parcel
-from fedtide_proto.wire.serialization import read_letter, write_letter
+from fedtide_proto.wire.fleet_pb2 import Batch, Frame
+from fedtide_proto.wire.serialization import read_message, write_message
 
 _CHUNK_TAG = Frame.CHUNKS_FIELD_NUMBER << 3 | 2
 
 
 def pack(messages: Iterable[Message], held_seconds: float = 0.0) -> Iterator[bytes]:
-    """The encoded frames of one parcel, made as they are needed. An Array that messages share goes once."""
+    """The encoded frames of one batch, made as they are needed. An Array that messages share goes once."""
     frame = Frame()
     arrays: list[Array] = []
     positions: dict[object, int] = {}
@@ -29,18 +28,18 @@ def pack(messages: Iterable[Message], held_seconds: float = 0.0) -> Iterator[byt
         if key not in positions:
             positions[key] = len(arrays)
             arrays.append(array)
-            frame.parcel.tensors.add(
+            frame.batch.tensors.add(
                 dtype=array.dtype, shape=array.shape, stype=array.stype, size=len(array.data)
             )
         return positions[key]
 
     for message in messages:
-        write_letter(frame.parcel.letters.add(held_seconds=held_seconds), message, index_of)
+        write_message(frame.batch.messages.add(held_seconds=held_seconds), message, index_of)
 
     if arrays:
-        frame.parcel.padding = bytes(8)
+        frame.batch.padding = bytes(8)
         start = frame.ByteSize() + len(_chunk_head(min(len(arrays[0].data), limits.CHUNK_BYTES)))
-        frame.parcel.padding = bytes(8 - start % 8)
+        frame.batch.padding = bytes(8 - start % 8)
 
     # The chunks field is written by hand, because protobuf would copy each chunk three times.
     pieces: list[bytes | memoryview] = [frame.SerializeToString()]
@@ -56,7 +55,7 @@ def pack(messages: Iterable[Message], held_seconds: float = 0.0) -> Iterator[byt
     yield b"".join(pieces)
 
 
-def read_frame(data: bytes, most_letter_bytes: int = limits.LETTER_BYTES) -> tuple[Frame, list[memoryview]]:
+def read_frame(data: bytes, most_header_bytes: int = limits.HEADER_BYTES) -> tuple[Frame, list[memoryview]]:
     """A frame without its chunks, and views of those. The rest is parsed only if it is small enough."""
     # Protobuf writes fields in order of number, so at most one comes before the chunks.
     position = head = _field(data, 0)[1] if data and data[0] != _CHUNK_TAG else 0
@@ -66,9 +65,9 @@ def read_frame(data: bytes, most_letter_bytes: int = limits.LETTER_BYTES) -> tup
             raise MalformedError(f"a frame has over {limits.TENSORS:,} chunks")
         start, position = _field(data, position)
         chunks.append(memoryview(data)[start:position])
-    if (letter_bytes := head + len(data) - position) > most_letter_bytes:
+    if (header_bytes := head + len(data) - position) > most_header_bytes:
         raise MalformedError(
-            f"{letter_bytes:,} bytes beside a frame's tensors are over the limit of {most_letter_bytes:,}"
+            f"{header_bytes:,} bytes beside a frame's tensors are over the limit of {most_header_bytes:,}"
         )
     try:
         frame = Frame.FromString(data[:head] + data[position:])
@@ -98,20 +97,20 @@ def _field(data: bytes, start: int) -> tuple[int, int]:
 
 
 class Unpacker:
-    """Reassembles one parcel. Limits are checked first, and memory is taken only as bytes arrive."""
+    """Reassembles one batch. Limits are checked first, and memory is taken only as bytes arrive."""
 
-    def __init__(self, parcel: Parcel, most_bytes: int, *, keep: bool = True) -> None:
+    def __init__(self, batch: Batch, most_bytes: int, *, keep: bool = True) -> None:
         """With `keep` false the bytes are checked and thrown away."""
-        if len(parcel.tensors) > limits.TENSORS:
-            raise MalformedError(f"{len(parcel.tensors):,} tensors are over the limit of {limits.TENSORS:,}")
-        if any(len(tensor.shape) > limits.DIMENSIONS for tensor in parcel.tensors):
+        if len(batch.tensors) > limits.TENSORS:
+            raise MalformedError(f"{len(batch.tensors):,} tensors are over the limit of {limits.TENSORS:,}")
+        if any(len(tensor.shape) > limits.DIMENSIONS for tensor in batch.tensors):
             raise MalformedError(f"a tensor has over {limits.DIMENSIONS} dimensions")
-        self._sizes = [tensor.size for tensor in parcel.tensors]
+        self._sizes = [tensor.size for tensor in batch.tensors]
         if sum(self._sizes) > most_bytes:
             raise MalformedError(
                 f"{sum(self._sizes):,} bytes of tensors are over the limit of {most_bytes:,}"
             )
-        self.parcel = parcel if keep else Parcel()
+        self.batch = batch if keep else Batch()
         self.keep = keep
         self._data: list[bytes | memoryview] = [b""] * len(self._sizes)
         self._unfinished = deque(index for index, size in enumerate(self._sizes) if size)
@@ -126,7 +125,7 @@ class Unpacker:
             size = self._sizes[self._unfinished[0]] if self._unfinished else 0
             # Fixing each chunk's length also fixes how many there can be.
             if not chunk or len(chunk) != min(size - self._received, limits.CHUNK_BYTES):
-                raise MalformedError(f"a chunk of {len(chunk):,} bytes does not fit the parcel's tensors")
+                raise MalformedError(f"a chunk of {len(chunk):,} bytes does not fit the batch's tensors")
             if self.keep:
                 self._store(self._unfinished[0], chunk)
             self._received += len(chunk)
@@ -137,10 +136,10 @@ class Unpacker:
     def messages(self) -> list[Message]:
         arrays = [
             # Other people's code gets the `bytes` that Flower promises it.
-            flower_internals.array(t.dtype, tuple(t.shape), t.stype, data if t.stype == RAW else bytes(data))
-            for t, data in zip(self.parcel.tensors, self._data, strict=True)
+            array_of(t.dtype, tuple(t.shape), t.stype, data if t.stype == RAW else bytes(data))
+            for t, data in zip(self.batch.tensors, self._data, strict=True)
         ]
-        return [read_letter(letter, arrays) for letter in self.parcel.letters]
+        return [read_message(wire, arrays) for wire in self.batch.messages]
 
     def _store(self, index: int, chunk: memoryview) -> None:
         if len(chunk) == self._sizes[index]:

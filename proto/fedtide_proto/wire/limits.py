@@ -1,14 +1,14 @@
 """The protocol's version, limits and timing, which both ends must agree on."""
 
-VERSION = 1
+VERSION = 2
 
 CHUNK_BYTES = 2 * 2**20
 FRAME_BYTES = 16 * 2**20
-"""A chunk, with room for a parcel's letters."""
-LETTER_BYTES = 4 * 2**20
+"""A chunk, with room for a batch's messages."""
+HEADER_BYTES = 4 * 2**20
 """What a client's frame may hold beside its chunks. Parsing takes many times that much memory."""
 HELLO_BYTES = 2**20
-PARCEL_BYTES = 64 * 2**30
+BATCH_BYTES = 64 * 2**30
 """The most that a client accepts. A server's limit follows from its model."""
 TENSORS = 50_000
 DIMENSIONS = 32

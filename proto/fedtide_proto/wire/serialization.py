@@ -1,4 +1,4 @@
-"""A Flower message as a protobuf Letter, whose tensors stand apart in the parcel."""
+"""A Flower message as a protobuf WireMessage, whose tensors stand apart in the batch."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,55 +8,55 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRec
 from fedtide_proto import flower_internals
 from fedtide_proto.errors import MalformedError
 from fedtide_proto.wire import limits
-from fedtide_proto.wire.fleet_pb2 import Entry, Letter, Record
+from fedtide_proto.wire.fleet_pb2 import Entry, Record, WireMessage
 
 # bool comes before int because it is one.
 _FIELDS = {bool: "flags", int: "integers", float: "reals", str: "texts", bytes: "blobs"}
 
 
-def write_letter(letter: Letter, message: Message, index_of: Callable[[Array], int]) -> None:
+def write_message(wire: WireMessage, message: Message, index_of: Callable[[Array], int]) -> None:
     metadata = message.metadata
-    letter.id = metadata.message_id
-    letter.reply_to = metadata.reply_to_message_id
-    letter.node = metadata.src_node_id if letter.reply_to else metadata.dst_node_id
-    letter.type = metadata.message_type
-    letter.group = metadata.group_id
+    wire.id = metadata.message_id
+    wire.reply_to = metadata.reply_to_message_id
+    wire.node = metadata.src_node_id if wire.reply_to else metadata.dst_node_id
+    wire.type = metadata.message_type
+    wire.group = metadata.group_id
     if message.has_error():
-        letter.failure.code = message.error.code
+        wire.failure.code = message.error.code
         # An error can quote a file name that is not UTF-8, which protobuf refuses.
         reason = (message.error.reason or "")[: limits.REASON_LENGTH]
-        letter.failure.reason = reason.encode(errors="replace").decode()
+        wire.failure.reason = reason.encode(errors="replace").decode()
         return
     for name, record in message.content.items():
         if isinstance(record, ArrayRecord):
-            entries = letter.records.add(name=name, kind=Record.ARRAYS).entries
+            entries = wire.records.add(name=name, kind=Record.ARRAYS).entries
             for key, array in record.items():
                 entries.add(key=key, tensor=index_of(array))
         else:
             kind = Record.METRICS if isinstance(record, MetricRecord) else Record.CONFIG
-            entries = letter.records.add(name=name, kind=kind).entries
+            entries = wire.records.add(name=name, kind=kind).entries
             for key, value in record.items():
                 entries.add(key=key, **_entry_fields(value))
 
 
-def read_letter(letter: Letter, arrays: Sequence[Array]) -> Message:
+def read_message(wire: WireMessage, arrays: Sequence[Array]) -> Message:
     try:
         body: RecordDict | Error
-        if letter.HasField("failure"):
-            body = Error(letter.failure.code, letter.failure.reason[: limits.REASON_LENGTH])
+        if wire.HasField("failure"):
+            body = Error(wire.failure.code, wire.failure.reason[: limits.REASON_LENGTH])
         else:
-            records = {record.name: _read_record(record, arrays) for record in letter.records}
-            body = flower_internals.record(RecordDict, records)
+            records = {record.name: _read_record(record, arrays) for record in wire.records}
+            body = RecordDict(records)
         return flower_internals.rebuild(
             body,
-            id=letter.id,
-            reply_to=letter.reply_to,
-            node=letter.node,
-            type=letter.type,
-            group=letter.group,
+            id=wire.id,
+            reply_to=wire.reply_to,
+            node=wire.node,
+            type=wire.type,
+            group=wire.group,
         )
-    except (IndexError, ValueError) as error:
-        raise MalformedError(f"a letter is not a Flower message: {error!s:.200}") from error
+    except (IndexError, TypeError, ValueError) as error:
+        raise MalformedError(f"it sent something that is not a Flower message: {error!s:.200}") from error
 
 
 def _entry_fields(value: object) -> dict[str, Any]:
@@ -71,16 +71,12 @@ def _entry_fields(value: object) -> dict[str, Any]:
 
 def _read_record(record: Record, arrays: Sequence[Array]) -> ArrayRecord | MetricRecord | ConfigRecord:
     if record.kind == Record.ARRAYS:
-        return flower_internals.record(
-            ArrayRecord, {entry.key: arrays[entry.tensor] for entry in record.entries}
-        )
-    values = {entry.key: _read_value(entry) for entry in record.entries}
-    if record.kind == Record.METRICS:
-        if any(entry.texts or entry.flags or entry.blobs for entry in record.entries):
-            raise ValueError("a metric is not a number")
-        return flower_internals.record(MetricRecord, values)
-    if record.kind == Record.CONFIG:
-        return flower_internals.record(ConfigRecord, values)
+        named = ArrayRecord()  # Its constructor would copy the bytes.
+        named.update({entry.key: arrays[entry.tensor] for entry in record.entries})
+        return named
+    if record.kind in (Record.METRICS, Record.CONFIG):
+        values = {entry.key: _read_value(entry) for entry in record.entries}
+        return MetricRecord(values) if record.kind == Record.METRICS else ConfigRecord(values)
     raise ValueError(f"unknown record kind {record.kind}")
 
 

@@ -69,7 +69,7 @@ class Bernoulli(Pattern):
 
 
 class Markov(Pattern):
-    """Each client stays online and offline for geometric spells of the given mean lengths."""
+    """Each client stays online and offline for geometric intervals of the given mean lengths."""
 
     def __init__(self, rounds_online: Floats, rounds_offline: Floats, seed: int) -> None:
         self._leave, self._come, self._seed = 1 / rounds_online, 1 / rounds_offline, seed
@@ -91,7 +91,7 @@ class Markov(Pattern):
 
 
 @dataclass(frozen=True)
-class Replay(Pattern):
+class Recorded(Pattern):
     """A recorded trace of `rounds` rounds. Its length says nothing of its cycle."""
 
     recorded: Callable[[int], Mask]

@@ -1,62 +1,56 @@
 """Clients that are connected and yet give nothing: those that keep failing, and those that hang."""
 
 import logging
-import time
-from collections.abc import Sequence
-
-import numpy as np
+from collections.abc import Callable
 
 from fedtide_proto.errors import listing
-from fedtide_strategies.flower.strategy import Report
-from fedtide_strategies.round import Mask
-from fedtide_strategies.stages.screening import Missed
+from fedtide_server.clients.roster import Roster
+from fedtide_strategies.algorithm import RoundResult
+from fedtide_strategies.round import Missed
 
 log = logging.getLogger("fedtide")
 
-BENCH_DEADLINES = 10
+BACKOFF_DEADLINES = 10
 """A hung client is tried again after this many deadlines, so it costs about a tenth of the time."""
 
 
 class ClientHealth:
-    def __init__(self, ids: Sequence[str], deadline: float, patience: float) -> None:
-        self.broken: set[int] = set()
+    def __init__(self, roster: Roster, clock: Callable[[], float], deadline: float, patience: float) -> None:
+        self.failing: set[int] = set()
         """Clients that used to work, and whose last answer was an error."""
-        self._ids = ids
-        self._deadline = deadline
+        self._roster = roster
+        self._clock = clock
+        self._backoff = BACKOFF_DEADLINES * deadline
         self._patience = patience
         self._late_since: dict[int, float] = {}
-        self._benched_until: dict[int, float] = {}
+        self._retry_at: dict[int, float] = {}
 
-    def note(self, report: Report) -> None:
-        now, history = time.monotonic(), report.plan.round.history
-        for client in report.outcome.weights:
+    def note(self, result: RoundResult) -> None:
+        now, hung = self._clock(), []
+        for client in result.weights:
             self.forget(client)
-        hung = []
-        for client, miss in report.missed.items():
-            if miss.reason == Missed.ERROR and history.times_counted[client]:
-                self.broken.add(client)
+        for client, (reason, _) in result.missed.items():
+            if reason == Missed.ERROR and result.state.history.times_counted[client]:
+                self.failing.add(client)
             elif (
-                miss.reason == Missed.DEADLINE
-                and now - self._late_since.setdefault(client, now) > self._patience
+                reason == Missed.DEADLINE and now - self._late_since.setdefault(client, now) > self._patience
             ):
-                hung += [] if client in self._benched_until else [self._ids[client]]
-                self._benched_until[client] = now + BENCH_DEADLINES * self._deadline
+                hung += [] if client in self._retry_at else [self._roster.ids[client]]
+                self._retry_at[client] = now + self._backoff
         if hung:
             log.warning(
                 "Client %s has missed every deadline for %g s, and will be asked only every %g s until it "
                 "replies. If it is merely slow, raise server.deadline.",
-                *(listing(hung), self._patience, BENCH_DEADLINES * self._deadline),
+                *(listing(hung), self._patience, self._backoff),
             )
 
-    def forget(self, client: int) -> None:
-        self.broken.discard(client)
-        self._late_since.pop(client, None)
-        self._benched_until.pop(client, None)
+    def back_off(self) -> None:
+        """Mark on the roster the hung clients that the next round should not ask."""
+        for client, retry_at in self._retry_at.items():
+            self._roster.backed_off[client] = retry_at > self._clock()
 
-    def fit(self, connected: Mask) -> Mask:
-        """The connected clients that are worth asking. If none is, rounds must not race by, so all are."""
-        if not self._benched_until:
-            return connected
-        now, fit = time.monotonic(), connected.copy()
-        fit[[client for client, until in self._benched_until.items() if until > now]] = False
-        return fit if np.any(fit) else connected
+    def forget(self, client: int) -> None:
+        self.failing.discard(client)
+        self._late_since.pop(client, None)
+        self._retry_at.pop(client, None)
+        self._roster.backed_off[client] = False

@@ -5,13 +5,13 @@ all its rounds on whoever happened to stay. A paced run follows the clock instea
 """
 
 import logging
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from fedtide_proto.errors import listing
+from fedtide_server.clients.health import ClientHealth
 from fedtide_server.clients.registration import Registration
 from fedtide_server.clients.roster import Roster
 from fedtide_server.transport.grid import EventGrid
@@ -21,16 +21,16 @@ log = logging.getLogger("fedtide")
 
 TOLERATED_SHARE = 0.05
 """The share of the objective that may be newly absent without stopping the rounds."""
-BROKEN_SHARE = 0.4
+FAILING_SHARE = 0.4
 """The same for clients that are connected but have begun to raise errors."""
 _LOOK_SECONDS = 1.0
 _REPEAT_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
-class Patience:
+class QuorumConfig:
     start_with: int
-    seconds: float
+    patience: float
     round_seconds: float | None
     min_replies: int
     quiet_seconds: float
@@ -38,18 +38,26 @@ class Patience:
 
 
 class Quorum:
-    def __init__(self, grid: EventGrid, roster: Roster, reception: Registration, patience: Patience) -> None:
+    def __init__(
+        self,
+        grid: EventGrid,
+        roster: Roster,
+        registration: Registration,
+        health: ClientHealth,
+        config: QuorumConfig,
+    ) -> None:
         self.awaited = 0
         """How many clients the run is waiting for right now."""
         self._grid = grid
         self._roster = roster
-        self._reception = reception
-        self._patience = patience
+        self._registration = registration
+        self._health = health
+        self._config = config
         self._next_start: float | None = None
-        self._broken_since: float | None = None
+        self._failing_since: float | None = None
 
     def await_summaries(self) -> None:
-        ids, summaries = self._roster.ids, self._reception.summaries
+        ids, summaries = self._roster.ids, self._registration.summaries
         self._await_roster(lambda: np.array([id in summaries for id in ids]))
 
     def await_start(self) -> None:
@@ -57,47 +65,51 @@ class Quorum:
 
     def await_return(self, *, finished: bool) -> None:
         """After a resume: give everybody who was connected the time to come back."""
-        briefly = finished or self._patience.round_seconds
-        self._await_absent(self._grid.join_seconds if briefly else self._patience.seconds, tolerated=0)
+        briefly = finished or self._config.round_seconds
+        self._await_absent(self._grid.join_seconds if briefly else self._config.patience, tolerated=0)
 
     def await_round(self) -> None:
+        self._await_clients()
+        self._health.back_off()
+
+    def _await_clients(self) -> None:
         self._grid.check()
-        self._reception.refresh()
-        if pace := self._patience.round_seconds:
+        self._registration.refresh()
+        if pace := self._config.round_seconds:
             # A round that overran delays the next, and no burst of rounds makes up for it.
-            start = max(self._next_start or 0, time.monotonic())
+            start = max(self._next_start or 0, self._grid.clock())
             self._await_time(start)
             self._next_start = start + pace
             return
-        self._await_mending()
-        if not self._roster.all_connected():
-            self._await_absent(self._patience.seconds, TOLERATED_SHARE)
+        self._await_recovery()
+        if not self._roster.connected.all():
+            self._await_absent(self._config.patience, TOLERATED_SHARE)
             self._await_quorum()
 
     def _await_time(self, moment: float) -> None:
-        while (left := moment - time.monotonic()) > 0:
+        while (left := moment - self._grid.clock()) > 0:
             self._grid.wait(left)
-            self._reception.refresh()
+            self._registration.refresh()
 
-    def _await_mending(self) -> None:
+    def _await_recovery(self) -> None:
         """Many clients that begin to fail are an outage too. Only rounds can show its end, so they slow."""
-        roster, now = self._roster, time.monotonic()
-        broken = sorted(roster.standing.broken)
-        if not broken or roster.target[broken].sum() <= BROKEN_SHARE:
-            self._broken_since = None
+        roster, now = self._roster, self._grid.clock()
+        failing = sorted(self._health.failing)
+        if not failing or roster.target[failing].sum() <= FAILING_SHARE:
+            self._failing_since = None
             return
-        self._broken_since = self._broken_since or now
-        lasted = now - self._broken_since
-        if (pause := min(max(_LOOK_SECONDS, lasted), self._patience.seconds - lasted)) > 0:
-            names = listing([roster.ids[client] for client in broken])
+        self._failing_since = self._failing_since or now
+        lasted = now - self._failing_since
+        if (pause := min(max(_LOOK_SECONDS, lasted), self._config.patience - lasted)) > 0:
+            names = listing([roster.ids[client] for client in failing])
             log.info("Waiting %.0f s for client %s to stop failing (server.patience).", pause, names)
             self._await_time(now + pause)
 
     def _await_roster(self, joined: Callable[[], Mask]) -> None:
         def missing() -> Mask | None:
-            return None if (present := joined()).sum() >= self._patience.start_with else ~present
+            return None if (present := joined()).sum() >= self._config.start_with else ~present
 
-        needed = self._patience.start_with
+        needed = self._config.start_with
         if needed > 1:
             self._wait(
                 missing, f"to join. To start without them, add --set server.start_with=N (now {needed})"
@@ -106,7 +118,7 @@ class Quorum:
             self._wait(missing, "to join. The first to do so starts the run")
 
     def _await_quorum(self) -> None:
-        connected, needed = self._roster.connected, self._patience.min_replies
+        connected, needed = self._roster.connected, self._config.min_replies
         if connected.sum() < needed:
             self._wait(lambda: ~connected if connected.sum() < needed else None, f"as a round needs {needed}")
             # Whoever else is coming back with them should not miss the rounds that follow.
@@ -117,7 +129,7 @@ class Quorum:
         awaited = np.zeros_like(roster.connected)
 
         def absent() -> Mask | None:
-            recent = ~roster.connected & (roster.left_at > time.monotonic() - seconds)
+            recent = ~roster.connected & (roster.left_at > self._grid.clock() - seconds)
             if roster.target[recent].sum() <= tolerated:
                 return None
             awaited[recent] = True
@@ -131,12 +143,12 @@ class Quorum:
 
     def _wait(self, missing: Callable[[], Mask | None], why: str, seconds: float = np.inf) -> bool:
         """Wait until nobody is `missing`, and say who is. False if `seconds` ran out first."""
-        began = time.monotonic()
-        speak_at, spoken = began + self._patience.quiet_seconds, (0, began)
+        began = self._grid.clock()
+        speak_at, spoken = began + self._config.quiet_seconds, (0, began)
         try:
-            self._reception.refresh()
+            self._registration.refresh()
             while (clients := missing()) is not None:
-                self.awaited, now = int(clients.sum()), time.monotonic()
+                self.awaited, now = int(clients.sum()), self._grid.clock()
                 if now >= began + seconds:
                     return False
                 if now >= speak_at:
@@ -145,7 +157,7 @@ class Quorum:
                         spoken = self.awaited, now
                     speak_at = now + _LOOK_SECONDS
                 self._grid.wait(min(_LOOK_SECONDS, began + seconds - now))
-                self._reception.refresh()
+                self._registration.refresh()
             return True
         finally:
             self.awaited = 0

@@ -1,4 +1,4 @@
-"""Brings new nodes onto the roster, without holding up the rounds."""
+"""Admits new nodes to the roster, without holding up the rounds."""
 
 import logging
 from collections.abc import Mapping
@@ -10,7 +10,8 @@ from torch import Tensor
 from fedtide_proto.errors import FedtideError, InputError, MalformedError, listing
 from fedtide_proto.flower_internals import ErrorCode
 from fedtide_proto.messages import training
-from fedtide_proto.messages.training import Code, Setup
+from fedtide_proto.messages.setup import BAD_INPUT, SETUP, SURVEY, Setup, read_json, write_json
+from fedtide_server.clients.health import ClientHealth
 from fedtide_server.clients.roster import Roster
 from fedtide_server.transport.grid import EventGrid
 
@@ -18,64 +19,65 @@ log = logging.getLogger("fedtide")
 
 
 class Registration:
-    """Each new node is sent the current greeting: a survey, or the setup that lets it train."""
+    """Each new node is sent one request: a survey, or the setup that lets it train."""
 
-    def __init__(self, grid: EventGrid, roster: Roster) -> None:
+    def __init__(self, grid: EventGrid, roster: Roster, health: ClientHealth) -> None:
         self.summaries: dict[str, dict[str, Any]] = {}
         self._grid = grid
         self._roster = roster
-        self._greeting: tuple[str, RecordDict] | None = None
-        self._greeted: set[int] = set()
+        self._health = health
+        self._first_request: tuple[str, RecordDict] | None = None
+        self._contacted: set[int] = set()
         self._open: dict[str, int] = {}
-        self._seated: dict[int, int] = {}
+        self._registered: dict[int, int] = {}
 
     def survey(self, shared: Mapping[str, Any]) -> None:
-        self._greet_with(training.SURVEY, training.write_json(shared))
+        self._start_sending(SURVEY, write_json(shared))
 
     def open(self, setup: Setup, frozen: Mapping[str, Tensor]) -> None:
-        content = training.write_json(vars(setup))
+        content = write_json(vars(setup))
         content["frozen"] = training.write_tensors(frozen)
-        self._greet_with(training.SETUP, content)
+        self._start_sending(SETUP, content)
 
     def refresh(self) -> None:
         """Bring the roster up to date with the grid."""
-        assert self._greeting is not None, "survey or open comes first"
+        assert self._first_request is not None, "survey or open comes first"
         nodes = set(self._grid.get_node_ids())
-        if gone := self._greeted - nodes:
-            self._see_off(gone)
-        if new := sorted(nodes - self._greeted):
-            kind, content = self._greeting
+        if gone := self._contacted - nodes:
+            self._disconnect(gone)
+        if new := sorted(nodes - self._contacted):
+            kind, content = self._first_request
             ids = self._grid.push_messages([Message(content, node, kind) for node in new])
             self._open.update(zip(ids, new, strict=True))
-        self._greeted = nodes
+        self._contacted = nodes
         if self._open:
             replies = self._grid.pull_messages(list(self._open))
             if joined := [id for reply in replies if (id := self._receive(reply))]:
                 log.info("Client %s joined (%s).", listing(joined), self._tally())
 
-    def _greet_with(self, kind: str, content: RecordDict) -> None:
-        self._grid.withdraw(self._open)
-        self._greeting, self._greeted, self._open = (kind, content), set(), {}
+    def _start_sending(self, kind: str, content: RecordDict) -> None:
+        self._grid.cancel(self._open)
+        self._first_request, self._contacted, self._open = (kind, content), set(), {}
 
-    def _see_off(self, nodes: set[int]) -> None:
+    def _disconnect(self, nodes: set[int]) -> None:
         unanswered = [id for id, node in self._open.items() if node in nodes]
-        self._grid.withdraw(unanswered)
+        self._grid.cancel(unanswered)
         for message_id in unanswered:
             del self._open[message_id]
-        clients = sorted(self._seated.pop(node) for node in nodes if node in self._seated)
+        clients = sorted(self._registered.pop(node) for node in nodes if node in self._registered)
         for client in clients:
-            self._roster.leave(client)
+            self._roster.leave(client, self._grid.clock())
         if clients:
             log.info("Client %s left (%s).", listing([self._roster.ids[n] for n in clients]), self._tally())
 
     def _receive(self, reply: Message) -> str | None:
-        """The id of the client that this reply seats, if it seats one."""
-        # A carrier's own error replies do not come from the node, so the order tells whose this is.
+        """The id of the client that this reply registers, if it registers one."""
+        # A transport's own error replies do not come from the node, so the request tells whose this is.
         node = self._open.pop(reply.metadata.reply_to_message_id)
         if reply.has_error() and reply.error.code == ErrorCode.NODE_UNAVAILABLE:
             return None
         try:
-            return self._seat(node, reply)
+            return self._register(node, reply)
         except FedtideError as error:
             cause = str(error).rstrip(".")
             who = self._grid.client_of(node) or f"on node {node}"
@@ -84,14 +86,14 @@ class Registration:
             self._grid.dismiss(node, reason, bad_input=isinstance(error, InputError))
             return None
 
-    def _seat(self, node: int, reply: Message) -> str | None:
+    def _register(self, node: int, reply: Message) -> str | None:
         if reply.has_error():
-            raise (InputError if reply.error.code == Code.BAD_INPUT else FedtideError)(reply.error.reason)
-        answer = training.read_json(reply.content)
+            raise (InputError if reply.error.code == BAD_INPUT else FedtideError)(reply.error.reason)
+        answer = read_json(reply.content)
         id = str(answer.get("client"))
         if id not in self._roster.position or self._grid.client_of(node) not in (id, None):
             raise InputError(f"It answers as {id!r:.140}, which is not its id on the roster.")
-        if self._greeting and self._greeting[0] == training.SURVEY:
+        if self._first_request and self._first_request[0] == SURVEY:
             if not isinstance(summary := answer.get("summary"), dict):
                 raise MalformedError("It sent no summary of its data.")
             self.summaries[id] = summary
@@ -100,17 +102,18 @@ class Registration:
         client, examples = self._roster.position[id], answer.get("examples")
         if not (isinstance(examples, int) and 0 < examples < 2**53):
             raise InputError(f"It reports {examples!r:.40} examples, and needs at least one.")
-        self._roster.note_examples(client, examples)
-        if examples != (first := self._roster.examples[client]):
+        if not self._roster.note_examples(client, examples):
+            first = int(self._roster.examples[client])
             raise InputError(
                 f"It has {examples:,} examples but had {first:,} when it first joined, and a run's data must "
                 "not change. Restore its data, or start a new run from this one's model with `start_from`."
             )
         # Flower's runtime lists a dead node for a while after its successor has come.
-        self._seated.pop(self._roster.nodes[client], None)
-        self._seated[node] = client
+        self._registered.pop(self._roster.nodes[client], None)
+        self._registered[node] = client
         self._roster.join(client, node)
+        self._health.forget(client)
         return id
 
     def _tally(self) -> str:
-        return f"{len(self._seated):,} of {len(self._roster.ids):,} connected"
+        return f"{len(self._registered):,} of {len(self._roster.ids):,} connected"

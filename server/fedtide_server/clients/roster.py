@@ -1,37 +1,52 @@
 """The clients of a run: who is connected, and what each weighs in the objective."""
 
-import time
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
 from fedtide_server.clients.availability import Schedule
-from fedtide_server.clients.health import ClientHealth
 from fedtide_server.clients.target import Target, target_weights
-from fedtide_strategies.round import Floats, Indices, Mask
+from fedtide_strategies.round import Floats, Mask
 
 
 class Roster:
     """Clients are their positions in `ids`. Flower's node ids change with every connection."""
 
     def __init__(
-        self, ids: Sequence[str], target: Target, schedule: Schedule, standing: ClientHealth | None = None
+        self,
+        ids: Sequence[str],
+        target: Target,
+        schedule: Schedule | None = None,
+        *,
+        fixed_examples: bool = True,
     ) -> None:
-        self.ids = ids
-        self.schedule = schedule
-        self.standing = standing or ClientHealth(ids, deadline=np.inf, patience=np.inf)
-        self.nodes = [0] * len(ids)
-        self.connected: Mask = np.zeros(len(ids), bool)
-        self.examples: Indices = np.zeros(len(ids), np.int64)
-        self.left_at: Floats = np.full(len(ids), -np.inf)
-        """When each client last disconnected, on the monotonic clock."""
+        """Without `fixed_examples`, a client may report another number of examples with every update."""
+        self.ids: list[str] = []
+        self.position: dict[str, int] = {}
+        self.nodes: list[int] = []
+        """Each client's Flower node, or 0 while it is not connected."""
+        self.connected: Mask = np.zeros(0, bool)
+        self.backed_off: Mask = np.zeros(0, bool)
+        """Who is connected, but not worth asking for now."""
+        self.examples: Floats = np.zeros(0)
+        """0 until a client has reported its number."""
+        self.left_at: Floats = np.zeros(0)
+        """When each client last disconnected, on the Grid's clock."""
+        self._schedule = schedule
         self._target = target
-        self._weights: Floats | None = None
+        self._fixed_examples = fixed_examples
+        self.add(ids)
 
-    @cached_property
-    def position(self) -> dict[str, int]:
-        return {id: position for position, id in enumerate(self.ids)}
+    def add(self, ids: Sequence[str]) -> None:
+        self.position |= {id: position for position, id in enumerate(ids, len(self.ids))}
+        self.ids += ids
+        self.nodes += [0] * len(ids)
+        self.connected, self.backed_off = (
+            np.pad(mask, (0, len(ids))) for mask in (self.connected, self.backed_off)
+        )
+        self.examples = np.pad(self.examples, (0, len(ids)))
+        self.left_at = np.pad(self.left_at, (0, len(ids)), constant_values=-np.inf)
+        self._weights: Floats | None = None
 
     @property
     def target(self) -> Floats:
@@ -43,26 +58,31 @@ class Roster:
         return [self.ids[client] for client in np.flatnonzero(clients).tolist()]
 
     def reachable(self, round: int) -> Mask:
-        return self.standing.fit(self.connected) & self.schedule.online(round)
+        # If everybody is backed off, rounds must not race by, so all are asked.
+        present = self.connected & ~self.backed_off
+        present = present if present.any() else self.connected.copy()
+        return present & self._schedule.online(round) if self._schedule else present
 
-    def all_connected(self) -> bool:
-        return bool(self.connected.all())
+    def loses(self, round: int, client: int) -> bool:
+        return self._schedule is not None and self._schedule.loses(round, self.ids[client])
 
-    def note_examples(self, client: int, count: int) -> None:
-        """Only a client's first count is kept."""
-        if not self.examples[client]:
+    def note_examples(self, client: int, count: float) -> bool:
+        """Take a client's number of examples. False if it may not change, and has."""
+        if count != (known := self.examples[client]):
+            if known and self._fixed_examples:
+                return False
             self.examples[client] = count
             if self._target == "examples":
                 self._weights = None
+        return True
 
     def join(self, client: int, node: int) -> None:
-        self.nodes[client], self.connected[client] = node, True
-        self.standing.forget(client)
+        self.nodes[client], self.connected[client], self.backed_off[client] = node, True, False
 
-    def leave(self, client: int) -> None:
-        self.nodes[client], self.connected[client], self.left_at[client] = 0, False, time.monotonic()
+    def leave(self, client: int, now: float = -np.inf) -> None:
+        self.nodes[client], self.connected[client], self.left_at[client] = 0, False, now
 
-    def restore(self, examples: Indices, were_connected: Mask) -> None:
+    def restore(self, examples: Floats, were_connected: Mask, now: float) -> None:
         """Take up from a checkpoint, whose clients count as having just left."""
         self.examples, self._weights = examples.copy(), None
-        self.left_at[were_connected] = time.monotonic()
+        self.left_at[were_connected] = now

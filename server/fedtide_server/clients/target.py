@@ -10,7 +10,7 @@ from fedtide_strategies.round import Floats, Indices
 Target = Literal["uniform", "examples"] | Sequence[float]
 
 
-def target_weights(target: Target, examples: Indices) -> Floats:
+def target_weights(target: Target, examples: Floats | Indices) -> Floats:
     """p, summing to 1. Under "examples", a client that has not reported yet counts as average."""
     if not isinstance(target, str):
         weights = np.array(target, np.float64)

@@ -1,78 +1,118 @@
-"""The record of one round, which feeds the ledger, the progress display, Prometheus and the report."""
+"""The record of one round, which the ledger, the display, Prometheus and users' callbacks observe."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
 
 import numpy as np
 
 from fedtide_server.clients.roster import Roster
-from fedtide_server.transport.grid import RoundTrip, Traffic
-from fedtide_strategies.flower.strategy import Report
-from fedtide_strategies.round import Indices
-from fedtide_strategies.state import State
-
-Record = dict[str, Any]
+from fedtide_server.transport.grid import RoundTrip
+from fedtide_strategies.algorithm import RoundResult
+from fedtide_strategies.round import Floats
+from fedtide_strategies.stages.aggregation import mean_metrics
 
 STARVED_WINDOWS = 10
 """A client is starved when it has not been counted in this many windows."""
+WORST_CLIENTS = 5
 PHASES = ("wait", "plan", "download", "train", "upload", "stragglers", "aggregate", "evaluate", "probe")
 
 
-def describe_round(report: Report, state: State, roster: Roster, known_examples: Indices) -> Record:
+class WindowRecord(TypedDict):
+    period: int
+    imbalance: float
+    amplified: bool
+    starved: int
+    learnt_cycle: int | None
+
+
+@dataclass(eq=False)
+class RoundRecord(Mapping[str, Any]):
+    """docs/run-directory.md describes the fields. As a mapping it is the ledger's line, without Nones."""
+
+    round: int
+    asked: list[str]
+    weights: dict[str, float]
+    missed: dict[str, str]
+    reachable: int
+    online: list[str]
+    offline: list[str]
+    lr: float
+    steps: int
+    update_norm: float
+    train_loss: float | None = None
+    examples: dict[str, int] | None = None
+    probabilities: str | None = None
+    window: WindowRecord | None = None
+    time: float = 0.0
+    seconds: dict[str, float] = field(default_factory=dict)
+    bytes: dict[str, int] = field(default_factory=dict)
+    metrics: dict[str, float] | None = None
+    worst: dict[str, dict[str, float]] | None = None
+    probe: dict[str, Any] | None = None
+
+    def line(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if value is not None}
+
+    def __getitem__(self, key: str) -> Any:
+        return self.line()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.line())
+
+    def __len__(self) -> int:
+        return len(self.line())
+
+    def add_timing(
+        self, elapsed: float, seconds: Mapping[str, float], exchange: float, trips: Sequence[RoundTrip]
+    ) -> None:
+        """The exchange is split into the median reply's round trip and the wait for `stragglers`."""
+        median = sorted(trips, key=sum)[(len(trips) - 1) // 2]._asdict() if trips else {}
+        phases = {**seconds, **median, "stragglers": max(0.0, exchange - sum(median.values()))}
+        self.time, self.seconds = (
+            round(elapsed, 6),
+            {phase: round(spent, 6) for phase, spent in phases.items()},
+        )
+
+    def add_client_metrics(self, means: Mapping[str, Any], by_id: Mapping[str, dict[str, float]]) -> None:
+        worst = sorted(by_id, key=lambda id: -by_id[id].get("loss", math.inf))[:WORST_CLIENTS]
+        self.metrics, self.worst = dict(means), {id: by_id[id] for id in worst}
+
+
+def describe_round(result: RoundResult, roster: Roster, known_examples: Floats) -> RoundRecord:
     """Who took part and what came of it. `known_examples` are the counts that the ledger already has."""
-    ids, round, outcome = roster.ids, report.plan.round, report.outcome
+    ids, round = roster.ids, result.plan.round
     before = (round.history.last_reachable == round.number - 1) & (round.number > 1)
-    record: Record = {
-        "round": round.number,
-        "asked": [ids[client] for client in report.plan.asked.tolist()],
-        "weights": {ids[client]: weight for client, weight in outcome.weights.items()},
-        "missed": {ids[client]: str(miss.reason) for client, miss in sorted(report.missed.items())},
-        "reachable": int(np.count_nonzero(round.reachable)),
-        "online": roster.names(round.reachable & ~before),
-        "offline": roster.names(before & ~round.reachable),
-        "lr": report.plan.work.lr,
-        "steps": report.plan.work.steps,
-        "update_norm": brief(min(outcome.update_norm, 1e300)),
-    }
-    if report.train_loss is not None:
-        record["train_loss"] = brief(report.train_loss)
-    if new := np.flatnonzero(roster.examples != known_examples).tolist():
-        record["examples"] = {ids[client]: int(roster.examples[client]) for client in new}
-    if outcome.basis:
-        record["probabilities"] = outcome.basis
-    if outcome.imbalance is not None:
+    counts = np.flatnonzero(roster.examples != known_examples).tolist()
+    record = RoundRecord(
+        round=round.number,
+        asked=[ids[client] for client in result.plan.asked.tolist()],
+        weights={ids[client]: weight for client, weight in result.weights.items()},
+        missed={ids[client]: str(miss.reason) for client, miss in result.missed.items()},
+        reachable=int(np.count_nonzero(round.reachable)),
+        online=roster.names(round.reachable & ~before),
+        offline=roster.names(before & ~round.reachable),
+        lr=result.plan.work.lr,
+        steps=result.plan.work.steps,
+        update_norm=brief(min(result.update_norm, 1e300)),
+        examples={ids[client]: int(roster.examples[client]) for client in counts} or None,
+        probabilities=result.basis,
+    )
+    if result.losses:
+        losses = [{"loss": loss} for loss in result.losses.values()]
+        record.train_loss = brief(mean_metrics(losses, [1] * len(losses))["loss"])
+    if result.imbalance is not None:
         period = round.window_end - round.window_start + 1
-        starved = (state.history.last_counted <= round.number - STARVED_WINDOWS * period) & (round.target > 0)
-        record["window"] = {
-            "period": period,
-            "imbalance": brief(outcome.imbalance),
-            "amplified": outcome.amplified,
-            "starved": int(np.count_nonzero(starved)),
-            "learnt_cycle": round.learnt_cycle,
-        }
+        starved = result.state.history.last_counted <= round.number - STARVED_WINDOWS * period
+        record.window = WindowRecord(
+            period=period,
+            imbalance=brief(result.imbalance),
+            amplified=result.amplified,
+            starved=int(np.count_nonzero(starved & (round.target > 0))),
+            learnt_cycle=round.learnt_cycle,
+        )
     return record
-
-
-def split_exchange(seconds: float, trips: Sequence[RoundTrip]) -> dict[str, float]:
-    """The median reply's trip, and as `stragglers` the time that the round went on after it."""
-    if not trips:
-        return {"stragglers": seconds}
-    median = sorted(trips, key=sum)[(len(trips) - 1) // 2]
-    return {**median._asdict(), "stragglers": max(0.0, seconds - sum(median))}
-
-
-def describe_cost(elapsed: float, seconds: Mapping[str, float], traffic: Traffic) -> Record:
-    return {
-        "time": round(elapsed, 6),
-        "seconds": {phase: round(spent, 6) for phase, spent in seconds.items()},
-        "bytes": {"sent": traffic.sent, "received": traffic.received},
-    }
-
-
-def effective_cohort(weights: Mapping[str, float]) -> float:
-    """1 / Σ q²: the number of equally weighted replies that would give the same variance."""
-    squares = sum(weight * weight for weight in weights.values())
-    return 1 / squares if squares else 0.0
 
 
 def brief(value: float) -> float:

@@ -1,5 +1,6 @@
-"""Evaluates, writes the ledger and checkpoints, in round order and behind the rounds' back."""
+"""Evaluates, writes the ledger and checkpoints, in round order and on a thread beside the rounds."""
 
+import json
 import math
 import time
 from collections import deque
@@ -10,14 +11,14 @@ from typing import Any
 
 from torch import Tensor
 
-from fedtide_proto.errors import DivergenceError
 from fedtide_proto.model_layout import Layout, ModelState
-from fedtide_server.divergence import loss_limit
-from fedtide_server.monitoring.record import Record
-from fedtide_server.storage.file_names import AVERAGED, MODEL
+from fedtide_server.divergence import DivergenceCheck
+from fedtide_server.monitoring.record import RoundRecord
+from fedtide_server.storage.atomic import write_error
+from fedtide_server.storage.file_names import AVERAGED, LEDGER, MODEL
 from fedtide_server.storage.run_directory import RunDirectory, Snapshot
 
-Observer = Callable[[Record], None]
+Observer = Callable[[RoundRecord], None]
 
 CHECKPOINT_SECONDS = 5.0
 CHECKPOINT_SHARE = 1 / 40
@@ -26,15 +27,13 @@ _SNAPSHOTS_HELD = 2
 
 
 @dataclass(frozen=True)
-class Keeping:
+class RecorderConfig:
     """What is kept of a run, and how."""
 
     settings: dict[str, Any]
     layout: Layout
     frozen: Mapping[str, Tensor]
     evaluate: Callable[[ModelState], Mapping[str, float]] | None
-    first_loss: float | None
-    """The untrained model's loss on the test data."""
     checkpoint_every: int | None
     background: bool
 
@@ -43,33 +42,34 @@ class Recorder:
     def __init__(
         self,
         directory: RunDirectory,
-        keeping: Keeping,
+        config: RecorderConfig,
+        divergence: DivergenceCheck,
         observers: Sequence[Observer],
         on_failure: Callable[[BaseException], None],
     ) -> None:
         self.metrics: dict[str, float] = {}
         """The latest evaluation."""
         self.worst: dict[str, dict[str, float]] = {}
-        self._first_loss = keeping.first_loss
+        self._divergence = divergence
         self._directory = directory
-        self._keeping = keeping
+        self._config = config
         self._observers = observers
         self._on_failure = on_failure
         self._failure: BaseException | None = None
-        self._thread = ThreadPoolExecutor(1, "fedtide-recorder") if keeping.background else None
+        self._thread = ThreadPoolExecutor(1, "fedtide-recorder") if config.background else None
         self._holding: deque[Future[None]] = deque()
         self._next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
 
-    def submit(self, record: Record, snapshot: Snapshot, *, evaluate: bool) -> None:
-        every = self._keeping.checkpoint_every
-        save = record["round"] % every == 0 if every else time.monotonic() >= self._next_checkpoint
+    def submit(self, record: RoundRecord, snapshot: Snapshot, *, evaluate: bool) -> None:
+        every = self._config.checkpoint_every
+        save = record.round % every == 0 if every else time.monotonic() >= self._next_checkpoint
         if save:
             self._next_checkpoint = math.inf
         to_evaluate, to_save = snapshot if evaluate else None, snapshot if save else None
         if self._thread is None:
             self._record(record, to_evaluate, to_save)
             return
-        job = self._thread.submit(self._record_behind, record, to_evaluate, to_save)
+        job = self._thread.submit(self._record_in_background, record, to_evaluate, to_save)
         if evaluate or save:
             # Rounds may run ahead, but not so far that waiting models fill the memory.
             self._holding.append(job)
@@ -83,20 +83,26 @@ class Recorder:
         if self._failure:
             raise self._failure
 
+    def finish(self, snapshot: Snapshot) -> None:
+        self.drain()
+        self.save(snapshot)
+
     def save(self, snapshot: Snapshot) -> None:
         began = time.monotonic()
         if snapshot.state.round:
             self.save_model(MODEL, snapshot.state.model)
             self.save_model(AVERAGED, snapshot.state.average)
-        keeping = self._keeping
-        self._directory.save_checkpoint(snapshot, keeping.settings, keeping.layout.describe(), self.metrics)
+        config = self._config
+        self._directory.save_checkpoint(snapshot, config.settings, config.layout.describe(), self.metrics)
         cost = time.monotonic() - began
         self._next_checkpoint = began + max(CHECKPOINT_SECONDS, cost / CHECKPOINT_SHARE)
 
     def save_model(self, name: str, weights: ModelState) -> None:
-        self._directory.save_model(name, self._keeping.layout.unpack(weights, self._keeping.frozen))
+        self._directory.save_model(name, self._config.layout.unpack(weights, self._config.frozen))
 
-    def _record_behind(self, record: Record, to_evaluate: Snapshot | None, to_save: Snapshot | None) -> None:
+    def _record_in_background(
+        self, record: RoundRecord, to_evaluate: Snapshot | None, to_save: Snapshot | None
+    ) -> None:
         # After a failure the ledger must not go on, or it would have a hole.
         if self._failure is None:
             try:
@@ -105,27 +111,26 @@ class Recorder:
                 self._failure = error
                 self._on_failure(error)
 
-    def _record(self, record: Record, to_evaluate: Snapshot | None, to_save: Snapshot | None) -> None:
-        if to_evaluate and (evaluate := self._keeping.evaluate):
+    def _record(self, record: RoundRecord, to_evaluate: Snapshot | None, to_save: Snapshot | None) -> None:
+        if to_evaluate and (evaluate := self._config.evaluate):
             began = time.monotonic()
-            state, dtype = to_evaluate.state, self._keeping.layout.dtype
+            state, dtype = to_evaluate.state, self._config.layout.dtype
             last, averaged = evaluate(state.model.to(dtype)), evaluate(state.average.to(dtype))
-            self._check(last["loss"], record)
-            figures = {**last, **{f"averaged_{name}": value for name, value in averaged.items()}}
-            record["metrics"] = {name: value for name, value in figures.items() if math.isfinite(value)}
-            record["seconds"]["evaluate"] = round(time.monotonic() - began, 6)
-        elif "metrics" in record:
-            self._check(record["metrics"].get("loss", math.inf), record)
-        if self._first_loss is None:
-            self._first_loss = record.get("train_loss")
-        self.metrics, self.worst = record.get("metrics", self.metrics), record.get("worst", self.worst)
-        self._directory.append(record)
+            self._divergence.check_test_loss(record.round, last["loss"])
+            metrics = {**last, **{f"averaged_{name}": value for name, value in averaged.items()}}
+            record.metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
+            record.seconds["evaluate"] = round(time.monotonic() - began, 6)
+        self.metrics, self.worst = record.metrics or self.metrics, record.worst or self.worst
+        self._append(record)
         for observer in self._observers:
             observer(record)
         if to_save:
             self.save(to_save)
 
-    def _check(self, loss: float, record: Record) -> None:
-        limit = math.inf if self._first_loss is None else loss_limit(self._first_loss)
-        if not (math.isfinite(loss) and loss <= limit):
-            raise DivergenceError(f"the evaluation loss was {loss:.3g} after round {record['round']}")
+    def _append(self, record: RoundRecord) -> None:
+        ledger = self._directory.ledger
+        try:
+            ledger.write(json.dumps(record.line(), separators=(",", ":"), allow_nan=False).encode() + b"\n")
+            ledger.flush()
+        except OSError as error:
+            raise write_error(self._directory.path / LEDGER, error) from error

@@ -9,6 +9,7 @@ import math
 import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from flwr.app import Message, RecordDict
@@ -16,15 +17,17 @@ from flwr.app import Message, RecordDict
 from fedtide_proto.errors import MalformedError
 from fedtide_proto.messages import probe, training
 from fedtide_proto.messages.probe import Reading, Request
+from fedtide_proto.messages.training import LocalWork, reply_key, request_key
 from fedtide_proto.model_layout import ModelState
 from fedtide_proto.randomness import derive_seed, generator
 from fedtide_server.clients.roster import Roster
 from fedtide_server.loop import LoopConfig
-from fedtide_server.monitoring.record import Record, brief
+from fedtide_server.monitoring.record import RoundRecord, brief
 from fedtide_server.probes.estimates import Given, Sample, periods
 from fedtide_server.transport.grid import EventGrid
+from fedtide_strategies.algorithm import RoundResult
 from fedtide_strategies.flower.strategy import RecipeStrategy
-from fedtide_strategies.stages.server_optimizer import HeldWindow
+from fedtide_strategies.round import Need
 
 log = logging.getLogger("fedtide")
 
@@ -34,7 +37,7 @@ WEIGHTS_KEPT = 4_000_000
 
 
 @dataclass(frozen=True)
-class Probing:
+class ProbeConfig:
     every: int
     clients: int
     examples: int
@@ -45,7 +48,7 @@ class Probing:
 class _Probe:
     round: int
     """The round after which its model was taken."""
-    order: RecordDict
+    request: RecordDict
     awaited: list[int]
     readings: dict[int, Reading] = field(default_factory=dict)
     missing: Counter[str] = field(default_factory=Counter)
@@ -54,13 +57,13 @@ class _Probe:
 
 
 class Prober:
-    """An extra of the round loop. It probes the first model, every `every`-th, and the last."""
+    """A callback of the round loop. It probes the first model, every `every`-th, and the last."""
 
     def __init__(
-        self, probing: Probing, course: LoopConfig, strategy: RecipeStrategy, grid: EventGrid, roster: Roster
+        self, config: ProbeConfig, loop: LoopConfig, strategy: RecipeStrategy, grid: EventGrid, roster: Roster
     ) -> None:
-        self._probing = probing
-        self._course = course
+        self._config = config
+        self._loop = loop
         self._strategy = strategy
         self._grid = grid
         self._roster = roster
@@ -69,15 +72,17 @@ class Prober:
         )
         self._window: tuple[int, int] | None = None
         """The last round and the length of the latest finished window."""
-        self._open = None if strategy.state.round else self._begin(0, strategy.state.model)
+        self._open = (
+            None if strategy.state.round else self._begin(0, strategy.state.model, strategy.algorithm.work(1))
+        )
         self._warned = False
 
-    def __call__(self, record: Record) -> None:
-        began, number, every = time.monotonic(), record["round"], self._probing.every
-        self._note_weights(record)
-        last = self._course.is_over(number, record["time"])
+    def __call__(self, result: RoundResult, record: RoundRecord) -> None:
+        began, number, every = time.monotonic(), record.round, self._config.every
+        self._note_weights(result, record)
+        last = self._loop.is_over(number, record.time)
         if self._open is None and (last or number % every == 0):
-            self._open = self._begin(number, self._strategy.state.model)
+            self._open = self._begin(number, result.state.model, result.plan.work)
         if (open := self._open) is None:
             return
         present = [client for client in open.awaited if self._roster.connected[client]]
@@ -85,47 +90,44 @@ class Prober:
         done = last or not open.awaited or (number + 1) % every == 0
         if not (present or done):
             return
-        self._charge(record)  # Evaluation may have used the grid since the round's bytes were counted.
+        traffic = self._grid.traffic
+        before = traffic.sent + traffic.received
         self._ask(open, present, number)
-        open.bytes += self._charge(record)
+        open.bytes += traffic.sent + traffic.received - before
         entry = self._estimates(open, number) if done else {}
-        record["seconds"]["probe"] = round(time.monotonic() - began, 6)
-        open.seconds += record["seconds"]["probe"]
+        record.seconds["probe"] = round(time.monotonic() - began, 6)
+        open.seconds += record.seconds["probe"]
         if done:
             gradients = int(sum(reading.figures.evaluations for reading in open.readings.values()))
             cost = {"seconds": round(open.seconds, 6), "bytes": open.bytes, "gradients": gradients}
-            record["probe"], self._open = entry | {"cost": cost}, None
+            record.probe, self._open = entry | {"cost": cost}, None
 
-    def _note_weights(self, record: Record) -> None:
-        assert self._strategy.report is not None
-        weights = self._strategy.report.outcome.weights
-        unasked = 1 - len(record["asked"]) / max(1, record["reachable"])
+    def _note_weights(self, result: RoundResult, record: RoundRecord) -> None:
+        weights = result.weights
+        unasked = 1 - len(record.asked) / max(1, record.reachable)
         self._given.append(
             Given(np.fromiter(weights, np.int64), np.fromiter(weights.values(), np.float64), unasked)
         )
-        if "window" in record:
-            self._window = record["round"], record["window"]["period"]
+        if record.window:
+            self._window = record.round, record.window["period"]
 
-    def _begin(self, number: int, model: ModelState) -> _Probe:
-        algorithm, probing = self._strategy.algorithm, self._probing
+    def _begin(self, number: int, model: ModelState, work: LocalWork) -> _Probe:
+        algorithm, config = self._strategy.algorithm, self._config
         counted = np.flatnonzero(self._roster.target)
-        drawn = generator(algorithm.seed, "probed", number).permutation(counted)[: probing.clients]
-        request = Request(
-            derive_seed(algorithm.seed, "probe", number), probing.examples, probing.deadline or math.inf
+        drawn = generator(algorithm.seed, "probed", number).permutation(counted)[: config.clients]
+        settings = Request(
+            derive_seed(algorithm.seed, "probe", number), config.examples, config.deadline or math.inf
         )
-        work = report.plan.work if (report := self._strategy.report) else algorithm.work(1)
-        order = probe.write_order(self._strategy.dialect.arrays(model), work, request)
+        request = probe.write_request(self._strategy.format.write_model(model), work, settings)
         # Left in random order, so that a deadline does not always cut off the end of the roster.
-        return _Probe(number, order, drawn.tolist())
+        return _Probe(number, request, drawn.tolist())
 
     def _ask(self, open: _Probe, clients: list[int], number: int) -> None:
-        orders = self._orders(open.order, clients, number)
-        replies = {
-            r.metadata.reply_to_message_id: r for r in self._grid.gather(orders, self._probing.deadline)
-        }
+        requests = self._requests(open.request, clients, number)
+        replies = {reply_key(reply): reply for reply in self._grid.gather(requests, self._config.deadline)}
         late = []
-        for client, order in zip(clients, orders, strict=True):
-            reply = replies.get(order.metadata.message_id)
+        for client, request in zip(clients, requests, strict=True):
+            reply = replies.get(request_key(request))
             if reply is None:
                 late.append(client)
                 open.missing["late"] += 1
@@ -140,25 +142,19 @@ class Prober:
                 except MalformedError:
                     open.missing["malformed"] += 1
         # A process answers in order. Waiting until it is free keeps a late probe from causing a miss.
-        self._grid.gather(self._orders(RecordDict(), late, number), self._probing.deadline)
+        self._grid.gather(self._requests(RecordDict(), late, number), self._config.deadline)
 
-    def _orders(self, content: RecordDict, clients: list[int], number: int) -> list[Message]:
+    def _requests(self, content: RecordDict, clients: list[int], number: int) -> list[Message]:
         nodes = self._roster.nodes
-        return [Message(content, nodes[client], training.PROBE, group_id=str(number)) for client in clients]
+        return [Message(content, nodes[client], probe.PROBE, group_id=str(number)) for client in clients]
 
-    def _charge(self, record: Record) -> int:
-        traffic = self._grid.take_traffic()
-        record["bytes"]["sent"] += traffic.sent
-        record["bytes"]["received"] += traffic.received
-        return traffic.sent + traffic.received
-
-    def _estimates(self, open: _Probe, number: int) -> Record:
+    def _estimates(self, open: _Probe, number: int) -> dict[str, Any]:
         missing, roster = (
             dict(open.missing + Counter(absent=len(open.awaited))),
             int(np.count_nonzero(self._roster.target)),
         )
-        work, recipe = training.read_work(open.order), self._strategy.algorithm.recipe
-        entry: Record = {
+        work, recipe = training.read_work(open.request), self._strategy.algorithm.recipe
+        entry: dict[str, Any] = {
             "round": open.round,
             "roster": roster,
             "answered": len(open.readings),
@@ -176,14 +172,14 @@ class Prober:
         entry |= {name: brief(value) for name, value in sample.constants().items()}
         if number > self._strategy.algorithm.warmup:
             entry["method"] = {
-                "amplification": recipe.window.amplification,
-                "holds": isinstance(recipe.window, HeldWindow),
-                "memory": recipe.memory.vectors_per_client > 0,
-                "variates": recipe.correction is not None,
+                "amplification": recipe.stages["window"].amplification,
+                "holds": Need.HELD_MODEL in recipe.needs,
+                "memory": recipe.stages["aggregation"].vectors_per_client > 0,
+                "variates": Need.PLAIN_SGD in recipe.needs,
             }
         return entry | self._participation(sample, number)
 
-    def _participation(self, sample: Sample, number: int) -> Record:
+    def _participation(self, sample: Sample, number: int) -> dict[str, Any]:
         """Over whole windows of the strategy if there is one, since that is where its weights balance."""
         rounds, window = list(self._given), None
         if self._window and (whole := len(rounds) - (number - self._window[0])) >= self._window[1]:

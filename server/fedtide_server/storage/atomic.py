@@ -11,15 +11,19 @@ from safetensors import SafetensorError
 from fedtide_proto.errors import FedtideError
 
 
+def write_error(path: Path, error: Exception) -> FedtideError:
+    return FedtideError(
+        f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. "
+        "The last checkpoint is intact: make room on the disk, then run again with --resume."
+    )
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        raise FedtideError(
-            f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. "
-            "The last checkpoint is intact: make room on the disk, then run again with --resume."
-        ) from error
+        raise write_error(path, error) from error
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from fedtide_server.storage.file_names import (
     METADATA,
     MODEL,
 )
-from fedtide_strategies.round import Indices, Mask
+from fedtide_strategies.round import Floats, Mask
 from fedtide_strategies.state import State
 
 Start = Literal["new", "resume", "either"]
@@ -36,7 +36,7 @@ class Snapshot:
     """A run between two rounds."""
 
     state: State
-    examples: Indices
+    examples: Floats
     connected: Mask
     elapsed: float
 
@@ -55,11 +55,13 @@ class Checkpoint:
 class RunDirectory:
     """A context that holds the directory for this process alone."""
 
+    ledger: BinaryIO
+    """Open for appending, once `begin` has been called."""
+
     def __init__(self, path: Path, start: Start) -> None:
         self.path = path
         self._start = start
         self._lock = FileLock(path / ".lock", timeout=0, thread_local=False)
-        self._ledger: BinaryIO | None = None
         self._latest = path / CHECKPOINT / "latest.safetensors"
         self._previous = path / CHECKPOINT / "previous.safetensors"
         self._frozen = path / CHECKPOINT / "frozen.safetensors"
@@ -81,7 +83,7 @@ class RunDirectory:
         try:
             self._check_unused()
             if not (self.path / METADATA).exists():
-                self.write_facts({})
+                self.write_metadata({})
         except BaseException:
             self._lock.release()
             raise
@@ -89,9 +91,9 @@ class RunDirectory:
 
     def __exit__(self, *_: object) -> None:
         try:
-            if self._ledger:
+            if hasattr(self, "ledger"):
                 with writing(self.path / LEDGER):
-                    self._ledger.close()
+                    self.ledger.close()
         finally:
             self._lock.release()
 
@@ -108,8 +110,8 @@ class RunDirectory:
             tree = load_tree(path)
         except DamagedError as error:
             fallback = f"Delete it, and --resume goes on from {self._previous.name}."
-            cure = fallback if path != self._previous and self._previous.exists() else restart
-            raise InputError(f"The checkpoint {path} is damaged: {error}. {cure}") from error
+            remedy = fallback if path != self._previous and self._previous.exists() else restart
+            raise InputError(f"The checkpoint {path} is damaged: {error}. {remedy}") from error
         if self._ledger_size() < tree["ledger_bytes"]:
             raise InputError(f"{self.path / LEDGER} has lost lines that the checkpoint counts on. {restart}")
         snapshot = Snapshot(**{**tree["snapshot"], "state": State.from_tree(tree["snapshot"]["state"])})
@@ -133,25 +135,19 @@ class RunDirectory:
         with replacing(self.path / name) as scratch:
             scratch.write_text(text, encoding="utf-8")
 
-    def write_facts(self, facts: Mapping[str, Any]) -> None:
-        self.write_text(METADATA, json.dumps({"format": FORMAT, **facts}, indent=2) + "\n")
+    def write_metadata(self, metadata: Mapping[str, Any]) -> None:
+        self.write_text(METADATA, json.dumps({"format": FORMAT, **metadata}, indent=2) + "\n")
 
     def begin(self, frozen: Mapping[str, Tensor], checkpoint: Checkpoint | None) -> None:
         """Open the ledger. Lines after the checkpoint go, because those rounds will be run again."""
         with writing(self.path):
             (self.path / CHECKPOINT).mkdir(exist_ok=True)
-            self._ledger = (self.path / LEDGER).open("ab")
-            self._ledger.truncate(checkpoint.ledger_bytes if checkpoint else 0)
+            self.ledger = (self.path / LEDGER).open("ab")
+            self.ledger.truncate(checkpoint.ledger_bytes if checkpoint else 0)
         if checkpoint is None:
             self._latest.unlink(missing_ok=True)
             self._previous.unlink(missing_ok=True)
             _save_tensors(self._frozen, frozen)
-
-    def append(self, record: Mapping[str, Any]) -> None:
-        assert self._ledger is not None, "begin comes first"
-        with writing(self.path / LEDGER):
-            self._ledger.write(json.dumps(record, separators=(",", ":"), allow_nan=False).encode() + b"\n")
-            self._ledger.flush()
 
     def save_model(self, name: str, state_dict: Mapping[str, Tensor]) -> None:
         _save_tensors(self.path / name, state_dict)
@@ -160,9 +156,8 @@ class RunDirectory:
         self, snapshot: Snapshot, settings: dict[str, Any], layout: list[str], metrics: dict[str, float]
     ) -> None:
         """The ledger must end with the snapshot's round."""
-        assert self._ledger is not None, "begin comes first"
         with writing(self.path / LEDGER):
-            os.fsync(self._ledger.fileno())
+            os.fsync(self.ledger.fileno())
         checkpoint = Checkpoint(snapshot, settings, layout, self._ledger_size(), metrics)
         tree = vars(checkpoint) | {"snapshot": vars(snapshot) | {"state": snapshot.state.to_tree()}}
         with replacing(self._latest, backup=self._previous) as scratch:

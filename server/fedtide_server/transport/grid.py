@@ -1,8 +1,8 @@
-"""A Flower Grid that can also be waited on. The round loop needs this of every carrier."""
+"""A Flower Grid that can also be waited on. The round loop needs this of every transport."""
 
 import time
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
@@ -12,11 +12,10 @@ from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedtide_proto import flower_internals
-from fedtide_proto.messages.training import Code
 
 
 class RoundTrip(NamedTuple):
-    """Where the seconds between an order and its reply went."""
+    """Where the seconds between a request and its reply went."""
 
     download: float
     train: float
@@ -25,13 +24,15 @@ class RoundTrip(NamedTuple):
 
 @dataclass
 class Traffic:
+    """The bytes that a Grid has carried in all, and the round trips since the loop last cleared them."""
+
     sent: int = 0
     received: int = 0
     trips: list[RoundTrip] = field(default_factory=list)
 
 
 def failed(message_id: str, node: int, code: int, reason: str) -> Message:
-    """The reply to an order that its client will never answer."""
+    """The reply to a request that its client will never answer."""
     return flower_internals.rebuild(
         Error(code, reason), id="", reply_to=message_id, node=node, type="system", group=""
     )
@@ -43,14 +44,15 @@ class EventGrid(Grid):
     join_seconds = 5.0
     """What running clients need to find a restarted server and be set up."""
 
+    clock: Callable[[], float] = time.monotonic
+
     def __init__(self) -> None:
+        self.traffic = Traffic()
         flower_internals.allow_messages()
         self._run = flower_internals.Run.create_empty(flower_internals.RUN_ID)
         # SimpleQueue, because a signal handler may put into it while this same thread waits on it.
         self._events: SimpleQueue[None] = SimpleQueue()
         self.interruption: BaseException | None = None
-        self.replies_wanted = 1
-        """A carrier need not wake the waiting thread before this many are in."""
 
     def set_run(self, run: flower_internals.Run) -> None:
         self._run = run
@@ -74,18 +76,14 @@ class EventGrid(Grid):
         """Safe to call from any thread."""
 
     @abstractmethod
-    def withdraw(self, message_ids: Iterable[str]) -> None:
-        """Give up on these orders. Their replies will never be delivered."""
-
-    @abstractmethod
-    def take_traffic(self) -> Traffic:
-        """What was carried since the last call."""
+    def cancel(self, message_ids: Iterable[str]) -> None:
+        """Give up on these requests. Their replies will never be delivered."""
 
     def dismiss(self, node: int, reason: str, *, bad_input: bool) -> None:
-        """Tell a node to stop, where the carrier can."""
+        """Tell a node to stop, where the transport can."""
 
     def client_of(self, node: int) -> str | None:
-        """The roster id that the carrier itself has checked for a node."""
+        """The roster id that the transport itself has checked for a node."""
         return None
 
     def expect_model(self, size_in_bytes: int) -> None:
@@ -112,35 +110,30 @@ class EventGrid(Grid):
         self.check()
 
     def gather(
-        self, messages: Sequence[Message], timeout: float | None, enough: int | None = None
+        self,
+        messages: Sequence[Message],
+        timeout: float | None,
+        enough: Callable[[Message], bool] | None = None,
     ) -> list[Message]:
-        """Send, and collect replies until all are in, `timeout` passes or `enough` came without error."""
-        deadline = None if timeout is None else time.monotonic() + timeout
-        open_ids = dict(zip(self.push_messages(messages), messages, strict=True)) if messages else {}
+        """Send, and collect replies until all are in, `timeout` passes, or `enough` says so of one."""
+        deadline = None if timeout is None else self.clock() + timeout
+        open_ids = dict.fromkeys(self.push_messages(messages) if messages else ())
         replies: list[Message] = []
-        wanted = enough or len(messages)
         try:
-            while open_ids and wanted:
-                replies_before = len(replies)
-                self.replies_wanted = min(wanted, len(open_ids))
-                for reply in self.pull_messages(list(open_ids)):
-                    if wanted and (order_id := reply.metadata.reply_to_message_id) in open_ids:
-                        del open_ids[order_id]
-                        replies.append(reply)
-                        wanted -= reply.has_content()
-                left = None if deadline is None else deadline - time.monotonic()
+            while open_ids:
+                arrived = list(self.pull_messages(list(open_ids)))
+                for reply in arrived:
+                    del open_ids[reply.metadata.reply_to_message_id]
+                    replies.append(reply)
+                    if enough and enough(reply):
+                        return replies
+                left = None if deadline is None else deadline - self.clock()
                 if left is not None and left <= 0:
                     break
-                if len(replies) == replies_before:
+                if not arrived:
                     self.wait(left)
         finally:
-            self.replies_wanted = 1
-            self.withdraw(open_ids)
-        if not wanted:
-            for message_id, order in open_ids.items():
-                replies.append(
-                    failed(message_id, order.metadata.dst_node_id, Code.SURPLUS, "others were first")
-                )
+            self.cancel(open_ids)
         return replies
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:

@@ -1,59 +1,58 @@
 """The Flower Strategy that hosts every recipe: it turns plans into messages, and replies into commits."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from statistics import median_low
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-import torch
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from fedtide_proto import flower_internals
-from fedtide_proto.errors import DivergenceError, MalformedError
-from fedtide_proto.messages import training
-from fedtide_proto.messages.training import Update
-from fedtide_proto.model_layout import Layout
-from fedtide_strategies.algorithm import Algorithm, Outcome, Plan
-from fedtide_strategies.dialect import Dialect
-from fedtide_strategies.flower.client_metrics import read_figures, weighted_means
-from fedtide_strategies.round import Floats, Indices, Mask
-from fedtide_strategies.stages.screening import Missed, RejectedError, screen
+from fedtide_proto.errors import MalformedError
+from fedtide_proto.flower_internals import ErrorCode
+from fedtide_proto.messages.training import EVALUATE, TRAIN, Update, read_metrics, reply_key, request_key
+from fedtide_strategies.algorithm import Algorithm, RoundResult
+from fedtide_strategies.flower.formats import MessageFormat
+from fedtide_strategies.round import Floats, Mask, Miss, Missed, Plan
+from fedtide_strategies.stages.aggregation import mean_metrics, norm
 from fedtide_strategies.state import State
 
 log = logging.getLogger("fedtide")
 
+_REASONS: dict[int, Missed] = {
+    ErrorCode.NODE_UNAVAILABLE: Missed.DISCONNECTED,
+    ErrorCode.MESSAGE_UNAVAILABLE: Missed.DEADLINE,
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE: Missed.DEADLINE,
+}
 
-class Attendance(Protocol):
-    """What the strategy needs to know of the roster."""
 
-    ids: Sequence[str]
+class RosterView(Protocol):
+    """What the strategy needs of the server's roster."""
+
     nodes: list[int]
-    """Each client's Flower node, or 0 while it is not connected."""
-    examples: Indices
-    """What each client first reported, or 0."""
+    connected: Mask
 
     @property
     def target(self) -> Floats: ...
 
     def reachable(self, round: int) -> Mask: ...
 
-    def all_connected(self) -> bool: ...
+    def loses(self, round: int, client: int) -> bool: ...
 
-    def note_examples(self, client: int, count: int) -> None: ...
+    def note_examples(self, client: int, count: float) -> bool: ...
 
 
-@dataclass(frozen=True)
-class Report:
-    """The last round, for the record."""
-
+@dataclass
+class _OpenRound:
     plan: Plan
-    outcome: Outcome
-    missed: dict[int, RejectedError]
-    train_loss: float | None
-    median_loss: float | None
+    arrays: ArrayRecord
+    requests: dict[int, Message] = field(default_factory=dict)
+    clients: dict[str | int, int] = field(default_factory=dict)
+    """Whose each request is. It is filled in once the Grid has given the requests their ids."""
+    updates: dict[int, Update] = field(default_factory=dict)
+    missed: dict[int, Miss] = field(default_factory=dict)
 
 
 class RecipeStrategy(Strategy):
@@ -63,30 +62,20 @@ class RecipeStrategy(Strategy):
         self,
         algorithm: Algorithm,
         state: State,
-        roster: Attendance,
-        layout: Layout,
-        dialect: Dialect,
+        roster: RosterView,
+        format: MessageFormat,
         *,
         min_replies: int = 1,
         max_update_norm: float | None = None,
-        retarget: Callable[[Mapping[int, RecordDict]], Floats] | None = None,
     ) -> None:
-        """`retarget` gives a round's target from its sound replies, where only those tell clients' sizes."""
         self.algorithm = algorithm
         self.state = state
-        self.roster = roster
-        self.dialect = dialect
-        self.report: Report | None = None
+        self.format = format
+        self._roster = roster
         self._min_replies = min_replies
-        self._max_update_norm = max_update_norm
-        self._retarget = retarget
-        self._largest = min(torch.finfo(slot.dtype).max for slot in layout.having("parameters"))
-        self._open: tuple[Plan, ArrayRecord, list[Message]] | None = None
-
-    @property
-    def asked(self) -> list[int]:
-        """The clients of the round under way, in the order of its messages."""
-        return self._open[0].asked.tolist() if self._open else []
+        self._max_update_norm = max_update_norm or math.inf
+        self._open: _OpenRound | None = None
+        self._result: RoundResult | None = None
 
     def summary(self) -> None:
         log.info("%d of %d clients a round", self.algorithm.per_round, self.algorithm.clients)
@@ -94,105 +83,114 @@ class RecipeStrategy(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        if self.state.as_declared and not self.roster.all_connected():
+        roster = self._roster
+        if self.state.as_declared and not roster.connected.all():
             self.state = replace(self.state, as_declared=False)
-        plan = self.algorithm.plan(self.state, self.roster.reachable(server_round), self.roster.target)
-        messages = [
-            flower_internals.order(content, self.roster.nodes[client], training.TRAIN, str(server_round))
-            for client, content in zip(
-                plan.asked.tolist(), self.dialect.orders(plan, arrays, config), strict=True
-            )
-        ]
-        self._open = plan, arrays, messages
-        return messages
+        plan = self.algorithm.plan(self.state, roster.reachable(server_round), roster.target)
+        self._open = round = _OpenRound(plan, arrays)
+        asked = plan.asked.tolist()
+        contents = self.format.train_requests(arrays, config, plan.work, [plan.shifts.get(n) for n in asked])
+        for client, content in zip(asked, contents, strict=True):
+            # A request whose reply the schedule would lose is not worth sending.
+            if roster.loses(server_round, client):
+                round.missed[client] = Miss(Missed.LOST, "its reply was lost")
+            else:
+                round.requests[client] = Message(
+                    content, roster.nodes[client], TRAIN, group_id=str(server_round)
+                )
+        return list(round.requests.values())
+
+    def accept(self, reply: Message) -> bool:
+        """Validate a reply as it arrives, and tell whether the round now has enough valid ones."""
+        round = self._open
+        assert round is not None, "configure_train comes first"
+        round.clients = round.clients or {request_key(request): n for n, request in round.requests.items()}
+        client = round.clients.get(reply_key(reply))
+        # A request counts once, and only in its own round.
+        if client is not None and client not in round.updates and client not in round.missed:
+            if isinstance(checked := self._validate(client, reply, round.arrays), Miss):
+                round.missed[client] = checked
+            else:
+                round.updates[client] = checked
+        return len(round.updates) >= self.algorithm.per_round
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord | None]:
         assert self._open is not None, "configure_train comes first"
-        (plan, sent, orders), self._open = self._open, None
-        answers = _match(plan, orders, replies)
-        updates, missed = self._sort(plan, sent, answers)
-        if self._retarget:
-            target = self._retarget({client: answers[client].content for client in updates})
-            plan = replace(plan, round=replace(plan.round, target=target))
-        state, outcome = self.algorithm.commit(self.state, plan, updates)
-        low, high = state.model.parameters.aminmax()
-        if not -self._largest <= low.item() <= high.item() <= self._largest:
-            raise DivergenceError(f"the model overflowed in round {server_round}")
-        if any(rejection.reason != Missed.LOST for rejection in missed.values()):
-            state = replace(state, as_declared=False)
+        for reply in replies:
+            if len(self._open.updates) < self.algorithm.per_round:
+                self.accept(reply)
+        round, self._open = self._open, None
+        plan, updates, missed = round.plan, round.updates, round.missed
+        for client in round.requests.keys() - updates.keys() - missed.keys():
+            if len(updates) < self.algorithm.per_round:
+                missed[client] = Miss(Missed.DEADLINE, "it did not reply before the deadline")
+            else:
+                missed[client] = Miss(Missed.SURPLUS, "others were first")
+        if len(updates) < self._min_replies:
+            missed |= dict.fromkeys(updates, Miss(Missed.TOO_FEW, f"only {len(updates)} replied"))
+            updates = {}
+        # An ordinary ClientApp tells its number of examples only with its update.
+        if self._roster.target is not plan.round.target:
+            plan = replace(plan, round=replace(plan.round, target=self._roster.target))
+        self._result = self.algorithm.commit(self.state, plan, updates, dict(sorted(missed.items())))
+        self.state = self._result.state
+        return self.format.write_model(self.state.model), None
 
-        for client, update in updates.items():
-            self.roster.note_examples(client, update.examples)
-        losses = [update.loss for update in updates.values()]
-        loss, median = (sum(losses) / len(losses), median_low(losses)) if losses else (None, None)
-        self.state, self.report = state, Report(plan, outcome, missed, loss, median)
-        return self.dialect.arrays(state.model), None if loss is None else flower_internals.record(
-            MetricRecord, {"loss": loss}
-        )
+    def take_result(self) -> RoundResult:
+        """What the last `aggregate_train` did. It is handed over once, because it holds the old model."""
+        result, self._result = self._result, None
+        assert result is not None, "aggregate_train comes first"
+        return result
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         """The last and the averaged model go to every connected client, whatever the declared schedule."""
-        content = self.dialect.evaluation(self.state, arrays, config)
+        content = self.format.evaluate_request(arrays, config, self.state.average)
         return [
-            Message(content, node, training.EVALUATE, group_id=str(server_round))
-            for node in self.roster.nodes
+            Message(content, node, EVALUATE, group_id=str(server_round))
+            for node in self._roster.nodes
             if node
         ]
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         """Target-weighted means over the clients that answered, and their share of the target."""
-        figures = self.client_figures(replies)
-        if not figures:
+        metrics = self.client_metrics(replies)
+        if not metrics:
             return None
-        return MetricRecord(dict(weighted_means(figures, self.roster.target)))
-
-    def client_figures(self, replies: Iterable[Message]) -> dict[int, dict[str, float]]:
-        """Each client's evaluation, in roster order. Failed and non-finite ones are left out."""
-        by_node = {reply.metadata.src_node_id: reply for reply in replies if reply.has_content()}
-        answered = {n: by_node[node] for n, node in enumerate(self.roster.nodes) if node in by_node}
-        return {n: figures for n, reply in answered.items() if (figures := read_figures(reply.content))}
-
-    def _sort(
-        self, plan: Plan, sent: ArrayRecord, answers: Mapping[int, Message]
-    ) -> tuple[dict[int, Update], dict[int, RejectedError]]:
-        """Sound updates and misses, in roster order."""
-        updates: dict[int, Update] = {}
-        missed: dict[int, RejectedError] = {}
-        for client in plan.asked.tolist():
-            try:
-                updates[client] = self._read(client, answers.get(client), sent)
-            except RejectedError as rejection:
-                # A fresh one, because a traceback would keep the reply in memory.
-                missed[client] = RejectedError(rejection.reason, str(rejection))
-        if len(updates) < self._min_replies:
-            too_few = RejectedError(Missed.TOO_FEW, f"only {len(updates)} replied")
-            return {}, missed | dict.fromkeys(updates, too_few)
-        return updates, missed
-
-    def _read(self, client: int, reply: Message | None, sent: ArrayRecord) -> Update:
-        if reply is None:
-            raise RejectedError(Missed.DEADLINE, "it did not reply before the deadline")
-        if reply.has_error():
-            raise RejectedError.of(reply.error)
-        try:
-            update = self.dialect.update(reply.content, sent)
-        except MalformedError as error:
-            raise RejectedError(Missed.MALFORMED, str(error)) from error
-        screen(
-            update, self.state.model.float_buffers, int(self.roster.examples[client]), self._max_update_norm
+        target = self._roster.target[list(metrics)]
+        return MetricRecord(
+            mean_metrics(metrics.values(), target) | {"coverage": min(1.0, float(target.sum()))}
         )
+
+    def client_metrics(self, replies: Iterable[Message]) -> dict[int, dict[str, float]]:
+        """Each client's evaluation, in roster order. Those that failed are left out."""
+        by_node = {reply.metadata.src_node_id: reply for reply in replies if reply.has_content()}
+        answered = {n: by_node[node] for n, node in enumerate(self._roster.nodes) if node in by_node}
+        return {n: metrics for n, reply in answered.items() if (metrics := read_metrics(reply.content))}
+
+    def _validate(self, client: int, reply: Message, sent: ArrayRecord) -> Update | Miss:
+        """An invalid reply costs its sender the round, and nobody else anything."""
+        if reply.has_error():
+            return Miss(_REASONS.get(reply.error.code, Missed.ERROR), reply.error.reason or "no reason given")
+        try:
+            update = self.format.read_update(reply.content, sent)
+        except MalformedError as error:
+            return Miss(Missed.MALFORMED, str(error))
+        size, buffers = norm(update.delta), update.float_buffers
+        # A buffer may hold an infinity by design, but only where the server's model has it too.
+        finite = (
+            not buffers.numel() or (buffers.isfinite() | (buffers == self.state.model.float_buffers)).all()
+        )
+        if not (finite and math.isfinite(size) and math.isfinite(update.loss)):
+            return Miss(Missed.NON_FINITE, "its update or its loss holds NaN or infinity")
+        if size > self._max_update_norm:
+            return Miss(
+                Missed.TOO_LARGE,
+                f"its update has norm {size:.3g}, over the bound of {self._max_update_norm:g}",
+            )
+        if not (0 < update.examples < 2**53 and self._roster.note_examples(client, update.examples)):
+            return Miss(Missed.EXAMPLES, f"it reported {update.examples} examples, which is not its count")
         return update
-
-
-def _match(plan: Plan, orders: list[Message], replies: Iterable[Message]) -> dict[int, Message]:
-    """Each asked client's reply. An order counts once, and only in its own round."""
-    answers: dict[str | int, Message] = {}
-    # A Grid that a user wrote for a test may give its messages no ids.
-    for reply in replies:
-        answers.setdefault(reply.metadata.reply_to_message_id or reply.metadata.src_node_id, reply)
-    keys = (order.metadata.message_id or order.metadata.dst_node_id for order in orders)
-    return {n: answers[key] for n, key in zip(plan.asked.tolist(), keys, strict=True) if key in answers}

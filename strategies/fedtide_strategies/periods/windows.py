@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from fedtide_strategies.periods import history
-from fedtide_strategies.round import Floats, Indices, Round, StageState, changed
+from fedtide_strategies.round import Floats, Phase, Stage, StageState, Step, changed
 
 Period = int | Literal["auto"]
 
@@ -18,8 +18,12 @@ def imbalance(mean_weights: Floats, target: Floats) -> float:
 
 
 @dataclass(frozen=True)
-class WindowSchedule:
+class WindowSchedule(Stage):
     """Windows of `period` rounds. The end of the warm-up also ends a window."""
+
+    phase = Phase.AVERAGE
+    in_warmup = True
+    per_client = ("sums",)
 
     period: Period
     sweep: int
@@ -32,15 +36,19 @@ class WindowSchedule:
     def learnt_cycle(self, state: StageState) -> int | None:
         return self._cycle(state["learner"])
 
-    def update(
-        self, state: StageState, round: Round, counted: Indices, weights: Floats
-    ) -> tuple[StageState, Floats]:
-        """The next state, and each client's weights summed over the window so far."""
-        sums = changed(state["sums"], counted, state["sums"][counted] + weights)
+    def apply(self, state: StageState, step: Step) -> StageState:
+        round, counted = step.round, step.counted
+        sums = changed(state["sums"], counted, state["sums"][counted] + step.weights)
         learner = history.observe(state["learner"], round.reachable) if self.period == "auto" else {}
-        if round.closes_window:
-            return self._opened(round.number + 1, len(sums), learner), sums
-        return {**state, "sums": sums, "learner": learner}, sums
+        if not round.closes_window:
+            return {**state, "sums": sums, "learner": learner}
+        steps = 1 if round.holds_model else round.window_end - round.window_start + 1
+        step.imbalance = imbalance(sums / steps, round.target)
+        return self._opened(round.number + 1, len(sums), learner)
+
+    def grow(self, state: StageState, added: int) -> StageState:
+        """The cycle is learnt anew, because its sketches depend on the size of the roster."""
+        return {**super().grow(state, added), "learner": self.init(len(state["sums"]) + added)["learner"]}
 
     def _cycle(self, learner: StageState) -> int | None:
         return history.learnt(learner) if self.period == "auto" else None

@@ -1,4 +1,4 @@
-"""The stages of `auto`: every client's last update stands in for it, and wears out as the model follows it.
+"""The stages of `auto`: every client's last update stands in for it, and decays as the model follows it.
 
 With p renormalised over the clients heard from so far, and x_n the model at which h_n was computed:
 
@@ -11,26 +11,25 @@ way to its own optimum that a client goes in a round, and g_n is then the update
 """
 
 from collections.abc import Mapping
-from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedtide_strategies import rows
-from fedtide_strategies.round import Floats, Indices, Round, StageState, Weighting, changed
-from fedtide_strategies.stages.aggregation import dot, weighted_sum
-from fedtide_strategies.stages.memory import Memory
+from fedtide_strategies.round import Floats, Indices, Round, StageState, changed
+from fedtide_strategies.stages.aggregation import Aggregation, dot, weighted_sum
+from fedtide_strategies.stages.memory import ClientVectors
+from fedtide_strategies.stages.weighting import Weighting
 
-LEAN = 0.3
+FRESH_WEIGHT = 0.3
 """How far q goes from p toward FedAvg's weights. More follows whoever is online; less reacts slowly."""
 BOOST = 0.5
 """The step grows by up to this share when d averages over many more clients than replied."""
-NEWS = 0.1
-"""Below this much news, steps shrink in proportion: a few night owls must not steer the model."""
+FULL_STEP_SHARE = 0.1
+"""Below this, steps are damped: the few clients that are online at night must not steer the model."""
 FORGETTING = 0.98
 SAMPLED = 16
-"""The absent clients whose wear is measured in a round, which keeps its cost independent of the roster."""
+"""The absent clients whose decay is measured in a round, which keeps its cost independent of the roster."""
 
 
 def known_target(round: Round, counted: Indices) -> Floats:
@@ -39,36 +38,36 @@ def known_target(round: Round, counted: Indices) -> Floats:
     return known / (float(known.sum()) or 1.0)
 
 
-def pace(round: Round, counted: Indices, target: Floats) -> float:
-    """News is Σ_S p_n × (rounds since n was last heard), which averages 1 as long as all keep coming back."""
-    news = (target[counted] * (round.number - round.history.last_counted[counted])).sum()
-    return min(1.0, float(news) / NEWS)
+def damping(round: Round, counted: Indices, target: Floats) -> float:
+    """From Σ_S p_n × (rounds since n was last heard), which averages 1 as long as all keep coming back."""
+    share = (target[counted] * (round.number - round.history.last_counted[counted])).sum()
+    return min(1.0, float(share) / FULL_STEP_SHARE)
 
 
-class Leaning(Weighting):
+class BlendedWeights(Weighting):
     """Between MIFA's q_n = p_n and FedAvg's. No weight is above 1, and none needs a probability."""
 
     def weigh(self, state: StageState, round: Round, counted: Indices) -> Floats:
         target = known_target(round, counted)[counted]
-        return (1 - LEAN) * target + LEAN * target / (float(target.sum()) or 1.0)
+        return (1 - FRESH_WEIGHT) * target + FRESH_WEIGHT * target / (float(target.sum()) or 1.0)
 
 
-class Rarity(Weighting):
+class InverseCount(Weighting):
     """For doing without memory: q_n ∝ p_n / (n's replies so far), summing to at most 1."""
 
     def weigh(self, state: StageState, round: Round, counted: Indices) -> Floats:
         target = known_target(round, counted)
         weights = target[counted] / (round.history.times_counted[counted] + 1)
-        return weights * (pace(round, counted, target) / (float(weights.sum()) or 1.0))
+        return weights * (damping(round, counted, target) / (float(weights.sum()) or 1.0))
 
 
-class WearingUpdates(Memory):
-    vectors_per_client: ClassVar[int] = 1
+class DecayingUpdates(Aggregation):
+    vectors_per_client = 1
+    per_client = ("along", "square")
 
-    def init(self, clients: int, size: int) -> StageState:
+    def init(self, clients: int) -> StageState:
         return {
-            "table": rows.empty(clients, size),
-            "position": torch.zeros(size),  # x, counted from where the run began
+            "table": {},
             "along": np.zeros(clients),  # ⟨h_n, x_n⟩
             "square": np.zeros(clients),  # |h_n|²
             "fit": np.zeros(2),  # λ's numerator and denominator
@@ -79,18 +78,19 @@ class WearingUpdates(Memory):
     ) -> tuple[Tensor, StageState]:
         counted = np.array(list(deltas))
         target, square = known_target(round, counted), state["square"]
-        position = state["position"].to(deltas[counted[0]].dtype)
+        # x, counted from where the run began.
+        position = state["position"] if "position" in state else torch.zeros_like(deltas[counted[0]])
         numerator, denominator = state["fit"]
-        wear = min(1.0, max(0.0, numerator / denominator)) if denominator else 1.0
+        decay = min(1.0, max(0.0, numerator / denominator)) if denominator else 1.0
 
         def remembered(client: int) -> tuple[Tensor, float, float]:
             """h_n, a_n, and the share of h_n that is left."""
             row: Tensor = state["table"]["rows"][str(client)]
             taken = (dot(row, position) - state["along"][client]) / square[client]
-            return row, taken, max(0.0, 1 - wear * taken)
+            return row, taken, max(0.0, 1 - decay * taken)
 
-        # The table's total has p_n Δ_n for those who replied and p_n h_n for the rest; these mend it into d.
-        table = rows.replaced(state["table"], round.target, deltas)
+        # The table's total has p_n Δ_n for those who replied and p_n h_n for the rest; these turn it into d.
+        table = ClientVectors(**state["table"]).replaced(round, deltas)
         extra = weights - target[counted]
         terms, fit = list(zip(extra, deltas.values(), strict=True)), FORGETTING * state["fit"]
         for client, share in zip(deltas, extra, strict=True):
@@ -103,14 +103,20 @@ class WearingUpdates(Memory):
             terms.append((share * (left - 1), row))
 
         known = float(round.target[target > 0].sum()) or 1.0
-        direction = weighted_sum(*zip(*terms, strict=True)).add_(table["total"], alpha=1 / known)
-        direction *= (1 + BOOST * (1 - float(target[counted].sum()))) * pace(round, counted, target)
+        direction = weighted_sum(*zip(*terms, strict=True)).add_(table.mean(round), alpha=1 / known)
+        direction *= (1 + BOOST * (1 - float(target[counted].sum()))) * damping(round, counted, target)
         return direction, {
-            "table": table,
+            "table": table._asdict(),
             "position": position + direction,
             "along": changed(state["along"], counted, [dot(delta, position) for delta in deltas.values()]),
             "square": changed(square, counted, [dot(delta, delta) for delta in deltas.values()]),
             "fit": fit,
+        }
+
+    def forget(self, state: StageState, client: int) -> StageState:
+        return {
+            **super().forget(state, client),
+            "table": ClientVectors(**state["table"]).without(client)._asdict(),
         }
 
 

@@ -1,22 +1,32 @@
 """What is added to each client's gradient. Control variates stay on the server, so clients hold no state."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import torch
-from torch import Tensor
-
-from fedtide_proto.messages.training import LocalWork
-from fedtide_strategies import rows
-from fedtide_strategies.round import Indices, Round, StageState
+from fedtide_strategies.round import Need, Plan, Stage, StageState, Step
+from fedtide_strategies.stages.memory import ClientVectors
 
 
 @dataclass(frozen=True)
-class ControlVariates:
+class Proximal(Stage):
+    """μ (y − x), which pulls the client's model y back toward the server's model x."""
+
+    needs = Need.LOCAL_STEP
+
+    mu: float
+
+    def prepare(self, state: StageState, plan: Plan) -> Plan:
+        return replace(plan, work=replace(plan.work, mu=self.mu))
+
+
+@dataclass(frozen=True)
+class ControlVariates(Stage):
     """shift_n = c − c_n, where c_n is the client's mean raw gradient and c = Σ_all p_n c_n.
 
     With `per_window`, c_n and c change only when a window closes, to the mean over the client's turns in it.
     """
+
+    needs = Need.LOCAL_STEP | Need.PLAIN_SGD | Need.SINGLE_UPDATES | Need.FRESH_UPDATES
+    per_client = ()
 
     per_window: bool = False
 
@@ -24,32 +34,30 @@ class ControlVariates:
     def vectors_per_client(self) -> int:
         return 2 if self.per_window else 1
 
-    def init(self, clients: int, size: int) -> StageState:
-        return {"variates": rows.empty(clients, size), "sums": {}, "turns": {}}
+    def init(self, clients: int) -> StageState:
+        return {"variates": {}, "sums": {}, "turns": {}}
 
-    def shifts(
-        self, state: StageState, round: Round, asked: Indices, dtype: torch.dtype
-    ) -> dict[int, Tensor]:
-        mean = rows.total(state["variates"], round.target).to(dtype)
-        return {
-            n: mean if (own := rows.row(state["variates"], n)) is None else mean - own for n in asked.tolist()
-        }
+    def prepare(self, state: StageState, plan: Plan) -> Plan:
+        variates = ClientVectors(**state["variates"])
+        mean = variates.mean(plan.round).to(plan.round.dtype)
+        shifts = {n: mean if (own := variates.row(n)) is None else mean - own for n in plan.asked.tolist()}
+        return replace(plan, shifts=shifts)
 
-    def update(
-        self,
-        state: StageState,
-        round: Round,
-        work: LocalWork,
-        shifts: Mapping[int, Tensor],
-        deltas: Mapping[int, Tensor],
-    ) -> StageState:
-        sums, turns = dict(state["sums"]), dict(state["turns"])
-        for client, delta in deltas.items():
-            gradient = delta / (-work.lr * work.steps) - shifts[client]
+    def apply(self, state: StageState, step: Step) -> StageState:
+        sums, turns, work = dict(state["sums"]), dict(state["turns"]), step.plan.work
+        for client, update in step.updates.items():
+            gradient = update.delta / (-work.lr * work.steps) - step.plan.shifts[client]
             key = str(client)
             sums[key] = sums[key] + gradient if key in sums else gradient
             turns[key] = turns.get(key, 0) + 1
-        if self.per_window and not round.closes_window:
+        if self.per_window and not step.round.closes_window:
             return {**state, "sums": sums, "turns": turns}
         means = {int(key): sums[key] / turns[key] for key in sorted(sums, key=int)}
-        return {"variates": rows.replaced(state["variates"], round.target, means), "sums": {}, "turns": {}}
+        variates = ClientVectors(**state["variates"]).replaced(step.round, means)
+        return {"variates": variates._asdict(), "sums": {}, "turns": {}}
+
+    def forget(self, state: StageState, client: int) -> StageState:
+        pending = {
+            name: {n: v for n, v in state[name].items() if n != str(client)} for name in ("sums", "turns")
+        }
+        return {"variates": ClientVectors(**state["variates"]).without(client)._asdict(), **pending}

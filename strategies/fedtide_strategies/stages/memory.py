@@ -1,48 +1,73 @@
-"""From weighted updates to the round's direction d, with or without remembered updates h."""
+"""Remembered updates h, which stand in for clients while they are away."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from fedtide_strategies import rows
 from fedtide_strategies.round import Floats, Round, StageState
-from fedtide_strategies.stages.aggregation import weighted_sum
+from fedtide_strategies.stages.aggregation import Aggregation, plus, weighted_sum
 
 
-class Memory:
-    """Remembers nothing: d = Σ_S q_n Δ_n."""
+class ClientVectors(NamedTuple):
+    """A vector for each client, with Σ p_n row_n kept up to date, so that a round costs O(cohort × model).
 
-    vectors_per_client: ClassVar[int] = 0
+    A row that has not been set is zero. `_asdict()` gives the form that a state holds.
+    """
 
-    def init(self, clients: int, size: int) -> StageState:
-        return {}
+    rows: Mapping[str, Tensor] = {}
+    total: Tensor | None = None
+    target: Floats | None = None
+    """The p of `total`."""
 
-    def direction(
-        self, state: StageState, round: Round, weights: Floats, deltas: Mapping[int, Tensor]
-    ) -> tuple[Tensor, StageState]:
-        """Called only when somebody replied: stepping on remembered updates alone diverges."""
-        return weighted_sum(weights, deltas.values()), state
+    def row(self, client: int) -> Tensor | None:
+        return self.rows.get(str(client))
+
+    def mean(self, round: Round) -> Tensor:
+        """Σ p_n row_n in float64. It is summed afresh only when the target has changed."""
+        if self.total is not None and self.target is not None and np.array_equal(self.target, round.target):
+            return self.total
+        total = torch.zeros_like(round.model.parameters)
+        for client in sorted(self.rows, key=int):
+            total.add_(self.rows[client], alpha=round.target[int(client)])
+        return total
+
+    def replaced(self, round: Round, new: Mapping[int, Tensor]) -> "ClientVectors":
+        if not new:
+            return self
+        differences = (v if (old := self.row(n)) is None else v - old for n, v in new.items())
+        return ClientVectors(
+            {**self.rows, **{str(client): vector for client, vector in new.items()}},
+            plus(self.mean(round), weighted_sum(round.target[list(new)], differences)),
+            round.target,
+        )
+
+    def without(self, client: int) -> "ClientVectors":
+        return ClientVectors({key: row for key, row in self.rows.items() if key != str(client)})
 
 
 @dataclass(frozen=True)
-class LastUpdates(Memory):
+class LastUpdates(Aggregation):
     """d = β Σ_all p_n h_n + Σ_S q_n (Δ_n − β h_n), then h_n ← Δ_n for n in S."""
 
-    vectors_per_client: ClassVar[int] = 1
+    vectors_per_client = 1
+    per_client = ()
 
     beta: float = 1.0
-
-    def init(self, clients: int, size: int) -> StageState:
-        return rows.empty(clients, size)
 
     def direction(
         self, state: StageState, round: Round, weights: Floats, deltas: Mapping[int, Tensor]
     ) -> tuple[Tensor, StageState]:
-        news = (
-            delta if (remembered := rows.row(state, n)) is None else delta.sub(remembered, alpha=self.beta)
+        memory = ClientVectors(**state)
+        changes = (
+            delta if (remembered := memory.row(n)) is None else delta.sub(remembered, alpha=self.beta)
             for n, delta in deltas.items()
         )
-        direction = weighted_sum(weights, news).add_(rows.total(state, round.target), alpha=self.beta)
-        return direction, rows.replaced(state, round.target, deltas)
+        direction = weighted_sum(weights, changes).add_(memory.mean(round), alpha=self.beta)
+        return direction, memory.replaced(round, deltas)._asdict()
+
+    def forget(self, state: StageState, client: int) -> StageState:
+        return ClientVectors(**state).without(client)._asdict()

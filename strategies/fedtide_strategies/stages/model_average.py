@@ -2,24 +2,32 @@
 
 from dataclasses import dataclass
 
-from fedtide_strategies.round import Round
+import torch
+
+from fedtide_strategies.round import Phase, Stage, StageState, Step
+from fedtide_strategies.stages.aggregation import convex_sum
 
 
 @dataclass(frozen=True)
-class Average:
-    """Looks back over a twentieth of the rounds done, and over at least a cycle.
+class RunningAverage(Stage):
+    """Unless a `rate` is given, it looks back over a twentieth of the rounds done, and over at least a cycle.
 
     A shorter look would forget all but the last group of a long cycle.
     """
 
-    def rate(self, round: Round) -> float:
+    phase = Phase.AVERAGE
+    in_warmup = True
+
+    rate: float | None = None
+
+    def apply(self, state: StageState, step: Step) -> StageState:
+        round, model, average = step.round, step.model, step.average
         horizon = max(1.0, round.number / 20, round.declared.cycle or 0, round.learnt_cycle or 0)
-        return 1 / min(horizon, round.number)
-
-
-@dataclass(frozen=True)
-class FixedAverage(Average):
-    fixed_rate: float
-
-    def rate(self, round: Round) -> float:
-        return self.fixed_rate
+        rate = self.rate or 1 / min(horizon, round.number)
+        if rate < 1:
+            model = model._replace(parameters=torch.lerp(average.parameters, model.parameters, rate))
+        if rate < 1 and model.float_buffers.numel():
+            buffers = convex_sum([1 - rate, rate], [average.float_buffers, model.float_buffers])
+            model = model._replace(float_buffers=buffers)
+        step.average = model
+        return state

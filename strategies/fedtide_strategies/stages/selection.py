@@ -1,8 +1,44 @@
 """Whom to ask: at random, or so that everyone has equally many turns in a window."""
 
+from abc import ABC, abstractmethod
+from dataclasses import replace
+
 import numpy as np
 
-from fedtide_strategies.round import Floats, Indices, Round, Selection, StageState, changed
+from fedtide_proto.errors import InputError
+from fedtide_strategies.round import Floats, Indices, Phase, Plan, Round, Stage, StageState, changed
+
+
+class Selection(Stage, ABC):
+    """Chooses whom to ask.
+
+    >>> class FirstOnRoster(Selection):
+    ...     def select(self, state, round):
+    ...         return round.reachable.nonzero()[0][: round.cohort]
+    >>> fedtide.simulate("demo", overrides={"rounds": 2}, selection=FirstOnRoster()).rounds
+    2
+    """
+
+    phase = Phase.SELECT
+    in_warmup = True
+
+    @abstractmethod
+    def select(self, state: StageState, round: Round) -> Indices:
+        """At most `round.cohort` different clients, all reachable."""
+
+    def prepare(self, state: StageState, plan: Plan) -> Plan:
+        round = plan.round
+        if not round.reachable.any():
+            return plan
+        chosen = np.asarray(self.select(state, round), np.int64)
+        listed = sorted(set(chosen.ravel().tolist()))
+        on_roster = not listed or 0 <= listed[0] <= listed[-1] < len(round.reachable)
+        if not (chosen.size == len(listed) <= round.cohort and on_roster and round.reachable[listed].all()):
+            raise InputError(
+                f"The selection {type(self).__name__} chose {chosen} in round {round.number}. "
+                f"It must return the roster positions of at most {round.cohort} different, reachable clients."
+            )
+        return replace(plan, asked=np.array(listed, np.int64))
 
 
 class Uniform(Selection):
@@ -20,8 +56,13 @@ class Balanced(Selection):
     Once a cycle has been learnt, those who need most turns for the chances they have left come first.
     """
 
+    per_client = ("turns", "chances")
+
     def init(self, clients: int) -> StageState:
         return {"turns": np.zeros(clients), "chances": np.zeros(clients, np.int32), "usual": {}}
+
+    def grow(self, state: StageState, added: int) -> StageState:
+        return {**super().grow(state, added), "usual": {}}
 
     def select(self, state: StageState, round: Round) -> Indices:
         reachable = np.flatnonzero(round.reachable)

@@ -1,10 +1,46 @@
 """The weight q_n of each reply, given the target weights p_n and the set S that replied."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
 
-from fedtide_strategies.round import Floats, Indices, Round, StageState, Weighting, changed
+from fedtide_proto.errors import InputError
+from fedtide_strategies.round import Floats, Indices, Need, Phase, Round, Stage, StageState, Step, changed
+
+
+class Weighting(Stage, ABC):
+    """Chooses how much each reply counts.
+
+    >>> class Equal(Weighting):
+    ...     def weigh(self, state, round, counted):
+    ...         return [1 / len(counted)] * len(counted)
+    >>> fedtide.simulate("demo", overrides={"rounds": 2}, weighting=Equal()).rounds
+    2
+    """
+
+    phase = Phase.WEIGH
+    probabilities: float | list[float] | None = None
+    """The inclusion probabilities that the user gave, for a weighting that needs them."""
+
+    @abstractmethod
+    def weigh(self, state: StageState, round: Round, counted: Indices) -> Floats:
+        """q for each of `counted`, which is in roster order and never empty."""
+
+    def basis(self, round: Round) -> str | None:
+        """Where the inclusion probabilities come from, for a weighting that needs them."""
+        return None
+
+    def apply(self, state: StageState, step: Step) -> StageState:
+        step.basis = self.basis(step.round)
+        if step.updates:
+            step.weights = np.asarray(self.weigh(state, step.round, step.counted), np.float64)
+            if step.weights.shape != (len(step.updates),) or not np.isfinite(step.weights).all():
+                raise InputError(
+                    f"The weighting {type(self).__name__} gave {step.weights} for {len(step.updates)} "
+                    "replies. Each needs one finite number."
+                )
+        return state
 
 
 class Share(Weighting):
@@ -33,10 +69,14 @@ class Target(Weighting):
 class InverseProbability(Weighting):
     """q_n = p_n / π_n, never renormalised. π_n is the chance of being online, asked and in time."""
 
-    given: float | list[float] | None = None
+    needs = Need.PROBABILITIES
+
+    probabilities: float | list[float] | None = None
 
     def weigh(self, state: StageState, round: Round, counted: Indices) -> Floats:
-        probability = round.declared.inclusion_probability if self.given is None else self.given
+        probability = (
+            round.declared.inclusion_probability if self.probabilities is None else self.probabilities
+        )
         if probability is not None:
             chances: Floats = np.broadcast_to(probability, len(round.target))
             return round.target[counted] / chances[counted]
@@ -47,7 +87,7 @@ class InverseProbability(Weighting):
         )
 
     def basis(self, round: Round) -> str:
-        if self.given is not None:
+        if self.probabilities is not None:
             return "given"
         return "estimated" if round.declared.inclusion_probability is None else "declared"
 
@@ -55,6 +95,8 @@ class InverseProbability(Weighting):
 @dataclass(frozen=True)
 class MeanGap(Weighting):
     """q_n = p_n ω_n, with ω_n the mean of the client's finished gaps. A gap also finishes at `cutoff`."""
+
+    per_client = ("last_end", "gaps")
 
     cutoff: int | None = None
 

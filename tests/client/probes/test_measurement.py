@@ -26,9 +26,11 @@ WORK = LocalWork(1, steps=2, batch_size=8, lr=0.01)
 def ask(task, work=WORK, examples=256, seconds=100.0, trainer=None):
     trainer = trainer or Trainer(task, seed=0, device="cpu", engine="single")
     x = nn.utils.parameters_to_vector(build_model(task, 0).parameters()).detach()
-    model = training.write_weights(ModelState(x, x[:0], torch.empty(0, dtype=torch.int64)))
-    request = probe.write_order(model, work, probe.Request(7, examples, seconds))
-    reply = answer_probe(trainer, training.ModelReader(trainer.layout), "a", request)
+    model = training.NativeFormat(trainer.layout).write_model(
+        ModelState(x, x[:0], torch.empty(0, dtype=torch.int64))
+    )
+    request = probe.write_request(model, work, probe.Request(7, examples, seconds))
+    reply = answer_probe(trainer, training.NativeFormat(trainer.layout), "a", request)
     return probe.read_reading(reply, len(x)) if reply else None
 
 

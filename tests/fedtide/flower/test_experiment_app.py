@@ -10,7 +10,7 @@ from fedtide import InputError
 from fedtide.flower import experiment_client, experiment_server
 from fedtide.flower.run_config import RunConfig
 from fedtide_proto.flower_internals import ErrorCode
-from fedtide_proto.messages import training
+from fedtide_proto.messages.setup import SETUP
 from fedtide_server.transport import superlink
 from fedtide_server.transport.superlink import PollingGrid
 from support import bowls
@@ -41,7 +41,7 @@ def run(app, nodes=({"partition-id": 0}, {"client-id": 1}), mods=None, **run_con
 def setup_reply(app, node_config, **run_config):
     grid = LocalGrid(experiment_client(app))
     node = grid.start(node_config, run_config)
-    return grid.send_and_receive([Message(RecordDict(), node, training.SETUP)])[0]
+    return grid.send_and_receive([Message(RecordDict(), node, SETUP)])[0]
 
 
 def test_settings_reach_the_server_and_the_nodes_and_the_carriers_defaults_give_way(app):
@@ -123,25 +123,25 @@ def echo(message, context):
 
 def test_an_order_for_a_node_that_has_gone_fails_at_once():
     grid = PollingGrid(LocalGrid(echo), deadline=10)
-    order = Message(RecordDict(), 5, "train")
-    [reply] = grid.gather([order], None)
+    request = Message(RecordDict(), 5, "train")
+    [reply] = grid.gather([request], None)
     assert reply.error.code == ErrorCode.NODE_UNAVAILABLE
-    assert reply.metadata.reply_to_message_id == order.metadata.message_id
+    assert reply.metadata.reply_to_message_id == request.metadata.message_id
 
 
 def test_a_late_reply_is_taken_off_the_superlink_and_never_delivered():
-    link = LocalGrid(echo, [0])
-    grid = PollingGrid(link, deadline=10)
-    ids = grid.push_messages([Message(RecordDict(), *link.nodes, "train")])
-    grid.withdraw(ids)
-    assert grid.pull_messages(ids) == link.pull_messages(ids) == []
+    stream = LocalGrid(echo, [0])
+    grid = PollingGrid(stream, deadline=10)
+    ids = grid.push_messages([Message(RecordDict(), *stream.nodes, "train")])
+    grid.cancel(ids)
+    assert grid.pull_messages(ids) == stream.pull_messages(ids) == []
 
 
 def test_an_order_is_given_up_before_it_expires_on_the_superlink(monkeypatch):
     monkeypatch.setattr(superlink, "LATE_SECONDS", 0)
-    link = LocalGrid(echo, [0])
-    link.pull_messages = lambda ids: []
-    grid = PollingGrid(link, deadline=0.01)
-    [reply] = grid.gather([Message(RecordDict(), *link.nodes, "query")], None)
+    stream = LocalGrid(echo, [0])
+    stream.pull_messages = lambda ids: []
+    grid = PollingGrid(stream, deadline=0.01)
+    [reply] = grid.gather([Message(RecordDict(), *stream.nodes, "query")], None)
     assert reply.error.code == ErrorCode.NODE_UNAVAILABLE
-    assert [grid.get_node_ids(), grid.get_node_ids()] == [[], list(link.nodes)]
+    assert [grid.get_node_ids(), grid.get_node_ids()] == [[], list(stream.nodes)]

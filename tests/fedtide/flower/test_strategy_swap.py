@@ -163,7 +163,7 @@ def test_a_bad_reply_costs_its_sender_alone(change, words, caplog):
 
 def test_a_run_in_which_everybody_is_rejected_stops_with_the_cause():
     app = bowl_app(CENTRES, mods=changing_replies(put("weight", Array(np.zeros(3))), (0, 1)))
-    with pytest.raises(FedtideError, match=r"untrained.*'weight' is float64\[3\]"):
+    with pytest.raises(FedtideError, match=r"all rejected.*'weight' is float64\[3\]"):
         Strategy("fedavg").start(LocalGrid(app, [0, 1]), start())
 
 
@@ -230,8 +230,7 @@ def test_the_noise_of_flowers_privacy_wrapper_stays_in_the_model():
 def test_every_method_runs_or_says_that_it_needs_the_clients_help(name):
     keys = {"amplification": 1.5, "mu": 0.1, "beta": 0.5}
     options = {key: value for key, value in keys.items() if key in RECIPES[name].__annotations__}
-    recipe = RECIPES[name](**options)
-    if recipe.mu or recipe.correction:
+    if name in ("fedprox", "scaffold", "amplified-scaffold"):
         with pytest.raises(InputError, match="an ordinary ClientApp would not"):
             Strategy(name, clients=3, **options)
         return

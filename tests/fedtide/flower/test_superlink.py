@@ -15,15 +15,15 @@ APP = Path(__file__).parents[3] / "deploy" / "flower"
 
 @pytest.mark.timeout(900)
 def test_flwr_run_gives_the_bits_of_fedtide_run_across_a_restarted_node_and_a_resume(tmp_path, fedtide):
-    app, orders, run = tmp_path / "trial-app", tmp_path / "orders", tmp_path / "run"
+    app, requests, run = tmp_path / "trial-app", tmp_path / "requests", tmp_path / "run"
     shutil.copytree(APP, app)
     shutil.copy(bowls.__file__, app / "task.py")
-    orders.mkdir()
+    requests.mkdir()
     # The clients take turns, and SCAFFOLD's round 3 depends on what is remembered of client 0's round 1.
     tables = bowls.experiment(
         [[-1.0, 0.0], [1.0, 2.0]],
         rounds=4,
-        task={"name": "task.py:make_task", "noise": 0.5, "orders": str(orders)},
+        task={"name": "task.py:make_task", "noise": 0.5, "switches": str(requests)},
         strategy={"name": "scaffold"},
         availability={"kind": "cycle", "groups": 2, "rounds_online": 1},
     )
@@ -34,13 +34,13 @@ def test_flwr_run_gives_the_bits_of_fedtide_run_across_a_restarted_node_and_a_re
         federation.superlink()
         first = federation.supernode("partition-id=0")
         federation.supernode('client-id="1"')
-        (orders / "hang-1").touch()
+        (requests / "hang-1").touch()
         flwr = federation.run(app, 'out="run" set="rounds=3"')
-        until(lambda: (orders / "hanging-1").exists() or flwr.poll() is not None, 400)
+        until(lambda: (requests / "hanging-1").exists() or flwr.poll() is not None, 400)
         assert len(ledger(run)) == 1, federation.logs
         federation.end(first)
         federation.supernode("partition-id=0")
-        (orders / "hang-1").unlink()
+        (requests / "hang-1").unlink()
         flwr.wait(400)
         assert len(ledger(run)) == 3, federation.logs
         assert "Client 0 left" in federation.logs

@@ -148,10 +148,10 @@ def test_a_run_in_which_every_client_fails_stops_and_can_be_resumed(simulate, tm
     for failure in failures:
         failure.touch()
     with pytest.raises(fedtide.FedtideError, match="all rejected"):
-        simulate(task={"orders": str(tmp_path)})
+        simulate(task={"switches": str(tmp_path)})
     for failure in failures:
         failure.unlink()
-    assert simulate(resume=True, task={"orders": str(tmp_path)}).metrics == simulate(out="whole").metrics
+    assert simulate(resume=True, task={"switches": str(tmp_path)}).metrics == simulate(out="whole").metrics
 
 
 def test_memory_past_the_budget_is_refused_or_done_without(simulate, caplog):

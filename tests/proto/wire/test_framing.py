@@ -13,14 +13,14 @@ from fedtide_proto import flower_internals
 from fedtide_proto.errors import MalformedError
 from fedtide_proto.messages.training import RAW, to_array, to_tensor, write_tensors
 from fedtide_proto.wire import limits
-from fedtide_proto.wire.fleet_pb2 import Entry, Failure, Frame, Letter, Parcel, Record, Tensor
+from fedtide_proto.wire.fleet_pb2 import Batch, Entry, Failure, Frame, Record, Tensor, WireMessage
 from fedtide_proto.wire.framing import Unpacker, pack, read_frame
 
 DTYPES = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool".split()  # noqa: SIM905
 THOROUGH = settings(max_examples=150)
 
 
-def order(body, node=7):
+def request(body, node=7):
     body = RecordDict(body) if isinstance(body, dict) else body
     return flower_internals.rebuild(
         body, id=f"to-{node}", reply_to="", node=node, type="train.local", group="3"
@@ -32,16 +32,16 @@ def wire(messages):
 
 
 def receive(frames, most_bytes=2**30):
-    """The messages, or None if the parcel is not whole yet."""
+    """The messages, or None if the batch is not whole yet."""
     parts = list(map(read_frame, frames))
-    unpacker = Unpacker(parts[0][0].parcel, most_bytes)
+    unpacker = Unpacker(parts[0][0].batch, most_bytes)
     for _, chunks in parts:
         unpacker.feed(chunks)
     return unpacker.messages() if unpacker.complete else None
 
 
 def decode(frames):
-    """All that a receiver does with a parcel."""
+    """All that a receiver does with a batch."""
     for message in receive(frames) or ():
         for record in message.content.array_records.values() if message.has_content() else ():
             for array in record.values():
@@ -49,7 +49,7 @@ def decode(frames):
 
 
 def sent_and_received(tensor):
-    [message] = receive(wire([order({"model": write_tensors({"w": tensor})})]))
+    [message] = receive(wire([request({"model": write_tensors({"w": tensor})})]))
     return to_tensor(message.content["model"]["w"])
 
 
@@ -78,7 +78,7 @@ def test_views_and_special_values_survive(tensor):
 @pytest.mark.parametrize("extra", [-1, 0, 1])
 def test_a_large_tensor_travels_in_chunks(extra):
     tensor = torch.randint(256, [2 * limits.CHUNK_BYTES + extra], dtype=torch.uint8)
-    encoded = wire([order({"model": write_tensors({"w": tensor})})])
+    encoded = wire([request({"model": write_tensors({"w": tensor})})])
     frames = list(map(Frame.FromString, encoded))
     assert [frame.SerializeToString() for frame in frames] == encoded
     assert len(frames) == 2 + (extra > 0)
@@ -86,11 +86,15 @@ def test_a_large_tensor_travels_in_chunks(extra):
     assert torch.equal(sent_and_received(tensor), tensor)
 
 
+def holding(array):
+    record = ArrayRecord()
+    record["w"] = array
+    return record
+
+
 def test_an_array_that_messages_share_travels_once():
     model = to_array(torch.rand(100_000))
-    frames = wire(
-        order({"model": flower_internals.record(ArrayRecord, {"w": model})}, node) for node in range(2, 12)
-    )
+    frames = wire(request({"model": holding(model)}, node) for node in range(2, 12))
     assert sum(map(len, frames)) < 1.01 * len(model.data)
     received = receive(frames)
     assert [message.metadata.dst_node_id for message in received] == list(range(2, 12))
@@ -126,7 +130,7 @@ def plain(records):
 
 @given(BODIES)
 def test_every_kind_of_record_survives(body):
-    [message] = receive(wire([order(body)]))
+    [message] = receive(wire([request(body)]))
     assert plain(message.content) == plain(body)
     metadata = message.metadata
     assert (metadata.message_id, metadata.message_type, metadata.group_id) == ("to-7", "train.local", "3")
@@ -151,7 +155,7 @@ def test_a_failure_whose_reason_quotes_an_undecodable_file_name_survives():
 @THOROUGH
 @given(BODIES, st.data())
 def test_damaged_bytes_are_malformed_or_harmless(body, data):
-    [frame] = map(bytearray, wire([order(body)]))
+    [frame] = map(bytearray, wire([request(body)]))
     for _ in range(data.draw(st.integers(1, 3))):
         start = data.draw(st.integers(0, len(frame)))
         frame[start : start + data.draw(st.integers(0, 2))] = data.draw(st.binary(max_size=2))
@@ -181,7 +185,7 @@ ENTRIES = st.builds(
     tensor=st.integers(0, 2),
 )
 LETTERS = st.builds(
-    Letter,
+    WireMessage,
     reply_to=NAMES,
     node=SIZES,
     type=st.sampled_from(["train", "train", "query.x", "", "a.b.c"]),
@@ -199,9 +203,9 @@ TENSORS = st.builds(
 
 @THOROUGH
 @given(few(LETTERS, 1), few(TENSORS), few(st.binary(max_size=4)))
-def test_well_formed_nonsense_is_malformed_or_harmless(letters, tensors, chunks):
+def test_well_formed_nonsense_is_malformed_or_harmless(messages, tensors, chunks):
     with suppress(MalformedError):
-        decode([Frame(parcel=Parcel(letters=letters, tensors=tensors), chunks=chunks).SerializeToString()])
+        decode([Frame(batch=Batch(messages=messages, tensors=tensors), chunks=chunks).SerializeToString()])
 
 
 @THOROUGH
@@ -231,11 +235,11 @@ def test_a_bool_that_is_neither_true_nor_false_is_malformed():
 )
 def test_each_limit_is_named(tensors, chunks, words):
     with pytest.raises(MalformedError, match=words):
-        receive([Frame(parcel=Parcel(tensors=tensors), chunks=chunks).SerializeToString()])
+        receive([Frame(batch=Batch(tensors=tensors), chunks=chunks).SerializeToString()])
 
 
 def test_an_announced_size_takes_no_memory_until_the_bytes_come():
-    frame = Frame(parcel=Parcel(tensors=[Tensor(size=2**30)])).SerializeToString()
+    frame = Frame(batch=Batch(tensors=[Tensor(size=2**30)])).SerializeToString()
     tracemalloc.start()
     try:
         assert receive([frame]) is None
@@ -244,8 +248,8 @@ def test_an_announced_size_takes_no_memory_until_the_bytes_come():
         tracemalloc.stop()
 
 
-def test_letters_hidden_behind_the_chunks_count_against_the_limit():
-    chunk, letters = Frame(chunks=[b"x" * 500]), Frame(parcel=Parcel(letters=[Letter(id="x" * 200)]))
-    assert read_frame(letters.SerializeToString() + chunk.SerializeToString(), 300)[1] == list(chunk.chunks)
+def test_messages_hidden_behind_the_chunks_count_against_the_limit():
+    chunk, messages = Frame(chunks=[b"x" * 500]), Frame(batch=Batch(messages=[WireMessage(id="x" * 200)]))
+    assert read_frame(messages.SerializeToString() + chunk.SerializeToString(), 300)[1] == list(chunk.chunks)
     with pytest.raises(MalformedError, match="over the limit"):
-        read_frame(chunk.SerializeToString() + 2 * letters.SerializeToString(), 300)
+        read_frame(chunk.SerializeToString() + 2 * messages.SerializeToString(), 300)

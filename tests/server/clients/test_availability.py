@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fedtide_proto.messages.training import LocalWork, Update
 from fedtide_proto.model_layout import ModelState
-from fedtide_server.clients.availability import Bernoulli, Cycle, Markov, Replay, Schedule, blocks
+from fedtide_server.clients.availability import Bernoulli, Cycle, Markov, Recorded, Schedule, blocks
 from fedtide_strategies.algorithm import Algorithm, Plan
 from fedtide_strategies.recipes import fedavg, horvitz_thompson
 from fedtide_strategies.round import Declared
@@ -40,7 +40,7 @@ def expected_direction(recipe, schedule, situations, cohort, target):
         for asked in (np.array(members, np.int64) for members in cohorts):
             for arrived, luck in subsets([1 - schedule.lost] * len(asked)):
                 replies = {int(n): units[n] for n in asked[arrived]}
-                after, _ = algorithm.commit(state, Plan(plan.round, asked, plan.work, {}), replies)
+                after = algorithm.commit(state, Plan(plan.round, asked, plan.work, {}), replies).state
                 total += chance * luck / len(cohorts) * after.model.parameters.numpy()
     return total
 
@@ -66,7 +66,7 @@ def test_the_same_enumeration_finds_fedavg_and_the_online_rate_alone_biased():
 def test_horvitz_thompson_is_unbiased_over_a_cycle_of_unequal_groups(replayed):
     cycle, target = Cycle(blocks(5, 2), 2), np.array([0.1, 0.2, 0.3, 0.15, 0.25])
     situations = [(cycle.online(round), 1 / 4) for round in range(1, 5)]
-    schedule = Schedule(Replay(cycle.online, 4) if replayed else cycle)
+    schedule = Schedule(Recorded(cycle.online, 4) if replayed else cycle)
     assert expected_direction(horvitz_thompson(), schedule, situations, 2, target) == pytest.approx(target)
 
 

@@ -11,8 +11,8 @@ from torch.utils.data import TensorDataset
 from fedtide import InputError, Task, simulate
 from fedtide.analysis.diagnosis.probes import explain_probes
 from fedtide.experiment.loading import load_experiment
-from fedtide.runtime.simulation import FIRST_NODE, SimulatedFleet
-from fedtide_client.runtime import Site
+from fedtide.runtime.simulation import FIRST_NODE, SimulatedBackend
+from fedtide_client.runtime import ClientRuntime
 from fedtide_proto.messages import training
 from support import bowls
 from support.processes import ledger
@@ -208,13 +208,13 @@ def test_bad_replies_are_left_out_and_are_no_misses(tmp_path, monkeypatch):
         with_sketch(torch.zeros(3, dtype=torch.float64)),
         with_sketch(torch.full((1,), 1e200, dtype=torch.float64)),
     ]
-    honest, centres = Site.probe, [[float(n)] for n in range(11)]
+    honest, centres = ClientRuntime.probe, [[float(n)] for n in range(11)]
 
-    def probe(site, client, order):
-        reply = honest(site, client, order)
+    def probe(site, client, request):
+        reply = honest(site, client, request)
         return spoilers[int(client)](reply) if int(client) < len(spoilers) else reply
 
-    monkeypatch.setattr(Site, "probe", probe)
+    monkeypatch.setattr(ClientRuntime, "probe", probe)
     tables = {"rounds": 2, "task": {"sizes": [8] * 10 + [1]}}
     probed(tmp_path / "plain", centres, probes={"every": 0}, **tables)
     found = findings(tmp_path / "probed", centres, **tables)
@@ -245,7 +245,7 @@ def test_a_probe_keeps_its_model_until_the_absent_connect(tmp_path, monkeypatch)
                 client
             )
 
-    monkeypatch.setattr(SimulatedFleet, "await_round", shift_change)
+    monkeypatch.setattr(SimulatedBackend, "await_round", shift_change)
     first, last = probed(tmp_path, [*CORNERS, [0.0, 0.0]], rounds=6, probes={"every": 6})
     assert [record["round"] for record in ledger(tmp_path) if "probe" in record["seconds"]] == [1, 4, 5, 6]
     assert (first["round"], first["answered"], first["missing"]) == (0, 4, {"absent": 1})

@@ -1,7 +1,5 @@
 """The default strategy on clients with the loss |x − c_n|² / 2, whose optimum is Σ p_n c_n."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -33,7 +31,8 @@ def play(recipe, online, per_round):
         plan = algorithm.plan(state, reachable, target)
         deltas = LR * (torch.from_numpy(centres) - state.model.parameters)
         replies = {n: Update(deltas[n], NOTHING, NOTHING.long(), 1, 0.0) for n in plan.asked.tolist()}
-        state, outcome = algorithm.commit(state, plan, replies)
+        outcome = algorithm.commit(state, plan, replies)
+        state = outcome.state
         path.append(state.model.parameters.numpy())
         weights.append(outcome.weights)
     return np.array(path), weights
@@ -103,7 +102,7 @@ def test_one_client_cannot_steer_the_model_through_a_long_night():
 
 def test_without_memory_it_still_mends_uneven_rates():
     online = np.random.default_rng(2).random((1500, 40)) < np.geomspace(0.8, 0.08, 40)
-    lean, plain = (play(recipe, online, 40)[0][500:] for recipe in (replace(auto(), **auto().lean), fedavg()))
+    lean, plain = (play(recipe, online, 40)[0][500:] for recipe in (auto().fallback, fedavg()))
     assert errors(lean.mean(0, keepdims=True), 40) < errors(plain.mean(0, keepdims=True), 40) / 5
 
 

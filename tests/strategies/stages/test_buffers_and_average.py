@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fedtide_strategies.round import Declared
-from fedtide_strategies.stages.model_average import FixedAverage
+from fedtide_strategies.stages.model_average import RunningAverage
 from support import fleets
 from support.quadratics import Quadratics, algorithm, named, path, update, weights
 
@@ -17,14 +17,14 @@ TARGET = np.array([0.1, 0.3, 0.6])
     "recipe", [named("amplified", 1, amplification=10), named("horvitz-thompson", probabilities=0.025)]
 )
 def test_buffers_take_a_convex_average_whatever_happens_to_the_parameters(recipe):
-    rule, huge = algorithm(replace(recipe, average=FixedAverage(0.5)), 3, 2), 2**60 + 1
+    rule, huge = algorithm(recipe.replace(average=RunningAverage(0.5)), 3, 2), 2**60 + 1
     state = rule.init(weights([0], [1, -math.inf, 0.1], [huge]))
     plan = rule.plan(state, np.array([True, True, False]), TARGET)
     replies = {
         0: update([1], [0.2, -math.inf, 0.1], [huge + 1]),
         1: update([1], [0.6, -math.inf, 0.1], [huge + 5]),
     }
-    state, _ = rule.commit(state, plan, replies)
+    state = rule.commit(state, plan, replies).state
     assert state.model.parameters.item() > 5
     assert state.model.float_buffers.tolist() == [pytest.approx(0.25 * 0.2 + 0.75 * 0.6), -math.inf, 0.1]
     assert state.average.float_buffers.tolist() == [pytest.approx((1 + 0.5) / 2), -math.inf, 0.1]
@@ -36,7 +36,7 @@ def test_buffers_stay_finite_when_only_clients_with_no_weight_reply():
     rule = algorithm(named("fedavg"), 3, 2)
     state = rule.init(weights([0], [1]))
     plan = rule.plan(state, np.array([True, True, False]), np.array([0.0, 0, 1]))
-    state, _ = rule.commit(state, plan, {0: update([1], [2]), 1: update([1], [4])})
+    state = rule.commit(state, plan, {0: update([1], [2]), 1: update([1], [4])}).state
     assert state.model.parameters.item() == 0
     assert 1 <= state.model.float_buffers.item() <= 4
 
@@ -48,7 +48,7 @@ def test_steps_too_small_for_float32_add_up():
         replace(update([0]), delta=torch.tensor([2.0**-30])),
     )
     for _ in range(8):
-        state, _ = rule.commit(state, rule.plan(state, np.ones(1, bool), np.ones(1)), {0: tiny})
+        state = rule.commit(state, rule.plan(state, np.ones(1, bool), np.ones(1)), {0: tiny}).state
     assert state.model.parameters.item() == 1 + 2**-27
 
 
@@ -63,7 +63,7 @@ def run(recipe, **settings):
     [
         (named("fedavg"), {}, lambda t: min(1, 20 / t)),
         (named("fedavg"), {"declared": Declared(cycle=6)}, lambda t: max(1 / t, min(1 / 6, 20 / t))),
-        (replace(named("fedavg"), average=FixedAverage(0.01)), {}, lambda t: 0.01),
+        (named("fedavg").replace(average=RunningAverage(0.01)), {}, lambda t: 0.01),
     ],
 )
 def test_the_running_average_follows_its_rate_and_never_feeds_back(recipe, settings, rate):
@@ -71,7 +71,7 @@ def test_the_running_average_follows_its_rate_and_never_feeds_back(recipe, setti
     for t, (_, _, state) in enumerate(played, 1):
         average += rate(t) * (state.model.parameters.numpy() - average)
         np.testing.assert_allclose(state.average.parameters, average, atol=1e-12)
-    assert (path(played) == path(run(replace(recipe, average=FixedAverage(1))))).all()
+    assert (path(played) == path(run(recipe.replace(average=RunningAverage(1))))).all()
 
 
 def test_the_running_average_spans_a_learnt_cycle():

@@ -91,7 +91,7 @@ def test_with_a_learnt_cycle_those_who_leave_first_go_first():
     online = (np.arange(96)[:, None] % 12 < 4) | (np.arange(12) < 8)
     recipe = named("cycle-scheduled", "auto")
     assert (asked(play(recipe, online, 2))[-12:].sum(0) == 2).all()
-    assert (asked(play(replace(recipe, selection=Unaware()), online, 2))[-12:].sum(0) != 2).any()
+    assert (asked(play(recipe.replace(selection=Unaware()), online, 2))[-12:].sum(0) != 2).any()
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -99,8 +99,8 @@ def test_a_learnt_cycle_changes_no_turn_of_groups_that_do_not_overlap(seed):
     online = fleets.groups(np.random.default_rng(seed), 120, 17 + seed, cycle=15 + seed, count=3)
     recipe = named("cycle-scheduled", "auto")
     played = play(recipe, online, 2)
-    assert played[-1][2].selection["usual"]
-    assert (asked(played) == asked(play(replace(recipe, selection=Unaware()), online, 2))).all()
+    assert played[-1][2].stages["selection"]["usual"]
+    assert (asked(played) == asked(play(recipe.replace(selection=Unaware()), online, 2))).all()
 
 
 def test_a_late_joiner_does_not_jump_the_queue_of_a_learnt_cycle():

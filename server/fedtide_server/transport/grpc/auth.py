@@ -32,26 +32,26 @@ class RevocationList:
         self._path = server.folder / WITHDRAWN
         self._authority = server.authority
         self._serials = self._read()
-        self._complaint = ""
+        self._last_error = ""
 
     def refresh(self) -> None:
         try:
             self._serials |= self._read()
-            self._complaint = ""
+            self._last_error = ""
         except InputError as error:
-            if str(error) != self._complaint:
-                self._complaint = str(error)
+            if str(error) != self._last_error:
+                self._last_error = str(error)
                 log.warning("%s Until then no new withdrawal takes effect.", error)
 
-    def check(self, badge: PeerCertificate) -> None:
-        if badge.serial in self._serials:
+    def check(self, certificate: PeerCertificate) -> None:
+        if certificate.serial in self._serials:
             fate = "has been withdrawn"
-        elif badge.expires < datetime.now(UTC):
-            fate = f"expired on {moment(badge.expires)}"
+        elif certificate.expires < datetime.now(UTC):
+            fate = f"expired on {moment(certificate.expires)}"
         else:
             return
         raise InputError(
-            f"The certificate of client {listing(badge.clients)} {fate}. "
+            f"The certificate of client {listing(certificate.clients)} {fate}. "
             "Whoever runs the server can make a new one with `fedtide certs renew`."
         )
 

@@ -16,7 +16,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from fedtide_proto.errors import DivergenceError, InputError
 from fedtide_proto.wire import limits
 from fedtide_proto.wire.address import Address
-from fedtide_proto.wire.fleet_pb2 import DESCRIPTOR, Farewell
+from fedtide_proto.wire.fleet_pb2 import DESCRIPTOR, Close
 from fedtide_proto.wire.tls import Identity
 from fedtide_server.transport.grpc.auth import RevocationList
 from fedtide_server.transport.grpc.grid import GrpcGrid
@@ -59,7 +59,7 @@ class GrpcServer:
     """A context in which `grid` is served at `address`.
 
     Leaving it normally tells the clients that the run is over. After an interruption or a fault that
-    a resume can mend they are told nothing, and so wait for the server to come back.
+    a resume can fix they are told nothing, and so wait for the server to come back.
     """
 
     def __init__(
@@ -71,13 +71,13 @@ class GrpcServer:
         insecure: bool = False,
     ) -> None:
         """`certs` is the server's folder from `fedtide certs`."""
-        credentials = withdrawals = None
+        credentials = revocations = None
         if certs:
             identity = Identity.load(certs, "server")
             identity.warn_of_expiry()
             authority, key, certificate = identity.pems()
             credentials = grpc.ssl_server_credentials([(key, certificate)], authority, True)
-            withdrawals = RevocationList(identity)
+            revocations = RevocationList(identity)
         if not (credentials or insecure or address.is_loopback):
             raise InputError(
                 f"Other machines can reach {address}, so the server requires TLS. Make certificates with "
@@ -89,7 +89,7 @@ class GrpcServer:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="fedtide-grpc", daemon=True)
         self.grid = GrpcGrid(self._loop)
-        self._service = FleetServicer(self.grid, roster, withdrawals)
+        self._service = FleetServicer(self.grid, roster, revocations)
 
     def __enter__(self) -> Self:
         check_free(self.address, "--listen")
@@ -99,15 +99,15 @@ class GrpcServer:
 
     def finish(self) -> None:
         """Tell the clients that the run is over, and from now on tell everyone who joins."""
-        self._loop.call_soon_threadsafe(self._service.close, Farewell(cause=Farewell.FINISHED))
+        self._loop.call_soon_threadsafe(self._service.close, Close(cause=Close.FINISHED))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        farewell = None
+        closing = None
         if error is None:
-            farewell = Farewell(cause=Farewell.FINISHED)
+            closing = Close(cause=Close.FINISHED)
         elif isinstance(error, DivergenceError):
-            farewell = Farewell(cause=Farewell.FAILED, reason=f"The server stopped. {error}")
-        asyncio.run_coroutine_threadsafe(self._stop(farewell), self._loop).result()
+            closing = Close(cause=Close.FAILED, reason=f"The server stopped. {error}")
+        asyncio.run_coroutine_threadsafe(self._stop(closing), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
 
@@ -125,11 +125,11 @@ class GrpcServer:
             ("grpc.compression_enabled_algorithms_bitset", 1),
         )
         self._server = grpc.aio.server(options=options, maximum_concurrent_rpcs=connections)
-        attend: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_stream_rpc_method_handler(
-            self._service.attend
+        connect: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_stream_rpc_method_handler(
+            self._service.connect
         )
         self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(SERVICE, {"Attend": attend})]
+            [grpc.method_handlers_generic_handler(SERVICE, {"Connect": connect})]
         )
         status = health.aio.HealthServicer()
         await status.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
@@ -142,7 +142,7 @@ class GrpcServer:
         await self._server.start()
         self._review = asyncio.create_task(self._service.review_certificates())
 
-    async def _stop(self, farewell: Farewell | None) -> None:
+    async def _stop(self, closing: Close | None) -> None:
         self._review.cancel()
-        self._service.close(farewell)
+        self._service.close(closing)
         await self._server.stop(_GRACE_SECONDS)

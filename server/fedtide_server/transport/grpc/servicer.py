@@ -9,7 +9,7 @@ from grpc.aio import ServicerContext
 
 from fedtide_proto.errors import InputError, MalformedError, listing
 from fedtide_proto.wire import limits
-from fedtide_proto.wire.fleet_pb2 import Farewell, Frame, Hello, Ping, Welcome
+from fedtide_proto.wire.fleet_pb2 import Close, Frame, Hello, Ping, Welcome
 from fedtide_proto.wire.framing import Unpacker, read_frame
 from fedtide_proto.wire.tls import check_speaks_for
 from fedtide_server.monitoring.rate_limited_log import RateLimitedLog
@@ -24,97 +24,97 @@ _REVIEW_SECONDS = 1.0
 
 class FleetServicer:
     def __init__(
-        self, grid: GrpcGrid, roster: Collection[str] | None, withdrawals: RevocationList | None = None
+        self, grid: GrpcGrid, roster: Collection[str] | None, revocations: RevocationList | None = None
     ) -> None:
-        """With no roster, any id may join. With `withdrawals`, certificates decide who may claim an id."""
+        """With no roster, any id may join. With `revocations`, certificates decide who may claim an id."""
         self._grid = grid
         self._roster = None if roster is None else dict.fromkeys(roster)
-        self._links: set[ClientStream] = set()
+        self._streams: set[ClientStream] = set()
         self._holders: dict[str, ClientStream] = {}
-        self._withdrawals = withdrawals
-        self._badges: dict[ClientStream, PeerCertificate] = {}
+        self._revocations = revocations
+        self._certificates: dict[ClientStream, PeerCertificate] = {}
         self._log = RateLimitedLog()
         self._unidentified = 0
-        self._farewell: Farewell | None = None
+        self._closing: Close | None = None
 
-    async def attend(self, _: AsyncIterator[bytes], context: Context) -> None:
+    async def connect(self, _: AsyncIterator[bytes], context: Context) -> None:
         if self._unidentified >= limits.UNIDENTIFIED_STREAMS:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "too many clients are joining at once")
         self._unidentified += 1
         try:
-            link = await self._admit(context)
+            stream = await self._admit(context)
         except InputError as refusal:
             self._log.warn(f"Refused a client at {context.peer()}. {refusal}")
-            farewell = Frame(farewell=Farewell(cause=Farewell.REFUSED, reason=str(refusal)))
+            closing = Frame(close=Close(cause=Close.REFUSED, reason=str(refusal)))
             # gRPC would log a traceback for each client that has left without hearing this.
             with suppress(grpc.aio.BaseError, TimeoutError):
-                await asyncio.wait_for(context.write(farewell.SerializeToString()), limits.HELLO_SECONDS)
+                await asyncio.wait_for(context.write(closing.SerializeToString()), limits.HELLO_SECONDS)
             return
         finally:
             self._unidentified -= 1
-        if link is None:
+        if stream is None:
             return
 
         async def send(data: bytes) -> None:
-            self._grid.count(sent=len(data))
+            self._grid.traffic.sent += len(data)
             await context.write(data)
 
-        work = link.write(send), self._read(link, context), link.ended.wait()
+        work = stream.write(send), self._read(stream, context), stream.ended.wait()
         tasks = [asyncio.ensure_future(coroutine) for coroutine in work]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            self._release(link)
+            self._release(stream)
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    def close(self, farewell: Farewell | None) -> None:
-        """End every stream. Without a farewell, clients keep trying to come back."""
-        self._farewell = farewell
-        for link in self._links:
-            if farewell:
-                link.farewell(farewell.cause, farewell.reason)
+    def close(self, closing: Close | None) -> None:
+        """End every stream. Without a Close frame, clients keep trying to come back."""
+        self._closing = closing
+        for stream in self._streams:
+            if closing:
+                stream.close(closing.cause, closing.reason)
             else:
-                link.ended.set()
+                stream.ended.set()
 
     async def review_certificates(self) -> None:
         """End the streams whose certificates are withdrawn or expire. TLS looks only when they begin."""
-        while self._withdrawals:
+        while self._revocations:
             await asyncio.sleep(_REVIEW_SECONDS)
-            self._withdrawals.refresh()
-            for link, badge in list(self._badges.items()):
+            self._revocations.refresh()
+            for stream, certificate in list(self._certificates.items()):
                 try:
-                    self._withdrawals.check(badge)
+                    self._revocations.check(certificate)
                 except InputError as refusal:
-                    del self._badges[link]
+                    del self._certificates[stream]
                     self._log.warn(f"Dropped a client. {refusal}")
-                    self._drop(link, Farewell.REFUSED, str(refusal))
+                    self._drop(stream, Close.REFUSED, str(refusal))
 
     async def _admit(self, context: Context) -> ClientStream | None:
-        badge = None
-        if self._withdrawals:
-            badge = PeerCertificate.of(next(iter(context.auth_context()["x509_pem_cert"])))
-            self._withdrawals.check(badge)
+        certificate = None
+        if self._revocations:
+            certificate = PeerCertificate.of(next(iter(context.auth_context()["x509_pem_cert"])))
+            self._revocations.check(certificate)
         if (hello := await _read_hello(context)) is None:
             return None
         self._check(hello)
-        if badge:
-            check_speaks_for(badge.clients, hello.clients)
+        if certificate:
+            check_speaks_for(certificate.clients, hello.clients)
         self._check_roster(hello)
-        link = ClientStream(hello)
+        stream = ClientStream(hello)
         # Ids can change hands while a rival is being pinged, so look again after each.
-        while rival := next((self._holders[id] for id in link.clients if id in self._holders), None):
-            await self._displace(rival, link)
-        self._links.add(link)
-        if badge:
-            self._badges[link] = badge
-        self._holders |= dict.fromkeys(link.clients, link)
-        self._grid.seat(link)
-        link.say(Frame(welcome=Welcome(nodes=link.nodes)))
-        if self._farewell:
-            link.say(Frame(farewell=self._farewell))
-        return link
+        while rival := next((self._holders[id] for id in stream.clients if id in self._holders), None):
+            await self._displace(rival, stream)
+        self._streams.add(stream)
+        if certificate:
+            self._certificates[stream] = certificate
+        self._holders |= dict.fromkeys(stream.clients, stream)
+        self._grid.register(stream)
+        stream.say(Frame(welcome=Welcome(nodes=stream.nodes)))
+        if self._closing:
+            stream.say(Frame(close=self._closing))
+        return stream
 
     def _check(self, hello: Hello) -> None:
         if hello.version != limits.VERSION:
@@ -135,69 +135,69 @@ class FleetServicer:
                 "Give --id one that is under [clients] in the server's experiment file."
             )
 
-    async def _displace(self, rival: ClientStream, link: ClientStream) -> None:
+    async def _displace(self, rival: ClientStream, stream: ClientStream) -> None:
         """Drop the stream that holds one of the newcomer's ids if it is dead, or else refuse."""
-        if not link.instance or rival.instance != link.instance:
+        if not stream.instance or rival.instance != stream.instance:
             rival.heard.clear()
             rival.say(Frame(ping=Ping()))
             with suppress(TimeoutError):
                 await asyncio.wait_for(rival.heard.wait(), limits.PING_SECONDS)
             if rival.heard.is_set() and not rival.ended.is_set():
-                taken = [id for id in link.clients if self._holders.get(id) is rival]
+                taken = [id for id in stream.clients if self._holders.get(id) is rival]
                 raise InputError(
                     f"Client {listing(taken)} is already connected from another process. "
                     "Stop that process, or give this one another --id."
                 )
         self._release(rival)
 
-    def _drop(self, link: ClientStream, cause: Farewell.Cause.ValueType, reason: str) -> None:
-        """Its clients stop counting now. The stream ends even if nobody reads the farewell."""
-        link.farewell(cause, reason)
-        self._grid.unseat(link)
-        asyncio.get_running_loop().call_later(limits.PING_SECONDS, link.ended.set)
+    def _drop(self, stream: ClientStream, cause: Close.Cause.ValueType, reason: str) -> None:
+        """Its clients stop counting now. The stream ends even if nobody reads the Close frame."""
+        stream.close(cause, reason)
+        self._grid.unregister(stream)
+        asyncio.get_running_loop().call_later(limits.PING_SECONDS, stream.ended.set)
 
-    def _release(self, link: ClientStream) -> None:
-        if link in self._links:
-            self._links.remove(link)
-            self._badges.pop(link, None)
-            for client in link.clients:
+    def _release(self, stream: ClientStream) -> None:
+        if stream in self._streams:
+            self._streams.remove(stream)
+            self._certificates.pop(stream, None)
+            for client in stream.clients:
                 del self._holders[client]
-            self._grid.unseat(link)
-        link.ended.set()
-        link.heard.set()
+            self._grid.unregister(stream)
+        stream.ended.set()
+        stream.heard.set()
 
-    async def _read(self, link: ClientStream, context: Context) -> None:
+    async def _read(self, stream: ClientStream, context: Context) -> None:
         unpacker = None
         try:
             while isinstance(data := await context.read(), bytes):
-                link.heard.set()
-                self._grid.count(received=len(data))
-                unpacker = self._take(link, data, unpacker)
+                stream.heard.set()
+                self._grid.traffic.received += len(data)
+                unpacker = self._take(stream, data, unpacker)
                 del data  # An idle stream must not hold its last chunk.
         except MalformedError as error:
-            self._log.warn(f"Dropped client {listing(link.clients)}: {error}.")
-            self._drop(link, Farewell.FAILED, f"The server dropped this client: {error}.")
+            self._log.warn(f"Dropped client {listing(stream.clients)}: {error}.")
+            self._drop(stream, Close.FAILED, f"The server dropped this client: {error}.")
         else:
             return
-        await link.ended.wait()
+        await stream.ended.wait()
 
-    def _take(self, link: ClientStream, data: bytes, unpacker: Unpacker | None) -> Unpacker | None:
+    def _take(self, stream: ClientStream, data: bytes, unpacker: Unpacker | None) -> Unpacker | None:
         """Add a frame to the reply that is under way, and deliver the reply once it is whole."""
         frame, chunks = read_frame(data)
-        if frame.HasField("parcel"):
-            if unpacker or len(frame.parcel.letters) != 1:
-                raise MalformedError("a parcel must hold one reply, and follow a finished parcel")
-            awaited = self._grid.awaits(link, frame.parcel.letters[0])
-            unpacker = Unpacker(frame.parcel, self._grid.reply_bytes, keep=awaited)
+        if frame.HasField("batch"):
+            if unpacker or len(frame.batch.messages) != 1:
+                raise MalformedError("a batch must hold one reply, and follow a finished batch")
+            awaited = self._grid.awaits(stream, frame.batch.messages[0])
+            unpacker = Unpacker(frame.batch, self._grid.reply_bytes, keep=awaited)
         if unpacker is None:
             if chunks:
-                raise MalformedError("tensor bytes came without a parcel")
+                raise MalformedError("tensor bytes came without a batch")
             return None
         unpacker.feed(chunks)
         if not unpacker.complete:
             return unpacker
         if unpacker.keep:
-            self._grid.deliver(unpacker.messages()[0], unpacker.parcel.letters[0].held_seconds)
+            self._grid.deliver(unpacker.messages()[0], unpacker.batch.messages[0].held_seconds)
         return None
 
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 
 from flwr.app import Message
 
-from fedtide_proto.wire.fleet_pb2 import Farewell, Frame, Hello, Withdrawal
+from fedtide_proto.wire.fleet_pb2 import Cancel, Close, Frame, Hello
 from fedtide_proto.wire.framing import pack
 
 
 @dataclass
 class QueuedBatch:
-    """The orders that go to one process together."""
+    """The requests that go to one process together."""
 
-    link: "ClientStream"
+    stream: "ClientStream"
     messages: Sequence[Message]
     """Emptied once written, so that the model is not kept alive."""
     open_ids: set[str]
@@ -29,12 +29,12 @@ class ClientStream:
 
     def __init__(self, hello: Hello) -> None:
         self.instance = hello.instance
-        self.clients = [] if hello.resting else list(hello.clients)
+        self.clients = [] if hello.idle else list(hello.clients)
         self.nodes: list[int] = []
         self.heard = asyncio.Event()
         self.ended = asyncio.Event()
         self._urgent: deque[Frame] = deque()
-        self._shipments: deque[QueuedBatch] = deque()
+        self._batches: deque[QueuedBatch] = deque()
         self._ready = asyncio.Event()
 
     def say(self, frame: Frame) -> None:
@@ -42,37 +42,37 @@ class ClientStream:
         self._urgent.append(frame)
         self._ready.set()
 
-    def farewell(self, cause: Farewell.Cause.ValueType, reason: str = "") -> None:
-        self.say(Frame(farewell=Farewell(cause=cause, reason=reason)))
+    def close(self, cause: Close.Cause.ValueType, reason: str = "") -> None:
+        self.say(Frame(close=Close(cause=cause, reason=reason)))
 
-    def ship(self, shipment: QueuedBatch) -> None:
-        self._shipments.append(shipment)
+    def enqueue(self, batch: QueuedBatch) -> None:
+        self._batches.append(batch)
         self._ready.set()
 
-    def withdraw(self, shipment: QueuedBatch, ids: Iterable[str]) -> None:
-        """Orders that have not left yet are dropped here, so a stalled process builds no backlog."""
-        if not any(queued is shipment for queued in self._shipments):
-            self.say(Frame(withdrawal=Withdrawal(ids=ids)))
-        elif not shipment.open_ids:
-            self._shipments = deque(queued for queued in self._shipments if queued is not shipment)
+    def cancel(self, batch: QueuedBatch, ids: Iterable[str]) -> None:
+        """Requests that have not left yet are dropped here, so a stalled process builds no backlog."""
+        if not any(queued is batch for queued in self._batches):
+            self.say(Frame(cancel=Cancel(ids=ids)))
+        elif not batch.open_ids:
+            self._batches = deque(queued for queued in self._batches if queued is not batch)
 
     async def write(self, send: Callable[[bytes], Awaitable[None]]) -> None:
-        """Send whatever is queued, until a farewell has gone."""
+        """Send whatever is queued, until a Close frame has gone."""
         frames: Iterable[bytes] = iter(())
-        shipment = None
+        batch = None
         while True:
             if self._urgent:
                 frame = self._urgent.popleft()
                 await send(frame.SerializeToString())
-                if frame.HasField("farewell"):
+                if frame.HasField("close"):
                     return
-            elif shipment:
+            elif batch:
                 if not await _send_next(frames, send):
-                    shipment.written_at, shipment = time.monotonic(), None
-            elif self._shipments:
-                shipment = self._shipments.popleft()
-                frames, shipment.messages = pack(shipment.messages), ()
-                # The letters leave at once: a withdrawal must not overtake them.
+                    batch.written_at, batch = time.monotonic(), None
+            elif self._batches:
+                batch = self._batches.popleft()
+                frames, batch.messages = pack(batch.messages), ()
+                # The messages leave at once: a Cancel frame must not overtake them.
                 await _send_next(frames, send)
             else:
                 self._ready.clear()

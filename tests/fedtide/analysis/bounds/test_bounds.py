@@ -80,7 +80,7 @@ class Waves:
                 noise[:, 1::2] = noise[:, ::2]
                 y = y - lr * (self.gradient(y) + self.tilts[deals[plan.asked]] + noise)
             updates = map(quadratics.update, (y - path[-1]).reshape(problem.per_round, -1))
-            state, _ = algorithm.commit(state, plan, dict(zip(plan.asked.tolist(), updates, strict=True)))
+            state = algorithm.commit(state, plan, dict(zip(plan.asked.tolist(), updates, strict=True))).state
             path.append(state.model.parameters.numpy().reshape(-1, 2))
         return np.array(path)
 

@@ -10,7 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from fedtide_proto.wire import limits
 from fedtide_proto.wire.address import Address
-from fedtide_proto.wire.fleet_pb2 import Farewell, Frame, Letter, Parcel, Tensor
+from fedtide_proto.wire.fleet_pb2 import Batch, Close, Frame, Tensor, WireMessage
 from fedtide_server.monitoring.rate_limited_log import RateLimitedLog
 from fedtide_server.transport.grpc.server import SERVICE, GrpcServer
 from support import until
@@ -101,14 +101,14 @@ def test_streams_without_a_hello_are_limited(monkeypatch):
             bare.close()
 
 
-def test_resting_streams_are_limited_too(monkeypatch):
+def test_idle_streams_are_limited_too(monkeypatch):
     monkeypatch.setattr(limits, "SPARE_CONNECTIONS", 0)
     with serving() as server, channel(server.address) as line:
         streams = []
         for _ in range(2 * 2):
             streams.append(BareStream(line))
-            assert streams[-1].send(hello("0", resting=True)).receive().HasField("welcome")
-        streams.append(BareStream(line).send(hello("0", resting=True)))
+            assert streams[-1].send(hello("0", idle=True)).receive().HasField("welcome")
+        streams.append(BareStream(line).send(hello("0", idle=True)))
         assert streams[-1].call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
         for bare in streams:
             bare.close()
@@ -125,16 +125,16 @@ def test_resting_streams_are_limited_too(monkeypatch):
         (hello("\x1b[2J"), "printable"),
         (hello("7"), "roster has no client 7"),
         (hello("0", instance="x" * limits.HELLO_BYTES), "first frame"),
-        (Frame(parcel=Parcel()), "did not begin with a Hello"),
+        (Frame(batch=Batch()), "did not begin with a Hello"),
         (b"\xff\xff\xff", "did not begin with a Hello"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_first_frame_is_refused_with_its_reason(first, words):
     with serving() as server, stream(server.address) as bare:
-        farewell = bare.send(first).receive().farewell
-        assert farewell.cause == Farewell.REFUSED
-        assert words in farewell.reason
+        closing = bare.send(first).receive().close
+        assert closing.cause == Close.REFUSED
+        assert words in closing.reason
         assert server.grid.get_node_ids() == []
 
 
@@ -147,7 +147,7 @@ def test_an_oversized_frame_is_refused_on_its_announced_length():
     headers = {
         ":method": "POST",
         ":scheme": "http",
-        ":path": f"/{SERVICE}/Attend",
+        ":path": f"/{SERVICE}/Connect",
         ":authority": "localhost",
         "te": "trailers",
         "content-type": "application/grpc",
@@ -171,14 +171,17 @@ def test_a_compressed_frame_is_not_inflated():
 @pytest.mark.parametrize(
     ("frame", "words"),
     [
-        (Frame(parcel=Parcel(letters=[Letter()], tensors=[Tensor(size=2**50)])), "bytes of tensors"),
+        (Frame(batch=Batch(messages=[WireMessage()], tensors=[Tensor(size=2**50)])), "bytes of tensors"),
         (
-            Frame(parcel=Parcel(letters=[Letter()], tensors=[Tensor()] * (limits.TENSORS + 1))),
+            Frame(batch=Batch(messages=[WireMessage()], tensors=[Tensor()] * (limits.TENSORS + 1))),
             "50,001 tensors",
         ),
-        (Frame(parcel=Parcel(letters=[Letter(id="x" * limits.LETTER_BYTES)])), "beside a frame's tensors"),
+        (
+            Frame(batch=Batch(messages=[WireMessage(id="x" * limits.HEADER_BYTES)])),
+            "beside a frame's tensors",
+        ),
         (Frame(chunks=[b""] * (limits.TENSORS + 1)), "chunks"),
-        (Frame(chunks=[b"x"]), "without a parcel"),
+        (Frame(chunks=[b"x"]), "without a batch"),
         (b"\x1a\x02\xff\xff", "damaged"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -187,9 +190,9 @@ def test_a_client_that_breaks_a_limit_is_dropped_alone(frame, words):
     with serving() as server, stream(server.address) as other, stream(server.address) as bare:
         nodes = other.send(hello("1")).receive().welcome.nodes
         bare.send(hello("0")).receive()
-        farewell = bare.send(frame).receive().farewell
-        assert farewell.cause == Farewell.FAILED
-        assert words in farewell.reason
+        closing = bare.send(frame).receive().close
+        assert closing.cause == Close.FAILED
+        assert words in closing.reason
         assert server.grid.get_node_ids() == list(nodes)
 
 
@@ -198,7 +201,7 @@ def test_refusals_cannot_flood_the_log(caplog):
         for number in range(200):
             bare = BareStream(line).send(hello("stranger"))
             if number % 2:  # The others leave without waiting for the answer.
-                assert "stranger" in bare.receive().farewell.reason
+                assert "stranger" in bare.receive().close.reason
             bare.close()
     assert len(caplog.records) == limits.REFUSALS_LOGGED + 1
 

@@ -13,7 +13,6 @@ from fedtide_proto.messages.training import read_tensors, write_tensors
 from fedtide_proto.wire import limits
 from fedtide_proto.wire.address import Address
 from fedtide_proto.wire.fleet_pb2 import Frame, Hello
-from fedtide_proto.wire.fleet_pb2_grpc import FleetStub
 from fedtide_proto.wire.framing import Unpacker, pack
 from fedtide_server.transport.grpc.server import GrpcServer
 from support import until
@@ -23,12 +22,15 @@ class Puppet:
     def __init__(self, channel, id):
         self.outbox = SimpleQueue()
         self.outbox.put(Frame(hello=Hello(version=limits.VERSION, clients=[id], instance=id)))
-        self.call = FleetStub(channel).Attend(iter(self.outbox.get, None))
+        connect = channel.stream_stream(
+            "/fedtide.v1.Fleet/Connect", Frame.SerializeToString, Frame.FromString
+        )
+        self.call = connect(iter(self.outbox.get, None))
         [self.node] = next(self.call).welcome.nodes
 
-    def order(self):
-        frame = next(frame for frame in self.call if frame.HasField("parcel"))
-        return Unpacker(frame.parcel, 0).messages()[0]
+    def request(self):
+        frame = next(frame for frame in self.call if frame.HasField("batch"))
+        return Unpacker(frame.batch, 0).messages()[0]
 
     def send(self, frames):
         for frame in frames:
@@ -36,67 +38,71 @@ class Puppet:
 
 
 @contextmanager
-def puppet(listener, id):
-    with grpc.insecure_channel(str(listener.address)) as channel:
+def puppet(server, id):
+    with grpc.insecure_channel(str(server.address)) as channel:
         client = Puppet(channel, id)
         yield client
         client.outbox.put(None)
 
 
 @pytest.fixture
-def listener():
-    with GrpcServer(Address("127.0.0.1", 0), ["a", "b"]) as listener:
-        yield listener
+def server():
+    with GrpcServer(Address("127.0.0.1", 0), ["a", "b"]) as server:
+        yield server
 
 
-def ask(listener, client):
-    [message_id] = listener.grid.push_messages([Message(RecordDict(), client.node, "train")])
-    return message_id, client.order()
+def ask(server, client):
+    [message_id] = server.grid.push_messages([Message(RecordDict(), client.node, "train")])
+    return message_id, client.request()
 
 
-def answer(order, value, size=1):
+def answer(request, value, size=1):
     return [
         *map(
             Frame.FromString,
             pack(
-                [Message(RecordDict({"x": write_tensors({"x": torch.full([size], value)})}), reply_to=order)]
+                [
+                    Message(
+                        RecordDict({"x": write_tensors({"x": torch.full([size], value)})}), reply_to=request
+                    )
+                ]
             ),
         )
     ]
 
 
-def value_of(listener, message_id):
-    [reply] = until(lambda: listener.grid.pull_messages([message_id]))
+def value_of(server, message_id):
+    [reply] = until(lambda: server.grid.pull_messages([message_id]))
     return read_tensors(reply.content, "x")["x"][0]
 
 
-def test_late_and_repeated_replies_are_never_delivered(listener):
-    with puppet(listener, "a") as client:
-        late_id, late = ask(listener, client)
-        listener.grid.withdraw([late_id])
-        twice_id, twice = ask(listener, client)
-        last_id, last = ask(listener, client)
+def test_late_and_repeated_replies_are_never_delivered(server):
+    with puppet(server, "a") as client:
+        late_id, late = ask(server, client)
+        server.grid.cancel([late_id])
+        twice_id, twice = ask(server, client)
+        last_id, last = ask(server, client)
         client.send(answer(late, 1.0) + answer(twice, 2.0) + answer(twice, 3.0) + answer(last, 4.0))
-        assert value_of(listener, last_id) == 4
-        assert value_of(listener, twice_id) == 2
-        assert not listener.grid.pull_messages([late_id, twice_id, last_id])
+        assert value_of(server, last_id) == 4
+        assert value_of(server, twice_id) == 2
+        assert not server.grid.pull_messages([late_id, twice_id, last_id])
 
 
-def test_a_client_cannot_answer_for_another(listener):
-    with puppet(listener, "a") as first, puppet(listener, "b") as second:
-        (first_id, first_order), (second_id, second_order) = ask(listener, first), ask(listener, second)
-        second.send(answer(first_order, 9.0) + answer(second_order, 2.0))
-        assert value_of(listener, second_id) == 2
-        first.send(answer(first_order, 1.0))
-        assert value_of(listener, first_id) == 1
+def test_a_client_cannot_answer_for_another(server):
+    with puppet(server, "a") as first, puppet(server, "b") as second:
+        (first_id, first_request), (second_id, second_request) = ask(server, first), ask(server, second)
+        second.send(answer(first_request, 9.0) + answer(second_request, 2.0))
+        assert value_of(server, second_id) == 2
+        first.send(answer(first_request, 1.0))
+        assert value_of(server, first_id) == 1
 
 
-def test_half_an_upload_is_a_disconnection(listener):
-    with puppet(listener, "a") as client:
-        message_id, order = ask(listener, client)
-        frames = answer(order, 1.0, size=limits.CHUNK_BYTES // 4 + 1)
+def test_half_an_upload_is_a_disconnection(server):
+    with puppet(server, "a") as client:
+        message_id, request = ask(server, client)
+        frames = answer(request, 1.0, size=limits.CHUNK_BYTES // 4 + 1)
         assert len(frames) == 2
         client.send([frames[0], None])
-        [reply] = until(lambda: listener.grid.pull_messages([message_id]))
+        [reply] = until(lambda: server.grid.pull_messages([message_id]))
     assert reply.error.code == ErrorCode.NODE_UNAVAILABLE
-    assert not listener.grid.get_node_ids()
+    assert not server.grid.get_node_ids()

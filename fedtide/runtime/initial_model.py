@@ -33,15 +33,15 @@ def _saved(path: Path, layout: Layout) -> dict[str, Tensor]:
             f"start_from: cannot read {path} ({error}). Name a run or a .safetensors file."
         ) from None
     state = {}
-    for slot in layout.slots:
+    for spec in layout.slots:
         # Other tools save a tied tensor under one of its names only.
-        found = [saved.pop(name) for name in slot.names if name in saved]
-        if not found or found[0].shape != slot.shape:
+        found = [saved.pop(name) for name in spec.names if name in saved]
+        if not found or found[0].shape != spec.shape:
             there = f"has shape {list(found[0].shape)}" if found else "is missing"
             raise InputError(
-                f"start_from: the model has {slot}, which in {path} {there}. Use the same model."
+                f"start_from: the model has {spec}, which in {path} {there}. Use the same model."
             )
-        state[slot.names[0]] = found[0]
+        state[spec.names[0]] = found[0]
     if saved:
         raise InputError(
             f"start_from: {path} has {listing(list(saved))}, which the model lacks. Use the same model."

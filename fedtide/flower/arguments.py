@@ -9,18 +9,16 @@ import numpy as np
 from fedtide.experiment.loading import load_experiment
 from fedtide.experiment.method import build_algorithm, build_recipe
 from fedtide.experiment.schedule import build_schedule
-from fedtide.experiment.schema import Experiment, plain_word
-from fedtide.experiment.task import FROM_PYTHON
+from fedtide.experiment.schema import FROM_PYTHON, Experiment, plain_word
 from fedtide_proto.errors import InputError
 from fedtide_strategies.algorithm import Algorithm
-from fedtide_strategies.round import Selection, Weighting
-
-COOPERATIVE = ("fedprox", "scaffold", "amplified-scaffold")
+from fedtide_strategies.recipes import Recipe
+from fedtide_strategies.round import Need, Stage
 
 
 @dataclass(frozen=True)
-class Method:
-    name: str
+class MethodArguments:
+    name: str | Recipe
     options: Mapping[str, Any]
     """The keys of an experiment's [strategy] table. `selection` and `weighting` may also be objects."""
     target: str | Sequence[float]
@@ -38,17 +36,13 @@ class Method:
         return any(isinstance(_listed(value), list) for value in (self.target, *self.options.values()))
 
     def build(self, clients: int | Sequence[str], per_round: int) -> tuple[Experiment, Algorithm]:
-        if not isinstance(self.name, str):
+        if not isinstance(self.name, str | Recipe):
             raise InputError(
                 f'The first argument is the method\'s name, such as "auto", and not {self.name!r}. '
                 "Give the others by keyword."
             )
-        if plain_word(self.name) in COOPERATIVE:
-            raise InputError(
-                f"{self.name} changes every local step, which an ordinary ClientApp would not do. Run it as "
-                "an experiment (docs/flower.md), or choose a method that needs only the server, such as auto."
-            )
-        stages = {key: v for key, v in self.options.items() if isinstance(v, Selection | Weighting)}
+        recipe, name = (self.name, FROM_PYTHON) if isinstance(self.name, Recipe) else (None, self.name)
+        stages = {key: v for key, v in self.options.items() if isinstance(v, Stage)}
         keys = {key: _listed(value) for key, value in self.options.items() if key not in stages}
         roster = {"count": clients} if isinstance(clients, int) else {"names": _listed(clients)}
         tables = {
@@ -56,12 +50,17 @@ class Method:
             "seed": self.seed,
             "task": {"name": FROM_PYTHON},
             "clients": {**roster, "per_round": per_round, "target": _listed(self.target)},
-            "strategy": {**keys, "name": self.name},
+            "strategy": {**keys, "name": name},
             "server": {key: value for key, value in self.server.items() if value is not None},
         }
         try:
             experiment = load_experiment(tables)
-            recipe, _ = build_recipe(experiment.strategy, **stages)  # type: ignore[arg-type]
+            recipe, _ = build_recipe(experiment.strategy, recipe, **stages)  # type: ignore[arg-type]
+            if Need.LOCAL_STEP in recipe.needs:
+                raise InputError(
+                    f"{name} changes every local step, which an ordinary ClientApp would not do. Run it as "
+                    "an experiment (docs/flower.md), or choose a method that needs only the server."
+                )
             return experiment, build_algorithm(experiment, recipe, build_schedule(experiment))
         except InputError as error:
             text = str(error).removeprefix("The experiment: ").replace("under [strategy]", "as an argument")
