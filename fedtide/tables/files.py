@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from statistics import median_low
@@ -16,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from fedtide.tables.summary_rows import MOST_ROWS, count_summary_rows
 from fedtide.tables.table import Spelling, Table
 from fedtide.tables.words import name_key
 from fedtide_proto.errors import InputError, listing
@@ -27,10 +29,6 @@ MAX_CELLS = 500_000_000
 _SEPARATORS = "\t;,|"  # In a tie the comma loses, since it also stands inside numbers.
 _SAMPLE_ROWS = 100
 _CHUNK_CELLS = 200_000
-_TOTALS = {"total", "totals", "grand total", "subtotal", "sum", "summe", "gesamt", "somme"}
-_STATISTICS = {"average", "avg", "mean", "median", "count", "min", "max", "minimum", "maximum", "stdev"}
-_STATISTICS |= {"mittelwert", "durchschnitt", "anzahl", "moyenne"}
-_MOST_SUMMARY_ROWS = 10
 _MANY_ROWS = 20
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
@@ -95,8 +93,14 @@ def _read_csv(path: Path, spelling: Spelling, expected: Collection[str]) -> Tabl
         sample = list(islice(records, _SAMPLE_ROWS))
         if not sample:
             raise InputError(f"{path} is empty. It needs a header and at least one row.")
-        at = _header_position([row for _, row in sample], expected)
+        at = _header_position([row for _, row in sample], spelling.column_names or expected)
         header_row, header = sample[at]
+        given = set(map(name_key, spelling.column_names or ()))
+        filled = [name_key(cell) for cell in header if cell.strip()]
+        if spelling.column_names and 2 * sum(key in given for key in filled) <= len(filled):
+            at, header, origin = -1, list(spelling.column_names), "task.column_names"
+        else:
+            origin = f"the header in row {header_row}"
         names = [cell.strip() for cell in header]
         while not names[-1]:
             names.pop()
@@ -106,11 +110,11 @@ def _read_csv(path: Path, spelling: Spelling, expected: Collection[str]) -> Tabl
         chunks: list[pa.Array] = []
         chunk: list[str] = []
         for number, row in chain(sample[at + 1 :], records):
-            if row == header:  # Files joined end to end repeat it.
+            if row[1:] == header[1:] and name_key(row[0]) == name_key(header[0]):  # From joined files.
                 continue
             if len(row) < width or "".join(row[width:]).strip():
                 raise InputError(
-                    f"{path}, row {number} has {len(row)} cells, but the header in row {header_row} names "
+                    f"{path}, row {number} has {len(row)} cells, but {origin} names "
                     f"{width}. Name every column, fill up or delete short rows, and put quotes around a "
                     f"cell that contains {separator!r}."
                 )
@@ -120,13 +124,24 @@ def _read_csv(path: Path, spelling: Spelling, expected: Collection[str]) -> Tabl
                 chunks.append(pa.array(chunk, pa.large_string()))
                 chunk = []
     grid = pa.concat_arrays([*chunks, pa.array(chunk, pa.large_string())])
-    if count := _summary_rows(grid, width):
-        logger.warning("%s: summary rows are left out: %s.", path, listing(list(map(str, rows[-count:]))))
-        del rows[-count:]
     starts = np.arange(len(rows)) * width
-    return Table(
+    table = Table(
         str(path), tuple(names), np.array(rows), lambda at: grid.take(starts + at), spelling, separator
     )
+    if (
+        at < 0
+        and len(rows) >= _MANY_ROWS
+        and not any(own.could_hold(own.texts[0], 1) for own in table.columns)
+    ):
+        raise InputError(
+            f"{path}, row {rows[0]} looks like a header, but does not have the names in task.column_names. "
+            "Use the same names in both, or delete the row."
+        )
+    last_rows = [grid[start : start + width].to_pylist() for start in starts[-MOST_ROWS:]]
+    if count := count_summary_rows(table, last_rows):
+        logger.warning("%s: summary rows are left out: %s.", path, listing(list(map(str, rows[-count:]))))
+        return replace(table, rows=table.rows[:-count], cells=lambda at: table.cells(at)[:-count])
+    return table
 
 
 def _separator(lines: Sequence[str]) -> str:
@@ -172,18 +187,3 @@ def _header_position(rows: Sequence[Sequence[str]], expected: Collection[str]) -
         return named, min(filled[at], typical)
 
     return max(range(len(rows)), key=merit)
-
-
-def _summary_rows(grid: pa.Array, width: int) -> int:
-    """How many of the last rows begin with a word such as "Total" that its column has nowhere above."""
-    count, sure = 0, len(grid) > _MANY_ROWS * width
-    for start in range(len(grid) - width, -1, -width)[:_MOST_SUMMARY_ROWS]:
-        row = grid[start : start + width].to_pylist()
-        position = next(at for at, cell in enumerate(row) if cell.strip())
-        word = name_key(row[position]).rstrip(":")
-        if word not in _TOTALS | _STATISTICS or row[position] in grid[position:start:width].to_pylist():
-            break
-        count += 1
-        # Among few rows, a full one that begins with "average" may well give a rating.
-        sure = sure or word in _TOTALS or not all(row)
-    return count if sure else 0

@@ -31,6 +31,10 @@ def parse_numbers(texts: pa.Array, decimal: DecimalMark) -> NDArray[np.float64]:
     return values
 
 
+def is_number(text: str) -> bool:
+    return not (np.isnan(_parse(text, ".")) and np.isnan(_parse(text, ",")))
+
+
 def _parse(text: str, decimal: DecimalMark) -> float:
     text = unicodedata.normalize("NFKC", text[:400]).lower().replace("−", "-")
     text = _CURRENCY.sub(r"\1", text)

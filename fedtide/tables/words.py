@@ -11,11 +11,13 @@ YES = {"true", "yes", "wahr", "vrai", "verdadero"}
 NO = {"false", "no", "falsch", "faux", "falso"}
 SHORT_ANSWERS = {"y": "1", "ja": "1", "oui": "1", "n": "0", "nein": "0", "non": "0"}
 """These can be other things (N for north), so they mean yes and no only in a column with nothing else."""
+_INVISIBLE = re.compile("[\0\xad\u200b\u200e\u200f\ufeff]")  # Left by fixed-width exports and web pages.
 
 
 def name_key(name: str) -> str:
     """What two spellings of one name share: "Blood Pressure" is "blood_pressure"."""
-    key = re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+    visible = _INVISIBLE.sub("", unicodedata.normalize("NFKC", name))
+    key = re.sub(r"[\s_]+", " ", visible.casefold()).strip()
     return key.removesuffix(".") or key
 
 

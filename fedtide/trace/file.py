@@ -2,17 +2,23 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 
+from fedtide.tables.column import Column, Floats, Mask, timestamps
 from fedtide.tables.escaping import unescape_cell
 from fedtide.tables.files import read_table
-from fedtide.tables.table import Column, Floats, Mask, Spelling, timestamps
+from fedtide.tables.ids import normal_id
+from fedtide.tables.numbers import is_number
+from fedtide.tables.table import Spelling
 from fedtide.tables.times import DAY, parse_time
 from fedtide.tables.words import BLANK, NO, YES, name_key
 from fedtide.trace.timeline import TICKS, Intervals
-from fedtide_proto.errors import InputError
+from fedtide_proto.errors import InputError, listing
 
 _CLIENT = ["client", "device", "site", "node", "user"]
 _CLIENT += [*(f"{word}{tail}" for word in _CLIENT for tail in (" id", "id", " name")), "id", "name"]
@@ -23,11 +29,15 @@ _TIME = ["time", "timestamp", "datetime", "date time", "date", "seconds", "t", "
 _UNITS = {"ms|milliseconds?": 1e-3, "s|secs?|seconds?": 1, "mins?|minutes?": 60, "h|hours?": 3600}
 _UNITS |= {"(?<!of )days?": DAY}
 _UNIT = re.compile(rf"\b(?:{'|'.join(f'({words})' for words in _UNITS)})[)\]]?$")
+_TIME_STEP = re.compile(r"(t|r|h|time|round|step|slot|minute|hour|day|week)[ =-]?\d+")
 _ONLINE = YES | {"1", "y", "x", "on", "online", "up", "available"}
 _OFFLINE = NO | {"0", "n", "off", "offline", "down", "unavailable"}
 _NO_DECIMALS = re.compile(r"(?<=^[01])([.,]0+)?(e\+?0+)?$")
 _REMARKS = re.compile(r"(note|remark|comment)s?|")
-_FORMS = "A trace has a time column and a 1/0 column per client, or the columns client, start and end."
+_FORMS = (
+    "A trace has a time column and a 1/0 column per client, or a client column and a 1/0 column per time, "
+    "or the columns client, start and end."
+)
 _TIME_ADVICE = "Write seconds throughout, or timestamps such as 2024-01-31 08:00 or 2024-01-31T08:00+01:00."
 
 
@@ -37,20 +47,21 @@ class TraceFile:
     def __init__(self, path: Path) -> None:
         self.table = table = read_table(path, Spelling(), _TIME + _START)
         self.wide = not (self._find(_START) and self._find(_END))
-        if self.wide:
-            if self._find(["client", "client id", "device", "device id"]):
-                raise InputError(f"{path} has the columns {', '.join(table.names[:8])}. {_FORMS}")
-            self._time = self._find([*_TIME, ""]) or table.columns[0]
-            if re.fullmatch(r"[\d.,]+", title := self._time.name) or parse_time(title):
-                raise InputError(f"{path} has no header: its first row begins with {title!r}. {_FORMS}")
-            others = (column for column in table.columns if column is not self._time)
-            self._states = [column for column in others if not _REMARKS.fullmatch(name_key(column.name))]
-            names = [column.name for column in self._states]
+        """Whether the file has a state for each client and time."""
+        time = self._find(_TIME)
+        self._first = time or self._find([""]) or table.columns[0]
+        others = (column for column in table.columns if column is not self._first)
+        self._states = [column for column in others if not _REMARKS.fullmatch(name_key(column.name))]
+        self.transposed = self.wide and self._has_row_per_client(named_time=time is not None)
+        if self.wide and not self.transposed:
+            ids = [self._header_id(column) for column in self._states]
         else:
-            self._ids = self._column(_CLIENT)
-            self._ids.refuse(self._ids.among({""}), "names no client. Fill it in or delete the row.")
-            names = self._ids.texts
-        self.ids = tuple(map(unescape_cell, names))
+            column = self._first if self.wide else self._column(_CLIENT)
+            ids = np.array(list(map(unescape_cell, column.ids())), object)[column.codes].tolist()
+        if not self.wide:
+            self._row_ids, distinct = pd.factorize(np.array(ids, object))
+            ids = distinct.tolist()
+        self.ids = tuple(ids)
         """Every spelling that occurs, in the file's order."""
         if not self.ids:
             raise InputError(f"{path} has no column for any client. {_FORMS}")
@@ -71,6 +82,50 @@ class TraceFile:
         """The intervals of a roster. `owners` maps an index in `ids` to an index in the roster."""
         return (self._wide if self.wide else self._long)(owners, round_seconds)
 
+    def _has_row_per_client(self, named_time: bool) -> bool:
+        """Whether the times are in the header. Raises if that is in doubt, or if the form is unknown."""
+        source, first, names = self.table.source, self._first, [column.name for column in self._states]
+        key = name_key(first.name)
+        if is_number(key) or parse_time(key):
+            raise InputError(f"{source} has no header: its first row begins with {first.name!r}. {_FORMS}")
+        numbers = bool(names) and all(map(is_number, names))
+        timestamps = bool(names) and all(map(parse_time, names))
+        holds_ids = not any(is_number(text) or parse_time(text) for text in first.texts[:20])
+        names_ids = re.split(r" ?[/\\] ?", key)[0].removesuffix("s") in _CLIENT  # Also "client/round".
+        if timestamps or (numbers and (names_ids or (holds_ids and (named_time or not key)))):
+            return True
+        if numbers and holds_ids:
+            raise InputError(
+                f"{source} seems to have no header. If its first row holds the times and each other row is a "
+                f'client, name the first column "client". {_FORMS}'
+            )
+        if names_ids or self._find(["client", "client id", "device", "device id"]):
+            raise InputError(f"{source} has the columns {listing(self.table.names)}. {_FORMS}")
+        steps = bool(names) and all(_TIME_STEP.fullmatch(name_key(name)) for name in names)
+        if (numbers or steps) and not named_time and not _surely_times(first):
+            raise InputError(
+                f"{source} may have a row for each time ({len(names):,} clients) or a row for each client "
+                f'({len(first.codes):,} clients). Name its first column "time" or "client".'
+            )
+        return False
+
+    def _header_id(self, column: Column) -> str:
+        try:
+            return unescape_cell(normal_id(column.name))
+        except ValueError as error:
+            raise InputError(
+                f"{self.table.source}, column {column.position + 1}: {column.name!r} {error}. Remove it."
+            ) from None
+
+    def _header_times(self) -> Column:
+        """The header as a column. In "client/round" the second word gives the unit."""
+        name = re.split(r"[/\\]", self._first.name)[-1].strip()
+        times = pa.array([column.name for column in self._states], pa.large_string())
+        numbers = np.array([column.position + 1 for column in self._states])
+        return replace(
+            self.table, names=(name,), rows=numbers, cells=lambda _: times, in_header=True
+        ).columns[0]
+
     def _find(self, names: Iterable[str]) -> Column | None:
         """The column with the earliest of these names, which a unit may follow."""
         bare = [_UNIT.sub("", key).rstrip(" ([") or key for key in self.table.keys]
@@ -82,20 +137,23 @@ class TraceFile:
         return self.table[column.name]  # Refuses a name that two columns have.
 
     def _wide(self, owners: dict[int, int], round_seconds: float) -> Intervals:
-        column = self._time
+        column = self._header_times() if self.transposed else self._first
         column.refuse(column.among(BLANK), "gives no time. Fill it in or delete the row.")
         ticks = _ticks([column], round_seconds)[0].astype(np.int64)
         first = parse_time(column.texts[0])
         if first and not first.dated:
             backwards = np.diff(ticks, prepend=0) < 0
-            column.refuse(backwards, "is earlier than the row above. Give the times their dates.")
-        states = _online([self._states[index] for index in owners])
+            column.refuse(backwards, "is earlier than the time before it. Give the times their dates.")
+        if self.transposed:
+            states = _online(self._states).T[list(owners)]
+        else:
+            states = _online([self._states[index] for index in owners])
         times, rows, same_time = np.unique(ticks, return_index=True, return_inverse=True)
         if (clash := np.flatnonzero((states != states[:, rows[same_time]]).any(axis=0))).size:
-            other = self.table.rows[rows[same_time[clash[0]]]]
+            other = column.place(rows[same_time[clash[0]]])
             raise column.error(
                 clash[0],
-                f"is also the time of row {other}, which says otherwise. "
+                f"is also the time of {other}, which says otherwise. "
                 "Delete one. If the clocks went back, give each time its offset, as in 02:30+01:00.",
             )
         if len(times) < 2:
@@ -114,11 +172,18 @@ class TraceFile:
         ends.refuse(end < start, "is before the start. Correct it, or give both times their dates and zones.")
         length = np.nanmax([start, end])
         end[np.isnan(end)] = length
-        client = np.array([owners.get(index, -1) for index in range(len(self.ids))])[self._ids.codes]
+        client = np.array([owners.get(index, -1) for index in range(len(self.ids))])[self._row_ids]
         keep = (client >= 0) & (end > start)
         if self._find(_STATE):
             keep &= _online([self._column(_STATE)])[0]
         return Intervals(client[keep], start[keep].astype(np.int64), end[keep].astype(np.int64), int(length))
+
+
+def _surely_times(column: Column) -> bool:
+    """Whether the cells cannot be ids: they are timestamps, or go up from 0 in equal steps other than 1."""
+    values = column.either_mark[0]
+    steps = np.unique(np.diff(values).round(6))
+    return bool(parse_time(column.texts[0])) or (values[0] == 0 and len(steps) == 1 and steps[0] != 1)
 
 
 def _online(columns: Sequence[Column]) -> Mask:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from fedtide.tables.ids import normal_id
 from fedtide.tables.words import name_key
 from fedtide.trace.file import TraceFile
 from fedtide.trace.timeline import TICKS, Trace, round_ticks
@@ -34,7 +35,7 @@ def trace_clients(path: Path) -> tuple[str, ...]:
 def _match(file: TraceFile, roster: Sequence[str]) -> dict[int, int]:
     """The index in the roster for each index among the file's ids that has one."""
     ids, path = file.ids, file.table.source
-    exact = {client: at for at, client in enumerate(roster)}
+    exact = {normal_id(client): at for at, client in enumerate(roster)}
     loose = {name_key(client): at for at, client in enumerate(roster)}
     found = (exact.get(client, loose.get(name_key(client))) for client in ids)
     owners = {index: owner for index, owner in enumerate(found) if owner is not None}
@@ -61,9 +62,10 @@ def _match(file: TraceFile, roster: Sequence[str]) -> dict[int, int]:
         return {index: owner for owner, index in enumerate(order)}
     # In the long form an id without rows was never online, unless an unknown id suggests a misspelling.
     if absent and (file.wide or (unknown and not counted)):
+        part = "column" if file.wide and not file.transposed else "row"
         extra = f" It has {listing(unknown)}, which the roster lacks." if unknown else ""
         raise InputError(
-            f"{path} has no {'column' if file.wide else 'row'} for {listing(absent)}.{extra} "
+            f"{path} has no {part} for {listing(absent)}.{extra} "
             "Use the same ids in both, or leave out the roster to take the trace's clients."
         )
     if absent:

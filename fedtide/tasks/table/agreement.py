@@ -6,10 +6,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
-from fedtide.tables.table import Spelling
 from fedtide.tables.words import SHORT_ANSWERS, label_key, label_text, name_key
 from fedtide.tasks.table.encoding import MAX_DEVIATIONS
 from fedtide.tasks.table.options import Options
+from fedtide.tasks.table.outliers import check_sites
 from fedtide.tasks.table.records import Agreement, ColumnSummary, Feature, Moments, Scale, Summary
 from fedtide_proto.errors import InputError, listing, suggestion
 
@@ -31,7 +31,7 @@ def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
         for column in summary.columns:
             columns[name_key(column.name)][client] = column
     known = {*columns, *options.named("target"), *options.named("client_column")}
-    for option in "ignore", "categorical", "categories":
+    for option in "ignore", "categorical", "categories", "accept_outliers":
         for key, name in options.named(option).items():
             if key not in known and options.features is None:
                 raise InputError(
@@ -70,6 +70,7 @@ def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
         for feature in features
     } | {options.target: {client: summary.target.percent for client, summary in summaries.items()}}
     percentages = [name for name, sites in signs.items() if _in_percent(name, sites)]
+    check_sites(options, features, summaries, regression=not classes)
     if (
         options.holdout_share
         and not options.test_file
@@ -97,7 +98,9 @@ def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
         left_out=left_out,
         model=options.model,
         hidden=options.hidden,
-        spelling=Spelling(options.decimal, options.day_first),
+        spelling=options.spelling,
+        sites=list(summaries),
+        accept_outliers=list(options.named("accept_outliers")),
     )
 
 

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
-from fedtide.tables.table import Column, Content, Floats, Rows, Table
+from fedtide.tables.column import Column, Content, Floats, Rows
+from fedtide.tables.table import Table
 from fedtide.tables.times import DAY
 from fedtide.tables.words import name_key
 from fedtide.tasks.table.options import Options
+from fedtide.tasks.table.outliers import check_rows
 from fedtide.tasks.table.records import Agreement
 from fedtide.tasks.table.sites import SiteFiles
 from fedtide_client.task import Task
@@ -31,15 +33,20 @@ def build(agreement: Agreement, options: Options, files: SiteFiles) -> Task:
     def examples(table: Table, rows: Rows) -> TensorDataset:
         return TensorDataset(inputs(agreement, table, rows), _targets(agreement, table, rows))
 
+    summarised = set(agreement.sites)
+
     @cache
     def split(client: str) -> tuple[TensorDataset, TensorDataset]:
         table, training, held_out = files.rows_of(client)
+        if client not in summarised:
+            check_rows(options, agreement, table, training)
         return examples(table, training), examples(table, held_out)
 
     def test_data(path: Path) -> TensorDataset:
         table, labelled = files.read(Path(path))
         if not labelled.any():
             raise InputError(f"{path}: no row has a value for {agreement.target!r} and a feature.")
+        check_rows(options, agreement, table, np.flatnonzero(labelled))
         return examples(table, np.flatnonzero(labelled))
 
     scale = agreement.target_scale

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from fedtide.tables.numbers import DecimalMark
+from fedtide.tables.table import Spelling
 from fedtide.tables.words import name_key
 from fedtide_proto.errors import InputError
 
@@ -22,6 +23,7 @@ class Options:
     data: Path
     target: str
     client_column: str | None = None
+    column_names: Annotated[Sequence[Annotated[str, Field(pattern=r"\S")]], Field(min_length=2)] | None = None
     kind: Literal["auto", "classification", "regression"] = "auto"
     classes: Labels | None = None
     features: Sequence[str] | str | None = None
@@ -33,6 +35,7 @@ class Options:
     model: Model = "mlp"
     hidden: Annotated[int, Field(ge=1, le=65_536)] = 64
     min_rows: Annotated[int, Field(ge=1)] = 5
+    accept_outliers: Sequence[str] | str | None = None
     decimal: DecimalMark | None = None
     day_first: bool | None = None
 
@@ -41,6 +44,10 @@ class Options:
             raise InputError('task.classes does not go with kind = "regression". Remove one of them.')
         if both := [name for key, name in self.named("features").items() if key in self.not_features]:
             raise InputError(f"task.features names {both[0]!r}, which is the target or ignored. Remove it.")
+        if self.column_names and name_key(self.target) not in self.named("column_names"):
+            raise InputError(
+                f"task.column_names lacks the target {self.target!r}. List every column, in order."
+            )
 
     def named(self, option: str) -> dict[str, str]:
         """The columns that an option names, by key."""
@@ -50,6 +57,10 @@ class Options:
     @property
     def not_features(self) -> set[str]:
         return {*self.named("target"), *self.named("client_column"), *self.named("ignore"), ""}
+
+    @property
+    def spelling(self) -> Spelling:
+        return Spelling(self.decimal, self.day_first, tuple(self.column_names or ()) or None)
 
     @property
     def labels(self) -> list[str]:

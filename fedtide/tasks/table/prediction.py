@@ -17,6 +17,7 @@ from fedtide.tables.escaping import escape_cell
 from fedtide.tables.files import frame_table, read_table
 from fedtide.tables.table import Table
 from fedtide.tasks.table.encoding import inputs, network
+from fedtide.tasks.table.outliers import far_columns
 from fedtide.tasks.table.records import Agreement, parse
 from fedtide_proto.errors import InputError, listing
 from fedtide_server.storage.file_names import AGREEMENT, AVERAGED, MODEL
@@ -46,6 +47,7 @@ def table_and_predictions(
         table = frame_table(rows, agreement.spelling)
     else:
         table = read_table(Path(rows), agreement.spelling, names)
+        table.require_header(names)
     parts = np.split(np.arange(len(table.rows)), range(_BATCH, len(table.rows), _BATCH))
     with torch.no_grad():
         outputs = torch.cat([model(inputs(agreement, table, part)) for part in parts]).double()
@@ -54,6 +56,8 @@ def table_and_predictions(
         if feature.categories and (new := (column.indices(feature.categories) < 0) & ~column.missing).any():
             values = listing([column.texts[code] for code in np.unique(column.codes[new])])
             logger.warning("Column %r has values that the model has not seen: %s.", feature.name, values)
+    for finding in far_columns(agreement, table, np.arange(len(table.rows)), with_target=False).values():
+        logger.warning("%s Check its unit.", finding)
     if scale := agreement.target_scale:
         return table, pd.DataFrame({"prediction": outputs[:, 0].numpy() * scale.deviation + scale.mean})
     columns = [f"probability_{label}" for label in agreement.classes]

@@ -4,7 +4,8 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 
-from fedtide.tables.table import Content, Spelling
+from fedtide.tables.column import Content
+from fedtide.tables.table import Spelling
 from fedtide.tasks.table.options import Model
 from fedtide_proto.errors import InputError
 
@@ -88,6 +89,9 @@ class Agreement(_Record):
     model: Model
     hidden: PositiveInt
     spelling: Spelling
+    sites: list[str] = []
+    """Those that sent a summary. Any other is compared with them when it joins."""
+    accept_outliers: list[str] = []
 
 
 _R = TypeVar("_R", bound=_Record)

@@ -2,6 +2,8 @@
 
 import logging
 import math
+import os
+import unicodedata
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -9,8 +11,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from fedtide.tables.column import Column, Mask, Rows
 from fedtide.tables.files import read_table
-from fedtide.tables.table import Column, Mask, Rows, Spelling, Table
+from fedtide.tables.ids import normal_id
+from fedtide.tables.table import Table
 from fedtide.tables.words import label_text, name_key
 from fedtide.tasks.table.options import Options
 from fedtide_proto.errors import InputError, listing
@@ -55,7 +59,8 @@ class SiteFiles:
     def read(self, path: Path) -> tuple[Table, Mask]:
         """A file, and which of its rows have a target and a feature."""
         options = self._options
-        table = read_table(path, Spelling(options.decimal, options.day_first), [options.target])
+        table = read_table(path, options.spelling, [options.target])
+        table.require_header([options.target])
         target = table[options.target]
         numeric = options.kind == "regression" or target.content == "numbers"
         unlabelled = target.no_quantity if numeric else target.missing
@@ -81,7 +86,10 @@ class SiteFiles:
     def _path(self, client: str) -> Path:
         data = Path(self._options.data)
         if "{client}" in str(data):
-            return Path(str(data).replace("{client}", client))
+            # A file that was named on macOS may have its accents as separate characters.
+            names = client, unicodedata.normalize("NFC", client), unicodedata.normalize("NFD", client)
+            paths = [Path(str(data).replace("{client}", name)) for name in names]
+            return next(filter(os.path.exists, paths), paths[0])
         if not data.is_dir():
             if self._options.client_column is None and len(self._options.clients) > 1 and data.exists():
                 raise InputError(
@@ -90,7 +98,7 @@ class SiteFiles:
                 )
             return data
         tables = sorted(path for path in data.iterdir() if path.suffix.lower() in _SUFFIXES)
-        own = [path for path in tables if path.stem == client]
+        own = [path for path in tables if unicodedata.normalize("NFC", path.stem) == normal_id(client)]
         own = own or [path for path in tables if name_key(path.stem) == name_key(client)]
         if len(own) != 1:
             raise InputError(
@@ -105,12 +113,9 @@ class SiteFiles:
         if not self._options.client_column:
             return table, {"": np.flatnonzero(usable)}
         column = table[self._options.client_column]
-        column.refuse(column.among({""}), "names no client. Fill it in or delete the row.")
-        exact = set(self._options.clients)
+        exact = {normal_id(client): client for client in self._options.clients}
         loose = {name_key(label_text(client)): client for client in self._options.clients}
-        owners = [
-            text if text in exact else loose.get(name_key(label_text(text)), "") for text in column.texts
-        ]
+        owners = [exact.get(id) or loose.get(name_key(label_text(id)), "") for id in column.ids()]
         if unknown := [text for text, owner in zip(column.texts, owners, strict=True) if not owner]:
             logger.warning("%s: not in the roster, so left out: %s.", path, listing(unknown))
         groups = pd.Series(usable).groupby(np.array(owners, object)[column.codes]).indices

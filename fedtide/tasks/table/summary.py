@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 
-from fedtide.tables.table import Column, Floats, Rows, are_serial
+from fedtide.tables.column import Column, Floats, Rows, are_serial
 from fedtide.tables.words import label_text, name_key
 from fedtide.tasks.table.encoding import feature_values
 from fedtide.tasks.table.options import Options
@@ -76,6 +76,9 @@ def _column(column: Column, rows: Rows, categorical: bool, min_rows: int) -> Col
     counts: Counter[str] = Counter()
     if content not in ("numbers", "dates"):  # What is "no" or "none" here may be a category elsewhere.
         counts.update(column.label_keys[code] for code in column.codes[rows[~column.missing[rows]]].tolist())
+    if not categorical and column.mixes_codes and len(counts) > min(MAX_TEXTS, len(rows) / 2):
+        # Not reported as text, since another site may happen to have only the numbers.
+        return ColumnSummary(name=name, content="nothing", withheld="it has many different numbers and codes")
     if len(counts) > MAX_TEXTS and not categorical:
         return ColumnSummary(name=name, content=content, withheld=f"it has over {MAX_TEXTS} different texts")
     shared = {key: count for key, count in sorted(counts.items()) if count >= min_rows}

@@ -53,6 +53,7 @@ def column_of(*texts, **spelling):
         ",age,dose,ward\n0,41,1.5,east\n1,52,0.25,west\n",
         ",Report,,\n,,,\n,age,dose,ward\n,41,1.5,east\n,52,0.25,west\n",
         "age,dose,ward\n41,1.5,east\nage,dose,ward\n52,0.25,west",
+        "\ufeffage,dose,ward\n41,1.5,east\n\ufeffage,dose,ward\n52,0.25,west",
     ],
 )
 @pytest.mark.parametrize("expected", [(), ["ward"]])
@@ -70,6 +71,73 @@ def test_rows_keep_the_numbers_that_a_spreadsheet_shows(read):
 def test_total_is_data_where_other_rows_say_so_too(read):
     assert len(read("knee,age\ntotal,70\npartial,61\ntotal,75\n").rows) == 3
     assert len(read("rating,age\ngood,70\naverage,61\n").rows) == 2
+
+
+PEOPLE = "name,age,dose,ill\nAnna,41,1.5,0\nBen,52,0.25,1\nCem,67,2,1\nDora,30,1.25,0\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(PEOPLE + f"{name},45,1.75,1\n" for name in ["Max", "Min", "Sum", "Total", "Mean", "Count"]),
+        PEOPLE + "Max,67,2,0\n",
+        PEOPLE + "Max,,,1\n",
+        PEOPLE + "Max,90,3,1\nMin,20,0.1,0\n",
+        "name,smoker,ill\nAnna,0,1\nBen,1,0\nMax,1,1\n",
+        "name,age,ward\n" + "".join(f"p{age},{age},east\n" for age in range(30)) + "Max,29,west\n",
+        "dose,ill\n1,0\n2,1\n3,0\nmax,0\n",
+    ],
+)
+def test_a_last_row_is_kept_whatever_its_first_word(read, text):
+    assert len(read(text).rows) == text.count("\n") - 1
+
+
+@pytest.mark.parametrize(
+    "rows",
+    ["Total,190,5,2", "Total:,47.5,5,4", "Average,48,1.3,0.5", "Count,4,4,4", "Min,30,0.25,0\nMax,67,2,1"],
+)
+def test_a_last_row_is_left_out_if_its_numbers_are_the_statistic_it_names(read, rows, caplog):
+    assert read(PEOPLE + rows)["name"].texts == ["Anna", "Ben", "Cem", "Dora"]
+    assert "summary rows are left out: 6" in caplog.text
+
+
+def test_somebody_called_max_is_kept_above_a_total(read):
+    assert read(PEOPLE + "Max,10,1,1\nTotal,200,6,3\n")["name"].texts[-1] == "Max"
+
+
+def test_a_total_that_does_not_add_up_is_asked_about(read):
+    with pytest.raises(InputError, match=r"row 6, column 'name': 'Total' seems to begin a row of totals"):
+        read(PEOPLE + "Total,990,5,2\n")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Marketing 5 2024",
+        "5 Decks 24",
+        "Junior 12 19",
+        "Monitor 5 Jan 2024",
+        "Sunset 2024-01-05",
+        "Mayo 3, 2021",
+    ],
+)
+def test_text_that_begins_like_a_month_or_a_weekday_is_no_date(text):
+    assert column_of(text).content == "text"
+
+
+@pytest.mark.parametrize(
+    "text", ["5 Sept 2024", "Thu, September 5th, 2024", "05-Sep-24", "Thursday 2024/9/5"]
+)
+def test_spellings_of_a_date(text):
+    assert column_of(text).timestamps.tolist() == [datetime(2024, 9, 5, tzinfo=UTC).timestamp()]
+
+
+def test_dilutions_are_no_times_of_day():
+    assert column_of("1:20", "1:40", "1:160").content == "text"
+
+
+def test_invisible_characters_do_not_make_another_category():
+    assert column_of("east\0", "\ufeffeast", "ea\u200bst").indices(["east"]).tolist() == [0, 0, 0]
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,10 @@ def test_rows_hold_until_the_next_and_the_last_as_long_as_the_one_before(saved):
         "time,oslo,lyon,Remarks\n0,1E+00,0,checked\n3600,1,1,\n7200,0.00,1,\n10800,0,0,\n",
         "time,oslo,lyon\n0,x,\n3600,x,x\n7200,,x\n10800,,\n",
         "\ufeffUptime;;\r\n;;\r\nTime;oslo;lyon\r\n0,5;1;0\r\n3.600,5;1;1\r\n\r\n7200,5;0;1\r\n10800,5;0;0\r\n",
+        "client,0,3600,7200,10800\noslo,1,1,0,0\nlyon,0,1,1,0\n",
+        ",0,3600,7200,10800,Notes\noslo,1,1,0,0,new\nlyon,0,1,1,0,\n",
+        "Device \\ Hour,8,9,10,11\noslo,x,x,,\nlyon,,x,x,\n",
+        "hospital,08:00,09:00,10:00,11:00\noslo,1,1,0,0\nlyon,0,1,1,0\n",
         "client,start,end\noslo,0,7200\nlyon,3600,10800\nlyon,14400,14400\n",
         "End,Device ID,Start\n5000,oslo,0\n7200,oslo,10\n30,oslo,20\n10800,lyon,3600\n14400,oslo,14400\n",
         "client,start,end,status\noslo,0,7200,online\nlyon,3600,10800,online\noslo,7200,14400,offline\n",
@@ -96,6 +100,16 @@ def test_an_interval_without_an_end_lasts_to_the_end_and_one_without_times_is_no
         ("client,start,end\noslo,0,60\nOslo,60,120\n", "both 'oslo' and 'Oslo'"),
         ("client,start,end\na,0,#REF!\nb,0,60\n", "row 2, column 'end'"),
         ("time\n0\n60\n", "no column for any client"),
+        ("oslo,0,7200\nlyon,3600,10800\n", "no header"),
+        ("oslo,1,0,1\nlyon,0,1,1\n", "no header"),
+        (",0,60,120\n0,1,0,0\n1,1,1,0\n", r"each time \(3 clients\) or a row for each client \(2 clients"),
+        ("unit,t0,t1\n7,1,0\n99,1,1\n", 'Name its first column "time" or "client"'),
+        ("id,Mon,Tue\n0,1,0\n60,1,1\n", "has the columns id, Mon, Tue"),
+        ("client,0,60,0\na,1,1,0\n", "header of column 4.*also the time of the header of column 2"),
+        ("client,0,60\na,1,1\na,0,0\n", "both 'a' and 'a'"),
+        ("client,start,end\na,0,60\na\0,0,60\n", r"row 3, column 'client'.*control character U\+0000"),
+        ("time,a\u200b\n0,1\n60,1\n", r"column 2.*control character U\+200B"),
+        ("time,Z\u00fc,Zu\u0308\n0,1,1\n60,1,1\n", "has both"),
         ("0,1,0\n60,1,1\n120,0,0\n", "no header"),
         ("time,a\n01/02/2024,1\n02/02/2024,0\n", "row 2.*day or the month first"),
         ("time,a\n13/02/2024,1\n02/14/2024,0\n", "row 3.*other dates have the day first"),
@@ -150,6 +164,23 @@ def test_the_roster_decides_whether_two_spellings_are_one_client(saved):
     path = saved("client,start,end\noslo,0,1\nOslo,1,2\n")
     assert table(read_trace(path, 1, ["oslo"])) == [[1], [1]]
     assert table(read_trace(path, 1, ["Oslo", "oslo"])) == [[0, 1], [1, 0]]
+
+
+def test_numbered_rows_and_columns_are_read_as_the_first_column_is_named(saved):
+    cells = ",0,1,2,3\n0,1,0,0,0\n1,1,1,0,0\n"
+    with pytest.raises(InputError, match="may have a row for each time"):
+        read_trace(saved(cells), 1)
+    assert table(read_trace(saved("client" + cells), 1)) == [[1, 1], [0, 1], [0, 0], [0, 0]]
+    assert table(read_trace(saved("client" + cells), 1, ["1"])) == [[1], [1], [0], [0]]
+    assert table(read_trace(saved("time" + cells), 1)) == [[1, 0, 0, 0], [1, 1, 0, 0]]
+    assert table(read_trace(saved(",0,1\n0,1,0\n60,0,1\n"), 60)) == [[1, 0], [0, 1]]
+
+
+def test_ids_that_differ_only_in_unicode_form_are_one_client(saved):
+    path = saved("client,start,end\nZu\u0308rich,0,1\nZ\u00fcrich,1,2\n")
+    assert trace_clients(path) == ("Z\u00fcrich",)
+    for roster in None, ["Zu\u0308rich"]:
+        assert table(read_trace(path, 1, roster)) == [[1], [1]]
 
 
 def test_a_client_without_rows_is_never_online(saved, caplog):

@@ -1,40 +1,15 @@
-import io
 import json
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-import typer
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import save_file
-from typer.testing import CliRunner
 
-from fedtide.cli.predict import predict as predict_command
-from fedtide.tasks.table import make_task, predict
+from fedtide.tasks.table import make_task
 from fedtide_proto.errors import InputError
-
-
-def site(label, shift=0, rows=20, **columns):
-    base = {"dose": np.arange(rows) / 4 + shift, "ward": (["east", "west"] * rows)[:rows], "y": label}
-    return pd.DataFrame(base | columns)
-
-
-def survey(folder, frames, **options):
-    """The surveyed task, the summaries and the agreement, each through JSON as on the wire."""
-    for client, frame in frames.items():
-        text = frame if isinstance(frame, str) else frame.to_csv(index=False)
-        (folder / f"{client}.csv").write_text(text, "utf-8")
-    options = {"data": folder / "{client}.csv", "target": "y", "holdout": 0} | options
-    task = make_task(clients=list(frames), seed=0, **options)
-    summaries = {client: json.loads(json.dumps(task.describe(client), allow_nan=False)) for client in frames}
-    return task, summaries, json.loads(json.dumps(task.agree(summaries), sort_keys=True))
-
-
-def tensors(folder, frames, **options):
-    task, _, agreement = survey(folder, frames, **options)
-    return {client: task.build(agreement).client_data(client).tensors for client in frames}
+from support.tables import features_of, site, survey, tensors
 
 
 def test_sites_with_one_class_each_share_labels_categories_and_scaling(tmp_path):
@@ -268,10 +243,6 @@ def test_a_late_site_that_does_not_fit_is_told_why(tmp_path, late, message):
         task.build(agreement).client_data("late")
 
 
-def features_of(agreement):
-    return {feature["name"]: feature for feature in agreement["features"]}
-
-
 PRICES = site(np.arange(20) * 10.5)
 
 
@@ -346,73 +317,3 @@ def test_small_sites_keep_categories_that_are_declared(tmp_path):
     assert "task.categories, or lower task.min_rows" in survey(tmp_path, frames)[2]["left_out"]["ward"]
     inputs, _ = tensors(tmp_path, frames, categories={"Ward": ["West", "East"]})["a"]
     assert inputs[:2, 1:].tolist() == [[1, 0], [0, 1]]
-
-
-def saved_run(folder, frames, weight):
-    """A linear run whose averaged model has these weights, and whose last model their negatives."""
-    _, _, agreement = survey(folder, frames, model="linear")
-    (run := folder / "run").mkdir()
-    (run / "agreement.json").write_text(json.dumps(agreement))
-    for name, sign in ("averaged", 1.0), ("model", -1.0):
-        state = {"0.weight": sign * torch.tensor(weight), "0.bias": torch.zeros(len(weight))}
-        save_file(state, run / f"{name}.safetensors")
-    return run
-
-
-def test_predictions_are_in_the_targets_units_and_keep_the_index(tmp_path, caplog):
-    frame = site(np.arange(20) / 4 * 100 + 0.5)  # y = 100 dose + 0.5
-    run = saved_run(tmp_path, {"a": frame}, [[1, 0, 0]])
-    rows = pd.DataFrame({"WARD": ["north", None], "dose": [7, None]}, index=["p", "q"])
-    assert predict(run, rows).prediction.to_dict() == pytest.approx({"p": 700.5, "q": frame.y.mean()})
-    assert "has not seen: north" in caplog.text
-    assert predict(run, rows[:0]).empty
-
-
-@pytest.mark.parametrize("labels", [["ill", "well"], [3, 7], [False, True]])
-def test_predicted_labels_equal_the_users_own(tmp_path, labels):
-    frame = site(labels * 10)
-    run = saved_run(tmp_path, {"a": frame}, [[0, 1, 0], [0, 0, 1]])
-    predictions = predict(str(run), str(tmp_path / "a.csv"))
-    assert predictions.prediction.tolist() == frame.y.tolist()
-    assert predictions[f"probability_{labels[0]}"][0] == pytest.approx(np.e / (np.e + 1))
-    assert predict(run, frame, averaged=False).prediction.tolist() == labels[::-1] * 10
-
-
-def test_the_command_copies_rows_as_text_and_overwrites_nothing(tmp_path):
-    run = saved_run(tmp_path, {"a": site(["=ill", "well"] * 10)}, [[0, 1, 0], [0, 0, 1]])
-    (rows := tmp_path / "new.csv").write_text("who,dose,ward\n=1+1,-2,east\n")
-    app = typer.Typer()
-    app.command()(predict_command)
-    printed = CliRunner().invoke(app, [str(run), str(rows)]).stdout
-    assert pd.read_csv(io.StringIO(printed)).iloc[0, :4].tolist() == ["'=1+1", -2, "east", "'=ill"]
-    predict_command(run, rows, tmp_path / "out.csv")
-    assert (tmp_path / "out.csv").read_text() == printed
-    with pytest.raises(InputError, match="File exists"):
-        predict_command(run, rows, rows)
-
-
-def test_predictions_keep_the_files_separator_and_decimal_mark(tmp_path):
-    run = saved_run(tmp_path, {"a": site(np.arange(20) / 4 * 100 + 0.5)}, [[1, 0, 0]])
-    for name, dose, mark in ("comma", "7,5", ","), ("point", "7.5", "."):
-        (rows := tmp_path / "new.csv").write_text(f"dose;ward\n{dose};east\n")
-        predict_command(run, rows, tmp_path / name)
-        written = pd.read_csv(tmp_path / name, sep=";", decimal=mark).iloc[0].tolist()
-        assert written == [7.5, "east", pytest.approx(750.5)]
-
-
-def test_new_rows_must_write_percentages_as_the_sites_do(tmp_path):
-    run = saved_run(tmp_path, {"a": site([0, 1] * 10, dose=["90%", "95%"] * 10)}, [[-1, 0, 0], [1, 0, 0]])
-    assert predict(run, site(0, rows=1, dose="95%")).prediction.tolist() == [1]
-    with pytest.raises(InputError, match="'95' must be written with a % sign"):
-        predict(run, site(0, dose=95))
-
-
-def test_predicting_without_a_column_or_a_model_is_refused(tmp_path):
-    run = saved_run(tmp_path, {"a": site([0, 1] * 10)}, [[0, 1, 0], [0, 0, 1]])
-    with pytest.raises(InputError, match="has no column 'dose'"):
-        predict(run, pd.DataFrame({"ward": ["east"]}))
-    with pytest.raises(InputError, match=r"There is no .*agreement\.json"):
-        predict(tmp_path, site(0))
-    (run / "averaged.safetensors").write_bytes(b"cut")
-    with pytest.raises(InputError, match=r"averaged\.safetensors is damaged"):
-        predict(run, site(0))
