@@ -1,4 +1,4 @@
-"""The time of a simulated round, against Apple's pfl and a plain PyTorch loop doing the same work.
+"""Times a simulated round against Apple's pfl and a plain PyTorch loop doing the same work.
 
 python benchmarks/simulator.py [linear] [mlp] [cnn]
 
@@ -50,35 +50,35 @@ def network(model):
 
 
 @cache
-def shares():
-    """Every client's examples as ready float tensors, which is the best case for the peers."""
+def client_tensors():
+    """Return every client's examples as float tensors, which is the best case for the peers."""
     subsets = map(make_task(clients=IDS, seed=0).client_data, IDS)
     return [subset.dataset.take(torch.from_numpy(subset.indices)) for subset in subsets]
 
 
 def now():
-    """Each runner returns these two clocks for each of its rounds."""
+    """Read the wall clock and the CPU clock. Each runner returns both for each of its rounds."""
     return time.perf_counter(), time.process_time()
 
 
 def run_fedtide(model, rounds):
-    train, spent = Trainer.train, []
+    train, cpu_times = Trainer.train, []
 
-    def clocked(*args):  # The ledger has the wall time alone.
-        spent.append(time.process_time())
+    def timed_train(*args):  # The ledger has the wall time alone.
+        cpu_times.append(time.process_time())
         return train(*args)
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Trainer, "train", clocked):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Trainer, "train", timed_train):
         experiment, out = Path(folder, "experiment.toml"), Path(folder, "run")
         # One round more, since the last is followed by an evaluation, which the peers do not make.
         experiment.write_text(f"rounds = {rounds + 1}" + EXPERIMENT.replace("{model}", model))
         fedtide.simulate(experiment, out=out, device="cpu")
         ledger = [json.loads(line) for line in (out / "rounds.jsonl").read_text().splitlines()]
-    return [(line["time"], cpu) for line, cpu in zip(ledger[:-1], spent[1:], strict=True)]
+    return [(line["time"], cpu) for line, cpu in zip(ledger[:-1], cpu_times[1:], strict=True)]
 
 
 def run_loop(model, rounds):
-    net, data, ends = network(model), shares(), []
+    net, data, ends = network(model), client_tensors(), []
     optimizer = torch.optim.SGD(net.parameters(), lr=LR)
     server = {name: tensor.clone() for name, tensor in net.state_dict().items()}
     for _ in range(rounds):
@@ -106,7 +106,7 @@ def run_pfl(model, rounds):
             ends.append(now())
             return False, Metrics()
 
-    data = FederatedDataset.from_slices(shares(), get_user_sampler("random", list(range(CLIENTS))))
+    data = FederatedDataset.from_slices(client_tensors(), get_user_sampler("random", list(range(CLIENTS))))
     FederatedAveraging().run(
         # It evaluates in the first round alone, which is part of the warm-up.
         NNAlgorithmParams(rounds, evaluation_frequency=10**9, train_cohort_size=PER_ROUND, val_cohort_size=0),
@@ -123,7 +123,7 @@ def run_pfl(model, rounds):
 
 
 def measure(runner, threads, model):
-    """A round's wall and CPU time in ms, after the warm-up."""
+    """Return a round's wall and CPU time in ms, after the warm-up."""
     torch.set_num_threads(threads)
     ends = runner(model, WARM_UP + ROUNDS[model])
     return [
@@ -133,9 +133,9 @@ def measure(runner, threads, model):
 
 def compare(model):
     cores = sorted({1, os.cpu_count()})
-    entrants = [(run_fedtide, 1), *((peer, threads) for peer in (run_pfl, run_loop) for threads in cores)]
-    # Taken in turns, so that a slow spell of the machine falls on all alike.
-    trials = zip(*([measure(*entrant, model) for entrant in entrants] for _ in range(REPEATS)), strict=True)
+    runners = [(run_fedtide, 1), *((peer, threads) for peer in (run_pfl, run_loop) for threads in cores)]
+    # The runs are interleaved, so that a slow period of the machine affects all alike.
+    trials = zip(*([measure(*runner, model) for runner in runners] for _ in range(REPEATS)), strict=True)
     medians = [tuple(map(statistics.median, zip(*trial, strict=True))) for trial in trials]
     ours, pfl, loop = medians[0], min(medians[1 : 1 + len(cores)]), min(medians[1 + len(cores) :])
     times = [f"{wall:.1f} ({cpu:.1f})" for wall, cpu in (ours, pfl, loop)]
