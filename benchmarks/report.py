@@ -2,7 +2,7 @@
 
 python benchmarks/report.py [FOLDER]
 
-The ledgers have the fields that a FedAvg run writes, with made-up figures. FOLDER keeps them and the reports.
+The ledgers have the fields that a FedAvg run writes, with made-up values. FOLDER keeps them and the reports.
 Exits with 1 if a report of 300,000 rounds and 250 clients takes over 30 s or 10 MB.
 """
 

@@ -1,4 +1,4 @@
-"""A run directory, opened for reading only. It may have been moved, and the run may still be going."""
+"""Reads a run directory without changing it. The run may have been moved, and may still be going."""
 
 import tomllib
 from array import array
@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
@@ -21,28 +22,25 @@ from fedtide_server.storage.file_names import EXPERIMENT, LEDGER, METADATA
 from fedtide_strategies.periods.history import cycle_of
 from fedtide_strategies.round import Floats, Mask
 
-MISSHAPEN = (AttributeError, KeyError, TypeError, ValueError)
-"""What using a record raises when it is JSON, but not a round of this run."""
+RECORD_ERRORS = (AttributeError, KeyError, TypeError, ValueError)
+"""What is raised by using a ledger line that is not a round of this run."""
 
 
 @dataclass(frozen=True)
 class StoredRun:
     path: Path
     experiment: Experiment
-    facts: dict[str, Any]
+    metadata: dict[str, Any]
+    """The contents of `run.json`."""
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        """Nothing that the experiment names is imported or opened."""
-        if not path.exists():
-            raise InputError(f"{path} does not exist. Give the directory of a run, as its --out named it.")
-        if path.is_dir() and (inside := find_runs(path)) and inside != [path]:
+        """Read the settings, without importing or opening anything that they name."""
+        if (inside := find_runs(path)) and inside != [path]:
             raise InputError(f"{path} is a folder of runs. Give one of them, such as {inside[0]}.")
         if missing := [name for name in (LEDGER, EXPERIMENT, METADATA) if not (path / name).is_file()]:
-            raise InputError(
-                f"{path} has no {missing[0]}, so it is not a run that has started. "
-                "Give the directory of a run, as its --out named it."
-            )
+            fault = f"has no {missing[0]}, so it is not a started run" if path.exists() else "does not exist"
+            raise InputError(f"{path} {fault}. Give the directory of a run, as its --out named it.")
         file = path / EXPERIMENT
         try:
             experiment = Experiment.model_validate(tomllib.loads(file.read_text(encoding="utf-8-sig")))
@@ -65,12 +63,12 @@ class StoredRun:
         """Each finished round, from 1. A last line that is still being written is left out."""
         number = 1
         try:
-            with (self.path / LEDGER).open("rb", buffering=2**20) as lines:
+            with (self.path / LEDGER).open("rb") as lines:
                 for line in lines:
                     try:
                         record = from_json(line)
                         found = record["round"]
-                    except MISSHAPEN as error:
+                    except RECORD_ERRORS as error:
                         if not line.endswith(b"\n"):
                             return
                         if line.isspace():
@@ -92,26 +90,26 @@ class StoredRun:
 
 
 def find_runs(folder: Path) -> list[Path]:
-    """The folder if it is a run, and else the runs up to three levels below it."""
+    """The folder if it is a run, and otherwise the runs up to three levels below it."""
     if (folder / LEDGER).is_file():
         return [folder]
     return sorted(file.parent for depth in (1, 2, 3) for file in folder.glob("*/" * depth + LEDGER))
 
 
 class RunLog:
+    """Totals, learning curves and the availability cycle, from one pass over the ledger."""
+
     def __init__(self, run: StoredRun) -> None:
         self.run = run
-        self.rounds = 0
+        self.rounds = self.asked = self.steps = self.bytes = 0
         self.elapsed = 0.0
-        self.asked = 0
         self.missed: Counter[str] = Counter()
-        """How many orders went uncounted, by reason."""
+        """The number of requests that gave no counted update, by reason."""
         self.windows = self.last_window_end = 0
-        """How many windows have closed since the warm-up, and when the last did."""
-        self.basis: str | None = None
+        """How many windows have closed since the warm-up, and the round in which the last one closed."""
+        self.probabilities: str | None = None
         """Where the inclusion probabilities last came from, for a strategy that uses them."""
         self.probes: list[Mapping[str, Any]] = []
-        self._steps = 0
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._points: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
         self._examples = np.zeros(len(run.ids), np.int64)
@@ -119,7 +117,7 @@ class RunLog:
 
     @property
     def target(self) -> Floats:
-        """p as the roster last had it. Earlier ones were guesses."""
+        """The target weights p at the end of the log, when the most example counts are known."""
         return target_weights(self.run.experiment.clients.target, self._examples)
 
     @property
@@ -138,43 +136,52 @@ class RunLog:
         return {name: points[-1] for name, points in self._points.items() if name != "train_loss"}
 
     @property
+    def late_metrics(self) -> dict[str, float]:
+        """Means over the last tenth of the rounds, because under a cycle one round is not representative."""
+        curves = {name: self.curves[name] for name in self.metrics}
+        end = max((points[-1, 0] for points in curves.values()), default=0)
+        late = {name: points[points[:, 0] > 0.9 * end, 3] for name, points in curves.items()}
+        return {name: fmean(values) for name, values in late.items() if len(values)}
+
+    @property
     def seconds(self) -> dict[str, float]:
-        """Where the time went. Evaluation counts only as far as it held up the rounds."""
+        """The time of each phase. Evaluation counts only as far as it held up the rounds."""
         seconds = {phase: spent for phase, spent in self._seconds.items() if phase != "evaluate"}
         rest = max(0.0, self.elapsed - sum(seconds.values()))
         seconds["evaluate"] = min(rest, self._seconds.get("evaluate", 0.0))
         return seconds | {"other": rest - seconds["evaluate"]}
 
     def _read(self) -> Iterator[Mask]:
-        """Who was online in each round, while everything else is noted on the way."""
-        online, position = np.zeros(len(self.run.ids), bool), self.run.position.__getitem__
+        """Add each round to the totals, and yield who was online in it."""
+        online, position = np.zeros(len(self.run.ids), bool), self.run.position
         for record in self.run.records():
             try:
-                self._note(record)
-                if record["online"] or record["offline"]:
-                    online = online.copy()
-                    online[np.fromiter(map(position, record["online"]), np.intp)] = True
-                    online[np.fromiter(map(position, record["offline"]), np.intp)] = False
-            except MISSHAPEN as error:
+                self._add(record)
+                for id in record["online"]:
+                    online[position[id]] = True
+                for id in record["offline"]:
+                    online[position[id]] = False
+            except RECORD_ERRORS as error:
                 raise self.run.damaged(record["round"], error) from None
-            yield online
+            yield online.copy()
 
-    def _note(self, record: Mapping[str, Any]) -> None:
+    def _add(self, record: Mapping[str, Any]) -> None:
         self.rounds, self.elapsed = record["round"], float(record["time"])
         self.asked += len(record["asked"])
-        self._steps += record["steps"] * len(record["asked"])
+        self.steps += record["steps"] * len(record["asked"])
+        self.bytes += sum(record.get("bytes", {}).values())
         for phase, spent in record["seconds"].items():
             self._seconds[phase] += spent
-        if record["missed"]:
-            self.missed.update(record["missed"].values())
+        for reason in record["missed"].values():
+            self.missed[reason] += 1
         if "train_loss" in record:
-            self._points["train_loss"].extend((self.rounds, self._steps, self.elapsed, record["train_loss"]))
+            self._points["train_loss"].extend((self.rounds, self.steps, self.elapsed, record["train_loss"]))
         for name, value in record.get("metrics", {}).items():
-            self._points[name].extend((self.rounds, self._steps, self.elapsed, value))
+            self._points[name].extend((self.rounds, self.steps, self.elapsed, value))
         for id, count in record.get("examples", {}).items():
             self._examples[self.run.position[id]] = count
         if "window" in record and self.rounds > self.run.experiment.warmup.rounds:
             self.windows, self.last_window_end = self.windows + 1, self.rounds
         if "probe" in record:
             self.probes.append(record["probe"])
-        self.basis = record.get("probabilities", self.basis)
+        self.probabilities = record.get("probabilities", self.probabilities)

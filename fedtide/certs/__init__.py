@@ -1,1 +1,1 @@
-"""The small certificate authority behind `fedtide certs`."""
+"""The small certificate authority (CA) behind `fedtide certs`."""

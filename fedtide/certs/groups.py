@@ -34,7 +34,7 @@ class ClientGroup:
             )
 
     def folder_name(self, taken: Container[str]) -> str:
-        """The label if every file system takes it and tells it from those `taken`, given as `folded`."""
+        """The label, made safe for every file system and different from the `folded` names in `taken`."""
         label = self.label.replace(",", "+")
         name = re.sub(r"[^\w+-]+", "_", label).lstrip("-")[:_NAME_LENGTH]
         if name == label and folded(name) not in taken and not _WINDOWS_DEVICES.fullmatch(name):
@@ -59,17 +59,17 @@ def choose_groups(
     if processes is None:
         return groups + [ClientGroup(id, [id]) for id in ids]
     if processes > len(ids):
-        raise InputError(f"--processes {processes} is above the {len(ids)} clients to share out. Lower it.")
-    return groups + [
-        ClientGroup(
-            f"process-{n + 1}", ids[n * len(ids) // processes : (n + 1) * len(ids) // processes], block=True
+        raise InputError(
+            f"--processes {processes} is above the {len(ids)} clients to divide among them. Lower it."
         )
-        for n in range(processes)
-    ]
+    for n in range(processes):
+        block = ids[n * len(ids) // processes : (n + 1) * len(ids) // processes]
+        groups.append(ClientGroup(f"process-{n + 1}", block, block=True))
+    return groups
 
 
 def _implied_roster(text: str, flag: str) -> list[str]:
-    """With no experiment at hand, two numbers and a dash are a range, and anything else is a name."""
+    """Without an experiment, two numbers and a dash are a range, and anything else is a name."""
     ids: dict[str, None] = {}
     for part in filter(None, map(str.strip, text.split(","))):
         ends = [end.strip() for end in re.split("[-–]", part)]

@@ -1,4 +1,4 @@
-"""Makes and signs keys, certificates and lists of withdrawals, in memory."""
+"""Makes and signs keys, certificates and revocation lists, in memory."""
 
 import re
 import secrets
@@ -19,7 +19,7 @@ from fedtide_proto.wire.tls import Role
 
 Key = ec.EllipticCurvePrivateKey
 
-_AUTHORITY_DAYS = 7_305
+_CA_DAYS = 7_305
 _BACKDATING = timedelta(days=1)
 """For devices whose clock is behind, or set to the wrong time zone."""
 # The server shows its own certificate to itself in a health check. It names no client.
@@ -33,7 +33,7 @@ def host_name(host: str) -> x509.GeneralName:
     with suppress(ValueError):
         if (address := ip_address(host.strip("[]"))).is_unspecified:
             raise InputError(
-                f"--host {host} is where a server listens. Give the name that clients will dial."
+                f"--host {host} is where a server listens. Give the name that clients will connect to."
             )
         return x509.IPAddress(address)
     if not re.fullmatch(r"[\w-]{1,63}(\.[\w-]{1,63})*", host, re.ASCII):
@@ -48,25 +48,23 @@ class Signer:
 
     @classmethod
     def new(cls) -> Self:
-        key, name = (
-            ec.generate_private_key(ec.SECP256R1()),
-            _name(f"Fedtide authority {secrets.token_hex(4)}"),
-        )
-        draft = _draft(name, key, name, key, _AUTHORITY_DAYS, authority=True)
-        return cls(key, draft.sign(key, hashes.SHA256()))
+        key = ec.generate_private_key(ec.SECP256R1())
+        name = _name(f"Fedtide CA {secrets.token_hex(4)}")
+        builder = _builder(name, key, name, key, _CA_DAYS, is_ca=True)
+        return cls(key, builder.sign(key, hashes.SHA256()))
 
     def issue(
         self, role: Role, names: Sequence[x509.GeneralName], days: float
     ) -> tuple[Key, x509.Certificate]:
         key = ec.generate_private_key(ec.SECP256R1())
-        draft = (
-            _draft(_name(f"Fedtide {role}"), key, self.certificate.subject, self.key, days, authority=False)
+        builder = (
+            _builder(_name(f"Fedtide {role}"), key, self.certificate.subject, self.key, days, is_ca=False)
             .add_extension(x509.ExtendedKeyUsage(_PURPOSES[role]), critical=False)
             .add_extension(x509.SubjectAlternativeName(names), critical=False)
         )
-        return key, draft.sign(self.key, hashes.SHA256())
+        return key, builder.sign(self.key, hashes.SHA256())
 
-    def withdrawals(self, serials: Iterable[int]) -> x509.CertificateRevocationList:
+    def revocation_list(self, serials: Iterable[int]) -> x509.CertificateRevocationList:
         now = datetime.now(UTC)
         entries = [x509.RevokedCertificateBuilder(serial, now).build() for serial in sorted(serials)]
         return x509.CertificateRevocationListBuilder(
@@ -78,14 +76,14 @@ def _name(text: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
 
 
-def _draft(
-    subject: x509.Name, key: Key, issuer: x509.Name, issuer_key: Key, days: float, *, authority: bool
+def _builder(
+    subject: x509.Name, key: Key, issuer: x509.Name, issuer_key: Key, days: float, *, is_ca: bool
 ) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
     usage = x509.KeyUsage(
         digital_signature=True,
-        key_cert_sign=authority,
-        crl_sign=authority,
+        key_cert_sign=is_ca,
+        crl_sign=is_ca,
         content_commitment=False,
         key_encipherment=False,
         data_encipherment=False,
@@ -101,7 +99,7 @@ def _draft(
         .serial_number(x509.random_serial_number())
         .not_valid_before(now - _BACKDATING)
         .not_valid_after(now + timedelta(days=days))
-        .add_extension(x509.BasicConstraints(authority, 0 if authority else None), critical=True)
+        .add_extension(x509.BasicConstraints(is_ca, 0 if is_ca else None), critical=True)
         .add_extension(usage, critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
         .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(issuer_key.public_key()), False)

@@ -1,6 +1,6 @@
 """The folder that `fedtide certs` keeps.
 
-authority/       the key that signs, and a copy of every certificate that it has signed
+authority/       the CA's key, and a copy of every certificate that it has signed
 server/          for the server's machine
 clients/NAME/    each for one client process
 """
@@ -34,7 +34,7 @@ from fedtide_proto.wire.tls import (
 
 _PEM = serialization.Encoding.PEM
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
-_AUTHORITY_KEY = "ca.key"
+_CA_KEY = "ca.key"
 
 
 @dataclass(frozen=True)
@@ -46,23 +46,28 @@ class Issued:
     def clients(self) -> list[str]:
         return clients_of(self.certificate)
 
+    def __str__(self) -> str:
+        if self.clients:
+            return f"{self.folder}: client {listing(self.clients)}"
+        return f"{self.folder}: the server at {', '.join(hosts_of(self.certificate))}"
+
 
 class Store:
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._own = root / "authority"
-        self._register = self._own / "issued"
-        key = read(self._own / _AUTHORITY_KEY, lambda data: serialization.load_pem_private_key(data, None))
+        self._ca = root / "authority"
+        self._copies = self._ca / "issued"
+        key = read(self._ca / _CA_KEY, lambda data: serialization.load_pem_private_key(data, None))
         assert isinstance(key, Key)
-        self._signer = Signer(key, read(self._own / AUTHORITY, x509.load_pem_x509_certificate))
-        self.issued = [self._recall(path) for path in sorted(self._register.glob("*.crt"))]
+        self._signer = Signer(key, read(self._ca / AUTHORITY, x509.load_pem_x509_certificate))
+        self.issued = [self._read_copy(path) for path in sorted(self._copies.glob("*.crt"))]
         """Oldest first."""
-        withdrawals = read_withdrawn(self._own / WITHDRAWN, self._signer.certificate)
-        self.withdrawn = {entry.serial_number for entry in withdrawals}
+        revocation_list = read_withdrawn(self._ca / WITHDRAWN, self._signer.certificate)
+        self.revoked = {entry.serial_number for entry in revocation_list}
 
     @staticmethod
     def exists(root: Path) -> bool:
-        return (root / "authority" / _AUTHORITY_KEY).exists()
+        return (root / "authority" / _CA_KEY).exists()
 
     @classmethod
     @contextmanager
@@ -72,15 +77,15 @@ class Store:
                 f"There is no certificate authority in {root}. Run this where `fedtide certs init` was run, "
                 "or name that folder with --dir."
             )
-        own = root / "authority"
+        ca = root / "authority"
         try:
-            _make_private(own)
-            with FileLock(own / ".lock", mode=0o600):
+            _make_private(ca)
+            with FileLock(ca / ".lock", mode=0o600):
                 if not cls.exists(root):
                     signer = Signer.new()
-                    _write_new(own / AUTHORITY, signer.certificate.public_bytes(_PEM))
-                    _write_new(own / WITHDRAWN, signer.withdrawals([]).public_bytes(_PEM))
-                    _write_new(own / _AUTHORITY_KEY, _key_bytes(signer.key))
+                    _write_new(ca / AUTHORITY, signer.certificate.public_bytes(_PEM))
+                    _write_new(ca / WITHDRAWN, signer.revocation_list([]).public_bytes(_PEM))
+                    _write_new(ca / _CA_KEY, _key_bytes(signer.key))
                 yield cls(root)
         except OSError as error:
             raise InputError(
@@ -97,18 +102,18 @@ class Store:
         return self.current.get(self._root / "server")
 
     def issue_server(self, hosts: Iterable[str], days: float) -> Issued:
-        """For these hosts, loopback, and those of the certificate that it renews."""
+        """Issue a certificate for these hosts, loopback, and the hosts of the certificate that it renews."""
         earlier = hosts_of(self.server.certificate) if self.server else []
         names = list(dict.fromkeys(map(host_name, (*hosts, *earlier, *_LOOPBACK))))
         issued = self._issue("server", self._root / "server", names, days, renewing=bool(earlier))
-        self._publish_withdrawals()
+        self._write_revocation_list()
         return issued
 
     def serves(self, hosts: Iterable[str]) -> bool:
         return self.server is not None and set(hosts) <= set(hosts_of(self.server.certificate))
 
     def add(self, groups: Sequence[ClientGroup], days: float, *, keep: bool = False) -> list[Issued]:
-        """With `keep`, a group that has a certificate is passed over."""
+        """With `keep`, a group that already has a certificate is skipped."""
         held = {frozenset(issued.clients): issued.folder for issued in self.issued}
         taken = {folded(folder.name) for folder in self.current}
         wanted = {frozenset(group.ids): group for group in groups}
@@ -120,7 +125,7 @@ class Store:
         made = []
         for ids, group in wanted.items():
             if group.block:
-                made += self._fit_block(group, days)
+                made += self._issue_block(group, days)
             elif ids not in held:
                 taken.add(folded(name := group.folder_name(taken)))
                 made.append(
@@ -129,43 +134,43 @@ class Store:
         return made
 
     def renew(self, ids: str, days: float) -> list[Issued]:
-        """A withdrawn certificate comes back only if all its clients are named."""
+        """A revoked certificate is renewed only if all its clients are named."""
         named = self._named(ids)
         chosen = [
             issued
             for issued in self.current.values()
             if named.intersection(issued.clients)
-            and (issued.certificate.serial_number not in self.withdrawn or named.issuperset(issued.clients))
+            and (issued.certificate.serial_number not in self.revoked or named.issuperset(issued.clients))
         ]
         if left := sorted(named.difference(*(issued.clients for issued in chosen))):
             raise InputError(
-                f"Client {listing(left)} shared a withdrawn certificate with others. Name them all to let "
-                "them all back in, or make a certificate without them with `fedtide certs add`."
+                f"Client {listing(left)} shared a revoked certificate with others. Name them all to admit "
+                "them all again, or make a certificate without them with `fedtide certs add`."
             )
         return [
             self._issue("client", old.folder, [client_name(old.clients)], days, renewing=True)
             for old in chosen
         ]
 
-    def withdraw(self, ids: str) -> list[Issued]:
-        """Every certificate so far that names one of these clients."""
+    def revoke(self, ids: str) -> list[Issued]:
+        """Revoke every certificate so far that names one of these clients."""
         named = self._named(ids)
         chosen = [issued for issued in self.issued if named.intersection(issued.clients)]
-        self.withdrawn |= {issued.certificate.serial_number for issued in chosen}
-        self._publish_withdrawals()
+        self.revoked |= {issued.certificate.serial_number for issued in chosen}
+        self._write_revocation_list()
         return chosen
 
-    def _fit_block(self, block: ClientGroup, days: float) -> list[Issued]:
+    def _issue_block(self, block: ClientGroup, days: float) -> list[Issued]:
         """A block keeps its folder when the roster or the number of blocks changes."""
         folder = self._root / "clients" / block.label
         old = self.current.get(folder)
         if old and old.clients == list(block.ids):
             return []
         latest = {id: issued.certificate.serial_number for issued in self.issued for id in issued.clients}
-        if barred := [id for id in block.ids if latest.get(id) in self.withdrawn]:
+        if revoked := [id for id in block.ids if latest.get(id) in self.revoked]:
             raise InputError(
-                f"Client {listing(barred)} has been withdrawn, and a new {folder} would let it back in. "
-                "Take it off the roster, or let it back in with `fedtide certs renew`."
+                f"Client {listing(revoked)} has been revoked, and a new {folder} would admit it again. "
+                "Take it off the roster, or admit it again with `fedtide certs renew`."
             )
         return [self._issue("client", folder, [client_name(block.ids)], days, renewing=old is not None)]
 
@@ -185,27 +190,27 @@ class Store:
         present = [folder / name for name in files if (folder / name).exists()]
         if present and not renewing:
             raise InputError(f"{present[0]} exists, and is never overwritten. Move it away, or change --dir.")
-        for private in folder, self._register:
+        for private in folder, self._copies:
             _make_private(private)
         stamp = time.time_ns()
         for path in present:
             _make_private(previous := folder / f"previous-{stamp}")
             path.rename(previous / path.name)
-        # The register comes first, so that no certificate exists which cannot be withdrawn.
-        _write_new(self._register / f"{stamp}.{folder.name}.crt", files[f"{role}.crt"])
+        # The CA's copy is written first, so that no certificate exists that cannot be revoked.
+        _write_new(self._copies / f"{stamp}.{folder.name}.crt", files[f"{role}.crt"])
         for name, data in files.items():
             _write_new(folder / name, data)
         self.issued.append(Issued(folder, certificate))
         return self.issued[-1]
 
-    def _recall(self, path: Path) -> Issued:
+    def _read_copy(self, path: Path) -> Issued:
         certificate = read(path, x509.load_pem_x509_certificate)
         parent = self._root / "clients" if clients_of(certificate) else self._root
         return Issued(parent / path.stem.partition(".")[2], certificate)
 
-    def _publish_withdrawals(self) -> None:
-        data = self._signer.withdrawals(self.withdrawn).public_bytes(_PEM)
-        for folder in filter(Path.is_dir, (self._own, self._root / "server")):
+    def _write_revocation_list(self) -> None:
+        data = self._signer.revocation_list(self.revoked).public_bytes(_PEM)
+        for folder in filter(Path.is_dir, (self._ca, self._root / "server")):
             # A running server reads this file, and must never see half of it.
             (scratch := folder / f".{WITHDRAWN}").unlink(missing_ok=True)
             _write_new(scratch, data)

@@ -1,4 +1,4 @@
-"""The command that evaluates the convergence bounds: `bound`."""
+"""`fedtide bound`."""
 
 import json
 from pathlib import Path
@@ -15,10 +15,10 @@ def bound(
     run: Annotated[
         Path | None, typer.Argument(metavar="[RUN]", help="A probed run. Options replace its values.")
     ] = None,
-    smoothness: Annotated[float | None, _option("L", "Of every client's loss.")] = None,
+    smoothness: Annotated[float | None, _option("L", "The smoothness of every client's loss.")] = None,
     zeta_squared: Annotated[float | None, _option("X", "Heterogeneity: the mean of |∇f_n − ∇f|².")] = None,
     sigma_squared: Annotated[float | None, _option("X", "The variance of one sample's gradient.")] = None,
-    gap: Annotated[float | None, _option("D", "The first model's loss, less the lowest possible.")] = None,
+    gap: Annotated[float | None, _option("D", "The first model's loss minus the lowest possible.")] = None,
     clients: Annotated[int | None, _option("N", "The size of the roster.")] = None,
     per_round: Annotated[int | None, _option("M", "Clients in a round.")] = None,
     steps: Annotated[int | None, _option("I", "Local steps in a round.")] = None,
@@ -36,8 +36,9 @@ def bound(
     They are worst-case guarantees, and do not predict accuracy.
     """
     options = {name: value for name, value in locals().items() if name not in ("run", "as_json")}
-    from fedtide.analysis.bounds import guarantee, lines
-    from fedtide.analysis.bounds.inputs import premises
+    from fedtide.analysis.bounds import evaluate_bounds
+    from fedtide.analysis.bounds.inputs import collect_inputs
+    from fedtide.analysis.bounds.terminal import as_text
 
-    result = guarantee(premises(options, run))
-    typer.echo(json.dumps(result, indent=2, allow_nan=False) if as_json else "\n".join(lines(result)))
+    result = evaluate_bounds(collect_inputs(options, run))
+    typer.echo(json.dumps(result, indent=2, allow_nan=False) if as_json else as_text(result))

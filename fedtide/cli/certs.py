@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedtide.cli.arguments import Settings
-from fedtide_proto.errors import InputError, listing
+from fedtide_proto.errors import InputError
 
 if TYPE_CHECKING:
     from fedtide.certs.groups import ClientGroup
     from fedtide.certs.store import Issued
 
-app = typer.Typer(no_args_is_help=True, help="Make, renew and withdraw the certificates for mutual TLS.")
+app = typer.Typer(no_args_is_help=True, help="Make, renew and revoke the certificates for mutual TLS.")
 
 _DIRECTORY = Path("certs")
 _DAYS = 730
@@ -24,7 +24,7 @@ Roster = Annotated[str | None, typer.Argument(metavar="[EXP]", help="An experime
 Directory = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The folder of all certificates.")]
 Hosts = Annotated[
     list[str] | None,
-    typer.Option("--host", metavar="NAME", help="A name or IP address that clients will dial. Repeatable."),
+    typer.Option("--host", metavar="NAME", help="A name or IP address that clients connect to. Repeatable."),
 ]
 Singles = Annotated[
     str | None, typer.Option("--id", metavar="IDS", help="One certificate each: 3, 0-49 or oslo,lyon.")
@@ -52,7 +52,7 @@ def init(
         bool, typer.Option("--keep", help="Make only what is missing or has changed: for services.")
     ] = False,
 ) -> None:
-    """Make an authority, the server's certificate and one for each client."""
+    """Make a certificate authority, the server's certificate and one for each client."""
     from fedtide.certs.store import Store
 
     groups, names = _groups(experiment, settings, ids, shared, processes), _hosts(hosts)
@@ -108,7 +108,7 @@ def renew(
     directory: Directory = _DIRECTORY,
     days: Days = _DAYS,
 ) -> None:
-    """Make new keys and certificates. The old ones are set aside, and valid unless withdrawn."""
+    """Make new keys and certificates. The old ones are set aside, and valid unless revoked."""
     from fedtide.certs.store import Store
 
     if not (server or (ids and not hosts)):
@@ -125,12 +125,12 @@ def withdraw(
     ids: Annotated[str, typer.Option("--id", metavar="IDS", help="3, 0-49 or oslo,lyon.")],
     directory: Directory = _DIRECTORY,
 ) -> None:
-    """Withdraw every certificate that names these clients, also from a running server."""
+    """Revoke every certificate that names these clients. A running server disconnects them."""
     from fedtide.certs.store import Store
     from fedtide_proto.wire.tls import WITHDRAWN
 
     with Store.open(directory) as store:
-        _report("Withdrew", store.withdraw(ids))
+        _report("Withdrew", store.revoke(ids))
     typer.echo(
         f"Unless the server runs from {directory / 'server'}, copy {directory / 'authority' / WITHDRAWN} "
         "into its --certs folder now. It needs no restart."
@@ -146,8 +146,8 @@ def show(directory: Directory = _DIRECTORY) -> None:
         for issued in store.issued:
             end = issued.certificate.not_valid_after_utc
             state = f"{'valid until' if end > datetime.now(UTC) else 'expired on'} {end:%Y-%m-%d}"
-            withdrawn = issued.certificate.serial_number in store.withdrawn
-            typer.echo(f"{'withdrawn' if withdrawn else state:<24}{_describe(issued)}")
+            revoked = issued.certificate.serial_number in store.revoked
+            typer.echo(f"{'withdrawn' if revoked else state:<24}{issued}")
 
 
 def _groups(
@@ -168,22 +168,14 @@ def _groups(
 
 
 def _hosts(hosts: list[str] | None) -> list[str]:
-    """Checked now, so that a slip leaves nothing half made."""
+    """Check the names before anything is written, so that a typing error leaves no partial folder."""
     from fedtide.certs.signing import host_name
 
     return [str(host_name(name).value) for name in ",".join(hosts or ()).replace(",", " ").split()]
 
 
-def _describe(issued: "Issued") -> str:
-    from fedtide_proto.wire.tls import hosts_of
-
-    if clients := issued.clients:
-        return f"{issued.folder}: client {listing(clients)}"
-    return f"{issued.folder}: the server at {', '.join(hosts_of(issued.certificate))}"
-
-
 def _report(verb: str, certificates: Sequence["Issued"]) -> None:
     for issued in certificates[:_MOST_SHOWN]:
-        typer.echo(f"{verb} {_describe(issued)}")
+        typer.echo(f"{verb} {issued}")
     if (rest := len(certificates) - _MOST_SHOWN) > 0:
         typer.echo(f"and {rest:,} more, which `fedtide certs list` shows.")

@@ -1,7 +1,6 @@
-"""The `compare` command."""
+"""`fedtide compare`."""
 
 from contextlib import nullcontext
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,12 +8,6 @@ import typer
 
 from fedtide.cli.arguments import Device, ExperimentName, Settings
 from fedtide_proto.errors import InputError
-
-
-class Budget(StrEnum):
-    rounds = "rounds"
-    steps = "steps"
-    seconds = "seconds"
 
 
 def compare(
@@ -26,9 +19,11 @@ def compare(
     grid: Annotated[
         list[str] | None, typer.Option(metavar="TABLE.KEY=A,B,C", help="Try each value. Repeatable.")
     ] = None,
-    budget: Annotated[Budget, typer.Option(help="What every run gets equally much of.")] = Budget.rounds,
+    budget: Annotated[
+        str, typer.Option(help="What is equal for all runs: rounds, steps or seconds.")
+    ] = "rounds",
     amount: Annotated[
-        float | None, typer.Option(help="How much of it. [default: as in the file, or 60 seconds]")
+        float | None, typer.Option(help="The size of that budget. [default: as in the file, or 60 seconds]")
     ] = None,
     settings: Settings = None,
     out: Annotated[
@@ -38,7 +33,7 @@ def compare(
     backend: Annotated[str | None, typer.Option(metavar="NAME", help="A joblib backend.")] = None,
     device: Device = "auto",
 ) -> None:
-    """Simulate strategies side by side. The same command again takes up where it stopped."""
+    """Simulate strategies side by side. Run it again to resume an interrupted comparison."""
     from joblib import parallel_config
 
     from fedtide import comparison
@@ -56,7 +51,7 @@ def compare(
             seeds=seeds,
             grid=_parse_grid(grid or []),
             overrides=parse_settings(settings or ()),
-            budget=budget.value,
+            budget=budget,
             amount=amount,
             out=out,
             jobs=jobs or -1,

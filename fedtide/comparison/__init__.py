@@ -1,4 +1,4 @@
-"""Strategies by seeds by a grid of settings, simulated side by side."""
+"""Compares strategies by simulating each over several seeds and a grid of settings."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import Any
 from joblib import Parallel, delayed, effective_n_jobs
 from joblib.parallel import get_active_backend
 
-from fedtide.comparison.entries import Budget, plan_entries
+from fedtide.comparison.entries import plan_entries
 from fedtide.comparison.table import Row, summarise, write_csv
 from fedtide.comparison.trial import Trial, run_trial
 from fedtide.experiment.loading import Source, name_of
@@ -35,13 +35,32 @@ def compare(
     seeds: int | None = None,
     grid: Mapping[str, Sequence[Any]] | None = None,
     overrides: Mapping[str, Any] | None = None,
-    budget: Budget = "rounds",
+    budget: str = "rounds",
     amount: float | None = None,
     out: str | Path | None = None,
     jobs: int = -1,
     device: str = "auto",
 ) -> Comparison:
-    """Simulate every combination through joblib's active backend. Called again, it takes up where it was."""
+    """Simulate each strategy at each point of the grid with each seed, through joblib's active backend.
+
+    Calling it again with the same `out` reuses finished runs and resumes interrupted ones.
+
+    Args:
+        experiment: A TOML file, a run directory, a preset's name or a dict.
+        strategies: Names of strategies, or of the experiment's variants. The default is all its variants.
+        seeds: How many seeds to run, counting up from the experiment's own.
+        grid: The values to try for each key, such as `{"local.lr": [0.01, 0.03]}`.
+        overrides: Keys to change in every run.
+        budget: What is equal for all runs: "rounds", "steps" or "seconds".
+        amount: The size of that budget. The default is the experiment's own, or 60 seconds.
+        out: The folder for the runs, the tables and the report. The default is `runs/compare-NAME`.
+        jobs: How many runs go at a time. -1 means one for each core.
+        device: "cpu", "cuda", "cuda:1", or "auto" for a GPU if there is one.
+
+    >>> comparison = compare("demo", ["fedavg", "auto"], overrides={"rounds": 3}, jobs=1)
+    >>> [(row["strategy"], row["status"]) for row in comparison.rows]
+    [('fedavg', 'finished'), ('auto', 'finished')]
+    """
     entries = plan_entries(experiment, strategies, seeds, grid or {}, overrides or {}, budget, amount)
     directory = Path(out or Path("runs", f"compare-{name_of(experiment)}"))
     if (directory / "experiment.toml").exists():
@@ -57,8 +76,8 @@ def compare(
         delayed(run_trial)(entry, directory.absolute(), device, workers) for entry in entries
     ):
         trials[trial.label, trial.seed] = trial
-        news = f"{trial.label}, seed {trial.seed}: {trial.status}. {trial.reason}".rstrip()
-        log.info("%d/%d: %s", len(trials), len(entries), news)
+        outcome = f"{trial.label}, seed {trial.seed}: {trial.status}. {trial.reason}".rstrip()
+        log.info("%d/%d: %s", len(trials), len(entries), outcome)
     ordered = [trials[entry.label, entry.seed] for entry in entries]
 
     rows = summarise(ordered)

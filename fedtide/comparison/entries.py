@@ -4,10 +4,10 @@ import hashlib
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from fedtide.comparison.inputs import fingerprint
 from fedtide.experiment.loading import Source, flatten, load_experiment
@@ -17,11 +17,9 @@ from fedtide.experiment.schema import Compare, Experiment, plain_word
 from fedtide_proto.errors import InputError, suggestion
 from fedtide_strategies.recipes import RECIPES
 
-Budget = Literal["rounds", "steps", "seconds"]
-
 MOST_RUNS = 10_000
 DEFAULT_SECONDS = 60.0
-_ENDLESS = 10**12
+_UNLIMITED = 10**12
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Entry:
     label: str
     seed: int
     experiment: dict[str, Any]
-    """Whole, with absolute paths, so that a worker needs nothing else."""
+    """Complete and with absolute paths, so that a worker needs nothing else."""
     inputs: str
     """The fingerprint of the files that it names."""
 
@@ -47,15 +45,14 @@ def plan_entries(
     seeds: int | None,
     grid: Mapping[str, Sequence[Any]],
     overrides: Mapping[str, Any],
-    budget: Budget,
+    budget: str,
     amount: float | None,
 ) -> list[Entry]:
     overrides = flatten(overrides)
     base = load_experiment(source, overrides)
     table = base.compare or Compare()
-    grid = {key: values for key, values in flatten(table.grid).items() if key not in overrides} | flatten(
-        grid
-    )
+    file_grid = {key: values for key, values in flatten(table.grid).items() if key not in overrides}
+    grid = file_grid | flatten(grid)
     variants = {
         name: _variant(name, table, base) for name in strategies or table.variants or [base.strategy.name]
     }
@@ -65,10 +62,12 @@ def plan_entries(
     entries: dict[tuple[str, int], Entry] = {}
     for name, variant in variants.items():
         strategy = variant["strategy.name"]
-        for point in _points({key: values for key, values in grid.items() if _takes(strategy, key)}):
+        axes = {key: values for key, values in grid.items() if _takes(strategy, key)}
+        for values in itertools.product(*axes.values()):
+            point = dict(zip(axes, values, strict=True))
             changes = {key: value for key, value in overrides.items() if _takes(strategy, key)} | point
             changes.pop("strategy.name", None)  # It is the default of the variants that name none.
-            changes |= _within(budget, amount, base, load_experiment(source, changes, variant))
+            changes |= _budget_settings(budget, amount, base, load_experiment(source, changes, variant))
             filled = Prepared.of(load_experiment(source, changes, variant)).experiment.to_dict()
             label = " ".join([name, *(f"{key}={value}" for key, value in point.items())])
             inputs = fingerprint(filled)
@@ -116,12 +115,7 @@ def _check(
         raise InputError(f"--amount {amount:g} must be above 0.")
 
 
-def _points(grid: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Any]]:
-    for values in itertools.product(*grid.values()):
-        yield dict(zip(grid, values, strict=True))
-
-
-def _within(budget: Budget, amount: float | None, base: Experiment, own: Experiment) -> dict[str, Any]:
+def _budget_settings(budget: str, amount: float | None, base: Experiment, own: Experiment) -> dict[str, Any]:
     """The keys that give `own` the same budget as every other run."""
     match budget:
         case "rounds":
@@ -131,5 +125,5 @@ def _within(budget: Budget, amount: float | None, base: Experiment, own: Experim
             return {"rounds": max(1, round(steps / (own.clients.cohort * own.local.steps)))}
         case "seconds":
             limit = amount or base.time_limit or DEFAULT_SECONDS
-            return {"rounds": _ENDLESS, "time_limit": limit, "evaluation.every": own.evaluation.every}
+            return {"rounds": _UNLIMITED, "time_limit": limit, "evaluation.every": own.evaluation.every}
     raise InputError(f"Unknown budget {budget!r}. Choose from: rounds, steps, seconds.")

@@ -14,12 +14,12 @@ _READ_BYTES = 64 * 2**20
 
 
 def fingerprint(experiment: dict[str, Any]) -> str:
-    """Of the files that the experiment names. A very large one counts by its size and date."""
+    """Hash the files that the experiment names. For a very large one, hash only its size and date."""
     digest = hashlib.sha256()
     for path in _files(experiment):
-        facts = path.stat()
-        small = facts.st_size <= _READ_BYTES
-        digest.update(path.read_bytes() if small else f"{facts.st_size} {facts.st_mtime_ns}".encode())
+        status = path.stat()
+        small = status.st_size <= _READ_BYTES
+        digest.update(path.read_bytes() if small else f"{status.st_size} {status.st_mtime_ns}".encode())
     return digest.hexdigest()
 
 

@@ -1,4 +1,4 @@
-"""A comparison's figures over seeds, as rows, as CSV and as text."""
+"""A comparison's results over seeds, as rows, as CSV and as text."""
 
 import csv
 from collections import Counter
@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from fedtide.analysis.diagnosis.terminal import format_table
 from fedtide.comparison.trial import FINISHED, Trial
 from fedtide.tables.escaping import escape_cell
 from fedtide_server.storage.atomic import replacing
@@ -46,19 +47,15 @@ def as_text(rows: Sequence[Row]) -> str:
     name = "accuracy" if any("accuracy" in row for row in rows) else "loss"
     scale, form, unit = (100, ".1f", " %") if name == "accuracy" else (1, ".4g", "")
 
-    def figure(row: Row, key: str) -> str:
+    def cell(row: Row, key: str) -> str:
         if key not in row:
             return "-"
         spread = "" if row[f"{key}_std"] is None else f" ± {row[f'{key}_std'] * scale:{form}}"
         return f"{row[key] * scale:{form}}{spread}"
 
-    lines = [["Strategy", f"Last {name}{unit}", f"Averaged{unit}", "Rounds", "Local steps", "MB", ""]]
+    lines = [["Strategy", f"Last {name}{unit}", f"Averaged{unit}", "Rounds", "Local steps", "MB"]]
     for row in rows:
         costs = f"{row['rounds']:,}", f"{row['steps']:,}", f"{row['bytes'] / 1e6:,.1f}"
-        note = "" if row["status"] == FINISHED else row["status"]
-        lines.append([row["strategy"], figure(row, name), figure(row, f"averaged_{name}"), *costs, note])
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:-1], widths[1:]), line[-1]]).rstrip()
-        for line in lines
-    )
+        lines.append([row["strategy"], cell(row, name), cell(row, f"averaged_{name}"), *costs])
+    notes = ["", *("" if row["status"] == FINISHED else f"  {row['status']}" for row in rows)]
+    return "\n".join(line + note for line, note in zip(format_table(lines, indent=""), notes, strict=True))

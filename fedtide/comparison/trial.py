@@ -1,11 +1,10 @@
-"""One run of a comparison, and its figures."""
+"""One run of a comparison, and its results."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
+from fedtide.analysis.run_log import RunLog, StoredRun
 from fedtide.comparison.entries import Entry
 from fedtide.experiment.loading import load_experiment
 from fedtide.experiment.prepared import Prepared
@@ -32,7 +31,7 @@ class Trial:
     bytes: int = 0
     seconds: float = 0.0
     metrics: dict[str, float] = field(default_factory=dict)
-    """Means over the last tenth of the rounds, because under a cycle any one round is a matter of luck."""
+    """Means over the last tenth of the rounds, if the run finished."""
 
     def row(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "metrics"} | self.metrics
@@ -41,7 +40,7 @@ class Trial:
 def run_trial(entry: Entry, directory: Path, device: str, workers: int) -> Trial:
     run = RunDirectory(directory / entry.folder, "either")
     trial = Trial(entry.label, entry.seed, FINISHED)
-    _claim(run.path, entry.inputs)
+    _record_inputs(run.path, entry.inputs)
     try:
         Runner(Prepared.of(load_experiment(entry.experiment)), run, device, progress=Silence()).simulate(
             workers
@@ -52,29 +51,19 @@ def run_trial(entry: Entry, directory: Path, device: str, workers: int) -> Trial
         raise
     except FedtideError as error:
         trial.status, trial.reason = FAILED, str(error)
-    if not (run.path / LEDGER).exists():
-        return trial
-
-    evaluations = {}
-    with (run.path / LEDGER).open(encoding="utf-8") as ledger:
-        for record in map(json.loads, ledger):
-            trial.rounds, trial.seconds = record["round"], record["time"]
-            trial.steps += record["steps"] * len(record["asked"])
-            trial.bytes += sum(record["bytes"].values())
-            if "metrics" in record:
-                evaluations[record["round"]] = record["metrics"]
-    if trial.status == FINISHED:
-        late = [metrics for round, metrics in evaluations.items() if round > 0.9 * trial.rounds]
-        names = dict.fromkeys(name for metrics in late for name in metrics)
-        trial.metrics = {name: fmean(metrics[name] for metrics in late if name in metrics) for name in names}
+    if (run.path / LEDGER).exists():
+        log = RunLog(StoredRun(run.path, load_experiment(entry.experiment), {}))
+        trial.rounds, trial.steps, trial.bytes, trial.seconds = log.rounds, log.steps, log.bytes, log.elapsed
+        trial.metrics = log.late_metrics if trial.status == FINISHED else {}
     return trial
 
 
-def _claim(folder: Path, inputs: str) -> None:
+def _record_inputs(folder: Path, inputs: str) -> None:
+    """Store the fingerprint of the run's inputs, and refuse a finished run that had other inputs."""
     mark = folder / "inputs.sha256"
     if (folder / MODEL).exists() and mark.exists() and mark.read_text() != inputs:
         raise InputError(
-            f"The task's code or files have changed since {folder} was run, so its figures are stale. "
+            f"The task's code or files have changed since {folder} was run, so its results are stale. "
             "Give --out another folder, or delete that comparison."
         )
     with writing(mark):

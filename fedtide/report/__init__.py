@@ -3,24 +3,33 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedtide.report.groups import gather
+from fedtide.report.groups import group_runs
 from fedtide.report.page import SIGNATURE, render
 from fedtide_proto.errors import InputError
 
 __all__ = ["write_report"]
 
-NAME = "report.html"
 
+def write_report(runs: Sequence[str | Path], out: str | Path | None = None) -> Path:
+    """Write one HTML page about the runs, and return its path.
 
-def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
-    """Each of `runs` is a run's directory or a folder of them. By default the page goes into the first."""
+    Args:
+        runs: Run directories, or folders of them. Runs that differ only in seed are drawn as one curve.
+        out: The file or folder to write to. The default is `report.html` in the first of `runs`.
+            An existing file is replaced only if it is a Fedtide report.
+
+    >>> import fedtide
+    >>> result = fedtide.simulate("demo", overrides={"rounds": 3}, out="run", workers=1)
+    >>> write_report([result.directory]).name
+    'report.html'
+    """
     if not runs:
         raise InputError("A report needs at least one run. Give a run's directory.")
-    groups = gather([Path(run) for run in runs])
+    groups = group_runs([Path(run) for run in runs])
     out = Path(out or runs[0])
-    out = out / NAME if out.is_dir() else out
+    out = out / "report.html" if out.is_dir() else out
     try:
-        if out.exists() and not _is_report(out):
+        if out.exists() and not (out.is_file() and _is_report(out)):
             raise InputError(f"{out} exists and is not a Fedtide report. Choose another --out.")
         page = render(groups)
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -31,7 +40,5 @@ def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
 
 
 def _is_report(path: Path) -> bool:
-    if not path.is_file():
-        return False
     with path.open("rb") as file:
         return SIGNATURE.encode() in file.read(256)

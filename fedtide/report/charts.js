@@ -12,9 +12,9 @@ const PHASES = {
 const AXES = { round: "Round", steps: "Local steps, all clients", time: "Seconds" };
 
 // Plotly reads tags in its labels, and `%{…}` in its templates. So users' text is escaped and is never in a template.
-const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-const short = (text, most) => plain([...text].length > most ? [...text].slice(0, most - 1).join("") + "…" : text);
-const spoken = (metric) => (metric === "train_loss" ? "training loss" : metric);
+const escaped = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const shortened = (text, most) => escaped([...text].length > most ? [...text].slice(0, most - 1).join("") + "…" : text);
+const metricLabel = (metric) => (metric === "train_loss" ? "training loss" : metric);
 const rgb = (colour) => `rgb(${colour.map(Math.round)})`;
 const mix = (from, to, share) => from.map((value, at) => value + (to[at] - value) * share);
 const title = (text) => ({ text, standoff: 8, font: { size: 12 } });
@@ -35,7 +35,7 @@ function draw(id, traces, { xaxis, yaxis, ...layout }) {
 
 // One range for both models, so that they can be compared, and not stretched by a run that diverged.
 function valueAxis(metric, series) {
-  const axis = { title: title(plain(spoken(metric))) };
+  const axis = { title: title(escaped(metricLabel(metric))) };
   if (!series.length) return axis;
   const least = (values) => values.reduce((a, b) => Math.min(a, b)), greatest = (values) => -least(values.map((v) => -v));
   const low = least(series.flatMap((one) => one.low));
@@ -60,7 +60,7 @@ function drawCurves(id, lines, x, yaxis) {
     })),
     ...lines.map(({ group, series }) => ({
       x: series[x], y: series.mean, mode: series.mean.length < 12 ? "lines+markers" : "lines",
-      line: { color: group.colour, width: 1.7 }, text: plain(group.label), hoverinfo: "text+x+y",
+      line: { color: group.colour, width: 1.7 }, text: escaped(group.label), hoverinfo: "text+x+y",
     })),
   ], { xaxis: { title: title(AXES[x]) }, yaxis: structuredClone(yaxis) });
 }
@@ -68,7 +68,7 @@ function drawCurves(id, lines, x, yaxis) {
 function clientAxis(group, ticks) {
   const every = group.rows.length <= ticks ? 1 : Math.ceil(group.rows.length / Math.min(ticks, 10));
   const tickvals = group.rows.map((_, row) => row).filter((row) => row % every === 0);
-  return { tickvals, ticktext: tickvals.map((row) => short(group.rows[row], 16)), showgrid: false, title: title("Client") };
+  return { tickvals, ticktext: tickvals.map((row) => shortened(group.rows[row], 16)), showgrid: false, title: title("Client") };
 }
 
 function drawPicture(group, picture, levels) {
@@ -85,7 +85,7 @@ function drawPicture(group, picture, levels) {
     type: "heatmap", z, x0: picture.first + (picture.width - 1) / 2, dx: picture.width,
     zmin: 0, zmax: codes - 1, showscale: false,
     colorscale: Array.from({ length: codes }, (_, code) => [code / (codes - 1), colourOf(code)]),
-    text: group.rows.map((name) => Array(columns).fill(plain(name))),
+    text: group.rows.map((name) => Array(columns).fill(escaped(name))),
     hovertemplate: "client %{text}, round %{x:,.0f}<extra></extra>",
   }], {
     xaxis: { title: title("Round"), showgrid: false, showline: true, mirror: true, tickformat: ",d" },
@@ -94,7 +94,7 @@ function drawPicture(group, picture, levels) {
 }
 
 function drawWeights(group) {
-  const hover = { hovertext: group.rows.map(plain), hovertemplate: "client %{hovertext}: %{y:.3~%}<extra></extra>" };
+  const hover = { hovertext: group.rows.map(escaped), hovertemplate: "client %{hovertext}: %{y:.3~%}<extra></extra>" };
   return draw("weights", [
     { type: "bar", name: group.memory ? "effective" : "realised", y: group.realised, marker: { color: group.colour, opacity: 0.75, line: { width: 0 } }, ...hover },
     {
@@ -138,6 +138,6 @@ function drawTime(groups, phases) {
     marker: { color: PHASES[phase] }, hovertemplate: `${phase}: %{x:,.3~r} s<extra></extra>`,
   })), {
     margin: { l: 10, r: 10, t: 22, b: 48 }, barmode: "stack", bargap: 0.3, xaxis: { title: title("Seconds") },
-    yaxis: { tickvals: y, ticktext: groups.map((group) => short(group.label, innerWidth < 640 ? 16 : 40)), autorange: "reversed" },
+    yaxis: { tickvals: y, ticktext: groups.map((group) => shortened(group.label, innerWidth < 640 ? 16 : 40)), autorange: "reversed" },
   });
 }

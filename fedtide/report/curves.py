@@ -6,31 +6,32 @@ from typing import Any
 import numpy as np
 
 from fedtide.analysis.run_log import RunLog
-from fedtide.report.thinning import bucket_width, close_up
 from fedtide_strategies.round import Floats
 
 POINTS_IN_ALL = 20_000
 MOST_POINTS = 600
+POINTS_A_CYCLE = 8
+"""A cycle keeps its shape with this many points, and fewer would alias it."""
 
 
 def curves_of(groups: Sequence[Sequence[RunLog]]) -> list[dict[str, Any]]:
     """For each group and metric the `whole` run, and if any had to be thinned, also a `close` view."""
-    names = {name for seeds in groups for history in seeds for name in history.curves}
+    names = {name for seeds in groups for log in seeds for name in log.curves}
     most = min(max(POINTS_IN_ALL // (len(groups) * len(names) or 1), 30), MOST_POINTS)
     # The same rounds for every group: the last that most of them reached.
-    end = sorted(max(history.rounds for history in seeds) for seeds in groups)[len(groups) // 2]
-    cycles = [next((history.cycle for history in seeds if history.cycle), None) for seeds in groups]
-    start = end - max(map(close_up, cycles))
+    end = sorted(max(log.rounds for log in seeds) for seeds in groups)[len(groups) // 2]
+    cycles = [next((log.cycle for log in seeds if log.cycle), None) for seeds in groups]
+    start = end - max(map(close_up_rounds, cycles))
     curves = []
     for seeds, cycle in zip(groups, cycles, strict=True):
         views = {}
-        for name in names & {name for history in seeds for name in history.curves}:
-            points = np.concatenate([history.curves[name] for history in seeds if name in history.curves])
+        for name in sorted({name for log in seeds for name in log.curves}):
+            points = np.concatenate([log.curves[name] for log in seeds if name in log.curves])
             views[name] = {"whole": thinned(points, most, cycle)}
             last = points[(start < points[:, 0]) & (points[:, 0] <= end)]
             if start > 0 and len(np.unique(last[:, 0])) > 1:
                 views[name]["close"] = thinned(last, most, cycle)
-        curves.append(dict(sorted(views.items())))
+        curves.append(views)
     return curves
 
 
@@ -49,13 +50,26 @@ def thinned(points: Floats, most: int, cycle: int | None) -> dict[str, Any]:
         "width": width,
         "round": means[:, 0].round().astype(int).tolist(),
         "steps": steps.round().astype(int).tolist(),
-        "time": brief(time),
-        "mean": brief(means[:, 3]),
-        "low": brief(np.minimum.reduceat(values, starts)),
-        "high": brief(np.maximum.reduceat(values, starts)),
+        "time": rounded(time),
+        "mean": rounded(means[:, 3]),
+        "low": rounded(np.minimum.reduceat(values, starts)),
+        "high": rounded(np.maximum.reduceat(values, starts)),
     }
 
 
-def brief(values: Floats) -> list[float]:
-    """To five digits, and within what JSON and a chart can hold."""
+def rounded(values: Floats | list[float]) -> list[float]:
+    """Round to five digits, and clip to what JSON and a chart can hold."""
     return [float(f"{value:.5g}") for value in np.nan_to_num(values).clip(-1e300, 1e300).tolist()]
+
+
+def bucket_width(rounds: int, most: int, cycle: int | None) -> int:
+    """Rounds for each point: few enough to follow the cycle, or else whole cycles, which cannot alias."""
+    width = -(-rounds // most)
+    if cycle and width > max(1, cycle / POINTS_A_CYCLE):
+        return -(-width // cycle) * cycle
+    return width
+
+
+def close_up_rounds(cycle: int | None) -> int:
+    """The number of last rounds that are also shown apart, so that a cycle can be seen in any run."""
+    return max(5 * (cycle or 0), 120)

@@ -1,4 +1,4 @@
-"""The runs of a report, gathered into groups that differ only in seed."""
+"""The runs of a report, in groups that differ only in seed."""
 
 import json
 import re
@@ -16,39 +16,35 @@ class SeedGroup:
     runs: list[StoredRun]
 
 
-def gather(paths: Sequence[Path]) -> list[SeedGroup]:
-    """In the order given. A path is a run or a folder of runs."""
+def group_runs(paths: Sequence[Path]) -> list[SeedGroup]:
+    """Group the runs in the order given. A path is a run or a folder of runs."""
     found = {run.resolve(): run for path in paths for run in find_runs(path) or [path]}
     alike: dict[tuple[str, Path | None, int], list[StoredRun]] = {}
     seen: Counter[tuple[str, Path | None, int]] = Counter()
+    folders = []
     for path, given in found.items():
         run = StoredRun.open(given)
-        settings = json.dumps(run.experiment.to_dict() | {"seed": run.facts.get("carrier")}, sort_keys=True)
-        folder = path.parent if _is_seed(path) else None
-        # The same seed again is a repeat, which would pass for agreement between seeds.
-        seen[settings, folder, run.experiment.seed] += 1
-        alike.setdefault((settings, folder, seen[settings, folder, run.experiment.seed]), []).append(run)
-    homes = [_home(runs[0].path.resolve()) for runs in alike.values()]
+        transport = run.metadata.get("carrier")
+        settings = json.dumps(run.experiment.to_dict() | {"seed": transport}, sort_keys=True)
+        parent = path.parent if re.fullmatch(r"seed-\d+", path.name) else None
+        # A second run with the same seed starts another group, or it would look like agreement between seeds.
+        seen[settings, parent, run.experiment.seed] += 1
+        key = settings, parent, seen[settings, parent, run.experiment.seed]
+        if key not in alike:
+            folders.append(parent or path)
+        alike.setdefault(key, []).append(run)
     return [
-        SeedGroup(_label(place, homes), sorted(runs, key=lambda run: run.experiment.seed))
+        SeedGroup(_label(place, folders), sorted(runs, key=lambda run: run.experiment.seed))
         for place, runs in enumerate(alike.values())
     ]
 
 
-def _is_seed(path: Path) -> bool:
-    return re.fullmatch(r"seed-\d+", path.name) is not None
-
-
-def _home(path: Path) -> Path:
-    return path.parent if _is_seed(path) else path
-
-
-def _label(place: int, homes: Sequence[Path]) -> str:
-    """The folder's name, with as much of its path as tells it from the others."""
-    home = homes[place]
-    others = [other.parts for other in homes if other != home]
+def _label(place: int, folders: Sequence[Path]) -> str:
+    """The folder's name, with as much of its path as is needed to differ from the others."""
+    folder = folders[place]
+    others = [other.parts for other in folders if other != folder]
     depth = 1
-    while any(parts[-depth:] == home.parts[-depth:] for parts in others):
+    while any(parts[-depth:] == folder.parts[-depth:] for parts in others):
         depth += 1
-    earlier = homes[:place].count(home)
-    return "/".join(home.parts[-depth:]) + (f" ({earlier + 1})" if earlier else "")
+    earlier = folders[:place].count(folder)
+    return "/".join(folder.parts[-depth:]) + (f" ({earlier + 1})" if earlier else "")

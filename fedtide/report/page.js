@@ -53,7 +53,7 @@ function showCurves() {
 function showPicture(group, span) {
   const picture = group.pictures[span];
   const blends = [picture.width > 1 && `${count(picture.width)} rounds`, group.clients_a_row > 1 && `${count(group.clients_a_row)} clients`].filter(Boolean);
-  byId("picture-note").textContent = blends.length ? `Each cell blends ${blends.join(" and ")}. The darkest were asked most.` : "";
+  byId("picture-note").textContent = blends.length ? `Each cell averages ${blends.join(" and ")}. The darkest were asked most.` : "";
   drawPicture(group, picture, report.levels);
 }
 
@@ -75,7 +75,7 @@ function showGroup(place) {
 const setting = (key) => (value) => { view[key] = value; showCurves(); };
 const axes = switcher({ round: "by round", steps: "by local steps", time: "by time" }, view.x, setting("x"));
 const spans = switcher(SPANS, view.span, setting("span"));
-const metrics = Object.fromEntries(report.metrics.map((metric) => [metric, spoken(metric)]));
+const metrics = Object.fromEntries(report.metrics.map((metric) => [metric, metricLabel(metric)]));
 byId("curve-controls").append(switcher(metrics, view.metric, setting("metric")), spans, axes);
 [...byId("legend").children].forEach((button, place) => button.addEventListener("click", () => {
   const group = report.groups[place], shown = view.hidden.delete(group);

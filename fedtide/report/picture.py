@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fedtide.analysis.participation.chunks import Stretch
-from fedtide.report.thinning import bucket_width, close_up
-from fedtide_strategies.round import Floats, Indices
+from fedtide.analysis.participation.chunks import Chunk
+from fedtide.report.curves import bucket_width, close_up_rounds
+from fedtide_strategies.round import Floats
 
 CELLS_IN_ALL = 1_500_000
 MOST_ROWS, MOST_COLUMNS = 256, 600
@@ -21,7 +21,7 @@ class Rows:
 
     def __init__(self, ids: Sequence[str], most: int) -> None:
         self.starts = np.arange(0, len(ids), -(-len(ids) // most))
-        self.sizes: Indices = np.diff(self.starts, append=len(ids))
+        self.sizes = np.diff(self.starts, append=len(ids))
         self.names = [
             ids[start] if size == 1 else f"{ids[start]} to {ids[start + size - 1]}"
             for start, size in zip(self.starts.tolist(), self.sizes.tolist(), strict=True)
@@ -40,16 +40,16 @@ class Pictures:
         self.rows = Rows(ids, min(MOST_ROWS, max(cells // 200, 16)))
         columns = min(MOST_COLUMNS, max(cells // len(self.rows.names), 60))
         self._views = {"whole": _Picture(self.rows, 1, rounds, bucket_width(rounds, columns, cycle))}
-        if rounds > max(columns, span := close_up(cycle)):
+        if rounds > max(columns, span := close_up_rounds(cycle)):
             width = bucket_width(span, columns, cycle)
             self._views["close"] = _Picture(self.rows, rounds - span + 1, rounds, width)
 
-    def drawing(self, stretches: Iterable[Stretch]) -> Iterator[Stretch]:
-        """The same stretches, drawn as they pass."""
-        for stretch in stretches:
+    def record(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        """Add each chunk to the pictures, and pass it on."""
+        for chunk in chunks:
             for view in self._views.values():
-                view.add(stretch)
-            yield stretch
+                view.add(chunk)
+            yield chunk
 
     def to_json(self) -> dict[str, Any]:
         return {name: view.to_json() for name, view in self._views.items()}
@@ -63,12 +63,12 @@ class _Picture:
         self._first = last - columns * width + 1
         self._shares = np.zeros((3, columns, len(rows.names)))
 
-    def add(self, stretch: Stretch) -> None:
-        if stretch.rounds[-1] < self._first:
+    def add(self, chunk: Chunk) -> None:
+        if chunk.rounds[-1] < self._first:
             return
-        stretch = stretch.since(self._first)
-        planes = np.stack([stretch.online, stretch.counted, stretch.missed])
-        columns, starts = np.unique((stretch.rounds - self._first) // self._width, return_index=True)
+        chunk = chunk.since(self._first)
+        planes = np.stack([chunk.online, chunk.counted, chunk.missed])
+        columns, starts = np.unique((chunk.rounds - self._first) // self._width, return_index=True)
         for column, part in zip(columns, np.split(planes, starts[1:], axis=1), strict=True):
             self._shares[:, column] += self._rows.means(part.sum(1)) / self._width
 

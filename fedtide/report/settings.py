@@ -7,13 +7,13 @@ from textwrap import shorten
 from fedtide.experiment.schema import Experiment
 
 
-def described(experiments: Sequence[Experiment]) -> tuple[dict[str, str], list[dict[str, str]]]:
+def shared_and_own(experiments: Sequence[Experiment]) -> tuple[dict[str, str], list[dict[str, str]]]:
     every = [_settings(experiment) for experiment in experiments]
     shared = {key: value for key, value in every[0].items() if all(own.get(key) == value for own in every)}
     return shared, [{key: value for key, value in own.items() if key not in shared} for own in every]
 
 
-def lead(experiments: Sequence[Experiment]) -> str:
+def subtitle(experiments: Sequence[Experiment]) -> str:
     """One line of what every run has in common."""
     phrases = [
         (
@@ -28,24 +28,21 @@ def lead(experiments: Sequence[Experiment]) -> str:
 
 
 def _settings(experiment: Experiment) -> dict[str, str]:
-    """Those that are not at their defaults, and those that always matter."""
+    """The settings that are not at their defaults, and a few that always matter."""
+    always = experiment.model_dump(include={"local": {"steps", "batch_size", "lr"}, "strategy": {"name"}})
     tables = experiment.model_dump(mode="json", exclude_defaults=True, exclude={"seed"})
-    tables["local"] = experiment.local.model_dump(include={"steps", "batch_size", "lr"}) | tables.get(
-        "local", {}
-    )
-    tables["strategy"] = {"name": experiment.strategy.name} | tables.get("strategy", {})
-    flat: dict[str, object] = {}
+    tables |= {name: table | tables.get(name, {}) for name, table in always.items()}
+    settings: dict[str, str] = {}
     for name, table in tables.items():
-        flat |= (
-            {f"{name}.{key}": value for key, value in table.items()}
-            if isinstance(table, dict)
-            else {name: table}
-        )
-    return {key: _text(value) for key, value in flat.items()}
+        if isinstance(table, dict):
+            settings |= {f"{name}.{key}": _text(value) for key, value in table.items()}
+        else:
+            settings[name] = _text(table)
+    return settings
 
 
 def _text(value: object) -> str:
-    # A report gets passed on, and the folders of its author's machine should not go with it.
+    # A report gets shared, so it must not show the folders of its author's machine.
     if isinstance(value, str):
         return Path(value).name if Path(value).is_absolute() else value
     if isinstance(value, list):

@@ -19,7 +19,7 @@ FLAGS = (
 def chromium(profile):
     program = require(shutil.which("chromium") or shutil.which("chromium-browser"), "chromium")
     as_root = ["--no-sandbox"] if os.geteuid() == 0 else []
-    # Chromium reads orders from descriptor 3 and answers on 4.
+    # Chromium reads commands from descriptor 3 and answers on 4.
     command = ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh", program, *FLAGS, *as_root]
     command += [f"--user-data-dir={profile}", "about:blank"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
@@ -81,8 +81,8 @@ class Browser:
     def call(self, method, **params):
         self._calls += 1
         session = {"sessionId": self._session} if self._session and not method.startswith("Browser") else {}
-        order = {"id": self._calls, "method": method, "params": params, **session}
-        self._process.stdin.write(json.dumps(order).encode() + b"\0")
+        request = {"id": self._calls, "method": method, "params": params, **session}
+        self._process.stdin.write(json.dumps(request).encode() + b"\0")
         self._process.stdin.flush()
         while (message := self._receive()).get("id") != self._calls:
             pass

@@ -11,7 +11,7 @@ from typing import NamedTuple
 @dataclass(frozen=True)
 class Problem:
     smoothness: float
-    """L, of every client's loss."""
+    """L, which must hold for every client's loss."""
     zeta_squared: float
     sigma_squared: float
     gap: float
@@ -45,7 +45,7 @@ class Bound:
     limit: float
 
     def holds(self, lr: float) -> bool:
-        return at_most(lr, self.limit)
+        return _at_most(lr, self.limit)
 
     def at(self, lr: float) -> dict[str, float]:
         return {name: term.coefficient * lr**term.power for name, term in self.terms.items()}
@@ -71,7 +71,7 @@ class Bound:
 
 
 def error_floor(problem: Problem) -> Bound:
-    """A, which both of the general bounds share."""
+    """The error term A, which both of the general bounds share."""
     L, steps, zeta = problem.smoothness, problem.steps, problem.zeta_squared
     noise = problem.sigma_squared / problem.batch_size
     terms = {
@@ -134,16 +134,20 @@ class Condition(NamedTuple):
     value: float
     limit: float
 
+    @property
+    def met(self) -> bool:
+        return _at_most(self.value, self.limit)
+
 
 def amplification_conditions(problem: Problem, lr: float, period: int, factor: float) -> list[Condition]:
-    reach = problem.smoothness * problem.steps * period
+    scale = problem.smoothness * problem.steps * period
     return [
-        Condition("γ ≤ 1/(12 L I P)", lr, 1 / (12 * reach)),
-        Condition("γ η ≤ 1/(2 L I P)", lr * factor, 1 / (2 * reach)),
+        Condition("γ ≤ 1/(12 L I P)", lr, 1 / (12 * scale)),
+        Condition("γ η ≤ 1/(2 L I P)", lr * factor, 1 / (2 * scale)),
         Condition("P ≤ T/2", period, problem.rounds / 2),
     ]
 
 
-def at_most(value: float, limit: float) -> bool:
+def _at_most(value: float, limit: float) -> bool:
     """A limit that was typed back in, or worked out in another order, still counts as met."""
     return value <= limit * (1 + 1e-12)

@@ -1,4 +1,4 @@
-"""What a bound starts from: checked constants, from options or from a probed run, and what they leave out."""
+"""The constants of a bound, from options or a probed run, and the assumptions that the run breaks."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedtide.analysis.bounds.formulas import Problem
-from fedtide.analysis.run_log import MISSHAPEN, StoredRun
+from fedtide.analysis.run_log import RECORD_ERRORS, StoredRun
 from fedtide.experiment.schema import Experiment
 from fedtide_proto.errors import InputError, listing
 
@@ -18,7 +18,7 @@ COUNTS = ("clients", "per_round", "steps", "rounds", "period")
 
 
 @dataclass(frozen=True)
-class Premises:
+class BoundInputs:
     problem: Problem
     lr: float | None = None
     mu: float | None = None
@@ -33,35 +33,35 @@ class Premises:
     """The constants that come from probes."""
 
 
-def premises(options: Mapping[str, Any], run: Path | None = None) -> Premises:
-    """`options` have the names of `Problem`'s and `Premises`' fields, and replace what the run gives."""
+def collect_inputs(options: Mapping[str, Any], run: Path | None = None) -> BoundInputs:
+    """`options` are named like the fields of `Problem` and `BoundInputs`, and replace the run's values."""
     given = {name: value for name, value in options.items() if value is not None}
     values = (_from_run(StoredRun.open(run), given) if run else {}) | given
     names = [field.name for field in fields(Problem)]
     if missing := [_option(name) for name in names if name not in values]:
-        cure = (
-            f"{run} has no probe that tells. Give the options, or start the run with --set probes.every=100."
+        remedy = (
+            f"{run} has no probe that measured them. Give each, or run with --set probes.every=100."
             if run
             else "Give each, or the directory of a run with probes."
         )
-        raise InputError(f"The bound needs {listing(missing, len(names))}. {cure}")
+        raise InputError(f"The bound needs {listing(missing, len(names))}. {remedy}")
     values["batch_size"] = _batch_size(values["batch_size"])
     _check(values, given)
     if values.get("amplification", 1) != 1:
         values["outside"] = [*values.get("outside", ()), "progress is amplified"]
-    return Premises(Problem(**{name: values.pop(name) for name in names}), **values)
+    return BoundInputs(Problem(**{name: values.pop(name) for name in names}), **values)
 
 
 def _check(values: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     for name, value in values.items():
         if name in COUNTS:
-            fits, wanted = 1 <= value <= MOST, f"a whole number from 1 to {MOST:.0e}"
+            valid, wanted = 1 <= value <= MOST, f"a whole number from 1 to {MOST:.0e}"
         elif name in (*MAY_BE_ZERO, "smoothness", "lr", "mu", "amplification"):
-            fits = SMALLEST <= value <= LARGEST or (value == 0 and name in MAY_BE_ZERO)
+            valid = SMALLEST <= value <= LARGEST or (value == 0 and name in MAY_BE_ZERO)
             wanted = ("0 or " if name in MAY_BE_ZERO else "") + f"a positive number, {SMALLEST} to {LARGEST}"
         else:
             continue
-        if not fits:
+        if not valid:
             origin = "is" if name in given else "comes out of the run as"
             raise InputError(f"{_option(name)} {origin} {value}. Give {wanted}.")
     if values["per_round"] > values["clients"]:
@@ -102,10 +102,10 @@ def _from_run(run: StoredRun, given: Mapping[str, Any]) -> dict[str, Any]:
             if "loss" in (probe := record.get("probe", ())):
                 if probe["round"] == 0:
                     probed["gap"] = float(probe["loss"])
-                # These must hold at every model, so the worst count.
+                # These must hold at every model, so take the largest.
                 for name in "smoothness", "zeta_squared", "sigma_squared":
                     probed[name] = max(probed.get(name, 0.0), probe[name] if probe[name] >= SMALLEST else 0.0)
-        except MISSHAPEN as error:
+        except RECORD_ERRORS as error:
             raise run.damaged(record["round"], error) from None
     values: dict[str, Any] = {
         "clients": len(run.ids),
@@ -136,7 +136,7 @@ def _outside(experiment: Experiment, irregular: int) -> list[str]:
         "the weighting is the experiment's own": strategy.weighting,
         f"selection is {strategy.selection}, not uniform": sampled
         and strategy.selection not in (None, "uniform"),
-        f"some clients were offline or missed their turn in {irregular:,} rounds": irregular,
+        f"some clients were offline or missed a request in {irregular:,} rounds": irregular,
         "the objective weights clients unequally": not equal,
         "the optimizer is Adam": local.optimizer == "adam",
         "local steps have momentum": local.momentum,

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedtide.analysis.diagnosis import Diagnosis
 from fedtide.analysis.participation import Participation
-from fedtide.analysis.participation.bias import MATERIAL
+from fedtide.analysis.participation.bias import NEGLIGIBLE
 from fedtide.analysis.run_log import RunLog
 from fedtide_proto.errors import listing
 
@@ -25,160 +25,159 @@ PHASES = {
 
 
 def findings(diagnosis: Diagnosis) -> dict[str, list[str]]:
-    """Lines by topic."""
-    seen, history = diagnosis.participation, diagnosis.history
+    """The lines to show, by topic."""
+    measured, log = diagnosis.participation, diagnosis.log
     topics = {
-        "Weights": _weights(seen, history),
-        "Starved": _starved(seen),
-        "Cycle": _cycle(seen, history),
-        "Staleness": _staleness(seen) if seen.method.memory else [],
-        "Cohort": _cohort(seen, history),
-        "Model": _model(history) if history else [],
-        "Time": _time(history) if history else [],
-        "Probes": list(diagnosis.probes.lines()) if diagnosis.probes else [],
+        "Weights": _weights(measured, log),
+        "Starved": _starved(measured),
+        "Cycle": _cycle(measured, log),
+        "Staleness": _staleness(measured) if measured.rule.memory else [],
+        "Cohort": _cohort(measured, log),
+        "Model": _model(log) if log else [],
+        "Time": _time(log) if log else [],
+        "Probes": diagnosis.probes.lines() if diagnosis.probes else [],
     }
     return {topic: lines for topic, lines in topics.items() if lines}
 
 
-def verdict(seen: Participation) -> str:
-    if not seen.bias.found and _lopsided(seen):
+def verdict(measured: Participation) -> str:
+    if not measured.bias.found and _follows_cycle(measured):
         return "follow the cycle"
-    return {True: "biased", False: "no bias found", None: "too short to tell"}[seen.bias.found]
+    return {True: "biased", False: "no bias found", None: "too short to tell"}[measured.bias.found]
 
 
-def no_advice(seen: Participation) -> str:
-    if seen.starved or (seen.bias.found and not seen.turns.counted.all()):
-        return "No setting makes up for clients that are not heard from. Get them online and replying."
-    if seen.bias.found:
-        return "Nothing to change in the settings. Hearing from the rarest clients more often would help."
-    return "Nothing to change so far." if seen.bias.found is None else "Nothing to change."
+def no_advice(measured: Participation) -> str:
+    if measured.starved or (measured.bias.found and not measured.counts.counted.all()):
+        return "No setting makes up for clients that do not reply. Get them online and replying."
+    if measured.bias.found:
+        return "Nothing to change in the settings. More replies from the rarest clients would help."
+    return "Nothing to change so far." if measured.bias.found is None else "Nothing to change."
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     for unit, length in ("days", 86400), ("h", 3600), ("min", 60):
         if seconds >= 2 * length:
             return f"{seconds / length:,.1f} {unit}"
     return f"{seconds:.3g} s"
 
 
-def figure(name: str, value: float) -> str:
+def format_metric(name: str, value: float) -> str:
     return f"{value:.1%}" if name.endswith("accuracy") else f"{value:.4g}"
 
 
-def _lopsided(seen: Participation) -> bool:
-    return seen.follows_cycle and not seen.method.memory and not seen.method.holds_model
+def _follows_cycle(measured: Participation) -> bool:
+    return measured.follows_cycle and not measured.rule.memory and not measured.rule.holds_model
 
 
-def _weights(seen: Participation, history: RunLog | None) -> list[str]:
-    if not seen.realised.any():
+def _weights(measured: Participation, log: RunLog | None) -> list[str]:
+    if not measured.realised.any():
         return ["No update has moved the model yet."]
-    method, off = seen.method, f"{seen.misplaced:.1%} of the weight"
-    if seen.bias.found:
-        wanted = np.flatnonzero(seen.target > 0)
-        ratio = seen.realised[wanted] / seen.target[wanted]
+    rule, off = measured.rule, f"{measured.misplaced:.1%} of the weight"
+    if measured.bias.found:
+        wanted = np.flatnonzero(measured.target > 0)
+        ratio = measured.realised[wanted] / measured.target[wanted]
         lines = [
-            f"Biased: {off} {'went' if history else 'would go'} to the wrong clients. "
-            f"Client {seen.ids[wanted[ratio.argmax()]]} has {ratio.max():.3g} times its target, "
-            f"and client {seen.ids[wanted[ratio.argmin()]]} {ratio.min():.2g} times."
+            f"Biased: {off} {'went' if log else 'would go'} to the wrong clients. "
+            f"Client {measured.ids[wanted[ratio.argmax()]]} has {ratio.max():.3g} times its target, "
+            f"and client {measured.ids[wanted[ratio.argmin()]]} {ratio.min():.2g} times."
         ]
-    elif seen.bias.found is None:
+    elif measured.bias.found is None:
         lines = [f"Too few rounds to tell bias from chance. So far {off} is off target."]
-    elif seen.misplaced < 0.0005:
+    elif measured.misplaced < 0.0005:
         lines = ["On target: every client has its share."]
-    elif seen.bias.lasting < MATERIAL and seen.misplaced < 0.05:
+    elif measured.bias.lasting < NEGLIGIBLE and measured.misplaced < 0.05:
         lines = [f"On target: only {off} is off."]
     else:
         lines = [f"No lasting bias: {off} is off target, but not in the same way throughout."]
-    if _lopsided(seen):
-        lines.append("Within a cycle, the weight goes to whoever is online.")
-    if method.memory:
+    if _follows_cycle(measured):
+        lines.append("Within a cycle, the weight goes to the clients that are online.")
+    if rule.memory:
         lines.append("These are effective weights: an absent client acts through what the server remembers.")
-        if method.name == "auto":
-            lines[-1] += " auto wears old updates down, so a stale client has less say than this."
-    if method.holds_model:
+        if rule.name == "auto":
+            lines[-1] += " auto decays stale updates, so a stale client has less weight than this."
+    if rule.holds_model:
         lines.append("The model moves once a window, so only whole windows count.")
-    if method.first_round > 1:
-        lines.append(f"The {method.first_round - 1:,} rounds of warm-up are left out.")
-    elif history and history.run.experiment.warmup.rounds:
+    if rule.first_round > 1:
+        lines.append(f"The {rule.first_round - 1:,} rounds of warm-up are left out.")
+    elif log and log.run.experiment.warmup.rounds:
         lines.append("The run is still in its warm-up, which is plain FedAvg.")
-    if history and history.basis:
-        lines.append(f"Inclusion probabilities are {history.basis}.")
+    if log and log.probabilities:
+        lines.append(f"Inclusion probabilities are {log.probabilities}.")
     return lines
 
 
-def _starved(seen: Participation) -> list[str]:
+def _starved(measured: Participation) -> list[str]:
     by_cause = defaultdict(list)
-    for client, cause in seen.starved.items():
+    for client, cause in measured.starved.items():
         by_cause[cause].append(client)
     return [
-        f"{cause.capitalize()}: client {listing([seen.ids[client] for client in clients])} "
-        f"({seen.target[clients].sum():.1%} of the objective)."
+        f"{cause.capitalize()}: client {listing([measured.ids[client] for client in clients])} "
+        f"({measured.target[clients].sum():.1%} of the objective)."
         for cause, clients in by_cause.items()
     ] or ["Nobody."]
 
 
-def _cycle(seen: Participation, history: RunLog | None) -> list[str]:
-    if not seen.cycle:
-        spells = f" Clients stay for long spells: weights are lopsided over {seen.spells or 0:,} rounds."
-        return ["None found." + spells * bool(seen.spells)]
+def _cycle(measured: Participation, log: RunLog | None) -> list[str]:
+    if not measured.cycle:
+        note = f" The weights stay uneven for {measured.uneven_interval or 0:,} rounds at a time."
+        return ["None found." + (note if measured.uneven_interval else "")]
     lines = [
-        f"Availability repeats every {seen.cycle:,} rounds. "
-        f"In a typical round {seen.turns.share_away:.0%} of the objective is offline."
+        f"Availability repeats every {measured.cycle:,} rounds. "
+        f"In a typical round {measured.counts.offline_share:.0%} of the objective is offline."
     ]
-    every = history.run.experiment.evaluation.every if history and history.metrics else None
-    if every and every > seen.cycle / 3:
-        lines.append(f"With evaluation.every = {every:,}, the curves cannot show a swing within the cycle.")
+    every = log.run.experiment.evaluation.every if log and log.metrics else None
+    if every and every > measured.cycle / 3:
+        lines.append(f"With evaluation.every = {every:,}, the curves cannot show changes within the cycle.")
     return lines
 
 
-def _staleness(seen: Participation) -> list[str]:
-    if seen.staleness is None:
+def _staleness(measured: Participation) -> list[str]:
+    if measured.staleness is None:
         return []
-    stalest, oldest = int(np.nanargmax(seen.turns.staleness)), int(np.nanargmax(seen.turns.age))
+    stalest, oldest = int(np.nanargmax(measured.counts.staleness)), int(np.nanargmax(measured.counts.age))
     return [
-        f"A remembered update is {seen.staleness:,.1f} rounds old on average, and "
-        f"{seen.turns.staleness[stalest]:,.1f} for the stalest client, {seen.ids[stalest]}. "
-        f"The oldest now is client {seen.ids[oldest]}'s, at {seen.turns.age[oldest]:,.0f}."
+        f"A remembered update is {measured.staleness:,.1f} rounds old on average, and "
+        f"{measured.counts.staleness[stalest]:,.1f} for the stalest client, {measured.ids[stalest]}. "
+        f"The oldest now is client {measured.ids[oldest]}'s, at {measured.counts.age[oldest]:,.0f}."
     ]
 
 
-def _cohort(seen: Participation, history: RunLog | None) -> list[str]:
-    turns = seen.turns
-    online = f"{turns.online.sum() / turns.rounds:,.1f} of {len(seen.ids):,} clients online on average"
-    if empty := turns.rounds - turns.busy_rounds:
-        online += f", and nobody in {empty / turns.rounds:.1%} of the rounds"
+def _cohort(measured: Participation, log: RunLog | None) -> list[str]:
+    counts = measured.counts
+    online = f"{counts.online.sum() / counts.rounds:,.1f} of {len(measured.ids):,} clients online on average"
+    if empty := counts.rounds - counts.busy_rounds:
+        online += f", and nobody in {empty / counts.rounds:.1%} of the rounds"
     lines = [f"{online}."]
-    if history:
-        step = "window" if seen.method.holds_model else "round"
-        lines.append(
-            f"{seen.cohort:,.1f} replies a {step}, an effective cohort of {seen.effective_cohort:,.1f}."
-        )
-        if history.missed:
-            reasons = ", ".join(f"{reason} {count:,}" for reason, count in history.missed.most_common())
-            lines.append(
-                f"{history.missed.total() / history.asked:.1%} of the orders were missed: {reasons}."
-            )
+    if log:
+        step = "window" if measured.rule.holds_model else "round"
+        cohort, effective = measured.cohort, measured.effective_cohort
+        lines.append(f"{cohort:,.1f} replies a {step}, an effective cohort of {effective:,.1f}.")
+        if log.missed:
+            reasons = ", ".join(f"{reason} {count:,}" for reason, count in log.missed.most_common())
+            lines.append(f"{log.missed.total() / log.asked:.1%} of the requests were missed: {reasons}.")
     return lines
 
 
-def _model(history: RunLog) -> list[str]:
-    metrics, lines = history.metrics, []
+def _model(log: RunLog) -> list[str]:
+    metrics, lines = log.metrics, []
     names = [name for name in metrics if not name.startswith("averaged_")]
     for prefix, model in ("", "Last model"), ("averaged_", "Running average"):
         shown = [
-            f"{name} {figure(name, metrics[prefix + name])}" for name in names if prefix + name in metrics
+            f"{name} {format_metric(name, metrics[prefix + name])}"
+            for name in names
+            if prefix + name in metrics
         ]
         lines += [f"{model}: {', '.join(shown)}."] if shown else []
     return lines
 
 
-def _time(history: RunLog) -> list[str]:
-    seconds = history.seconds
+def _time(log: RunLog) -> list[str]:
+    seconds = log.seconds
     total = max(sum(seconds.values()), 1e-9)
     shares = [
         f"{name} {seconds.get(phase, 0) / total:.0%}"
         for place, (phase, name) in enumerate(PHASES.items())
         if place < 5 or seconds.get(phase, 0) >= total / 200
     ]
-    each = duration(total / history.rounds)
-    return [f"{duration(total)}, or {each} a round: {', '.join(shares)}."]
+    each = format_duration(total / log.rounds)
+    return [f"{format_duration(total)}, or {each} a round: {', '.join(shares)}."]

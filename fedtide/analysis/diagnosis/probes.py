@@ -1,8 +1,8 @@
-"""What a run's probes say limits it.
+"""Which cause limits a run, according to its probes.
 
 A model with step size γ averages the errors of its rounds over about H = 1 / (L γ I) of them. Each cause is
 measured as the squared error that it leaves in the gradient averaged over H rounds, so that all four are in
-the units of |∇f|². For sampling and noise, that gives the very terms of FedAvg's convergence bound.
+the units of |∇f|². For sampling and noise, that gives exactly the terms of FedAvg's convergence bound.
 """
 
 import math
@@ -10,14 +10,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from statistics import fmean
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from fedtide.experiment.schema import Experiment
 
-Cause = Literal["sampling", "noise", "drift", "participation"]
 Probe = Mapping[str, Any]
 
-MEANINGS: dict[Cause, str] = {
+MEANINGS = {
     "sampling": "a round asks only some of the clients that are online",
     "noise": "a minibatch is not a client's whole data",
     "drift": "local steps bend toward each client's own optimum",
@@ -30,13 +29,13 @@ STANDARD_ERRORS = 2
 
 @dataclass(frozen=True)
 class ProbeFindings:
-    """Means over the later half of the probes, since the early ones describe a model that is gone."""
+    """Means over the later half of the probes, since the early ones describe a very different model."""
 
-    dominant: Cause
+    dominant: str
     """The largest of `terms` that is not `corrected`."""
-    terms: dict[Cause, float]
-    corrected: list[Cause]
-    """The causes that the strategy works against. Their terms are what it would suffer otherwise."""
+    terms: dict[str, float]
+    corrected: list[str]
+    """The causes that the strategy works against. Their terms are the errors before that correction."""
     horizon: float
     sigma_squared: float
     zeta_squared: float
@@ -47,7 +46,7 @@ class ProbeFindings:
     coverage: float
     """The share of the drawn clients that answered."""
     cost: dict[str, float]
-    """Of all the probes."""
+    """The total of all the probes."""
     notes: list[str]
 
     def lines(self) -> list[str]:
@@ -80,7 +79,7 @@ class ProbeFindings:
 
 
 class _Errors(NamedTuple):
-    """One probe's figures at its horizon."""
+    """One probe's squared errors at its horizon."""
 
     horizon: float
     noise: float
@@ -103,14 +102,14 @@ def explain_probes(probes: Sequence[Probe], experiment: Experiment) -> ProbeFind
     mean = _Errors(*map(fmean, zip(*(_errors(probe, experiment) for probe in later), strict=True)))
     margin = STANDARD_ERRORS * mean.uncertainty / math.sqrt(len(later))
     # Balanced selection can do better than chance.
-    luck = min(1.0, max(0.0, mean.measured + margin) / mean.chance) if mean.chance else 0.0
-    terms: dict[Cause, float] = {
+    share_of_chance = min(1.0, max(0.0, mean.measured + margin) / mean.chance) if mean.chance else 0.0
+    terms = {
         "noise": mean.noise,
-        "sampling": mean.sampling * luck,
+        "sampling": mean.sampling * share_of_chance,
         "drift": _mean([probe["drift_squared"] for probe in later]),
         "participation": max(0.0, mean.measured - margin - mean.chance),
     }
-    method, corrected = latest.get("method", {}), list[Cause]()
+    method, corrected = latest.get("method", {}), list[str]()
     if method.get("memory") or method.get("variates"):
         corrected += ["sampling", "participation"]
     if method.get("variates"):
@@ -119,7 +118,14 @@ def explain_probes(probes: Sequence[Probe], experiment: Experiment) -> ProbeFind
     constants = {name: _mean([probe[name] for probe in later]) for name in CONSTANTS}
     missing = sum((Counter(probe["missing"]) for probe in later), Counter[str]())
     answered = sum(probe["answered"] for probe in later)
-    floor = sum(term for cause, term in terms.items() if cause not in corrected)
+    notes = _notes(latest, experiment, mean.horizon, missing, answered)
+    if corrected:
+        notes.append(
+            "The strategy remembers absent clients, so a round's weights overstate its error. "
+            "Probes do not measure how stale that memory is."
+        )
+    elif constants["gradient_squared"] > 10 * sum(terms.values()) > 0:
+        notes.append("|∇f|² is still far above these errors, so try more rounds or a larger step first.")
     return ProbeFindings(
         dominant=max((cause for cause in terms if cause not in corrected), key=terms.__getitem__),
         terms=terms,
@@ -133,31 +139,30 @@ def explain_probes(probes: Sequence[Probe], experiment: Experiment) -> ProbeFind
         rounds=[probe["round"] for probe in later],
         coverage=answered / (answered + missing.total()),
         cost={unit: sum(probe["cost"][unit] for probe in probes) for unit in latest["cost"]},
-        notes=_notes(latest, experiment, mean.horizon, missing, answered)
-        + _progress(constants["gradient_squared"], floor, corrected),
+        notes=notes,
     )
 
 
 def _errors(probe: Probe, experiment: Experiment) -> _Errors:
     weights, method, size = probe["weights"], probe.get("method", {}), probe["roster"]
-    pace, window = weights["sum"], weights["window"]
-    reach = probe["smoothness"] * probe["lr"] * probe["steps"] / (1 - experiment.local.momentum)
-    horizon, unit = max(1.0, 1 / (min(1.0, max(reach, 1e-12)) * pace)), 1
+    weight_sum, window = weights["sum"], weights["window"]
+    contraction = probe["smoothness"] * probe["lr"] * probe["steps"] / (1 - experiment.local.momentum)
+    horizon, unit = max(1.0, 1 / (min(1.0, max(contraction, 1e-12)) * weight_sum)), 1
     amplification = method.get("amplification", 1)
     # A window acts as one step only if the model stays nearly still while it lasts.
     if window and (method.get("holds") or (amplification != 1 and horizon >= window)):
         horizon, unit = max(window, horizon / amplification), window
 
-    ladder = [unit << n for n in range(64) if str(unit << n) in probe["delta_squared"]]
-    place = min(math.log2(horizon / unit), len(ladder) - 1)
-    mix = [(ladder[math.floor(place)], 1 - place % 1), (ladder[math.ceil(place)], place % 1)]
+    periods = [unit << n for n in range(64) if str(unit << n) in probe["delta_squared"]]
+    place = min(math.log2(horizon / unit), len(periods) - 1)
+    mix = [(periods[math.floor(place)], 1 - place % 1), (periods[math.ceil(place)], place % 1)]
     measured, uncertainty = (
-        sum(share * probe["delta_squared"][str(period)][part] for period, share in mix) / pace**2
+        sum(share * probe["delta_squared"][str(period)][part] for period, share in mix) / weight_sum**2
         for part in (0, 1)
     )
-    squares = weights["squares"] / pace**2
+    squares = weights["squares"] / weight_sum**2
     # `drawn` is 1/m − 1/R when m of R reachable clients count equally. For R = N, this gives χ ζ².
-    cohort = weights["drawn"] / pace**2 * size / max(1, size - 1) * max(0.0, probe["zeta_squared"])
+    cohort = weights["drawn"] / weight_sum**2 * size / max(1, size - 1) * max(0.0, probe["zeta_squared"])
     batch = math.inf if probe["batch_size"] == "full" else probe["batch_size"]
     return _Errors(
         horizon=horizon,
@@ -177,7 +182,7 @@ def _notes(
         why = ", ".join(f"{count:,} {reason}" for reason, count in missing.most_common())
         notes.append(
             f"Of {answered + missing.total():,} clients drawn, {answered:,} answered ({why}). The estimates "
-            "take the others to be like them."
+            "assume that the others are similar."
         )
     if horizon > 2 * (seen := latest["weights"]["rounds"]):
         notes.append(
@@ -187,17 +192,6 @@ def _notes(
     if experiment.local.optimizer != "sgd":
         notes.append("The horizon is that of SGD, so with Adam this ranking is rough.")
     return notes
-
-
-def _progress(gradient_squared: float, floor: float, corrected: list[Cause]) -> list[str]:
-    if corrected:
-        return [
-            "The strategy remembers absent clients, so a round's weights overstate its error. "
-            "Probes do not measure how stale that memory is."
-        ]
-    if gradient_squared > 10 * floor > 0:
-        return ["|∇f|² is still far above these errors, so more rounds or a larger step should help first."]
-    return []
 
 
 def _mean(estimates: Sequence[float]) -> float:

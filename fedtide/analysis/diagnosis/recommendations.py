@@ -1,4 +1,4 @@
-"""The few settings that would help, and none when nothing would."""
+"""The changes of settings that would help a run. A healthy run gets none."""
 
 import math
 from dataclasses import dataclass
@@ -11,9 +11,9 @@ from fedtide.analysis.participation import Participation
 from fedtide.analysis.run_log import RunLog
 
 BALANCED = 0.1
-"""A window whose imbalance is below this has done its job."""
+"""A window whose imbalance is below this is balanced enough."""
 MOST_GIGABYTES = 256
-LATE = 0.05
+LATE_SHARE = 0.05
 SLOW_ROUND_SECONDS = 1.0
 
 
@@ -48,52 +48,54 @@ class Recommendation:
         return vars(self) | {"replaces_table": self.replaces_table, "toml": self.toml, "set": self.settings}
 
 
-def recommend(seen: Participation, history: RunLog | None) -> list[Recommendation]:
-    if history is None:
-        trouble = _trouble(seen)
-        return [_use_auto(trouble)] if trouble else []
-    if _blew_up(history):
-        return [_smaller_step(history)]
-    warming_up = history.rounds <= history.run.experiment.warmup.rounds
-    return [*([] if warming_up else _strategy(seen, history)), *_server(seen, history)]
+def recommend(measured: Participation, log: RunLog | None) -> list[Recommendation]:
+    problem = _weight_problem(measured)
+    if log is None:
+        return [_use_auto(problem)] if problem else []
+    if _loss_diverges(log):
+        return [_lower_lr(log)]
+    warming_up = log.rounds <= log.run.experiment.warmup.rounds
+    return (_for_strategy(measured, log, problem) if problem and not warming_up else []) + _for_server(
+        measured, log
+    )
 
 
-def _trouble(seen: Participation) -> str | None:
-    """What is wrong with the weights that a better weighting would put right."""
-    if seen.bias_among_heard.found:
-        return f"{seen.misplaced:.0%} of the weight goes to the wrong clients"
-    if seen.follows_cycle:
-        return f"the model leans toward whoever is online, in a cycle of {seen.cycle:,} rounds"
-    if seen.spells:
-        return f"the model leans toward whoever is online, for {seen.spells:,} rounds or more at a time"
+def _weight_problem(measured: Participation) -> str | None:
+    """What is wrong with the weights that a better weighting would fix."""
+    if measured.bias_among_counted.found:
+        return f"{measured.misplaced:.0%} of the weight goes to the wrong clients"
+    if measured.follows_cycle:
+        return f"the model favours the clients that are online, in a cycle of {measured.cycle:,} rounds"
+    if measured.uneven_interval:
+        return (
+            f"the model favours the clients that are online, for at least {measured.uneven_interval:,} rounds"
+        )
     return None
 
 
-def _strategy(seen: Participation, history: RunLog) -> list[Recommendation]:
-    method, experiment, trouble = seen.method, history.run.experiment, _trouble(seen)
-    if not trouble or method.memory == 1:
+def _for_strategy(measured: Participation, log: RunLog, problem: str) -> list[Recommendation]:
+    rule, experiment, period = measured.rule, log.run.experiment, measured.rule.period
+    if rule.memory == 1:
         return []
-    if method.name == "auto":
-        return [] if method.memory else _more_memory(seen, history, trouble)
-    period = experiment.strategy.period
-    if method.holds_model or method.amplification > 1:
-        window = seen.skew.get(period if isinstance(period, int) else seen.cycle or 0, 0.0)
-        if not seen.bias_among_heard.found:
-            if window < BALANCED and not _swings(history):
-                return []
-            if seen.cycle and isinstance(period, int) and period % seen.cycle and window >= BALANCED:
-                return [_fit_period(seen, seen.cycle, period, experiment.clients.cohort)]
-    advice = [_use_auto(trouble)]
-    if method.amplification > 1:
-        lr = _rounded(experiment.local.lr * method.amplification)
-        reason = f"The step was small because each window was amplified {method.amplification:g} times."
-        advice.append(Recommendation("Raise the step to match", reason, "local", {"lr": lr}))
+    if rule.name == "auto":
+        return [] if rule.memory else _more_memory(measured, log, problem)
+    if (rule.holds_model or rule.amplification > 1) and not measured.bias_among_counted.found:
+        balanced = measured.normalised_imbalance.get(period or measured.cycle or 0, 0.0) < BALANCED
+        if balanced and not _oscillates(log):
+            return []
+        if not balanced and measured.cycle and period and period % measured.cycle:
+            return [_fit_period(measured, measured.cycle, period, experiment.clients.cohort)]
+    advice = [_use_auto(problem)]
+    if rule.amplification > 1:
+        lr = _rounded(experiment.local.lr * rule.amplification)
+        reason = f"The learning rate was low because each window was amplified {rule.amplification:g} times."
+        advice.append(Recommendation("Raise the learning rate to match", reason, "local", {"lr": lr}))
     return advice
 
 
-def _swings(history: RunLog) -> bool:
+def _oscillates(log: RunLog) -> bool:
     """Whether, late in the run, the last model is far worse than its own running average."""
-    curves = history.curves
+    curves = log.curves
     if not {"loss", "averaged_loss"} <= curves.keys():
         return False
     last, averaged = (
@@ -102,49 +104,49 @@ def _swings(history: RunLog) -> bool:
     return bool(last > 1.25 * averaged > 0)
 
 
-def _use_auto(trouble: str) -> Recommendation:
-    reason = f"Without it, {trouble}. auto shares out the turns evenly and counts absent clients in."
+def _use_auto(problem: str) -> Recommendation:
+    reason = f"Without it, {problem}. auto selects clients evenly and accounts for absent ones."
     return Recommendation("Use the auto strategy", reason, "strategy", {"name": "auto"})
 
 
-def _fit_period(seen: Participation, cycle: int, period: int, cohort: int) -> Recommendation:
-    fitting = cycle * math.ceil(len(seen.ids) / cohort / cycle)
-    reason = f"A window of {period:,} rounds is no whole number of cycles, so each favours some clients."
+def _fit_period(measured: Participation, cycle: int, period: int, cohort: int) -> Recommendation:
+    fitting = cycle * math.ceil(len(measured.ids) / cohort / cycle)
+    reason = f"A window of {period:,} rounds is not a whole number of cycles, so it favours some clients."
     return Recommendation("Fit the window to the cycle", reason, "strategy", {"period": fitting})
 
 
-def _more_memory(seen: Participation, history: RunLog, trouble: str) -> list[Recommendation]:
+def _more_memory(measured: Participation, log: RunLog, problem: str) -> list[Recommendation]:
     # Remembered updates take four bytes a parameter.
-    needed = math.ceil(len(seen.ids) * history.run.facts.get("parameters", 0) * 4 / 1e9 * 1.1)
-    if not history.run.experiment.server.memory_budget_gb < needed <= MOST_GIGABYTES:
+    needed = math.ceil(len(measured.ids) * log.run.metadata.get("parameters", 0) * 4 / 1e9 * 1.1)
+    if not log.run.experiment.server.memory_budget_gb < needed <= MOST_GIGABYTES:
         return []
-    reason = f"auto had too little memory to remember every client, so {trouble}."
+    reason = f"auto had too little memory to remember every client, so {problem}."
     action = f"Let auto use {needed:,} GB, if the server has them"
     return [Recommendation(action, reason, "server", {"memory_budget_gb": needed})]
 
 
-def _server(seen: Participation, history: RunLog) -> list[Recommendation]:
-    experiment, late = history.run.experiment, history.missed["deadline"] / max(history.asked, 1)
+def _for_server(measured: Participation, log: RunLog) -> list[Recommendation]:
+    experiment, late = log.run.experiment, log.missed["deadline"] / max(log.asked, 1)
     server, cohort = experiment.server, experiment.clients.cohort
-    slow = history.seconds.get("stragglers", 0.0)
-    if late > LATE:
+    slow = log.seconds.get("stragglers", 0.0)
+    if late > LATE_SHARE:
         reason = f"{late:.0%} of the replies came too late, and slow clients are left out of the model."
         return [
             Recommendation("Wait longer for replies", reason, "server", {"deadline": 2 * server.deadline})
         ]
-    spare = min(math.ceil(cohort / 4), int(seen.turns.online.sum() / seen.turns.rounds) - cohort)
-    if slow > max(history.elapsed / 2, SLOW_ROUND_SECONDS * history.rounds) and spare > server.over_select:
+    spare = min(math.ceil(cohort / 4), int(measured.counts.online.sum() / measured.counts.rounds) - cohort)
+    if slow > max(log.elapsed / 2, SLOW_ROUND_SECONDS * log.rounds) and spare > server.over_select:
         reason = (
-            f"Waiting for the slowest took {slow / history.elapsed:.0%} of the time. "
+            f"Waiting for the slowest took {slow / log.elapsed:.0%} of the time. "
             "Slow clients will then be counted less often, so diagnose again."
         )
         return [Recommendation("Ask a few spare clients", reason, "server", {"over_select": spare})]
     return []
 
 
-def _blew_up(history: RunLog) -> bool:
-    """Growth that neither a change of clients nor overfitting explains."""
-    losses = np.abs(history.curves.get("train_loss", np.zeros((0, 4)))[:, 3])
+def _loss_diverges(log: RunLog) -> bool:
+    """Whether the training loss grows in a way that neither a change of clients nor overfitting explains."""
+    losses = np.abs(log.curves.get("train_loss", np.zeros((0, 4)))[:, 3])
     if len(losses) < 2:
         return False
     if losses[-1] > 1e6 * max(losses[0], 1):
@@ -153,12 +155,12 @@ def _blew_up(history: RunLog) -> bool:
     return bool(late > 10 * middle > 100 * early > 0)
 
 
-def _smaller_step(history: RunLog) -> Recommendation:
-    experiment = history.run.experiment
-    warmup = experiment.warmup
-    table = "warmup" if warmup.lr and history.rounds <= warmup.rounds else "local"
-    lr = _rounded(((table == "warmup" and warmup.lr) or experiment.local.lr) / 10)
-    return Recommendation("Take smaller steps", "The training loss grows without bound.", table, {"lr": lr})
+def _lower_lr(log: RunLog) -> Recommendation:
+    warmup, table, lr = log.run.experiment.warmup, "local", log.run.experiment.local.lr
+    if warmup.lr and log.rounds <= warmup.rounds:
+        table, lr = "warmup", warmup.lr
+    lr = _rounded(lr / 10)
+    return Recommendation("Lower the learning rate", "The training loss keeps growing.", table, {"lr": lr})
 
 
 def _rounded(value: float) -> float:

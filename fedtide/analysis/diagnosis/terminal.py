@@ -16,35 +16,33 @@ PERIODS_SHOWN = 9
 
 
 def as_text(diagnosis: Diagnosis, source: str) -> str:
-    seen = diagnosis.participation
+    measured = diagnosis.participation
     parts = (
-        _head(diagnosis, source),
+        [_heading(diagnosis, source)],
         _findings(diagnosis),
-        _clients(seen),
-        _imbalance(seen),
+        _clients(measured),
+        _imbalance(measured),
         _advice(diagnosis),
     )
-    # A trace's ids are anybody's text, which must not steer the terminal.
-    return "\n\n".join(text for part in parts if (text := "\n".join(map(_visible, part))))
+    # Anybody may have written a trace's ids, so control characters must not reach the terminal.
+    return "\n\n".join(text for part in parts if (text := "\n".join(map(_printable, part))))
 
 
-def set_words(settings: Iterable[str]) -> str:
+def set_options(settings: Iterable[str]) -> str:
     return shlex.join(word for setting in settings for word in ("--set", setting))
 
 
-def _visible(line: str) -> str:
+def _printable(line: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in line)
 
 
-def _head(diagnosis: Diagnosis, source: str) -> Iterator[str]:
-    seen, history = diagnosis.participation, diagnosis.history
-    if history is None:
-        yield f"{source}: {seen.turns.rounds:,} rounds of {len(seen.ids):,} clients, weighted as by FedAvg."
-    else:
-        experiment = history.run.experiment
-        planned = "" if history.finished else f" of {experiment.rounds:,}"
-        rounds = f"{history.rounds:,}{planned} rounds of {experiment.strategy.name}"
-        yield f"{source}: {rounds} on {len(seen.ids):,} clients."
+def _heading(diagnosis: Diagnosis, source: str) -> str:
+    measured, log = diagnosis.participation, diagnosis.log
+    rounds, clients = f"{measured.counts.last_round:,}", f"{len(measured.ids):,} clients"
+    if log is None:
+        return f"{source}: {rounds} rounds of {clients}, weighted as by FedAvg."
+    planned = "" if log.finished else f" of {log.run.experiment.rounds:,}"
+    return f"{source}: {rounds}{planned} rounds of {log.run.experiment.strategy.name} on {clients}."
 
 
 def _findings(diagnosis: Diagnosis) -> Iterator[str]:
@@ -53,51 +51,46 @@ def _findings(diagnosis: Diagnosis) -> Iterator[str]:
         yield from (f"{'' if place else topic:<11}{line}" for place, line in enumerate(wrapped))
 
 
-def _clients(seen: Participation) -> Iterator[str]:
-    turns, count = seen.turns, len(seen.ids)
-    ratio = np.divide(seen.realised, seen.target, out=np.full(count, np.nan), where=seen.target > 0)
+def _clients(measured: Participation) -> Iterator[str]:
+    counts, count = measured.counts, len(measured.ids)
+    ratio = np.divide(
+        measured.realised, measured.target, out=np.full(count, np.nan), where=measured.target > 0
+    )
     shown = np.arange(count)
     if count > 2 * CLIENTS_SHOWN:
-        order = np.argsort(np.nan_to_num(ratio, nan=1), kind="stable")
-        shown = np.append(order[: CLIENTS_SHOWN // 2], order[-CLIENTS_SHOWN // 2 :])
+        ranked = np.argsort(np.nan_to_num(ratio, nan=1), kind="stable")
+        shown = np.append(ranked[: CLIENTS_SHOWN // 2], ranked[-CLIENTS_SHOWN // 2 :])
         yield f"The {CLIENTS_SHOWN} clients furthest below and above their targets (--json has all):"
     columns = {
-        "target": (100 * seen.target, "{:.3g}%"),
-        "effective" if seen.method.memory else "realised": (100 * seen.realised, "{:.3g}%"),
+        "target": (100 * measured.target, "{:.3g}%"),
+        "effective" if measured.rule.memory else "realised": (100 * measured.realised, "{:.3g}%"),
         "ratio": (ratio, "{:.2f}"),
-        "online": (turns.online / turns.rounds, "{:.1%}"),
-        "counted": (turns.counted, "{:,}"),
-        "missed": (turns.missed, "{:,}"),
-        "staleness": (turns.staleness, "{:,.1f}"),
+        "online": (counts.online / counts.rounds, "{:.1%}"),
+        "counted": (counts.counted, "{:,}"),
+        "missed": (counts.missed, "{:,}"),
+        "staleness": (counts.staleness, "{:,.1f}"),
     }
-    rows = [
-        [
-            seen.ids[n],
-            *("-" if np.isnan(values[n]) else form.format(values[n]) for values, form in columns.values()),
-        ]
-        for n in shown.tolist()
-    ]
-    yield from _table([["client", *columns], *rows])
+    cells = [[measured.ids[n] for n in shown.tolist()]]
+    for values, form in columns.values():
+        cells.append(["-" if np.isnan(value) else form.format(value) for value in values[shown]])
+    yield from format_table([["client", *columns], *zip(*cells, strict=True)])
 
 
-def _imbalance(seen: Participation) -> Iterator[str]:
-    periods = list(seen.imbalance)
+def _imbalance(measured: Participation) -> Iterator[str]:
+    periods = list(measured.imbalance)
     if periods:
         places = np.linspace(0, len(periods) - 1, PERIODS_SHOWN - 1).round().astype(int)
-        shown = sorted({periods[place] for place in places} | ({seen.cycle or 0} & set(periods)))
+        shown = sorted({periods[place] for place in places} | ({measured.cycle or 0} & set(periods)))
         yield "How far the weights of P rounds are from their targets (0 is exact):"
-        yield from _table(
-            [
-                ["P", *(f"{period:,}" for period in shown)],
-                ["imbalance", *(f"{seen.imbalance[period]:.3g}" for period in shown)],
-            ]
-        )
+        values = [f"{measured.imbalance[period]:.3g}" for period in shown]
+        yield from format_table([["P", *(f"{period:,}" for period in shown)], ["imbalance", *values]])
 
 
-def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+def format_table(rows: Sequence[Sequence[str]], indent: str = "  ") -> Iterator[str]:
+    """Align the first column to the left and the others to the right."""
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     for name, *cells in rows:
-        yield "  " + "  ".join([name.ljust(first), *map(str.rjust, cells, widths)])
+        yield indent + "  ".join([name.ljust(first), *map(str.rjust, cells, widths)])
 
 
 def _advice(diagnosis: Diagnosis) -> Iterator[str]:
@@ -109,4 +102,4 @@ def _advice(diagnosis: Diagnosis) -> Iterator[str]:
         sentences = f"{number}. {advice.action}. {advice.reason} {advice.where}:"
         yield from textwrap.wrap(sentences, WIDTH, subsequent_indent="   ")
         yield from ["", *(f"     {line}" for line in advice.toml.splitlines()), ""]
-        yield f"   or add: {set_words(advice.settings)}"
+        yield f"   or add: {set_options(advice.settings)}"

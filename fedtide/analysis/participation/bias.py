@@ -1,4 +1,4 @@
-"""Whether weights miss their targets for good, or only as any finite sample does.
+"""Whether weights miss their targets because of bias, or only by chance, as any finite sample does.
 
 The run is cut into parts. Chance favours different clients in each part, and bias favours the same ones.
 """
@@ -13,9 +13,9 @@ PARTS = 16
 FEWEST_PARTS = 12
 """With fewer, no pattern of signs is rare enough for the test."""
 FALSE_ALARMS = 0.001
-TOWERING = 320
-"""Over 16 parts a ratio of 20, which chance reaches once in 1,000 runs of two clients, and less for more."""
-MATERIAL = 0.01
+CLEAR_RATIO = 320
+"""A ratio of 20 over 16 parts. Chance reaches it once in 1,000 runs of two clients, less often with more."""
+NEGLIGIBLE = 0.01
 """A lasting imbalance below this, weights a tenth off their targets, is not worth a change."""
 
 
@@ -29,7 +29,7 @@ class Bias:
     """None when the run is too short to tell."""
 
 
-class Parts:
+class BiasTest:
     """Each client's weight in up to 16 equal parts of the run, each of whole cycles."""
 
     def __init__(self, steps: int, cycle: int | None, clients: int) -> None:
@@ -46,7 +46,7 @@ class Parts:
             self._sums[part] += weights[: len(parts)][parts == part].sum(0)
 
     def bias(self, target: Floats, among: Mask) -> Bias:
-        """Among some of the clients, as if they were the whole roster."""
+        """Test some of the clients, as if they were the whole roster."""
         among = among & (target > 0)
         sums, target = self._sums[:, among], target[among] / (target[among].sum() or 1)
         sums = sums[sums.any(1)]
@@ -58,15 +58,15 @@ class Parts:
         # Products between different parts hold no noise on average, as a part's product with itself does.
         lasting = max(0.0, float(products.sum() - products.trace()) * parts / (parts - 1))
         noise = max(0.0, float(products.sum()) - lasting)
-        # Those who join or leave agree in too few parts for the test of signs, and a few cycles are too few
-        # parts. But then the bias towers over the change from each part to the next.
-        flutter = float(np.square(np.diff(deviations, axis=0)).sum()) / 2 * parts / (parts - 1)
-        plain = lasting >= MATERIAL and lasting * parts >= TOWERING * flutter
+        # Clients that join or leave, or a run of few cycles, give too few agreeing parts for the sign test.
+        # Such a bias shows by being far larger than the change from each part to the next.
+        change = float(np.square(np.diff(deviations, axis=0)).sum()) / 2 * parts / (parts - 1)
+        clear = lasting >= NEGLIGIBLE and lasting * parts >= CLEAR_RATIO * change
         if parts >= FEWEST_PARTS:
-            agree = lasting >= MATERIAL and _chance_of_agreeing(products) <= FALSE_ALARMS
-            return Bias(lasting, noise, plain or agree)
-        settled = self._cycle > 1 and (plain or lasting < max(MATERIAL, noise))
-        return Bias(lasting, noise, plain if settled else None)
+            agree = lasting >= NEGLIGIBLE and _chance_of_agreeing(products) <= FALSE_ALARMS
+            return Bias(lasting, noise, clear or agree)
+        settled = self._cycle > 1 and (clear or lasting < max(NEGLIGIBLE, noise))
+        return Bias(lasting, noise, clear if settled else None)
 
 
 def _chance_of_agreeing(products: Floats) -> float:

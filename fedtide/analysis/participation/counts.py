@@ -1,13 +1,13 @@
-"""How often each client was online, counted and missed, how old its latest update was, and who is starved."""
+"""How often each client was online, counted and missed, how stale its update was, and who is starved."""
 
 import numpy as np
 
 from fedtide.analysis.participation.bias import FALSE_ALARMS
-from fedtide.analysis.participation.chunks import Stretch
+from fedtide.analysis.participation.chunks import Chunk
 from fedtide_strategies.round import Floats
 
 
-class Turns:
+class ClientCounts:
     def __init__(self, target: Floats) -> None:
         self._target = target
         self.rounds = self.last_round = 0
@@ -18,13 +18,14 @@ class Turns:
         """Rounds in which anybody was online."""
         self._ages = np.zeros(len(target))
 
-    def add(self, stretch: Stretch) -> None:
-        self.rounds, self.last_round = self.rounds + len(stretch.rounds), int(stretch.rounds[-1])
-        self.online += stretch.online.sum(0)
-        self.missed += stretch.missed.sum(0)
-        self.busy_rounds += int(stretch.online.any(1).sum())
-        clients, rows = np.divmod(np.flatnonzero(stretch.counted.T), len(stretch.rounds))
-        rounds = stretch.rounds[rows]
+    def add(self, chunk: Chunk) -> None:
+        self.rounds, self.last_round = self.rounds + len(chunk.rounds), int(chunk.rounds[-1])
+        self.online += chunk.online.sum(0)
+        self.missed += chunk.missed.sum(0)
+        self.busy_rounds += int(chunk.online.any(1).sum())
+        # The counted updates, by client and then by round. Most cells are empty, so this beats a matrix.
+        clients, rows = np.divmod(np.flatnonzero(chunk.counted.T), len(chunk.rounds))
+        rounds = chunk.rounds[rows]
         first, last = np.diff(clients, prepend=-1) > 0, np.diff(clients, append=len(self.online)) > 0
         before = np.where(first, self.last_counted[clients], np.roll(rounds, 1))
         gaps = np.where(before > 0, rounds - before, 0)
@@ -45,7 +46,7 @@ class Turns:
         return (self._ages + self.age * (self.age + 1) / 2) / (self.last_round - self.first_counted + 1)
 
     @property
-    def share_away(self) -> float:
+    def offline_share(self) -> float:
         """The share of the objective that is offline in a round in which anybody is online."""
         present = self._target * (self.online > 0)
         return (
@@ -53,18 +54,18 @@ class Turns:
         )
 
     def starved(self, realised: Floats, cycle: int | None) -> dict[int, str]:
-        """Clients with under half their weight, or long silent, beyond what chance explains; and why."""
+        """The cause for each client that has under half its weight or is long silent, beyond chance."""
         wanted = self._target > 0
         surprising = np.log(wanted.sum() / FALSE_ALARMS)
         fair = self.counted.sum() / len(wanted)
-        # Chernoff's bound on the chance of so few turns, if every client were as likely to get each.
+        # Chernoff's bound on the chance of so few updates, if every client were as likely to get each.
         shortfall = fair - self.counted + self.counted * np.log(self.counted.clip(1) / max(fair, 1e-300))
         few = (self.counted < fair) & (shortfall > surprising) & (realised < self._target / 2)
         age = np.nan_to_num(self.age)
-        # The chance that all of a client's turns would fall before its silence.
+        # The chance that all of a client's updates would fall before its silence.
         early = -self.counted * np.log1p(-age / self.rounds)
         silent = (age > max(self.rounds / 4, 2 * (cycle or 0))) & (early > surprising)
-        # Whoever is never online is no matter of sampling, once the others have all had many chances.
+        # Chance does not explain a client that is never online, once the others have been online many times.
         absent = (self.online == 0) & (self.online.mean() > surprising)
         cause = np.select(
             [self.online == 0, self.missed > self.counted, silent, self.online < self.online.mean() / 2],

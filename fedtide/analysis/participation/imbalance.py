@@ -4,21 +4,23 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fedtide.analysis.participation.chunks import running
+from fedtide.analysis.participation.chunks import accumulate
 from fedtide_strategies.round import Floats
 
 
 def periods(steps: int, of_interest: Iterable[int | None]) -> list[int]:
     """Round numbers up to the run's length, with the given lengths and their halves and doubles."""
-    ladder = {digit * 10**power for power in range(len(str(steps))) for digit in (1, 2, 3, 5)}
+    round_numbers = {digit * 10**power for power in range(len(str(steps))) for digit in (1, 2, 3, 5)}
     near = {int(period * factor) for period in of_interest if period for factor in (0.5, 1, 1.5, 2)}
-    return sorted(period for period in {*ladder, *near, steps} if 1 <= period <= steps)
+    return sorted(period for period in {*round_numbers, *near, steps} if 1 <= period <= steps)
 
 
 class Imbalance:
-    """Takes the steps as they come. Windows lie end to end, and an unfinished one is left out."""
+    """Accumulates chunks of steps. Windows do not overlap, and an unfinished one is left out."""
 
-    def __init__(self, periods: Iterable[int], target: Floats) -> None:
+    def __init__(self, periods: Iterable[int], target: Floats, rounds_a_step: float = 1) -> None:
+        """`periods` are in steps. The results are keyed by rounds."""
+        self._rounds_a_step = rounds_a_step
         self._inverse = np.divide(1, target, out=np.zeros(len(target)), where=target > 0)
         self._wanted = (target > 0).astype(np.float64)
         self._steps = 0
@@ -28,11 +30,11 @@ class Imbalance:
         self._moments = {period: np.zeros(4) for period in self._total_at_opening}
 
     def add(self, weights: Floats) -> None:
-        totals = running(np.add, self._total, weights)
+        totals = accumulate(np.add, self._total, weights)
         for period, opening in self._total_at_opening.items():
             ends = totals[(-self._steps - 1) % period :: period]
             if len(ends):
-                sums = weights if period == 1 else np.diff(ends, axis=0, prepend=opening[None])
+                sums = np.diff(ends, axis=0, prepend=opening[None])
                 # Not `@`, whose threads cost more than these small products.
                 mass = np.einsum("tn,n->t", sums, self._wanted) / period
                 squares = np.einsum("tn,tn,n->", sums, sums, self._inverse) / period**2
@@ -43,15 +45,15 @@ class Imbalance:
 
     def values(self) -> dict[int, float]:
         return {
-            period: _above_rounding((squares - 2 * mass) / windows + 1)
+            round(period * self._rounds_a_step): _above_rounding((squares - 2 * mass) / windows + 1)
             for period, (windows, squares, mass, _) in self._moments.items()
             if windows
         }
 
-    def skews(self) -> dict[int, float]:
+    def normalised_values(self) -> dict[int, float]:
         """The same for weights scaled to sum to 1, so that empty rounds alone do not count as imbalance."""
         return {
-            period: _above_rounding(squares / squared_mass - 1)
+            round(period * self._rounds_a_step): _above_rounding(squares / squared_mass - 1)
             for period, (_, squares, _, squared_mass) in self._moments.items()
             if squared_mass
         }

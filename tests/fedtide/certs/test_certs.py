@@ -53,7 +53,7 @@ def test_each_client_of_the_roster_gets_a_private_folder_without_anybody_elses_k
     assert hosts == ["fl.example.org", "192.0.2.1", "localhost", "127.0.0.1", "::1"]
 
 
-def test_processes_share_out_the_roster_in_blocks_and_keep_changes_nothing():
+def test_processes_divide_the_roster_in_blocks_and_keep_changes_nothing():
     command = "init", "demo", "--set", "clients.count=7", "--processes", "3", "--keep"
     certs(*command)
     assert holders() == {"process-1": ["0", "1"], "process-2": ["2", "3"], "process-3": ["4", "5", "6"]}
@@ -62,16 +62,16 @@ def test_processes_share_out_the_roster_in_blocks_and_keep_changes_nothing():
     assert contents() == before
 
 
-def test_keep_follows_a_change_of_blocks_or_hosts_but_does_not_undo_a_withdrawal():
+def test_keep_follows_a_change_of_blocks_or_hosts_but_does_not_undo_a_revocation():
     certs("init", "--id", "0-3", "--processes", "2")
-    authority = Path("certs/server/ca.crt").read_bytes()
+    ca = Path("certs/server/ca.crt").read_bytes()
     certs("init", "--id", "0-3", "--processes", "3", "--host", "new", "--keep")
     assert holders() == {"process-1": ["0"], "process-2": ["1"], "process-3": ["2", "3"]}
     assert "new" in hosts_of(Identity.load(Path("certs/server"), "server").certificate)
-    assert Path("certs/server/ca.crt").read_bytes() == authority
+    assert Path("certs/server/ca.crt").read_bytes() == ca
     certs("withdraw", "--id", "1")
     assert "is complete" in certs("init", "--id", "0-3", "--processes", "3", "--keep")
-    with pytest.raises(InputError, match="Client 1 has been withdrawn"):
+    with pytest.raises(InputError, match="Client 1 has been revoked"):
         certs("init", "--id", "0-3", "--processes", "2", "--keep")
 
 
@@ -90,7 +90,7 @@ def test_clients_are_added_later_and_nothing_is_overwritten():
     assert certs("list").count("withdrawn") == 1
 
 
-def test_renewal_keeps_the_old_files_and_hosts_and_withdrawal_covers_the_old_certificate():
+def test_renewal_keeps_the_old_files_and_hosts_and_revocation_covers_the_old_certificate():
     certs("init", "--id", "a,b", "--host", "first")
     before = contents()
     certs("renew", "--id", "a", "--server", "--host", "second")
@@ -105,10 +105,10 @@ def test_renewal_keeps_the_old_files_and_hosts_and_withdrawal_covers_the_old_cer
     assert [line.split(": ")[1] for line in withdrawn] == ["client a"] * 2
 
 
-def test_renewing_one_client_does_not_let_its_withdrawn_partner_back_in():
+def test_renewing_one_client_does_not_let_its_revoked_partner_back_in():
     certs("init", "--process", "a,b")
     certs("withdraw", "--id", "a")
-    with pytest.raises(InputError, match="shared a withdrawn certificate"):
+    with pytest.raises(InputError, match="shared a revoked certificate"):
         certs("renew", "--id", "b")
 
 
@@ -123,7 +123,7 @@ def test_renewing_one_client_does_not_let_its_withdrawn_partner_back_in():
         (["init", "demo", "--processes", "21"], "above the 20"),
         (["init", "--process", "0-9999"], "more processes"),
         (["init", "--id", "0", "--host", "server:7600"], "without a port"),
-        (["init", "--id", "0", "--host", "0.0.0.0"], "clients will dial"),
+        (["init", "--id", "0", "--host", "0.0.0.0"], "clients will connect to"),
         (["add", "--id", "0"], "no certificate authority"),
         (["renew"], "what to renew"),
     ],
@@ -171,7 +171,7 @@ def test_the_largest_certificate_passes_a_handshake():
         ("withdrawn.crl", "other/server/withdrawn.crl", "another certificate authority"),
     ],
 )
-def test_a_muddled_folder_is_explained_before_the_server_listens(file, replacement, words):
+def test_a_mixed_up_folder_is_explained_before_the_server_listens(file, replacement, words):
     certs("init", "--id", "0")
     certs("init", "--id", "0", "--dir", "other")
     (path := Path("certs/server", file)).unlink()

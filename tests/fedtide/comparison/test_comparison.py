@@ -45,6 +45,7 @@ def test_the_command_runs_a_grid_in_parallel_and_survives_divergence(fedtide, tm
     assert float(row["loss"]) == pytest.approx((first + second) / 2)
     assert float(row["loss_std"]) == pytest.approx(abs(first - second) / 2**0.5)
     assert int(row["steps"]) == 200 * 2 * 2
+    assert int(row["bytes"]) == sum(sum(line["bytes"].values()) for line in runs[0]) > 0
 
 
 def test_methods_share_availability_and_finished_runs_are_not_run_again(tmp_path):
@@ -84,6 +85,8 @@ def test_bad_input_is_refused_before_any_run(tmp_path):
     ):
         with pytest.raises(fedtide.InputError, match=message):
             fedtide.compare(EXPERIMENT, strategies, grid=grid, out=tmp_path / "all")
+    with pytest.raises(fedtide.InputError, match="Choose from: rounds, steps, seconds"):
+        fedtide.compare(EXPERIMENT, budget="epochs", out=tmp_path / "all")
     assert not (tmp_path / "all").exists()
 
 

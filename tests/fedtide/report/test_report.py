@@ -3,6 +3,8 @@
 import base64
 import json
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import pytest
 from fedtide import InputError
 from fedtide.report import write_report
 from fedtide.report.curves import thinned
-from fedtide.report.groups import gather
+from fedtide.report.groups import group_runs
 from support.ledgers import shifts, write_run
 
 ONLINE = shifts(40, 4, 2, 5)
@@ -49,7 +51,7 @@ def test_only_runs_that_differ_in_seed_alone_are_grouped(tmp_path):
         write_run(tmp_path / "a" / "run", ONLINE, seed=2, tables={"local": {"lr": 0.5}}),
         write_run(tmp_path / "b" / "run", ONLINE, seed=3, tables={"local": {"lr": 0.7}}),
     ]
-    groups = {group.label: len(group.runs) for group in gather([*runs, runs[0]])}
+    groups = {group.label: len(group.runs) for group in group_runs([*runs, runs[0]])}
     assert groups == {"first": 2, "repeat": 1, "a/run": 1, "b/run": 1}
 
 
@@ -65,13 +67,19 @@ def test_a_report_replaces_a_report_and_nothing_else(tmp_path):
     assert page.read_text() == "<p>My notes"
 
 
+def test_a_report_needs_no_torch(tmp_path):
+    code = "import sys; sys.modules['torch'] = None; from fedtide.cli import main; main()"
+    subprocess.run([sys.executable, "-c", code, "report", write_run(tmp_path, ONLINE)], check=True)
+    assert data_of(tmp_path / "report.html")["groups"][0]["cycle"] == 10
+
+
 def test_no_folder_of_its_author_goes_into_a_report(tmp_path):
     run = write_run(tmp_path / "run", ONLINE, tables={"task": {"name": f"{tmp_path}/task.py:make"}})
     assert tmp_path.name not in write_report([run]).read_text("utf-8")
 
 
 @pytest.mark.parametrize("cycle", [20, 499, 500, 503, 8_000])
-def test_thinning_keeps_a_cycles_swing_and_invents_no_other(cycle):
+def test_thinning_keeps_a_cycles_amplitude_and_invents_no_other(cycle):
     rounds = np.arange(1.0, 300_001)
     values = np.sin(2 * np.pi * rounds / cycle)
     curve = thinned(np.stack([rounds, rounds, rounds, values], 1), 600, cycle)

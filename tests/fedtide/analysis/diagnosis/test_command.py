@@ -64,11 +64,19 @@ def test_damage_inside_a_ledger_is_named(tmp_path, line, cause):
         diagnose(tmp_path)
 
 
-def test_what_is_not_one_started_run_is_refused_with_the_cure(tmp_path):
+def test_a_weight_for_an_unknown_client_is_named_with_its_round(tmp_path):
+    def stranger(record):
+        return {"weights": {"nobody": 1.0}} if record["round"] == 3 else {}
+
+    with pytest.raises(fedtide.InputError, match=r"round 3 .no such field or client: 'nobody'"):
+        diagnose(write_run(tmp_path, shifts(5, 2, 1, 1), fields=stranger))
+
+
+def test_what_is_not_one_started_run_is_refused_with_the_remedy(tmp_path):
     (write_run(tmp_path / "runs" / "a", [[1]]) / "rounds.jsonl").write_text("")
     (tmp_path / "empty").mkdir()
     (tmp_path / "week.csv").write_text("client,start,end\na,0,604800\n")
-    for arguments, cure in [
+    for arguments, remedy in [
         (["nowhere"], "does not exist"),
         (["empty"], "has no rounds.jsonl"),
         (["runs"], "Give one of them"),
@@ -76,7 +84,7 @@ def test_what_is_not_one_started_run_is_refused_with_the_cure(tmp_path):
         (["week.csv"], "needs --round-seconds"),
         (["week.csv", "--round-seconds", 0.001], "Raise --round-seconds"),
     ]:
-        with pytest.raises(fedtide.InputError, match=cure):
+        with pytest.raises(fedtide.InputError, match=remedy):
             diagnose(tmp_path / arguments[0], *arguments[1:])
 
 

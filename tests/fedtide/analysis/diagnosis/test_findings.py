@@ -75,7 +75,7 @@ def test_nights_that_everybody_shares_need_no_change(tmp_path):
     assert (diagnosis["cycle_rounds"], diagnosis["biased"], settings(diagnosis)) == (20, False, [])
 
 
-def test_long_spells_without_a_cycle_call_for_auto(tmp_path):
+def test_long_online_intervals_without_a_cycle_call_for_auto(tmp_path):
     online = np.logical_xor.accumulate(np.vstack([coins(1, [0.5] * 20, 1), coins(1_500, [0.01] * 20)]))
     diagnosis = diagnosed(write_run(tmp_path, online))
     assert (diagnosis["cycle_rounds"], settings(diagnosis)) == (None, ["strategy.name=auto"])

@@ -1,4 +1,4 @@
-"""The figures of a diagnosis, against real runs and direct sums over their ledgers."""
+"""The measurements of a diagnosis, against real runs and direct sums over their ledgers."""
 
 import numpy as np
 import pytest
@@ -18,8 +18,8 @@ UNEVEN = {"kind": "bernoulli", "probability": [0.9, 0.6, 0.3, 0.15]}
 
 
 @pytest.fixture(autouse=True)
-def short_stretches(monkeypatch):
-    """So that every figure has to be carried from one stretch to the next."""
+def short_chunks(monkeypatch):
+    """So that every total has to be carried from one chunk to the next."""
     monkeypatch.setattr(chunks, "CELLS", 20)
 
 
@@ -65,7 +65,7 @@ def test_realised_weight_is_the_share_of_the_models_movement(tmp_path, strategy)
     experiment["task"] = {"name": "digits"}
     fedtide.simulate(experiment, task=own_axis_task(4), out=tmp_path, workers=1)
     moved = np.array(bowls.point(tmp_path))
-    # auto also varies its pace from round to round, which the ledger does not show.
+    # auto also varies its damping from round to round, which the ledger does not show.
     slack = 0.02 if strategy["name"] == "auto" else 1e-6
     assert column(diagnosed(tmp_path), "realised") == pytest.approx(moved / moved.sum(), abs=slack)
 
@@ -117,15 +117,15 @@ def test_imbalance_follows_its_definition_however_the_rounds_arrive(seed, period
     )
 
 
-def test_turns_staleness_and_cohort_match_a_count_round_by_round(tmp_path):
+def test_counts_staleness_and_cohort_match_a_count_round_by_round(tmp_path):
     online = np.random.default_rng(1).random((60, 4)) < [0.9, 0.4, 0.1, 0]
     diagnosis = diagnosed(write_run(tmp_path, online))
     for client in range(3):
-        turns = np.flatnonzero(online[:, client])
-        ages = [round - turns[turns <= round].max() for round in range(turns[0], 60)]
+        counted = np.flatnonzero(online[:, client])
+        ages = [round - counted[counted <= round].max() for round in range(counted[0], 60)]
         own = diagnosis["clients"][str(client)]
-        assert (own["counted"], own["age"]) == (len(turns), ages[-1])
-        assert (own["staleness"], own["online"]) == pytest.approx((np.mean(ages), len(turns) / 60))
+        assert (own["counted"], own["age"]) == (len(counted), ages[-1])
+        assert (own["staleness"], own["online"]) == pytest.approx((np.mean(ages), len(counted) / 60))
     assert diagnosis["clients"]["3"]["staleness"] is None
     sizes = online.sum(1)[online.any(1)]
     assert diagnosis["effective_cohort"] == pytest.approx(1 / np.mean(1 / sizes))
