@@ -153,14 +153,13 @@ class RunLog:
 
     def _read(self) -> Iterator[Mask]:
         """Add each round to the totals, and yield who was online in it."""
-        online, position = np.zeros(len(self.run.ids), bool), self.run.position
+        online, position = np.zeros(len(self.run.ids), bool), self.run.position.__getitem__
         for record in self.run.records():
             try:
                 self._add(record)
-                for id in record["online"]:
-                    online[position[id]] = True
-                for id in record["offline"]:
-                    online[position[id]] = False
+                for change in "online", "offline":
+                    if record[change]:
+                        online[np.fromiter(map(position, record[change]), np.intp)] = change == "online"
             except RECORD_ERRORS as error:
                 raise self.run.damaged(record["round"], error) from None
             yield online.copy()

@@ -58,24 +58,25 @@ def _length(clients: int) -> int:
 
 
 def _read_chunk(run: StoredRun, records: Iterable[Mapping[str, Any]], online_before: Mask) -> Chunk:
-    clients, position = len(run.ids), run.position
     rounds, closes_window, values = [], [], list[float]()
-    # For each ledger key, the flat indices of the cells that it names.
-    cells: dict[str, list[int]] = {key: [] for key in ("online", "offline", "weights", "missed")}
+    # For each ledger key: the clients that it names, and how many it names in each round.
+    named = {key: (list[int](), list[int]()) for key in ("online", "offline", "weights", "missed")}
     try:
-        for row, record in enumerate(records):
+        for record in records:
             rounds.append(record["round"])
             closes_window.append("window" in record)
             values.extend(record["weights"].values())
-            for key, indices in cells.items():
-                for id in record[key]:
-                    indices.append(row * clients + position[id])
-        weights = np.zeros((len(rounds), clients))
-        weights.put(cells["weights"], values)
+            for key, (clients, sizes) in named.items():
+                clients.extend(map(run.position.__getitem__, record[key]))
+                sizes.append(len(record[key]))
+        rows = np.arange(len(rounds))
+        cells = {key: (rows.repeat(sizes), np.array(clients, int)) for key, (clients, sizes) in named.items()}
+        weights = np.zeros((len(rounds), len(online_before)))
+        weights[cells["weights"]] = values
     except RECORD_ERRORS as error:
         raise run.damaged(rounds[-1], error) from None
     came, went, counted, missed = masks = np.zeros((4, *weights.shape), bool)
-    for mask, indices in zip(masks, cells.values(), strict=True):
-        mask.put(indices, True)
+    for mask, own in zip(masks, cells.values(), strict=True):
+        mask[own] = True
     online = accumulate(np.logical_xor, online_before, came | went)
     return Chunk(np.array(rounds), online, counted, missed, weights, np.array(closes_window))
