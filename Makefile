@@ -35,6 +35,7 @@ stubs: .venv/dev-installed
 bench: .venv/dev-installed
 	$(PIP) pfl==0.6.0
 	$(BIN)/python benchmarks/rounds.py
+	$(BIN)/python benchmarks/framing.py
 	$(BIN)/python benchmarks/simulator.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/report.py

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from fedtide_strategies.round import Stage as Stage
     from fedtide_strategies.stages.aggregation import Aggregation as Aggregation
     from fedtide_strategies.stages.selection import Selection as Selection
+    from fedtide_strategies.stages.server_optimizer import ServerOptimizer as ServerOptimizer
     from fedtide_strategies.stages.weighting import Weighting as Weighting
 
 # Imported on first use, so that `fedtide --help` does not wait for torch.
@@ -33,6 +34,7 @@ _HOMES = {
     "fedtide_strategies.recipes": ("Recipe",),
     "fedtide_strategies.stages.aggregation": ("Aggregation",),
     "fedtide_strategies.stages.selection": ("Selection",),
+    "fedtide_strategies.stages.server_optimizer": ("ServerOptimizer",),
     "fedtide_strategies.stages.weighting": ("Weighting",),
 }
 __all__ = [name for names in _HOMES.values() for name in names]

@@ -1,17 +1,32 @@
 """The built-in stages and the types behind them, for recipes of one's own. docs/strategies.md lists them."""
 
+from fedtide_strategies.round import Need, Phase, Plan, Step
+from fedtide_strategies.stages.aggregation import WeightedSum
+from fedtide_strategies.stages.control_variates import ControlVariates, Proximal
+from fedtide_strategies.stages.memory import LastUpdates
+from fedtide_strategies.stages.selection import Balanced, Uniform
+from fedtide_strategies.stages.server_optimizer import Adam, HeldWindow, Momentum, Window, Yogi
+from fedtide_strategies.stages.weighting import InverseProbability, Mean, MeanGap, Share, Target
+
 __all__ = [
-    *(
-        "Need",
-        "Phase",
-        "Plan",
-        "Step",
-        "Balanced",
-        "Uniform",
-        "InverseProbability",
-        "Mean",
-        "MeanGap",
-        "Share",
-    ),
-    *("Target", "LastUpdates", "WeightedSum", "ControlVariates", "Proximal", "HeldWindow", "Window"),
+    "Adam",
+    "Balanced",
+    "ControlVariates",
+    "HeldWindow",
+    "InverseProbability",
+    "LastUpdates",
+    "Mean",
+    "MeanGap",
+    "Momentum",
+    "Need",
+    "Phase",
+    "Plan",
+    "Proximal",
+    "Share",
+    "Step",
+    "Target",
+    "Uniform",
+    "WeightedSum",
+    "Window",
+    "Yogi",
 ]

@@ -54,7 +54,8 @@ def plan_entries(
     file_grid = {key: values for key, values in flatten(table.grid).items() if key not in overrides}
     grid = file_grid | flatten(grid)
     variants = {
-        name: _variant(name, table, base) for name in strategies or table.variants or [base.strategy.name]
+        name: _variant(name, table, base, source)
+        for name in strategies or table.variants or [base.strategy.name]
     }
     seeds = table.seeds if seeds is None else seeds
     _check(grid, overrides, variants, seeds, amount)
@@ -76,13 +77,16 @@ def plan_entries(
     return list(entries.values())
 
 
-def _variant(name: str, table: Compare, base: Experiment) -> dict[str, Any]:
+def _variant(name: str, table: Compare, base: Experiment, source: Source) -> dict[str, Any]:
     if name in table.variants:
-        variant = flatten(table.variants[name])
-        return variant | {"strategy.name": plain_word(variant.get("strategy.name", base.strategy.name))}
-    if plain_word(name) not in RECIPES:
+        variant = {"strategy.name": base.strategy.name} | flatten(table.variants[name])
+    elif plain_word(name) in RECIPES or ":" in name:
+        # A user's file may be named from the working directory, or from the experiment's.
+        here = Path(name.rpartition(":")[0]).is_file()
+        variant = {"strategy.name": str(Path(name).absolute()) if here else name}
+    else:
         raise InputError(f"Unknown strategy {name!r}. {suggestion(name, [*table.variants, *RECIPES])}")
-    return {"strategy.name": plain_word(name)}
+    return variant | {"strategy.name": load_experiment(source, variant=variant).strategy.name}
 
 
 def _takes(strategy: str, key: str) -> bool:

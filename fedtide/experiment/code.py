@@ -12,9 +12,14 @@ from fedtide_proto.errors import InputError, suggestion
 
 
 def find(reference: str, key: str, folder: Path | None = None) -> Any:
-    """A module may also be in `folder` or the working directory."""
+    """A file is relative to `folder`, and a module may also be there or in the working directory."""
     where, _, name = reference.rpartition(":")
-    module = _run_file(Path(where), key) if where.endswith(".py") else _import(where, key, folder or Path())
+    folder = folder or Path()
+    module = (
+        _run_file(folder / Path(where).expanduser(), key)
+        if where.endswith(".py")
+        else _import(where, key, folder)
+    )
     if not callable(found := getattr(module, name, None)):
         names = [other for other, value in vars(module).items() if callable(value)]
         raise InputError(f"{key}: {where} has no function or class {name!r}. {suggestion(name, names)}")

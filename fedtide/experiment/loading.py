@@ -43,15 +43,15 @@ def load_experiment(
             Path.cwd() if path.parent == PRESETS else path.parent,
             str(source),
         )
-    _drop_superseded(
-        tables, changes, filled_in=(folder / METADATA).exists() and not isinstance(source, Mapping)
-    )
-    for key, value in changes.items():
-        table, name = _table_of(tables, key, create=True)
-        table[name] = value
 
     def folder_of(key: str) -> Path:
         return (Path() if key in overrides else folder).absolute()
+
+    filled_in = (folder / METADATA).exists() and not isinstance(source, Mapping)
+    _drop_superseded(tables, changes, folder_of("strategy.name"), filled_in)
+    for key, value in changes.items():
+        table, name = _table_of(tables, key, create=True)
+        table[name] = value
 
     for key in (*PATH_KEYS, *CODE_KEYS):
         table, name = _table_of(tables, key)
@@ -144,10 +144,12 @@ def _table_of(tables: dict[str, Any], key: str, create: bool = False) -> tuple[d
     return table, name
 
 
-def _drop_superseded(tables: dict[str, Any], overrides: Mapping[str, Any], filled_in: bool) -> None:
+def _drop_superseded(
+    tables: dict[str, Any], overrides: Mapping[str, Any], folder: Path, filled_in: bool
+) -> None:
     """Choosing another strategy or kind of availability sets aside the file's keys for the old one."""
     for key, default, keys_of in (
-        ("strategy.name", DEFAULT_STRATEGY, strategy_keys),
+        ("strategy.name", DEFAULT_STRATEGY, lambda name: strategy_keys(name, folder)),
         ("availability.kind", "always", _availability_keys),
     ):
         table, name = _table_of(tables, key)

@@ -2,12 +2,13 @@
 
 import logging
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
 from fedtide.experiment import code
-from fedtide.experiment.options import as_written, bind
+from fedtide.experiment.options import as_written, bind, find_recipe
 from fedtide.experiment.schema import FROM_PYTHON, Experiment, StrategySection
 from fedtide_proto.errors import InputError, listing, suggestion
 from fedtide_proto.messages.training import LocalWork
@@ -15,7 +16,7 @@ from fedtide_proto.model_layout import Layout
 from fedtide_server.clients.availability import Schedule
 from fedtide_server.clients.target import target_weights
 from fedtide_strategies.algorithm import Algorithm, LocalSchedule
-from fedtide_strategies.recipes import RECIPES, Recipe
+from fedtide_strategies.recipes import Recipe
 from fedtide_strategies.round import Declared, Need, Stage
 from fedtide_strategies.stages.model_average import RunningAverage
 from fedtide_strategies.stages.selection import SELECTIONS, Selection
@@ -27,13 +28,16 @@ _Stage = TypeVar("_Stage", bound=Stage)
 
 
 def build_recipe(
-    section: StrategySection,
+    experiment: Experiment,
     recipe: Recipe | None = None,
     selection: Selection | None = None,
     weighting: Weighting | None = None,
 ) -> tuple[Recipe, StrategySection]:
     """The recipe, and its table with the defaults filled in. What is given here replaces the table's."""
-    recipe, filled = (recipe, section.model_copy()) if recipe else _named_recipe(section)
+    section = experiment.strategy
+    recipe, filled = (
+        (recipe, section.model_copy()) if recipe else _named_recipe(section, experiment.option_folder(""))
+    )
     # A run's own file names the recipe's selection, which needs no loading.
     if selection is None and section.selection not in (None, _name_of(recipe.stages["selection"])):
         known = SELECTIONS.get(str(section.selection))
@@ -94,15 +98,11 @@ def within_budget(algorithm: Algorithm, layout: Layout, experiment: Experiment) 
     return replace(algorithm, recipe=algorithm.recipe.fallback)
 
 
-def _named_recipe(section: StrategySection) -> tuple[Recipe, StrategySection]:
+def _named_recipe(section: StrategySection, folder: Path) -> tuple[Recipe, StrategySection]:
     name = section.name
     if name == FROM_PYTHON:
         raise InputError("This experiment's recipe was given in Python. Pass it again, or set strategy.name.")
-    if name not in RECIPES and ":" not in name:
-        raise InputError(
-            f'Unknown strategy {name!r}. {suggestion(name, RECIPES)} For your own, write "method.py:name".'
-        )
-    make, common = RECIPES.get(name) or code.find(name, "strategy.name"), tuple(StrategySection.model_fields)
+    make, common = find_recipe(name, folder), tuple(StrategySection.model_fields)
     options = bind(make, section.model_extra or {}, "strategy", f"the strategy {name}", also_known=common)
     if not isinstance(recipe := make(**options), Recipe):
         raise InputError(f"{name} returned {type(recipe).__name__}. It must return a fedtide.Recipe.")

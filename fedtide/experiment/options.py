@@ -10,7 +10,8 @@ from typing import Any, get_type_hints
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from fedtide.experiment.schema import DEFAULT_STRATEGY, StrategySection, plain_word
+from fedtide.experiment import code
+from fedtide.experiment.schema import DEFAULT_STRATEGY, FROM_PYTHON, StrategySection, plain_word
 from fedtide.experiment.validation_errors import explain
 from fedtide_proto.errors import InputError, suggestion
 from fedtide_strategies.recipes import RECIPES
@@ -20,11 +21,18 @@ _PATH_TEXT = re.compile(r"\w/|\w\.[A-Za-z]\w{0,7}$")
 _CONFIG = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
 
 
-def strategy_keys(name: str) -> set[str]:
+def find_recipe(name: str, folder: Path | None = None) -> Callable[..., object]:
+    """The function that makes a built-in recipe, or a user's. A file is relative to `folder`."""
+    if name not in RECIPES and ":" not in name:
+        raise InputError(
+            f'Unknown strategy {name!r}. {suggestion(name, RECIPES)} For your own, write "method.py:name".'
+        )
+    return RECIPES.get(name) or code.find(name, "strategy.name", folder)
+
+
+def strategy_keys(name: str, folder: Path | None = None) -> set[str]:
     """The keys that carry over when a file's strategy is replaced by this one."""
-    if name not in RECIPES:
-        return {*StrategySection.model_fields}
-    own = inspect.signature(RECIPES[name]).parameters
+    own = {} if name == FROM_PYTHON else named_parameters(find_recipe(name, folder))
     # The default chooses for itself, so a selection or period that was meant for another method is dropped.
     return {"name", *own} if name == DEFAULT_STRATEGY else {*StrategySection.model_fields, *own}
 

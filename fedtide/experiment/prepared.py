@@ -51,7 +51,7 @@ class Prepared:
         selection: Selection | None = None,
         weighting: Weighting | None = None,
     ) -> Self:
-        recipe, strategy = build_recipe(experiment.strategy, recipe, selection, weighting)
+        recipe, strategy = build_recipe(experiment, recipe, selection, weighting)
         schedule = build_schedule(experiment)
         algorithm = build_algorithm(experiment, recipe, schedule)
         loaded = (

@@ -55,7 +55,7 @@ class MethodArguments:
         }
         try:
             experiment = load_experiment(tables)
-            recipe, _ = build_recipe(experiment.strategy, recipe, **stages)  # type: ignore[arg-type]
+            recipe, _ = build_recipe(experiment, recipe, **stages)  # type: ignore[arg-type]
             if Need.LOCAL_STEP in recipe.needs:
                 raise InputError(
                     f"{name} changes every local step, which an ordinary ClientApp would not do. Run it as "

@@ -5,7 +5,7 @@ from functools import reduce
 from operator import or_
 from typing import Annotated, Any
 
-from annotated_types import Ge, Gt, Le
+from annotated_types import Ge, Gt, Le, Lt
 
 from fedtide_proto.errors import InputError
 from fedtide_strategies.periods.windows import Period
@@ -16,11 +16,12 @@ from fedtide_strategies.stages.control_variates import ControlVariates, Proximal
 from fedtide_strategies.stages.memory import LastUpdates
 from fedtide_strategies.stages.model_average import RunningAverage
 from fedtide_strategies.stages.selection import Balanced, Selection, Uniform
-from fedtide_strategies.stages.server_optimizer import HeldWindow, Window
+from fedtide_strategies.stages.server_optimizer import Adam, HeldWindow, Momentum, Window, Yogi
 from fedtide_strategies.stages.weighting import InverseProbability, Mean, MeanGap, Share, Target, Weighting
 
 Positive = Annotated[float, Gt(0)]
 Fraction = Annotated[float, Ge(0), Le(1)]
+Decay = Annotated[float, Ge(0), Lt(1)]
 Probabilities = Fraction | list[Fraction] | None
 
 _FEDAVG: dict[str, tuple[type[Stage], Stage]] = {
@@ -140,6 +141,25 @@ def fedstale(beta: Fraction, probabilities: Probabilities = None) -> Recipe:
     return Recipe(weighting=InverseProbability(probabilities), aggregation=LastUpdates(beta))
 
 
+def fedavgm(server_lr: Positive = 1.0, momentum: Decay = 0.9) -> Recipe:
+    """FedAvg with momentum on the server (Hsu et al., 2019)."""
+    return Recipe(optimizer=Momentum(server_lr, momentum))
+
+
+def fedadam(
+    server_lr: Positive = 0.01, beta1: Decay = 0.9, beta2: Decay = 0.99, tau: Positive = 1e-3
+) -> Recipe:
+    """FedAvg with Adam on the server (Reddi et al., 2021)."""
+    return Recipe(optimizer=Adam(server_lr, beta1, beta2, tau))
+
+
+def fedyogi(
+    server_lr: Positive = 0.01, beta1: Decay = 0.9, beta2: Decay = 0.99, tau: Positive = 1e-3
+) -> Recipe:
+    """FedAvg with Yogi on the server (Reddi et al., 2021)."""
+    return Recipe(optimizer=Yogi(server_lr, beta1, beta2, tau))
+
+
 def auto() -> Recipe:
     """The default: remembered updates that decay. It is told nothing about availability."""
     bounded = Recipe(selection=Balanced(), weighting=InverseCount(), period="auto", uses_schedule=False)
@@ -160,4 +180,7 @@ RECIPES: dict[str, Callable[..., Recipe]] = {
     "fedvarp": fedvarp,
     "mifa": mifa,
     "fedstale": fedstale,
+    "fedavgm": fedavgm,
+    "fedadam": fedadam,
+    "fedyogi": fedyogi,
 }

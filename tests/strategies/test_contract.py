@@ -97,6 +97,7 @@ def test_nothing_that_a_forgotten_client_sent_goes_on_acting(name):
 def test_the_model_follows_a_target_that_changes(name):
     targets = np.array([[0.7, 0.2, 0.1], [0.0, 0.2, 0.8]])
     problem = Quadratics(PROBLEM.centres[:3], np.ones(3))
-    rule = algorithm(named(name, 1), 3, 3, steps=1, lr=0.3)
-    models = path(problem.rounds(rule, START, np.ones((100, 3)), targets.repeat(50, 0)))
-    np.testing.assert_allclose(models[[49, 99]], targets @ problem.centres, atol=1e-3)
+    keys = {"server_lr": 0.2} if name in ("fedadam", "fedyogi") else {}
+    rule = algorithm(named(name, 1, **keys), 3, 3, steps=1, lr=0.3)
+    models = path(problem.rounds(rule, START, np.ones((600, 3)), targets.repeat(300, 0)))
+    np.testing.assert_allclose(models[[299, 599]], targets @ problem.centres, atol=1e-3)

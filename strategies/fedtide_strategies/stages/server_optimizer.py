@@ -1,11 +1,84 @@
-"""How the round's direction d moves the model x."""
+"""How the round's direction d moves the model x: through an optimiser, if there is one, and then a window."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from fedtide_strategies.round import Mask, Need, Phase, Round, Stage, StageState, Step
 from fedtide_strategies.stages.aggregation import plus
+
+
+class ServerOptimizer(Stage, ABC):
+    """Turns the round's direction into the step that the model takes.
+
+    >>> class Halved(ServerOptimizer):
+    ...     def step(self, state, round, direction):
+    ...         return direction / 2, state
+    >>> fedtide.simulate("demo", overrides={"rounds": 2}, recipe=fedtide.Recipe(optimizer=Halved())).rounds
+    2
+    """
+
+    phase = Phase.OPTIMIZE
+    per_client = ()
+
+    @abstractmethod
+    def step(self, state: StageState, round: Round, direction: Tensor) -> tuple[Tensor, StageState]:
+        """The step and the next state. It is not called in a round with no replies."""
+
+    def apply(self, state: StageState, step: Step) -> StageState:
+        # A held model moves once a window, so the optimiser takes one step on the window's sum.
+        if step.round.holds_model:
+            if (held := state.get("held")) is not None:
+                step.direction = held if step.direction is None else held + step.direction
+            if not step.round.closes_window:
+                state, step.direction = {**state, "held": step.direction}, None
+                return state
+            state = {**state, "held": None}
+        if step.direction is not None:
+            step.direction, state = self.step(state, step.round, step.direction)
+        return state
+
+
+@dataclass(frozen=True)
+class Momentum(ServerOptimizer):
+    """m ← β m + d, and the step is lr m (Hsu et al., 2019)."""
+
+    lr: float = 1.0
+    beta: float = 0.9
+
+    def step(self, state: StageState, round: Round, direction: Tensor) -> tuple[Tensor, StageState]:
+        m = self.beta * state.get("m", 0.0) + direction
+        return self.lr * m, {"m": m}
+
+
+@dataclass(frozen=True)
+class Adam(ServerOptimizer):
+    """m ← β₁ m + (1 − β₁) d and v ← β₂ v + (1 − β₂) d², and the step is lr m / (√v + τ) (Reddi et al., 2021).
+
+    v starts at τ², and there is no bias correction.
+    """
+
+    lr: float
+    beta1: float = 0.9
+    beta2: float = 0.99
+    tau: float = 1e-3
+
+    def step(self, state: StageState, round: Round, direction: Tensor) -> tuple[Tensor, StageState]:
+        m = self.beta1 * state.get("m", 0.0) + (1 - self.beta1) * direction
+        v = self.second_moment(state.get("v", self.tau**2), direction.square())
+        return self.lr * m / (v.sqrt() + self.tau), {"m": m, "v": v}
+
+    def second_moment(self, v: Tensor | float, square: Tensor) -> Tensor:
+        return self.beta2 * v + (1 - self.beta2) * square
+
+
+class Yogi(Adam):
+    """Adam with v ← v − (1 − β₂) d² sign(v − d²), which lets v fall only slowly."""
+
+    def second_moment(self, v: Tensor | float, square: Tensor) -> Tensor:
+        return v - (1 - self.beta2) * square * torch.sign(v - square)
 
 
 @dataclass(frozen=True)

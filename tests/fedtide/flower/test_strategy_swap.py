@@ -228,8 +228,9 @@ def test_the_noise_of_flowers_privacy_wrapper_stays_in_the_model():
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_method_runs_or_says_that_it_needs_the_clients_help(name):
-    keys = {"amplification": 1.5, "mu": 0.1, "beta": 0.5}
+    keys = {"amplification": 1.5, "mu": 0.1, "beta": 0.5, "momentum": 0.1, "beta1": 0.1, "tau": 100}
     options = {key: value for key, value in keys.items() if key in RECIPES[name].__annotations__}
+    options |= {"server_lr": 200} if "tau" in options else {}
     if name in ("fedprox", "scaffold", "amplified-scaffold"):
         with pytest.raises(InputError, match="an ordinary ClientApp would not"):
             Strategy(name, clients=3, **options)
