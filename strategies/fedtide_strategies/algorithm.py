@@ -12,6 +12,7 @@ from fedtide_proto.model_layout import ModelState
 from fedtide_strategies.periods.windows import WindowSchedule
 from fedtide_strategies.recipes import Recipe
 from fedtide_strategies.round import (
+    Base,
     Declared,
     Floats,
     History,
@@ -131,10 +132,13 @@ class Algorithm:
         plan: Plan,
         updates: Mapping[int, Update],
         missed: Mapping[int, Miss] | None = None,
+        late: Mapping[int, Base] | None = None,
     ) -> RoundResult:
         """The round's result. Updates are summed in roster order, however they arrived."""
         round, states, missed = plan.round, self._states(state), missed or {}
-        step = Step(plan, round, {n: updates[n] for n in sorted(updates)}, state.model, state.average)
+        step = Step(
+            plan, round, {n: updates[n] for n in sorted(updates)}, state.model, state.average, late or {}
+        )
         for slot, stage in self._acting(round.number).items():
             states[slot] = stage.apply(states[slot], step)
         counted = step.counted

@@ -143,6 +143,15 @@ class Miss(NamedTuple):
     detail: str
 
 
+class Base(NamedTuple):
+    """The model at which a late update was computed."""
+
+    round: int
+    """The round that asked for the update."""
+    parameters: torch.Tensor
+    """As they were sent."""
+
+
 @dataclass
 class Step:
     """A round on its way through the stages. Each reads what earlier ones have set, and sets its own part."""
@@ -153,6 +162,8 @@ class Step:
     """The updates that count, in roster order."""
     model: ModelState
     average: ModelState
+    late: Mapping[int, Base] = field(default_factory=dict)
+    """Those of `updates` that an earlier round asked for."""
     weights: Floats = field(default_factory=lambda: np.zeros(0))
     """q, for each of `updates`."""
     direction: torch.Tensor | None = None
