@@ -13,7 +13,8 @@ from fedtide.comparison.inputs import fingerprint
 from fedtide.experiment.loading import Source, flatten, load_experiment
 from fedtide.experiment.options import strategy_keys
 from fedtide.experiment.prepared import Prepared
-from fedtide.experiment.schema import Compare, Experiment, plain_word
+from fedtide.experiment.schema import Compare, Experiment
+from fedtide.experiment.section import plain_word
 from fedtide_proto.errors import InputError, suggestion
 from fedtide_strategies.recipes import RECIPES
 

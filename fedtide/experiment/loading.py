@@ -9,13 +9,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from fedtide.experiment.options import strategy_keys
-from fedtide.experiment.schema import (
-    AVAILABILITY_KEYS,
-    DEFAULT_STRATEGY,
-    KEYS_OF_EVERY_KIND,
-    Experiment,
-    plain_word,
-)
+from fedtide.experiment.schema import AVAILABILITY_KEYS, DEFAULT_STRATEGY, KEYS_OF_EVERY_KIND, Experiment
+from fedtide.experiment.section import plain_word
 from fedtide.experiment.validation_errors import explain
 from fedtide_proto.errors import InputError, suggestion
 from fedtide_server.storage.file_names import METADATA

@@ -1,21 +1,21 @@
 """The algorithm that an experiment's [strategy], [local] and [warmup] tables describe."""
 
 import logging
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
 from fedtide.experiment import code
+from fedtide.experiment.local_work import check_local, local_schedule
 from fedtide.experiment.options import as_written, bind, find_recipe
 from fedtide.experiment.schema import FROM_PYTHON, Experiment, StrategySection
 from fedtide_proto.errors import InputError, listing, suggestion
-from fedtide_proto.messages.training import LocalWork
 from fedtide_proto.model_layout import Layout
 from fedtide_server.clients.availability import Schedule
 from fedtide_server.clients.target import target_weights
-from fedtide_strategies.algorithm import Algorithm, LocalSchedule
+from fedtide_strategies.algorithm import Algorithm
 from fedtide_strategies.recipes import Recipe
 from fedtide_strategies.round import Declared, Need, Stage
 from fedtide_strategies.stages.model_average import RunningAverage
@@ -53,20 +53,14 @@ def build_recipe(
 
 
 def build_algorithm(experiment: Experiment, recipe: Recipe, schedule: Schedule) -> Algorithm:
-    local = experiment.local
-    if Need.PLAIN_SGD in recipe.needs and (local.momentum or local.clip or local.optimizer != "sgd"):
-        key = "momentum" if local.momentum else "clip" if local.clip else "optimizer"
-        raise InputError(
-            f"local.{key} would make {experiment.strategy.name} wrong: it takes a client's update for the "
-            f"sum of its raw gradients, as only plain SGD gives. Remove local.{key}."
-        )
+    check_local(experiment, recipe.needs)
     if rate := experiment.evaluation.average_rate:
         recipe = recipe.replace(average=RunningAverage(rate))
     algorithm = Algorithm(
         recipe,
         clients=len(experiment.clients.ids),
         per_round=experiment.clients.cohort,
-        work=_local_schedule(experiment),
+        work=local_schedule(experiment),
         seed=experiment.seed,
         over_select=experiment.server.over_select,
         warmup=experiment.warmup.rounds,
@@ -107,15 +101,6 @@ def _named_recipe(section: StrategySection, folder: Path) -> tuple[Recipe, Strat
     if not isinstance(recipe := make(**options), Recipe):
         raise InputError(f"{name} returned {type(recipe).__name__}. It must return a fedtide.Recipe.")
     return recipe, section.model_copy(update={key: as_written(value) for key, value in options.items()})
-
-
-def _local_schedule(experiment: Experiment) -> LocalSchedule:
-    local, warmup = experiment.local, experiment.warmup
-    work = LocalWork(0, **local.model_dump(include={field.name for field in fields(LocalWork)}))
-    first = replace(
-        work, round=warmup.rounds, lr=warmup.lr or work.lr, batch_size=warmup.batch_size or work.batch_size
-    )
-    return LocalSchedule(work, first, local.lr_decay, local.lr_decay_every)
 
 
 def _declared(experiment: Experiment, recipe: Recipe, schedule: Schedule) -> Declared:

@@ -11,7 +11,8 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from fedtide.experiment import code
-from fedtide.experiment.schema import DEFAULT_STRATEGY, FROM_PYTHON, StrategySection, plain_word
+from fedtide.experiment.schema import DEFAULT_STRATEGY, FROM_PYTHON, StrategySection
+from fedtide.experiment.section import plain_word
 from fedtide.experiment.validation_errors import explain
 from fedtide_proto.errors import InputError, suggestion
 from fedtide_strategies.recipes import RECIPES

@@ -7,29 +7,30 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     PrivateAttr,
     model_validator,
 )
 
+from fedtide.experiment.local import Local, Warmup
+from fedtide.experiment.section import (
+    Chance,
+    Count,
+    Interval,
+    NonNegative,
+    Positive,
+    Seconds,
+    Section,
+    Whole,
+    Word,
+)
 from fedtide_proto.errors import listing
 from fedtide_proto.wire import limits
 
 MOST_CLIENTS = 1_000_000
 DEFAULT_STRATEGY = "auto"
 FROM_PYTHON = "<given in Python>"
-
-
-def plain_word(value: Any) -> Any:
-    """A choice as people type it: `FedAvg` and `wait_for_all` are `fedavg` and `wait-for-all`."""
-    return (
-        value.strip().lower().replace("_", "-")
-        if isinstance(value, str) and not {":", "<"} & {*value}
-        else value
-    )
 
 
 def _valid_id(id: str) -> str:
@@ -40,16 +41,6 @@ def _valid_id(id: str) -> str:
     return id
 
 
-Word = BeforeValidator(plain_word)
-Count = Annotated[int, Field(ge=1, le=10**12)]
-Whole = Annotated[int, Field(ge=0, le=10**12)]
-Positive = Annotated[float, Field(gt=0)]
-Seconds = Annotated[float, Field(gt=0, le=10**8)]
-NonNegative = Annotated[float, Field(ge=0)]
-Chance = Annotated[float, Field(ge=0, le=1)]
-Interval = Annotated[float, Field(ge=1)]
-BatchSize = Annotated[Annotated[int, Field(ge=1, le=10**7)] | Literal["full"], Word]
-
 AVAILABILITY_KEYS = {
     # kind: (required, optional)
     "always": ((), ()),
@@ -59,10 +50,6 @@ AVAILABILITY_KEYS = {
     "trace": (("file", "round_seconds"), ()),
 }
 KEYS_OF_EVERY_KIND = ("kind", "lost", "join", "leave")
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
 class TaskSection(Section):
@@ -137,32 +124,6 @@ class Availability(Section):
             if not isinstance(self.rounds_online, int):
                 raise ValueError("a cycle's rounds_online is one whole number")
         return self
-
-
-class Local(Section):
-    steps: Annotated[int, Field(ge=1, le=10**7)] = 10
-    batch_size: BatchSize = 32
-    lr: Positive = 0.05
-    lr_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
-    lr_decay_every: Count = 1
-    optimizer: Annotated[Literal["sgd", "adam"], Word] = "sgd"
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    weight_decay: NonNegative = 0.0
-    clip: NonNegative = 0.0
-    threads: Annotated[int, Field(ge=1, le=1024)] = 1
-    engine: Annotated[Literal["auto", "single"], Word] = "auto"
-
-    @model_validator(mode="after")
-    def _one_optimizer(self) -> Self:
-        if self.optimizer == "adam" and self.momentum:
-            raise ValueError("Adam has a momentum of its own; remove `momentum`")
-        return self
-
-
-class Warmup(Section):
-    rounds: Whole = 0
-    lr: Positive | None = None
-    batch_size: BatchSize | None = None
 
 
 class StrategySection(Section):

@@ -8,7 +8,8 @@ from typing import Any
 
 from fedtide.experiment import code
 from fedtide.experiment.options import as_written, bind, named_parameters
-from fedtide.experiment.schema import FROM_PYTHON, Experiment, TaskSection, plain_word
+from fedtide.experiment.schema import FROM_PYTHON, Experiment, TaskSection
+from fedtide.experiment.section import plain_word
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_client.training.seeding import seeded
 from fedtide_proto.errors import InputError, suggestion

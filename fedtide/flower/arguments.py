@@ -9,7 +9,8 @@ import numpy as np
 from fedtide.experiment.loading import load_experiment
 from fedtide.experiment.method import build_algorithm, build_recipe
 from fedtide.experiment.schedule import build_schedule
-from fedtide.experiment.schema import FROM_PYTHON, Experiment, plain_word
+from fedtide.experiment.schema import FROM_PYTHON, Experiment
+from fedtide.experiment.section import plain_word
 from fedtide_proto.errors import InputError
 from fedtide_strategies.algorithm import Algorithm
 from fedtide_strategies.recipes import Recipe

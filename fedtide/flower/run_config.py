@@ -8,7 +8,7 @@ from typing import Self
 from pydantic import ValidationError
 
 from fedtide.experiment.loading import flatten, parse_settings
-from fedtide.experiment.schema import NonNegative, Section
+from fedtide.experiment.section import NonNegative, Section
 from fedtide.experiment.validation_errors import explain
 from fedtide_proto.errors import MismatchError
 

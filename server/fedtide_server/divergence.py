@@ -49,9 +49,9 @@ class DivergenceCheck:
         if not -self._largest <= low.item() <= high.item() <= self._largest:
             raise DivergenceError(f"the model overflowed in round {number}")
         self._check_misses(result)
-        if not result.losses:
+        if not result.reports:
             return False
-        loss = median_low(result.losses.values())
+        loss = median_low(report.loss for report in result.reports.values())
         first = self._first_loss = loss if self._first_loss is None else self._first_loss
         self._rounds_over_limit = self._rounds_over_limit + 1 if _over_limit(loss, first) else 0
         if self._rounds_over_limit == _ROUNDS_IN_A_ROW:

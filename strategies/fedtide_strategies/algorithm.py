@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -32,6 +33,14 @@ SCHEDULE = "window schedule"
 """The slot of the stage that opens and closes windows, which is added to every recipe."""
 
 
+class Report(NamedTuple):
+    """An update without its tensors."""
+
+    loss: float
+    steps: int
+    metrics: Mapping[str, float]
+
+
 @dataclass(frozen=True)
 class RoundResult:
     """What a round did."""
@@ -41,8 +50,8 @@ class RoundResult:
     """After the round."""
     weights: dict[int, float]
     """Each counted client's weight q."""
-    losses: dict[int, float]
-    """Each counted client's training loss."""
+    reports: dict[int, Report]
+    """What each counted client said of its training."""
     missed: Mapping[int, Miss]
     update_norm: float
     basis: str | None
@@ -50,23 +59,6 @@ class RoundResult:
     imbalance: float | None
     """Set if the round closed a window."""
     amplified: bool
-
-
-@dataclass(frozen=True)
-class LocalSchedule:
-    """The local training of each round: `warmup` through its round, then `work` with a decaying step size."""
-
-    work: LocalWork
-    warmup: LocalWork
-    decay: float
-    decay_every: int
-
-    def __call__(self, round: int) -> LocalWork:
-        if round <= self.warmup.round:
-            return replace(self.warmup, round=round)
-        decays = (round - self.warmup.round - 1) // self.decay_every
-        # The floor keeps lr from underflowing to zero, by which control variates would divide.
-        return replace(self.work, round=round, lr=self.work.lr * max(self.decay**decays, 1e-12))
 
 
 @dataclass(frozen=True)
@@ -154,9 +146,17 @@ class Algorithm:
             },
         )
         weights = dict(zip(step.updates, step.weights.tolist(), strict=True))
-        losses = {client: update.loss for client, update in step.updates.items()}
+        reports = {n: Report(update.loss, update.steps, update.metrics) for n, update in step.updates.items()}
         return RoundResult(
-            plan, after, weights, losses, missed, step.update_norm, step.basis, step.imbalance, step.amplified
+            plan,
+            after,
+            weights,
+            reports,
+            missed,
+            step.update_norm,
+            step.basis,
+            step.imbalance,
+            step.amplified,
         )
 
     def grow(self, state: State, added: int) -> State:

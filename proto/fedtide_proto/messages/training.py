@@ -6,7 +6,7 @@ Tensors travel as Flower Arrays of raw bytes, because Flower's own encoding copi
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, Literal
 
@@ -52,6 +52,23 @@ class LocalWork:
 
 
 @dataclass(frozen=True)
+class LocalSchedule:
+    """The local training of each round: `warmup` through its round, then `work` with a decaying step size."""
+
+    work: LocalWork
+    warmup: LocalWork
+    decay: float
+    decay_every: int
+
+    def __call__(self, round: int) -> LocalWork:
+        if round <= self.warmup.round:
+            return replace(self.warmup, round=round)
+        decays = (round - self.warmup.round - 1) // self.decay_every
+        # The floor keeps lr from underflowing to zero, by which control variates would divide.
+        return replace(self.work, round=round, lr=self.work.lr * max(self.decay**decays, 1e-12))
+
+
+@dataclass(frozen=True)
 class Update:
     """One client's answer. The tensors are flat, on the CPU and in the layout's travelling precision."""
 
@@ -62,6 +79,10 @@ class Update:
     examples: float
     loss: float
     """The mean training loss over the local steps."""
+    steps: int = 0
+    """The optimiser steps that it took, or 0 if that is not known."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """What the task's own training loop reported."""
 
 
 class NativeFormat:

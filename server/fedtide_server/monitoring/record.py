@@ -42,6 +42,7 @@ class RoundRecord(Mapping[str, Any]):
     steps: int
     update_norm: float
     train_loss: float | None = None
+    train_metrics: dict[str, float] | None = None
     examples: dict[str, int] | None = None
     probabilities: str | None = None
     window: WindowRecord | None = None
@@ -99,9 +100,14 @@ def describe_round(result: RoundResult, roster: Roster, known_examples: Floats) 
         examples={ids[client]: int(roster.examples[client]) for client in counts} or None,
         probabilities=result.basis,
     )
-    if result.losses:
-        losses = [{"loss": loss} for loss in result.losses.values()]
-        record.train_loss = brief(mean_metrics(losses, [1] * len(losses))["loss"])
+    if reports := result.reports.values():
+        metrics = [{**report.metrics, "loss": report.loss, "steps": report.steps} for report in reports]
+        means = mean_metrics(metrics, [1] * len(reports))
+        record.train_loss, record.steps = (
+            brief(means.pop("loss")),
+            math.ceil(means.pop("steps")) or record.steps,
+        )
+        record.train_metrics = means or None
     if result.imbalance is not None:
         period = round.window_end - round.window_start + 1
         starved = result.state.history.last_counted <= round.number - STARVED_WINDOWS * period

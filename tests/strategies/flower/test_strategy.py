@@ -74,7 +74,7 @@ def test_orders_go_to_each_clients_node_and_replies_are_weighted_by_the_target()
     assert training.read_work(requests[0].content).mu == 0.3
     replies = [Message(valid([n, 1], loss=float(n)), reply_to=request) for n, request in enumerate(requests)]
     assert server.receive(replies[::-1]) == (pytest.approx([1.3, 1]), {})
-    assert server.result.losses == {0: 0, 1: 1, 2: 2}
+    assert [report.loss for report in server.result.reports.values()] == [0, 1, 2]
 
 
 def test_each_client_is_sent_its_own_shift():
