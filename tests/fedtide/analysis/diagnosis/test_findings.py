@@ -147,7 +147,7 @@ def test_advice_for_an_amplified_run_loads_when_pasted_or_set(tmp_path, period, 
     (tmp_path / "pasted.toml").write_text(tomli_w.dumps(pasted))
     experiment = load_experiment(tmp_path / "pasted.toml")
     assert experiment.to_dict() == load_experiment(tmp_path, parse_settings(expected)).to_dict()
-    build_recipe(experiment.strategy)
+    build_recipe(experiment)
 
 
 @pytest.mark.parametrize(
