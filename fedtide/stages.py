@@ -4,6 +4,7 @@ from fedtide_strategies.round import Need, Phase, Plan, Step
 from fedtide_strategies.stages.aggregation import WeightedSum
 from fedtide_strategies.stages.control_variates import ControlVariates, Proximal
 from fedtide_strategies.stages.memory import LastUpdates
+from fedtide_strategies.stages.screening import Screening
 from fedtide_strategies.stages.selection import Balanced, Uniform
 from fedtide_strategies.stages.server_optimizer import Adam, HeldWindow, Momentum, Window, Yogi
 from fedtide_strategies.stages.weighting import InverseProbability, Mean, MeanGap, Share, Target
@@ -22,6 +23,7 @@ __all__ = [
     "Phase",
     "Plan",
     "Proximal",
+    "Screening",
     "Share",
     "Step",
     "Target",

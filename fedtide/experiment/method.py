@@ -19,6 +19,7 @@ from fedtide_strategies.algorithm import Algorithm
 from fedtide_strategies.recipes import Recipe
 from fedtide_strategies.round import Declared, Need, Stage
 from fedtide_strategies.stages.model_average import RunningAverage
+from fedtide_strategies.stages.screening import Screening
 from fedtide_strategies.stages.selection import SELECTIONS, Selection
 from fedtide_strategies.stages.weighting import Weighting
 
@@ -48,6 +49,9 @@ def build_recipe(
         filled.weighting = _name_of(weighting)
     elif section.weighting:
         weighting = _own_stage(section.weighting, "weighting", Weighting)  # type: ignore[type-abstract]
+    if section.screen is not None:
+        screening = Screening() if section.screen is True else Screening(section.screen)
+        recipe = recipe.replace(screening=screening if section.screen else None)
     changes = {"selection": selection, "weighting": weighting, "period": section.period}
     return recipe.replace(**{slot: given for slot, given in changes.items() if given}), filled
 

@@ -35,7 +35,7 @@ def strategy_keys(name: str, folder: Path | None = None) -> set[str]:
     """The keys that carry over when a file's strategy is replaced by this one."""
     own = {} if name == FROM_PYTHON else named_parameters(find_recipe(name, folder))
     # The default chooses for itself, so a selection or period that was meant for another method is dropped.
-    return {"name", *own} if name == DEFAULT_STRATEGY else {*StrategySection.model_fields, *own}
+    return {"name", "screen", *own} if name == DEFAULT_STRATEGY else {*StrategySection.model_fields, *own}
 
 
 def named_parameters(function: Callable[..., object]) -> dict[str, inspect.Parameter]:

@@ -18,7 +18,7 @@ from fedtide_strategies.stages.selection import Selection
 from fedtide_strategies.stages.weighting import Weighting
 
 FREE_ON_RESUME = (
-    *("rounds", "time_limit", "evaluation.every"),
+    *("rounds", "time_limit", "evaluation.every", "strategy.screen"),
     *(
         f"server.{key}"
         for key in (

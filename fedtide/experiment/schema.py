@@ -135,6 +135,7 @@ class StrategySection(Section):
     selection: Annotated[str, Word] | None = None
     weighting: str | None = None
     period: Annotated[Count | Literal["auto"], Word] | None = None
+    screen: bool | Annotated[float, Field(ge=2)] | None = None
 
 
 class Server(Section):
@@ -167,8 +168,8 @@ class Compare(Section):
     """What `fedtide compare` runs when its command line does not say."""
 
     seeds: Count = 1
-    grid: dict[str, Any] = {}
-    variants: dict[str, dict[str, Any]] = {}
+    grid: dict[str, Any] = Field(default_factory=dict)
+    variants: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
 
 class Experiment(Section):

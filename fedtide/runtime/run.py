@@ -144,7 +144,13 @@ class Runner:
                 f" with strategy.{key} = {options[key]}" for key in _STEP_KEYS if options.get(key, 1) != 1
             )
             step += f" or warmup.lr = {experiment.warmup.lr:g}" if experiment.warmup.lr else ""
+            path = self.directory.path / MODEL
+            cause = f"The likely cause is too large a step ({step}), or else NaN in the data."
+            if culprit := loop.divergence.culprit:
+                cause = (
+                    f"The likely cause is client {culprit}, whose updates were far larger than the others'. "
+                    "Check its data, or set strategy.screen = true to keep such updates out."
+                )
             raise DivergenceError(
-                f"Training diverged: {error}. The likely cause is too large a step ({step}), or else NaN in "
-                f"the data. The last good model is in {self.directory.path / MODEL}."
+                f"Training diverged: {error}. {cause} The last good model is in {path}."
             ) from None

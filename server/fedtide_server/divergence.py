@@ -8,9 +8,10 @@ from statistics import median_low
 
 import torch
 
-from fedtide_proto.errors import DivergenceError, FedtideError
+from fedtide_proto.errors import DivergenceError, FedtideError, listing
 from fedtide_proto.model_layout import Layout
 from fedtide_server.clients.roster import Roster
+from fedtide_server.monitoring.rate_limited_log import RateLimitedLog
 from fedtide_strategies.algorithm import RoundResult
 from fedtide_strategies.round import REJECTIONS, Miss, Missed
 from fedtide_strategies.state import State
@@ -19,8 +20,8 @@ log = logging.getLogger("fedtide")
 
 LOSS_GROWTH = 1e6
 """At this many times the first loss, training has diverged although the loss is still finite."""
+OUTLIER_RATIO = 10.0
 _ENOUGH_CLIENTS = 200
-_WARNINGS = 20
 _ROUNDS_IN_A_ROW = 3
 _EXPECTED = frozenset({Missed.LOST, Missed.SURPLUS, Missed.DISCONNECTED})
 
@@ -41,17 +42,30 @@ class DivergenceCheck:
         self._rejected: dict[int, Miss] = {}
         """Who has been rejected since anybody last gave a valid update."""
         self._warned: set[tuple[int, Missed]] = set()
+        self._log = RateLimitedLog()
+        self._set_aside: set[int] = set()
+        self._largest_norm = 0.0
+        self._outliers: dict[int, None] = {}
+        """Clients that were counted with an update far larger than any that the others had sent."""
+
+    @property
+    def culprit(self) -> str | None:
+        """Who made the run diverge, if it was not the fleet as a whole."""
+        if not self._outliers or self._is_most(len(self._outliers)):
+            return None
+        return listing([self._roster.ids[client] for client in self._outliers])
 
     def check_round(self, result: RoundResult) -> bool:
         """Whether the round started from a good model: one with at most twice the first training loss."""
         number = result.state.round
+        self._note_outliers(result)
         low, high = result.state.model.parameters.aminmax()
         if not -self._largest <= low.item() <= high.item() <= self._largest:
             raise DivergenceError(f"the model overflowed in round {number}")
         self._check_misses(result)
-        if not result.reports:
+        if not result.weights:
             return False
-        loss = median_low(report.loss for report in result.reports.values())
+        loss = median_low(result.reports[client].loss for client in result.weights)
         first = self._first_loss = loss if self._first_loss is None else self._first_loss
         self._rounds_over_limit = self._rounds_over_limit + 1 if _over_limit(loss, first) else 0
         if self._rounds_over_limit == _ROUNDS_IN_A_ROW:
@@ -78,18 +92,26 @@ class DivergenceCheck:
             "and check server.deadline, server.min_replies and [availability]."
         )
 
+    def _note_outliers(self, result: RoundResult) -> None:
+        """Only the first count, because after them everybody trains from a spoilt model."""
+        norms = {client: result.reports[client].norm for client in result.weights}
+        if self._outliers or not norms:
+            return
+        usual = max(self._largest_norm, median_low(norms.values()))
+        self._outliers = {client: None for client, norm in norms.items() if norm > OUTLIER_RATIO * usual > 0}
+        self._largest_norm = max(self._largest_norm, *norms.values())
+
     def _check_misses(self, result: RoundResult) -> None:
-        number = result.state.round
+        number, ids = result.state.round, self._roster.ids
+        before, self._set_aside = self._set_aside, set(result.set_aside.tolist())
         for client, (reason, detail) in result.missed.items():
-            if (
-                reason not in _EXPECTED
-                and (client, reason) not in self._warned
-                and len(self._warned) < _WARNINGS
-            ):
-                self._warned.add((client, reason))
-                log.warning(
-                    "Round %d: client %s was not counted: %s.", number, self._roster.ids[client], detail
-                )
+            if client in self._set_aside - before:
+                self._log.warn(f"Round {number}: client {ids[client]} is set aside, because {detail}.")
+            elif reason not in _EXPECTED and (client, reason) not in self._warned:
+                self._log.warn(f"Round {number}: client {ids[client]} was not counted: {detail}.")
+            self._warned.add((client, reason))
+        if back := [ids[client] for client in result.weights if client in before]:
+            log.info("Round %d: client %s is counted again.", number, listing(back))
         if result.weights or any(miss.reason == Missed.TOO_FEW for miss in result.missed.values()):
             self._rejected.clear()
             return
@@ -109,9 +131,9 @@ class DivergenceCheck:
 
     def _all_rejected(self, number: int) -> FedtideError:
         [(reason, count)] = Counter(miss.reason for miss in self._rejected.values()).most_common(1)
-        if reason == Missed.NON_FINITE:
+        if reason in (Missed.NON_FINITE, Missed.SET_ASIDE):
             return DivergenceError(
-                f"the updates of {count} clients in a row were not finite by round {number}"
+                f"the updates of {count} clients in a row were huge or not finite by round {number}"
             )
         resume = " with --resume" if self._resumable else ""
         example = next(miss.detail for miss in self._rejected.values() if miss.reason == reason)

@@ -17,16 +17,19 @@ from fedtide_strategies.round import (
     Declared,
     Floats,
     History,
+    Indices,
     Mask,
     Miss,
     Missed,
     Need,
+    Phase,
     Plan,
     Round,
     Stage,
     StageState,
     Step,
 )
+from fedtide_strategies.stages.aggregation import norm
 from fedtide_strategies.state import State
 
 SCHEDULE = "window schedule"
@@ -36,6 +39,7 @@ SCHEDULE = "window schedule"
 class Report(NamedTuple):
     """An update without its tensors."""
 
+    norm: float
     loss: float
     steps: int
     metrics: Mapping[str, float]
@@ -51,7 +55,7 @@ class RoundResult:
     weights: dict[int, float]
     """Each counted client's weight q."""
     reports: dict[int, Report]
-    """What each counted client said of its training."""
+    """Of each valid update, whether or not it was then set aside."""
     missed: Mapping[int, Miss]
     update_norm: float
     basis: str | None
@@ -59,6 +63,10 @@ class RoundResult:
     imbalance: float | None
     """Set if the round closed a window."""
     amplified: bool
+    set_aside: Indices
+    """Everybody who is set aside after the round."""
+    staleness: dict[int, int]
+    """For each late update, the rounds since it was asked for."""
 
 
 @dataclass(frozen=True)
@@ -127,37 +135,45 @@ class Algorithm:
         late: Mapping[int, Base] | None = None,
     ) -> RoundResult:
         """The round's result. Updates are summed in roster order, however they arrived."""
-        round, states, missed = plan.round, self._states(state), missed or {}
-        step = Step(
-            plan, round, {n: updates[n] for n in sorted(updates)}, state.model, state.average, late or {}
-        )
+        round, states, late = plan.round, self._states(state), late or {}
+        updates = {n: updates[n] for n in sorted(updates)}
+        norms = {n: norm(update.delta) for n, update in updates.items()}
+        reports = {n: Report(norms[n], own.loss, own.steps, own.metrics) for n, own in updates.items()}
+        step = Step(plan, round, updates, state.model, state.average, late, norms, dict(missed or {}))
         for slot, stage in self._acting(round.number).items():
             states[slot] = stage.apply(states[slot], step)
+            while step.to_forget:
+                states = self._forgotten(states, step.to_forget.pop(), Phase.AGGREGATE)
         counted = step.counted
         after = State(
             round=round.number,
             model=step.model,
             average=step.average,
             history=state.history.after(round.number, round.reachable, plan.asked, counted),
-            as_declared=state.as_declared and all(miss.reason == Missed.LOST for miss in missed.values()),
+            as_declared=state.as_declared
+            and all(miss.reason == Missed.LOST for miss in step.missed.values()),
             stages={
                 slot: stage.update(states[slot], round, plan.asked, counted)
                 for slot, stage in self.stages.items()
             },
         )
-        weights = dict(zip(step.updates, step.weights.tolist(), strict=True))
-        reports = {n: Report(update.loss, update.steps, update.metrics) for n, update in step.updates.items()}
         return RoundResult(
-            plan,
-            after,
-            weights,
-            reports,
-            missed,
-            step.update_norm,
-            step.basis,
-            step.imbalance,
-            step.amplified,
+            plan=plan,
+            state=after,
+            weights=dict(zip(step.updates, step.weights.tolist(), strict=True)),
+            reports=reports,
+            missed=dict(sorted(step.missed.items())),
+            update_norm=step.update_norm,
+            basis=step.basis,
+            imbalance=step.imbalance,
+            amplified=step.amplified,
+            set_aside=self.set_aside(after),
+            staleness={n: round.number - late[n].round for n in step.updates if n in late},
         )
+
+    def set_aside(self, state: State) -> Indices:
+        masks = (self.stages[slot].set_aside(own) for slot, own in self._states(state).items())
+        return np.flatnonzero(sum(mask for mask in masks if mask is not None))
 
     def grow(self, state: State, added: int) -> State:
         """The state with more clients at the end of the roster, for an Algorithm with that many."""
@@ -166,8 +182,15 @@ class Algorithm:
 
     def forget(self, state: State, client: int) -> State:
         """The state in which nothing that this client has sent goes on acting."""
-        stages = {slot: self.stages[slot].forget(own, client) for slot, own in self._states(state).items()}
-        return replace(state, stages=stages)
+        return replace(state, stages=self._forgotten(self._states(state), client))
+
+    def _forgotten(
+        self, states: dict[str, StageState], client: int, only: Phase | None = None
+    ) -> dict[str, StageState]:
+        return {
+            slot: stage.forget(states[slot], client) if only in (None, stage.phase) else states[slot]
+            for slot, stage in self.stages.items()
+        }
 
     def _states(self, state: State) -> dict[str, StageState]:
         return {

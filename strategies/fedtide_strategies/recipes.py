@@ -15,9 +15,18 @@ from fedtide_strategies.stages.auto import BlendedWeights, DecayingUpdates, Inve
 from fedtide_strategies.stages.control_variates import ControlVariates, Proximal
 from fedtide_strategies.stages.memory import LastUpdates
 from fedtide_strategies.stages.model_average import RunningAverage
+from fedtide_strategies.stages.screening import Screening
 from fedtide_strategies.stages.selection import Balanced, Selection, Uniform
 from fedtide_strategies.stages.server_optimizer import Adam, HeldWindow, Momentum, Window, Yogi
-from fedtide_strategies.stages.weighting import InverseProbability, Mean, MeanGap, Share, Target, Weighting
+from fedtide_strategies.stages.weighting import (
+    InverseProbability,
+    Mean,
+    MeanGap,
+    Share,
+    StalenessDiscount,
+    Target,
+    Weighting,
+)
 
 Positive = Annotated[float, Gt(0)]
 Fraction = Annotated[float, Ge(0), Le(1)]
@@ -42,6 +51,7 @@ class Recipe:
     keyword adds a slot, whose stage runs in its own phase. `period` is the window's length: by default the
     declared cycle, or else the rounds it takes to ask everybody once. `fallback` is the recipe to use when
     this one would be over the memory budget. Without `uses_schedule`, stages see nothing of [availability].
+    With `late_updates`, an update that misses its round is counted when it arrives.
 
     >>> from fedtide.stages import Balanced, Window
     >>> recipe = Recipe(selection=Balanced(), window=Window(amplification=2), period=40)
@@ -55,16 +65,19 @@ class Recipe:
         period: Period | None = None,
         fallback: "Recipe | None" = None,
         uses_schedule: bool = True,
-        **stages: Stage,
+        late_updates: bool = False,
+        **stages: Stage | None,
     ) -> None:
-        for slot, stage in stages.items():
+        given = {slot: stage for slot, stage in stages.items() if stage is not None}
+        for slot, stage in given.items():
             kind = _FEDAVG[slot][0] if slot in _FEDAVG else Stage
             if not isinstance(stage, kind):
                 raise InputError(
                     f"A recipe's `{slot}` must be an instance of {kind.__name__}, not {stage!r}."
                 )
         self.period, self.fallback, self.uses_schedule = period, fallback, uses_schedule
-        filled = {slot: default for slot, (_, default) in _FEDAVG.items()} | stages
+        self.late_updates = late_updates
+        filled = {slot: default for slot, (_, default) in _FEDAVG.items()} | given
         self.stages: dict[str, Any] = dict(sorted(filled.items(), key=lambda item: item[1].phase))
         """By slot, in the order in which they run."""
         self.needs: Need = reduce(or_, (stage.needs for stage in filled.values()))
@@ -77,6 +90,7 @@ class Recipe:
             "period": self.period,
             "fallback": fallback,
             "uses_schedule": self.uses_schedule,
+            "late_updates": self.late_updates,
         }
         return Recipe(**{**self.stages, **settings, **changes})
 
@@ -160,9 +174,21 @@ def fedyogi(
     return Recipe(optimizer=Yogi(server_lr, beta1, beta2, tau))
 
 
+def fedbuff(server_lr: Positive = 1.0) -> Recipe:
+    """The mean of the updates that have arrived, each divided by √(1 + staleness) (Nguyen et al., 2022)."""
+    return Recipe(weighting=StalenessDiscount(server_lr), late_updates=True)
+
+
 def auto() -> Recipe:
     """The default: remembered updates that decay. It is told nothing about availability."""
-    bounded = Recipe(selection=Balanced(), weighting=InverseCount(), period="auto", uses_schedule=False)
+    bounded = Recipe(
+        selection=Balanced(),
+        weighting=InverseCount(),
+        screening=Screening(),
+        period="auto",
+        uses_schedule=False,
+        late_updates=True,
+    )
     return bounded.replace(weighting=BlendedWeights(), aggregation=DecayingUpdates(), fallback=bounded)
 
 
@@ -183,4 +209,5 @@ RECIPES: dict[str, Callable[..., Recipe]] = {
     "fedavgm": fedavgm,
     "fedadam": fedadam,
     "fedyogi": fedyogi,
+    "fedbuff": fedbuff,
 }

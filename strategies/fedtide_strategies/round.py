@@ -132,9 +132,13 @@ class Missed(StrEnum):
     NON_FINITE = "non-finite"
     EXAMPLES = "example-count"
     TOO_LARGE = "too-large"
+    SET_ASIDE = "set-aside"
+    UNCONFIRMED = "unconfirmed"
 
 
-REJECTIONS = frozenset({Missed.ERROR, Missed.MALFORMED, Missed.NON_FINITE, Missed.EXAMPLES, Missed.TOO_LARGE})
+REJECTIONS = frozenset(
+    {Missed.ERROR, Missed.MALFORMED, Missed.NON_FINITE, Missed.EXAMPLES, Missed.TOO_LARGE, Missed.SET_ASIDE}
+)
 """The client answered, but with something unusable."""
 
 
@@ -164,6 +168,11 @@ class Step:
     average: ModelState
     late: Mapping[int, Base] = field(default_factory=dict)
     """Those of `updates` that an earlier round asked for."""
+    norms: Mapping[int, float] = field(default_factory=dict)
+    """Of each valid update."""
+    missed: dict[int, Miss] = field(default_factory=dict)
+    to_forget: list[int] = field(default_factory=list)
+    """Clients whose remembered updates must stop acting before this round's are aggregated."""
     weights: Floats = field(default_factory=lambda: np.zeros(0))
     """q, for each of `updates`."""
     direction: torch.Tensor | None = None
@@ -243,6 +252,10 @@ class Stage:
     def eligible(self, state: StageState, round: Round) -> Mask:
         """Those of `round.reachable` that may be asked."""
         return round.reachable
+
+    def set_aside(self, state: StageState) -> Mask | None:
+        """The clients whose updates this stage is keeping out of the model."""
+        return None
 
     def prepare(self, state: StageState, plan: Plan) -> Plan:
         """The plan, with this stage's part filled in."""

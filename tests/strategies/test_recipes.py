@@ -114,7 +114,13 @@ def irregular(recipe, warmup=0, equal=False):
 
 
 def test_every_published_recipe_has_a_rule_to_be_held_to():
-    assert {name for name, _, _ in RULES} == set(RECIPES) - {"auto", "fedavgm", "fedadam", "fedyogi"}
+    assert {name for name, _, _ in RULES} == set(RECIPES) - {
+        "auto",
+        "fedavgm",
+        "fedadam",
+        "fedyogi",
+        "fedbuff",
+    }
 
 
 @pytest.mark.parametrize("warmup", [0, 6])

@@ -45,6 +45,10 @@ class Metrics:
         self._awaited = gauge("clients_awaited", "Clients that the run is waiting for now.")
         self._reachable = gauge("clients_reachable", "Clients connected and on schedule in the last round.")
         self._starved = gauge("clients_starved", "Clients not counted in the last ten windows.")
+        self._set_aside = gauge("clients_set_aside", "Clients whose updates screening is keeping out.")
+        self._late = counter("late_updates", "Updates that were counted after the round that asked for them.")
+        self.paused = gauge("paused", "1 while an operator has paused the run.")
+        self.incomplete = gauge("incomplete", "1 once the run has ended with clients left out.")
         self._asked = counter("clients_asked", "Requests to train.")
         self._replied = counter("clients_replied", "Updates that were counted.")
         self._missed = counter("clients_missed", "Requests that gave no counted update.", "reason")
@@ -85,6 +89,8 @@ class Metrics:
         for phase, seconds in record.seconds.items():
             self._phase_seconds.labels(phase).observe(seconds)
         self._reachable.set(record.reachable)
+        self._set_aside.set(len(record.set_aside or ()))
+        self._late.inc(len(record.staleness or ()))
         self._asked.inc(len(record.asked))
         self._replied.inc(len(record.weights))
         for reason in record.missed.values():

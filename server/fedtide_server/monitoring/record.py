@@ -43,6 +43,11 @@ class RoundRecord(Mapping[str, Any]):
     update_norm: float
     train_loss: float | None = None
     train_metrics: dict[str, float] | None = None
+    norms: dict[str, float] | None = None
+    losses: dict[str, float] | None = None
+    staleness: dict[str, int] | None = None
+    set_aside: list[str] | None = None
+    changes: dict[str, Any] | None = None
     examples: dict[str, int] | None = None
     probabilities: str | None = None
     window: WindowRecord | None = None
@@ -99,14 +104,17 @@ def describe_round(result: RoundResult, roster: Roster, known_examples: Floats) 
         update_norm=brief(min(result.update_norm, 1e300)),
         examples={ids[client]: int(roster.examples[client]) for client in counts} or None,
         probabilities=result.basis,
+        staleness={ids[client]: rounds for client, rounds in result.staleness.items()} or None,
+        set_aside=[ids[client] for client in result.set_aside.tolist()] or None,
     )
-    if reports := result.reports.values():
-        metrics = [{**report.metrics, "loss": report.loss, "steps": report.steps} for report in reports]
-        means = mean_metrics(metrics, [1] * len(reports))
-        record.train_loss, record.steps = (
-            brief(means.pop("loss")),
-            math.ceil(means.pop("steps")) or record.steps,
-        )
+    if result.reports:
+        record.norms = {ids[client]: brief(report.norm) for client, report in result.reports.items()}
+        record.losses = {ids[client]: brief(report.loss) for client, report in result.reports.items()}
+    if counted := [result.reports[client] for client in result.weights]:
+        metrics = [{**report.metrics, "loss": report.loss, "steps": report.steps} for report in counted]
+        means = mean_metrics(metrics, [1] * len(counted))
+        record.train_loss = brief(means.pop("loss"))
+        record.steps = math.ceil(means.pop("steps")) or record.steps
         record.train_metrics = means or None
     if result.imbalance is not None:
         period = round.window_end - round.window_start + 1

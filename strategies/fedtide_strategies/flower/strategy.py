@@ -134,7 +134,7 @@ class RecipeStrategy(Strategy):
         # An ordinary ClientApp tells its number of examples only with its update.
         if self._roster.target is not plan.round.target:
             plan = replace(plan, round=replace(plan.round, target=self._roster.target))
-        self._result = self.algorithm.commit(self.state, plan, updates, dict(sorted(missed.items())))
+        self._result = self.algorithm.commit(self.state, plan, updates, missed)
         self.state = self._result.state
         return self.format.write_model(self.state.model), None
 

@@ -90,6 +90,10 @@ class Window(Stage):
 
     amplification: float = 1.0
 
+    def __post_init__(self) -> None:
+        if self.amplification != 1:
+            object.__setattr__(self, "needs", self.needs | Need.FRESH_UPDATES)
+
     def apply(self, state: StageState, step: Step) -> StageState:
         before = step.model.parameters
         after = before if step.direction is None else plus(before, step.direction)

@@ -51,6 +51,19 @@ class Share(Weighting):
         return target / (float(target.sum()) or 1.0)
 
 
+@dataclass(frozen=True)
+class StalenessDiscount(Share):
+    """q_n = `scale` p_n / (Σ_S p √(1 + the rounds since the update was asked for))."""
+
+    scale: float = 1.0
+
+    def apply(self, state: StageState, step: Step) -> StageState:
+        super().apply(state, step)
+        staleness = [step.round.number - step.late[n].round if n in step.late else 0 for n in step.updates]
+        step.weights = self.scale * step.weights / np.sqrt(1.0 + np.array(staleness))
+        return state
+
+
 class Mean(Weighting):
     """q_n = p_n N / |S|, which realises any target when all clients have equally many turns."""
 

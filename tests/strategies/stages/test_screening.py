@@ -1,0 +1,96 @@
+"""Whom screening sets aside, on clients with the loss |x − centre|² / 2."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fedtide_strategies.round import Miss, Missed
+from fedtide_strategies.stages.screening import Screening
+from support.quadratics import Quadratics, algorithm, named, path, update, weights
+
+
+def play(centres, start, online, name="auto", ratio=10):
+    problem = Quadratics(np.array(centres, float)[:, None], np.ones(len(centres)))
+    rule = algorithm(named(name).replace(screening=Screening(ratio)), len(centres), len(centres), lr=0.2)
+    return problem.rounds(rule, [start], online)
+
+
+def aside(played):
+    return [result.set_aside.tolist() for _, result, _ in played]
+
+
+class Fleet:
+    """Four clients under MIFA, whose replies are made by hand."""
+
+    def __init__(self, buffers=()):
+        self.rule = algorithm(named("mifa").replace(screening=Screening()), 4, 4)
+        self.state = self.rule.init(weights([1], buffers))
+
+    def round(self, *updates, missed=None):
+        plan = self.rule.plan(self.state, np.ones(4, bool), np.full(4, 0.25))
+        replies = {
+            n: own if not isinstance(own, int | float) else update([own]) for n, own in enumerate(updates)
+        }
+        result = self.rule.commit(self.state, plan, replies, missed)
+        moved, self.state = (result.state.model.parameters - self.state.model.parameters).item(), result.state
+        return result.set_aside.tolist(), pytest.approx(moved)
+
+
+@pytest.mark.parametrize("start", [-3, 0])
+def test_an_honest_minority_keeps_its_pull_while_the_others_converge(start):
+    played = play([0] * 9 + [10], start, np.ones((200, 10)))
+    assert not any(aside(played))
+    assert path(played)[-1] == pytest.approx(1)
+
+
+def test_a_shift_that_returns_to_a_converged_model_is_counted():
+    assert not any(
+        aside(play([0, 0, 10, 10], 3, np.repeat([[1, 1, 0, 0], [0, 0, 1, 1]] * 2, 80, 0), "fedavg"))
+    )
+
+
+@given(st.lists(st.floats(1, 9.9), min_size=1, max_size=8), st.randoms())
+def test_clients_whose_first_updates_are_within_the_ratio_are_never_set_aside(centres, random):
+    online = [[True] * len(centres)] + [[random.random() < 0.4 for _ in centres] for _ in range(30)]
+    assert not any(aside(play(centres, 0, online, "fedavg")))
+
+
+@pytest.mark.parametrize("name", ["auto", "fedavg", "mifa", "scaffold"])
+def test_two_far_clients_are_kept_out_from_round_one(name):
+    played = play([1, 2, 3, 500, -800], 0, np.ones((150, 5)), name)
+    assert aside(played) == [[3, 4]] * 150
+    assert path(played)[-1] == pytest.approx(2, abs=1e-3)
+
+
+def test_a_larger_ratio_lets_a_far_client_in():
+    assert path(play([1, 2, 3, 498], 0, np.ones((80, 4)), ratio=1000))[-1] == pytest.approx(126)
+
+
+def test_a_far_client_that_is_first_and_alone_does_not_reach_the_model():
+    played = play([1e4, 1, 2, 3], 0.5, np.tile(np.eye(4), (30, 1)).repeat(2, 0), "fedavg")
+    assert played[0][1].missed[0].reason == Missed.UNCONFIRMED
+    assert aside(played)[-1] == [0]
+    assert abs(path(played)).max() < 3
+
+
+def test_a_stored_update_stops_acting_at_once_and_a_repaired_client_comes_back_ever_more_slowly():
+    fleet = Fleet()
+    assert fleet.round(1, 1, 1, 2) == ([], 1.25)
+    assert fleet.round(1, 1, 1, 50) == ([3], 0.75)
+    assert fleet.round(1, 1, 1, 2) == ([], 1.25)
+    assert fleet.round(1, 1, 1, missed={3: Miss(Missed.NON_FINITE, "")}) == ([3], 0.75)
+    assert [fleet.round(1, 1, 1, 2) for _ in range(2)] == [([3], 0.75), ([], 1.25)]
+
+
+@pytest.mark.parametrize("far", [update([1], [1e4, -math.inf]), update([1], [1, -math.inf], loss=1e4)])
+def test_buffers_and_losses_are_screened_too(far):
+    assert Fleet([1, -math.inf]).round(*[update([1], [1, -math.inf])] * 3, far) == ([3], 0.75)
+
+
+def test_an_update_that_is_longer_because_it_took_more_steps_is_counted():
+    longer = update([100])
+    object.__setattr__(longer, "steps", 300)
+    assert Fleet().round(1, 1, 1, longer) == ([], 25.75)
