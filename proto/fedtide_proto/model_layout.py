@@ -1,17 +1,41 @@
 """How a model's named tensors map onto the flat vectors that strategies and the wire work with."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, cast, get_args
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedtide_proto.errors import InputError
+from fedtide_proto.errors import InputError, MalformedError
 
 Role = Literal["parameters", "float_buffers", "int_buffers", "frozen"]
+Origin = Literal["built", "first use", "attribute", "number"]
+"""Where a tensor comes from.
+
+built       It is in the `state_dict` of the model as the task builds it.
+first use   It is in the `state_dict`, and gets its shape in `forward`.
+attribute   It is a non-persistent buffer or a plain tensor, which no `state_dict` holds.
+number      It is a module's plain Python number.
+"""
+
+DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, name)
+    for name in "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool".split()  # noqa: SIM905
+}
+SPARSE_PARTS = {
+    torch.sparse_coo: ("indices", "values"),
+    **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")),
+    **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")),
+}
+_DESCRIPTION = re.compile(
+    rf"(.+) ({'|'.join(DTYPES)})\[((?:\d+(?:, \d+)*)?)\] "
+    rf"\(({'|'.join(get_args(Role))})(?:, ({'|'.join(get_args(Origin))}))?\)"
+)
 
 
 class ModelState(NamedTuple):
@@ -20,9 +44,9 @@ class ModelState(NamedTuple):
     parameters: Tensor
     """Trainable parameters: the only part that is amplified or corrected."""
     float_buffers: Tensor
-    """Float buffers, such as BatchNorm's running variance."""
+    """Float buffers, such as BatchNorm's running variance, and other floats that `forward` changes."""
     int_buffers: Tensor
-    """Integer and bool buffers, as int64."""
+    """Integer and bool buffers, as int64. Then, for each of `Layout.deferred`, 1 if it has a value."""
 
     def to(self, dtype: torch.dtype) -> "ModelState":
         return ModelState(self.parameters.to(dtype), self.float_buffers.to(dtype), self.int_buffers)
@@ -36,6 +60,12 @@ class TensorSpec:
     shape: tuple[int, ...]
     dtype: torch.dtype
     role: Role
+    origin: Origin = "built"
+
+    @property
+    def saved(self) -> bool:
+        """Whether a `state_dict` holds it."""
+        return self.origin in ("built", "first use")
 
     @property
     def size(self) -> int:
@@ -43,84 +73,179 @@ class TensorSpec:
 
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
-        return f"{'='.join(self.names)} {dtype}{list(self.shape)} ({self.role})"
+        origin = "" if self.origin == "built" else f", {self.origin}"
+        return f"{'='.join(self.names)} {dtype}{list(self.shape)} ({self.role}{origin})"
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A model's slots, in `state_dict` order."""
+    """A model's slots, in `state_dict` order, with the deferred ones last."""
 
     slots: tuple[TensorSpec, ...]
 
     @classmethod
     def of(cls, model: nn.Module) -> Self:
-        tied: dict[int, tuple[Tensor, list[str]]] = {}
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            if not isinstance(tensor, Tensor) or tensor.is_complex() or nn.parameter.is_lazy(tensor):
-                raise InputError(
-                    f"The model's {name!r} is not a real tensor of known shape. Fedtide cannot average "
-                    "extra state, complex numbers or lazy modules that have not yet seen an input."
-                )
-            tied.setdefault(id(tensor), (tensor, []))[1].append(name)
-        slots = (TensorSpec(tuple(names), tuple(t.shape), t.dtype, _role(t)) for t, names in tied.values())
-        layout = cls(tuple(slots))
+        """The layout of a model as it stands. What its `forward` will change is not known here."""
+        parameters = {id(parameter) for parameter in model.parameters()}
+        tied: dict[tuple[int, int], TensorSpec] = {}
+        state = model.state_dict(keep_vars=True)
+        for key, entry in state.items():
+            for number, (name, tensor) in enumerate(dense_tensors({key: entry}).items()):
+                _check_tensor(name, tensor)
+                # Equal Python numbers may be one object, and are not tied by that.
+                identity = id(entry if isinstance(entry, Tensor) else key), number
+                names = (*tied[identity].names, name) if identity in tied else (name,)
+                role = _role(entry, tensor, id(entry) in parameters)
+                tied[identity] = TensorSpec(names, tuple(tensor.shape), tensor.dtype, role)
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad and (id(parameter), 0) not in tied:
+                raise InputError(f"The model's state_dict() lacks the trainable parameter {name!r}. Add it.")
+        layout = cls(tuple(tied.values()))
         if not layout.size("parameters"):
             raise InputError("The model has no trainable parameters. Leave at least one unfrozen.")
         return layout
 
+    @classmethod
+    def parse(cls, description: Sequence[str]) -> Self:
+        """The inverse of `describe`."""
+        slots = []
+        for line in description:
+            if not (match := _DESCRIPTION.fullmatch(line)):
+                raise MalformedError(f"{line!r:.100} does not describe a tensor")
+            names, dtype, sizes, role, origin = match.groups("built")
+            shape = tuple(int(size) for size in sizes.split(", ") if size)
+            kind = cast(Role, role), cast(Origin, origin)
+            slots.append(TensorSpec(tuple(names.split("=")), shape, DTYPES[dtype], *kind))
+        return cls(tuple(slots))
+
     def having(self, role: Role) -> list[TensorSpec]:
         return [slot for slot in self.slots if slot.role == role]
 
+    @cached_property
+    def deferred(self) -> list[TensorSpec]:
+        """The slots that have no value until a client has trained. Until then, they stay as built."""
+        return [slot for slot in self.slots if slot.origin != "built"]
+
     def size(self, role: Role) -> int:
-        return sum(slot.size for slot in self.having(role))
+        flags = len(self.deferred) if role == "int_buffers" else 0
+        return sum(slot.size for slot in self.having(role)) + flags
 
     @cached_property
     def dtype(self) -> torch.dtype:
         """The precision in which models and updates travel. Half precision would lose small steps."""
-        wide = any(slot.dtype == torch.float64 and slot.role != "frozen" for slot in self.slots)
+        wide = any(
+            slot.dtype == torch.float64 and slot.role != "frozen" and slot.saved for slot in self.slots
+        )
         return torch.float64 if wide else torch.float32
 
     def describe(self) -> list[str]:
         """A line per slot. Two models can be trained together if their descriptions are equal."""
         return [str(slot) for slot in self.slots]
 
-    def pack(self, state: Mapping[str, Tensor]) -> ModelState:
+    def pack(self, state: Mapping[str, Any]) -> ModelState:
         """Copy a `state_dict` into flat vectors on the CPU, in travelling precision."""
-        return ModelState(
-            self._flatten(state, "parameters", self.dtype),
-            self._flatten(state, "float_buffers", self.dtype),
-            self._flatten(state, "int_buffers", torch.int64),
-        )
+        tensors = dense_tensors(state)
+        parameters = self._flatten(tensors, "parameters", self.dtype)
+        return ModelState(parameters, *self.pack_buffers(tensors))
 
-    def frozen(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The parameters that training never changes, under the first name of each."""
-        slots = self.having("frozen")
-        return {slot.names[0]: state[slot.names[0]].detach().to("cpu", slot.dtype) for slot in slots}
+    def pack_buffers(self, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """The float and the integer vector of `pack`."""
+        integers = self._flatten(tensors, "int_buffers", torch.int64)
+        for place, slot in enumerate(self.deferred, -len(self.deferred)):
+            integers[place] = _has_value(slot, tensors)
+        return self._flatten(tensors, "float_buffers", self.dtype), integers
+
+    def frozen(self, state: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The tensors that training never changes, under the first name of each."""
+        tensors, slots = dense_tensors(state), self.having("frozen")
+        return {slot.names[0]: tensors[slot.names[0]].detach().to("cpu", slot.dtype) for slot in slots}
 
     def views(self, vector: Tensor, role: Role) -> Iterator[tuple[TensorSpec, Tensor]]:
         """Each slot of a role with its part of `vector`, shaped but neither copied nor cast."""
         slots = self.having(role)
-        for slot, part in zip(slots, vector.split([slot.size for slot in slots]), strict=True):
+        flags = len(self.deferred) if role == "int_buffers" else 0
+        for slot, part in zip(slots, vector.split([*(slot.size for slot in slots), flags]), strict=False):
             yield slot, part.view(slot.shape)
 
-    def unpack(self, weights: ModelState, frozen: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """A `state_dict` with the model's own names, shapes and dtypes, copied only where cast."""
+    def values(self, weights: ModelState) -> dict[TensorSpec, Tensor]:
+        """The views of all three vectors, without the deferred slots that have no value yet."""
         parts = {
             **dict(self.views(weights.parameters, "parameters")),
             **dict(self.views(weights.float_buffers, "float_buffers")),
             **dict(self.views(weights.int_buffers, "int_buffers")),
-            **{slot: frozen[slot.names[0]] for slot in self.having("frozen")},
         }
-        return {name: parts[slot].to(slot.dtype) for slot in self.slots for name in slot.names}
+        for place, slot in enumerate(self.deferred, -len(self.deferred)):
+            if not weights.int_buffers[place]:
+                del parts[slot]
+        return parts
 
-    def _flatten(self, state: Mapping[str, Tensor], role: Role, dtype: torch.dtype) -> Tensor:
-        vector = torch.empty(self.size(role), dtype=dtype)
+    def unpack(self, weights: ModelState, frozen: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A `state_dict` as `dense_tensors` gives it, in the model's own dtypes, copied only where cast."""
+        parts = self.values(weights) | {slot: frozen[slot.names[0]] for slot in self.having("frozen")}
+        slots = [slot for slot in self.slots if slot.saved and slot in parts]
+        return {name: parts[slot].to(slot.dtype) for slot in slots for name in slot.names}
+
+    def _flatten(self, tensors: Mapping[str, Tensor], role: Role, dtype: torch.dtype) -> Tensor:
+        vector = torch.zeros(self.size(role), dtype=dtype)
         for slot, part in self.views(vector, role):
-            part.copy_(state[slot.names[0]].detach())
+            if slot.origin == "built" or _has_value(slot, tensors):
+                part.copy_(tensors[slot.names[0]].detach())
         return vector
 
 
-def _role(tensor: Tensor) -> Role:
-    if isinstance(tensor, nn.Parameter):
-        return "parameters" if tensor.requires_grad else "frozen"
+def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Everything inside nested dicts, lists and tuples, by its dotted path from `name`."""
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(item, f"{name}.{key}" if name else str(key))
+    else:
+        yield name, value
+
+
+def dense_tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
+    """A `state_dict` as safetensors can hold it.
+
+    A sparse tensor becomes its indices and values. Extra state becomes the tensors, arrays and numbers
+    inside it, and whatever else it holds is left out.
+    """
+    tensors: dict[str, Tensor] = {}
+    for name, leaf in leaves(state):
+        if isinstance(leaf, Tensor) and leaf.layout in SPARSE_PARTS:
+            sparse = leaf.detach().coalesce() if leaf.is_sparse else leaf.detach()
+            tensors |= {f"{name}.{part}": getattr(sparse, part)() for part in SPARSE_PARTS[leaf.layout]}
+        elif isinstance(leaf, Tensor):
+            tensors[name] = leaf
+        elif (
+            isinstance(leaf, int | float | np.ndarray | np.generic) and np.asarray(leaf).dtype.kind in "biuf"
+        ):
+            tensors[name] = torch.from_numpy(np.array(leaf))
+    return tensors
+
+
+def buffer_role(tensor: Tensor) -> Role:
     return "float_buffers" if tensor.is_floating_point() else "int_buffers"
+
+
+def _role(entry: Any, tensor: Tensor, is_parameter: bool) -> Role:
+    """`tensor` is the `state_dict` entry itself, or a part of it."""
+    if is_parameter and entry.requires_grad and tensor.is_floating_point():
+        return "parameters"
+    sparse = isinstance(entry, Tensor) and entry.layout in SPARSE_PARTS
+    return "frozen" if is_parameter or sparse else buffer_role(tensor)
+
+
+def _has_value(slot: TensorSpec, tensors: Mapping[str, Tensor]) -> bool:
+    return slot.names[0] in tensors and tensors[slot.names[0]].shape == slot.shape
+
+
+def _check_tensor(name: str, tensor: Tensor) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise InputError(
+            f"The model's {name!r} is lazy, and no batch has given it a shape. Call the model once on a "
+            "batch of zeros in the task's `model`, or give the task `test_data`."
+        )
+    if tensor.dtype not in DTYPES.values():
+        raise InputError(
+            f"The model's {name!r} is {tensor.dtype}, which Fedtide cannot average or send. "
+            f"Keep it as one of: {', '.join(DTYPES)}."
+        )

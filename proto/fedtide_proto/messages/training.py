@@ -16,7 +16,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, Re
 from torch import Tensor
 
 from fedtide_proto.errors import MalformedError
-from fedtide_proto.model_layout import Layout, ModelState
+from fedtide_proto.model_layout import DTYPES, Layout, ModelState
 from fedtide_proto.wire import limits
 
 TRAIN = "train"
@@ -25,11 +25,7 @@ EXAMPLES = "num-examples"
 MOST_METRICS = 200
 RAW = "raw"
 
-_DTYPES = {
-    name: getattr(torch, name)
-    for name in "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool".split()  # noqa: SIM905
-}
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 # Decoded tensors are views of the received bytes, and nothing writes to them.
 warnings.filterwarnings("ignore", message="The given buffer is not writable", module=__name__)
@@ -41,31 +37,51 @@ class LocalWork:
 
     round: int
     steps: int
+    """0 if `epochs` is given."""
     batch_size: int | Literal["full"]
     lr: float
     mu: float = 0.0
-    optimizer: Literal["sgd", "adam"] = "sgd"
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     momentum: float = 0.0
     weight_decay: float = 0.0
     clip: float = 0.0
     """The largest norm of a minibatch gradient; 0 leaves gradients as they are."""
+    epochs: int = 0
+    """Shuffled passes over the client's examples, in place of `steps`."""
+    accumulate: int = 1
+    """The minibatches that make up one step."""
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    """The dtype of autocast. With float32, the model computes in its own dtypes."""
 
 
 @dataclass(frozen=True)
 class LocalSchedule:
-    """The local training of each round: `warmup` through its round, then `work` with a decaying step size."""
+    """The local training of each round: `warmup` through its round, then `work` with a varying step size."""
 
     work: LocalWork
     warmup: LocalWork
     decay: float
     decay_every: int
+    shape: Literal["constant", "cosine", "linear"] = "constant"
+    lr_warmup: int = 0
+    """The rounds over which the step size rises to `work.lr`."""
+    rounds: int = 0
+    """The last round. A cosine or linear schedule would reach zero in the round after it."""
 
     def __call__(self, round: int) -> LocalWork:
         if round <= self.warmup.round:
             return replace(self.warmup, round=round)
-        decays = (round - self.warmup.round - 1) // self.decay_every
         # The floor keeps lr from underflowing to zero, by which control variates would divide.
-        return replace(self.work, round=round, lr=self.work.lr * max(self.decay**decays, 1e-12))
+        return replace(self.work, round=round, lr=self.work.lr * max(self._factor(round), 1e-12))
+
+    def _factor(self, round: int) -> float:
+        peak = self.warmup.round + self.lr_warmup
+        if round <= peak:
+            return (round - self.warmup.round) / self.lr_warmup
+        if self.shape == "constant":
+            return self.decay ** ((round - peak - 1) // self.decay_every)
+        progress = (round - peak - 1) / max(self.rounds - peak, round - peak)
+        return 1 - progress if self.shape == "linear" else (1 + math.cos(math.pi * progress)) / 2
 
 
 @dataclass(frozen=True)
@@ -78,7 +94,7 @@ class Update:
     int_buffers: Tensor
     examples: float
     loss: float
-    """The mean training loss over the local steps."""
+    """The mean training loss over the local steps, or 0 if no batch had a label."""
     steps: int = 0
     """The optimiser steps that it took, or 0 if that is not known."""
     metrics: Mapping[str, float] = field(default_factory=dict)
@@ -123,7 +139,10 @@ class NativeFormat:
         examples, loss = metrics.get(EXAMPLES), metrics.get("loss")
         if not isinstance(examples, int) or not isinstance(loss, float | int):
             raise MalformedError("the reply lacks its loss or its number of examples")
-        return Update(*self.read_model(reply.get("arrays")), examples=examples, loss=loss)
+        steps = metrics.get("steps", 0)
+        if not isinstance(steps, int) or not 0 <= steps < 2**53:
+            raise MalformedError(f"the reply gives {steps!r:.40} as its number of steps")
+        return Update(*self.read_model(reply.get("arrays")), examples, loss, steps, _read_own_metrics(reply))
 
     def evaluate_request(self, arrays: ArrayRecord, config: ConfigRecord, average: ModelState) -> RecordDict:
         return RecordDict({"arrays": arrays, "averaged": self.write_model(average)})
@@ -144,9 +163,20 @@ def read_work(content: RecordDict) -> LocalWork:
 def write_update(update: Update) -> RecordDict:
     vectors = zip(ModelState._fields, (update.delta, update.float_buffers, update.int_buffers), strict=True)
     arrays = write_tensors({role: vector for role, vector in vectors if vector.numel()})
-    return RecordDict(
-        {"arrays": arrays, "metrics": MetricRecord({EXAMPLES: update.examples, "loss": update.loss})}
-    )
+    metrics = MetricRecord({EXAMPLES: update.examples, "loss": update.loss, "steps": update.steps})
+    reply = RecordDict({"arrays": arrays, "metrics": metrics})
+    if update.metrics:
+        reply["own-metrics"] = MetricRecord(dict(update.metrics))
+    return reply
+
+
+def _read_own_metrics(reply: RecordDict) -> dict[str, float]:
+    if (record := reply.get("own-metrics")) is None:
+        return {}
+    numbers = {name: float(value) for name, value in record.items() if isinstance(value, int | float)}
+    if len(numbers) != len(record) or len(numbers) > MOST_METRICS:
+        raise MalformedError(f"the reply's training metrics are not at most {MOST_METRICS} numbers")
+    return numbers
 
 
 def read_metrics(reply: RecordDict) -> dict[str, float]:
@@ -202,7 +232,7 @@ def to_array(tensor: Tensor) -> Array:
 
 def to_tensor(array: Array) -> Tensor:
     """A read-only view of the array's bytes."""
-    dtype = _DTYPES.get(array.dtype)
+    dtype = DTYPES.get(array.dtype)
     if array.stype != RAW or dtype is None:
         raise MalformedError(f"unknown tensor encoding {array.stype!r:.40} of {array.dtype!r:.40}")
     if prod(array.shape) * dtype.itemsize != len(array.data):
