@@ -1,25 +1,33 @@
 """Measures a model on the task's test data or on a client's held-out data."""
 
+import logging
+import math
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
+from torch.utils.data import DataLoader
 
+from fedtide_client.metrics.batching import BatchRunner, Footprint, Splitting
+from fedtide_client.metrics.pooling import by_rows
+from fedtide_client.metrics.whole_set import LOSS, SMALL_BYTES, WholeSet
 from fedtide_client.task import Task
-from fedtide_client.training.batches import CHUNK_SIZE, Examples, chunks
-from fedtide_client.training.model import LocalModel, choose_device
-from fedtide_client.training.seeding import seeded
+from fedtide_client.training.arguments import scores
+from fedtide_client.training.batches import CHUNK_SIZE, BatchSampler, Examples, NoExamplesError
+from fedtide_client.training.devices import choose_device
+from fedtide_client.training.local_model import LocalModel
 from fedtide_proto.errors import InputError
-from fedtide_proto.model_layout import ModelState
-from fedtide_proto.randomness import derive_seed
+from fedtide_proto.model_layout import Layout, ModelState
+
+log = logging.getLogger("fedtide")
+
+BATCH_BYTES = 2**24
+"""The size that the largest tensor of a batch should stay within."""
 
 
 class EvaluationResult(NamedTuple):
@@ -28,114 +36,127 @@ class EvaluationResult(NamedTuple):
     examples: int
 
 
+class _Plan(NamedTuple):
+    batch_size: int
+    footprint: Footprint
+    splitting: Splitting | None
+
+
 class Evaluator:
     """Evaluates model states. It has its own copy of the model, so it may run beside training."""
 
     def __init__(
-        self, task: Task, *, seed: int, device: str = "auto", frozen: Mapping[str, Tensor] | None = None
+        self,
+        task: Task,
+        *,
+        seed: int,
+        device: str = "auto",
+        frozen: Mapping[str, Tensor] | None = None,
+        layout: Layout | None = None,
+        batch_size: int | None = None,
+        training_batch_size: int = 32,
     ) -> None:
+        """Without `layout`, it is the one that `initial_model` finds with the task's test data."""
         self._task, self._seed = task, seed
-        self._model = model = LocalModel(task, seed, choose_device(device), frozen)
+        self._batch_size, self._training_batch_size = batch_size, training_batch_size
+        self._new_model = partial(LocalModel, task, seed, choose_device(device), frozen, layout)
+        self._knows_layout = layout is not None
+        self._model: LocalModel | None = None
+        self._replay: Callable[..., Any] | None = None
         self._data: dict[str | None, Examples] = {}
+        self._plans: dict[str | None, _Plan] = {}
         self._lock = threading.Lock()
-        # Convolutions have large activations, and only they are faster in a replay.
-        convolutional = any(isinstance(module, nn.Conv2d) for module in model.module.modules())
-        self._batch_size = CHUNK_SIZE // 4 if convolutional else CHUNK_SIZE
-        self._forward: Callable[[Any, ModelState], Any] = lambda inputs, state: model.forward(inputs)
-        if convolutional and model.device.type == "cpu":
+        self._warned: set[str] = set()
+        self._functions = {name: m for name, m in task.metrics.items() if not hasattr(m, "compute")}
+        self._objects: dict[str, Any] = {
+            n: deepcopy(m) for n, m in task.metrics.items() if hasattr(m, "compute")
+        }
+
+    def evaluate(self, state: ModelState, client: str | None = None) -> EvaluationResult:
+        with self._lock:
+            if client not in self._data:
+                self._data[client] = Examples.for_evaluation(self._task, self._seed, client)
+            examples = self._data[client]
+            examples.require_some()
+            model = self._model = self._model or self._build(examples, client)
+            runner = BatchRunner(model, BatchSampler(examples, None, self._seed, 0, client or ""))
+            try:
+                metrics = self._measure(model, runner, state, client)
+            finally:
+                model.reset()
+        for name in metrics.keys() - self._warned - {"loss"}:
+            if math.isfinite(metrics["loss"]) and not math.isfinite(metrics[name]):
+                self._warned.add(name)
+                log.warning("The metric %r is %s on %s, and is left out.", name, metrics[name], examples.call)
+        return EvaluationResult(metrics, examples.count)
+
+    def _build(self, examples: Examples, client: str | None) -> LocalModel:
+        tried = examples if self._knows_layout or client is None else None
+        model = self._new_model(tried, batch_size=self._training_batch_size)
+        # Only convolutions are faster in a replay.
+        if _is_convolutional(model) and model.device.type == "cpu":
             with suppress(ImportError):  # Without fast/, evaluation is only slower.
                 from fedtide_client.training.fast.replayed import ReplayedForward
 
-                self._forward = ReplayedForward(model)
+                self._replay = ReplayedForward(model)
+        return model
 
     @torch.no_grad()
-    def evaluate(self, state: ModelState, client: str | None = None) -> EvaluationResult:
-        totals: dict[str, float] = defaultdict(float)
-        correct: list[Tensor | None] = []
-        with self._lock:
-            examples, model = self._load(client), self._model
+    def _measure(
+        self, model: LocalModel, runner: BatchRunner, state: ModelState, client: str | None
+    ) -> dict[str, float]:
+        if client not in self._plans:
             model.load(state, training=False)
-            for number, rows in enumerate(chunks(np.arange(examples.count), self._batch_size)):
-                # Seeded for each batch, so that training in another thread can run between the batches.
-                with seeded(derive_seed(self._seed, "evaluation", number, client or ""), model.device):
-                    inputs, targets = model.to_device(examples.take(rows))
-                    outputs = self._forward(inputs, state)
-                    with _LossWatcher() as watcher:
-                        loss = model.loss(outputs, targets)
-                    totals["loss"] += loss.item() * len(rows)
-                    correct.append(_correct_predictions(watcher, outputs, targets, len(rows)))
-                    for name, metric in self._task.metrics.items():
-                        totals[name] += _number(metric(outputs, targets), name) * len(rows)
-        metrics = {name: total / examples.count for name, total in totals.items()}
-        classified = [batch for batch in correct if batch is not None]
-        predictions = sum(map(len, classified))
-        if predictions and len(classified) == len(correct):
-            accuracy = int(torch.cat(classified).sum()) / predictions
-            metrics = {"loss": metrics["loss"], "accuracy": accuracy} | metrics
-        return EvaluationResult(metrics, examples.count)
+            self._plans[client] = self._plan(model, runner)
+        for metric in self._objects.values():
+            metric.reset()
+            if isinstance(metric, nn.Module):
+                metric.to(model.device)
 
-    def _load(self, client: str | None) -> Examples:
-        if client not in self._data:
-            task = self._task
-            if client is None and task.test_data:
-                load, source = task.test_data, "test_data()"
-            elif client is not None and task.client_test_data:
-                load, source = partial(task.client_test_data, client), f"client_test_data({client!r})"
-            else:
-                field = "test_data" if client is None else "client_test_data"
-                raise InputError(f"The task has no `{field}` to evaluate on. Add it to the Task.")
-            self._data[client] = Examples(task, load, self._seed, client or "", source)
-        return self._data[client]
+        def update(outputs: Any, targets: Any) -> None:
+            for metric in self._objects.values():
+                metric.update(scores(outputs), targets)
 
+        model.load(state, training=False)
+        forward = self._replay and partial(self._replay, state=state)
+        whole = WholeSet(runner, *self._plans[client], self._functions, update, forward)
+        batches = whole.batches[LOSS]
+        if all(batch.denominator == 0 for batch in batches):
+            raise NoExamplesError(f"No example of {runner.sampler.examples.call} has a label to evaluate on.")
+        loss, mean = float(whole.value(LOSS)), by_rows(batches)
+        # For a plain mean, the sum over batches is in float64 and so has more digits.
+        metrics = {"loss": mean if math.isclose(mean, loss, rel_tol=1e-6) else loss}
+        if whole.accuracy is not None:
+            metrics["accuracy"] = whole.accuracy
+        for name in self._task.metrics:
+            value = self._objects[name].compute() if name in self._objects else whole.value(name)
+            metrics |= _numbers(name, value)
+        return metrics
 
-_MULTICLASS = (F.cross_entropy, F.nll_loss)
-_REGRESSION = (F.mse_loss, F.l1_loss, F.gaussian_nll_loss, F.poisson_nll_loss)
-_THRESHOLDS: dict[Any, float] = {F.binary_cross_entropy_with_logits: 0.0, F.binary_cross_entropy: 0.5}
-
-
-class _LossWatcher(TorchFunctionMode):
-    """Records the classification losses that a task's loss calls, however it wraps or reshapes them."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[tuple[Callable[..., Any], Tensor, Tensor, int]] = []
-        self.regression = False
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func in _MULTICLASS or func in _THRESHOLDS:
-            self.calls.append((func, args[0], args[1], kwargs.get("ignore_index", -100)))
-        self.regression |= func in _REGRESSION
-        return func(*args, **kwargs)
+    def _plan(self, model: LocalModel, runner: BatchRunner) -> _Plan:
+        footprint, data = runner.footprint(), runner.sampler.examples.data
+        size = CHUNK_SIZE // 4 if _is_convolutional(model) else CHUNK_SIZE
+        if size * footprint.largest > BATCH_BYTES:
+            fitting = max(2, int(BATCH_BYTES / footprint.largest)) if model.device.type == "cpu" else size
+            size = min(fitting, self._training_batch_size)
+        size = self._batch_size or (data.batch_size if isinstance(data, DataLoader) else None) or size
+        if runner.count <= size:
+            return _Plan(size, footprint, None)
+        splitting = runner.splitting(size)
+        mixes_examples = splitting.joinable and not splitting.equal and not splitting.random
+        if mixes_examples and runner.count * footprint.largest <= SMALL_BYTES:
+            return _Plan(runner.count, footprint, None)
+        return _Plan(size, footprint, splitting)
 
 
-def _correct_predictions(loss: _LossWatcher, outputs: Any, targets: Any, count: int) -> Tensor | None:
-    """Return whether each prediction of a batch is correct, or None if the model is not a classifier."""
-    if loss.calls:
-        function, scores, labels, ignored = loss.calls[0]
-        if function in _THRESHOLDS:
-            binary = labels.numel() == count and bool(((labels == 0) | (labels == 1)).all())
-            return ((scores > _THRESHOLDS[function]) == labels).flatten() if binary else None
-        classes = min(1, scores.ndim - 1)
-        if labels.is_floating_point():
-            labels = labels.argmax(classes)
-        return (scores.argmax(classes) == labels)[labels != ignored]
-    if loss.regression:
-        return None
-    # A loss written by hand: go by the shapes.
-    if not isinstance(outputs, Tensor) or not isinstance(targets, Tensor) or targets.is_floating_point():
-        return None
-    if outputs.ndim != 2 or outputs.shape[1] < 2 or targets.shape != outputs.shape[:1]:
-        return None
-    return outputs.argmax(1) == targets if 0 <= targets.min() <= targets.max() < outputs.shape[1] else None
+def _is_convolutional(model: LocalModel) -> bool:
+    return any(isinstance(module, nn.Conv2d) for module in model.module.modules())
 
 
-def _number(value: Any, name: str) -> float:
+def _numbers(name: str, value: Any) -> dict[str, float]:
+    if isinstance(value, Mapping):
+        return {n: v for key, item in value.items() for n, v in _numbers(f"{name}_{key}", item).items()}
     try:
-        return float(value)
+        return {name: float(value)}
     except (TypeError, ValueError, RuntimeError):
-        raise InputError(
-            f"The task's metric {name!r} must return one number: its mean over the batch."
-        ) from None
+        raise InputError(f"The task's metric {name!r} must return one number, or a dict of them.") from None

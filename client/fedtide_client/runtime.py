@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from fedtide_client.evaluation import Evaluator
 from fedtide_client.probes.measurement import answer_probe
 from fedtide_client.task import Task
 from fedtide_client.training.batches import NoExamplesError
-from fedtide_client.training.model import build_model
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import MismatchError
 from fedtide_proto.messages import training
@@ -32,18 +30,29 @@ class ClientRuntime:
     ) -> None:
         """With `workers`, a cohort may be trained together on that many cores."""
         torch.set_num_threads(setup.threads)
-        _check_model(Layout.of(build_model(task, setup.seed)).describe(), setup.layout)
+        layout = Layout.parse(setup.layout)
         self.trainer = Trainer(
             task,
             seed=setup.seed,
             device=device,
             frozen=frozen,
+            layout=layout,
+            batch_size=setup.batch_size,
             together=workers is not None,
             engine=setup.engine,
             workers=workers or 1,
         )
-        self.format = training.NativeFormat(self.trainer.layout)
-        self._make_evaluator = partial(Evaluator, task, seed=setup.seed, device=device, frozen=frozen)
+        self.format = training.NativeFormat(layout)
+        self._make_evaluator = partial(
+            Evaluator,
+            task,
+            seed=setup.seed,
+            device=device,
+            frozen=frozen,
+            layout=layout,
+            batch_size=setup.evaluation_batch_size,
+            training_batch_size=setup.batch_size,
+        )
         self._evaluator: Evaluator | None = None
 
     def train(self, clients: Sequence[str], requests: Sequence[RecordDict]) -> list[RecordDict | Exception]:
@@ -86,13 +95,4 @@ def check_shared(own: Mapping[str, Any], servers: Mapping[str, Any]) -> None:
             raise MismatchError(
                 f"Its experiment has {key} = {own.get(key)!r} and the server's has {servers.get(key)!r}, "
                 "so it would train on the wrong data. Give both the same file and the same --set."
-            )
-
-
-def _check_model(own: Sequence[str], servers: Sequence[str]) -> None:
-    for mine, theirs in zip_longest(own, servers, fillvalue="nothing more"):
-        if mine != theirs:
-            raise MismatchError(
-                f"Its model differs from the server's: it has {mine} where the server has {theirs}. "
-                "Give both the same [task] and the same task code."
             )

@@ -6,9 +6,30 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset
+
+from fedtide_proto.errors import InputError
 
 Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class TrainContext:
+    """What a task's own `train` is told about the round."""
+
+    round: int
+    client: str
+    lr: float
+    """This round's step size, with the experiment's schedule applied."""
+    steps: int | None
+    """None if the experiment gives `epochs`."""
+    epochs: int | None
+    """None if the experiment gives `steps`."""
+    batch_size: int
+    """For "full", the client's number of examples."""
+    device: torch.device
+    """Where the model is."""
+    generator: torch.Generator
+    """On the CPU, and seeded for this client and round."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,20 +43,26 @@ class Task:
     """
 
     model: Callable[[], nn.Module]
-    loss: Callable[[Any, Any], Tensor]
-    """(output, target) to the mean loss of a batch."""
-    client_data: Callable[[str], Dataset[Any]]
-    """A client's (input, target) pairs. Called only where that client runs."""
-    test_data: Callable[[], Dataset[Any]] | None = None
-    """Pairs on which the server evaluates."""
-    client_test_data: Callable[[str], Dataset[Any]] | None = None
-    """A client's held-out pairs, for evaluation when the server has no data."""
-    metrics: Mapping[str, Callable[[Any, Any], Tensor | float]] = field(default_factory=dict)
-    """More metrics by name, each (output, target) to the mean over a batch."""
-    collate: Callable[[list[Any]], tuple[Any, Any]] | None = None
-    """A list of examples to one (input, target) batch. A dict input is passed as keyword arguments."""
+    loss: Callable[[Any, Any], Tensor] | None = None
+    """(output, target) to the loss of a batch. Leave it out if the model returns its own loss."""
+    client_data: Callable[[str], Any]
+    """A client's examples, as a list, a Dataset or a DataLoader. Called only where that client runs."""
+    test_data: Callable[[], Any] | None = None
+    """Examples on which the server evaluates."""
+    client_test_data: Callable[[str], Any] | None = None
+    """A client's held-out examples, for evaluation when the server has no data."""
+    metrics: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    """More metrics by name, each a function of (output, target) or a torchmetrics object."""
+    collate: Callable[[list[Any]], Any] | None = None
+    """A list of examples to one batch: an (input, target) pair, or a dict of the model's arguments."""
     augment: Callable[[Any, torch.Generator], Any] | None = None
     """A training batch's input to a randomly changed one, drawing from the given generator alone."""
+    train: Callable[[Any, Any, TrainContext], Mapping[str, Any] | None] | None = None
+    """Your own loop. It trains (model, data, context) in place, and may return a dict of metrics."""
+
+    def __post_init__(self) -> None:
+        if self.train and self.augment:
+            raise InputError("The task's own `train` would ignore `augment`. Augment the batches in `train`.")
 
 
 @dataclass(frozen=True, kw_only=True)

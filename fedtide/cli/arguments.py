@@ -21,7 +21,7 @@ Resume = Annotated[bool, typer.Option("--resume", help="Go on with the run in --
 ResumeOrStart = Annotated[
     bool, typer.Option("--resume-or-start", help="The same, but start one if there is none: for services.")
 ]
-Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:1, or auto for a GPU if there is one.")]
+Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:1, mps, or auto for a GPU if there is one.")]
 MetricsAddress = Annotated[
     str | None,
     typer.Option(

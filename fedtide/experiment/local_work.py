@@ -3,18 +3,29 @@
 from dataclasses import fields, replace
 
 from fedtide.experiment.schema import Experiment
+from fedtide_client.task import Task
+from fedtide_client.training.batches import CHUNK_SIZE
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalSchedule, LocalWork
 from fedtide_strategies.round import Need
 
+_OF_THE_BUILT_IN_LOOP = ("optimizer", "momentum", "weight_decay", "clip", "accumulate", "precision")
+
 
 def local_schedule(experiment: Experiment) -> LocalSchedule:
     local, warmup = experiment.local, experiment.warmup
-    work = LocalWork(0, **local.model_dump(include={field.name for field in fields(LocalWork)}))
+    given = local.model_dump(include={field.name for field in fields(LocalWork)}, exclude_none=True)
+    work = LocalWork(0, **{"steps": 0, **given})
     first = replace(
         work, round=warmup.rounds, lr=warmup.lr or work.lr, batch_size=warmup.batch_size or work.batch_size
     )
-    return LocalSchedule(work, first, local.lr_decay, local.lr_decay_every)
+    shape, rise = local.schedule or "constant", local.lr_warmup or 0
+    return LocalSchedule(work, first, local.lr_decay, local.lr_decay_every, shape, rise, experiment.rounds)
+
+
+def batch_size(experiment: Experiment) -> int:
+    """How many examples go through the model at once in training."""
+    return CHUNK_SIZE if experiment.local.batch_size == "full" else experiment.local.batch_size
 
 
 def check_local(experiment: Experiment, needs: Need) -> None:
@@ -25,3 +36,33 @@ def check_local(experiment: Experiment, needs: Need) -> None:
             f"local.{key} would make {experiment.strategy.name} wrong: it takes a client's update for the "
             f"sum of its raw gradients, as only plain SGD gives. Remove local.{key}."
         )
+    if _has_probes(experiment) and (local.epochs or (local.accumulate or 1) > 1):
+        key = "epochs" if local.epochs else "accumulate"
+        raise InputError(
+            f"Probes measure equal numbers of steps on one minibatch each, which local.{key} does not give. "
+            f"Remove local.{key} or [probes]."
+        )
+
+
+def check_own_loop(experiment: Experiment, needs: Need, task: Task) -> None:
+    """Refuse whatever a task's own `train` would silently leave undone."""
+    if task.train is None:
+        return
+    if needs & (Need.LOCAL_STEP | Need.PLAIN_SGD):
+        raise InputError(
+            f"{experiment.strategy.name} must control the local step, and the task's own `train` takes that "
+            "step. Use another strategy, or remove `train`."
+        )
+    if _has_probes(experiment):
+        raise InputError(
+            "Probes need Fedtide's own local steps, and the task has its own `train`. Remove [probes]."
+        )
+    work, plain = local_schedule(experiment).work, LocalWork(0, 0, 0, 0.0)
+    if ignored := [key for key in _OF_THE_BUILT_IN_LOOP if getattr(work, key) != getattr(plain, key)]:
+        raise InputError(
+            f"The task's own `train` would ignore local.{ignored[0]}. Remove that key, and set it in `train`."
+        )
+
+
+def _has_probes(experiment: Experiment) -> bool:
+    return bool(experiment.probes and experiment.probes.every)

@@ -152,6 +152,7 @@ class Server(Section):
 
 class EvaluationSection(Section):
     every: Count | None = None
+    batch_size: Count | None = None
     average_rate: Annotated[float, Field(gt=0, le=1)] | None = None
 
 

@@ -7,10 +7,11 @@ from importlib.metadata import version
 
 import tomli_w
 
+from fedtide.experiment.local_work import batch_size, check_own_loop
 from fedtide.experiment.method import within_budget
 from fedtide.experiment.prepared import Prepared
 from fedtide.runtime.backends import Backend
-from fedtide.runtime.initial_model import initial_model
+from fedtide.runtime.initial_model import initial_model, loading_once, resumed
 from fedtide_client.evaluation import Evaluator
 from fedtide_client.task import Json, SurveyedTask, Task
 from fedtide_proto.errors import InputError
@@ -39,19 +40,34 @@ def build_loop(
     if checkpoint:
         roster.restore(checkpoint.snapshot.examples, checkpoint.snapshot.connected, grid.clock())
     task, agreement = _task(prepared.task.source, backend, directory if checkpoint else None)
+    check_own_loop(experiment, prepared.algorithm.recipe.needs, task)
+    task, sizes = loading_once(task), (batch_size(experiment), experiment.evaluation.batch_size)
     layout, model, frozen = initial_model(
-        task, experiment.seed, None if checkpoint else experiment.start_from
+        task,
+        experiment.seed,
+        None if checkpoint else experiment.start_from,
+        clients=roster.ids if backend.in_process else (),
+        batch_size=sizes[0],
+        stored=checkpoint.layout if checkpoint else None,
     )
     algorithm = within_budget(prepared.algorithm, layout, experiment)
     if checkpoint:
-        if layout.describe() != checkpoint.layout:
-            raise InputError(f"The task's model has changed since {directory.path} began. Undo that.")
-        start, frozen = checkpoint.snapshot, directory.frozen()
+        start, frozen = resumed(checkpoint, layout, directory.frozen(), directory.path)
     else:
         start = Snapshot(algorithm.init(model), roster.examples.copy(), roster.connected.copy(), 0.0)
 
     evaluator = (
-        Evaluator(task, seed=experiment.seed, device=device, frozen=frozen) if task.test_data else None
+        Evaluator(
+            task,
+            seed=experiment.seed,
+            device=device,
+            frozen=frozen,
+            layout=layout,
+            training_batch_size=sizes[0],
+            batch_size=sizes[1],
+        )
+        if task.test_data
+        else None
     )
     evaluate = (lambda model: evaluator.evaluate(model).metrics) if evaluator else None
     # Evaluating now also stops the run for missing or invalid test data before it has taken hours.
@@ -66,6 +82,7 @@ def build_loop(
         prepared.task.shared,
         layout.describe(),
         agreement,
+        *sizes,
     )
     metadata = backend.open(task, setup, frozen) | {
         "versions": {name: version(name) for name in ("fedtide", "flwr", "torch")},

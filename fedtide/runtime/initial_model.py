@@ -1,5 +1,8 @@
-"""The model that a run starts from."""
+"""The model that a run starts from, or resumes with."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -7,21 +10,88 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from fedtide_client.task import Task
-from fedtide_client.training.model import build_model
-from fedtide_proto.errors import InputError, listing
+from fedtide_client.training.batches import Examples
+from fedtide_client.training.local_model import check_layout
+from fedtide_client.training.model import BuiltModel
+from fedtide_client.training.module_state import read_tensors
+from fedtide_client.training.seeding import CPU
+from fedtide_proto.errors import InputError, MismatchError, listing
 from fedtide_proto.model_layout import Layout, ModelState
 from fedtide_server.storage.file_names import MODEL
+from fedtide_server.storage.run_directory import Checkpoint, Snapshot
+
+
+def loading_once(task: Task) -> Task:
+    """The same task, in which `initial_model` shares the data that it loads with training and evaluation."""
+    return replace(
+        task, client_data=cache(task.client_data), test_data=task.test_data and cache(task.test_data)
+    )
 
 
 def initial_model(
-    task: Task, seed: int, start_from: str | None
+    task: Task,
+    seed: int,
+    start_from: str | None,
+    *,
+    clients: Sequence[str] = (),
+    batch_size: int = 32,
+    stored: Sequence[str] | None = None,
 ) -> tuple[Layout, ModelState, dict[str, Tensor]]:
-    """Its layout, what training changes, and its frozen parameters."""
-    model = build_model(task, seed)
-    layout, state = Layout.of(model), model.state_dict()
+    """Its layout, what training changes, and its frozen tensors.
+
+    The model is tried on the examples of the first of `clients` that has any, or else on the test data.
+    `stored` describes the layout of a run that is being resumed.
+    """
+    built = BuiltModel(task, seed, CPU)
+    layout, lost = built.try_out(_some_examples(task, seed, clients), batch_size)
+    if lost and stored is None:
+        raise InputError(
+            f"The model's forward changes {listing(lost)}, which cannot be averaged between clients because "
+            "it is not a number or a tensor of fixed shape. Keep such state in a buffer of fixed shape."
+        )
+    if stored is not None and _covers(Layout.parse(stored), layout):
+        layout = Layout.parse(stored)
+    state = read_tensors(built.module)
+    for slot in layout.deferred:
+        state.pop(slot.names[0], None)
     if start_from:
-        state = _saved(Path(start_from), layout)
+        state |= _saved(Path(start_from), layout)
     return layout, layout.pack(state), layout.frozen(state)
+
+
+def resumed(
+    checkpoint: Checkpoint, layout: Layout, frozen: Mapping[str, Tensor], run: Path
+) -> tuple[Snapshot, dict[str, Tensor]]:
+    """A stored run's snapshot and frozen tensors, in a layout that may carry more than the run did."""
+    stored, snapshot = Layout.parse(checkpoint.layout), checkpoint.snapshot
+    if not _covers(layout, stored):
+        raise InputError(f"The task's model has changed since {run} began. Undo that.")
+
+    def in_layout(weights: ModelState) -> ModelState:
+        values = {slot.names[0]: value for slot, value in stored.values(weights).items()}
+        floats, integers = layout.pack_buffers({**frozen, **values})
+        return ModelState(weights.parameters, floats.double(), integers)
+
+    if stored != layout:
+        state = snapshot.state
+        state = replace(state, model=in_layout(state.model), average=in_layout(state.average))
+        snapshot = replace(snapshot, state=state)
+    return snapshot, {slot.names[0]: frozen[slot.names[0]] for slot in layout.having("frozen")}
+
+
+def _covers(layout: Layout, other: Layout) -> bool:
+    try:
+        check_layout(other, layout)
+    except MismatchError:
+        return False
+    return True
+
+
+def _some_examples(task: Task, seed: int, clients: Sequence[str]) -> Examples | None:
+    for client in clients:
+        if (examples := Examples.of_client(task, seed, client)).count:
+            return examples
+    return Examples.for_evaluation(task, seed, None) if task.test_data else None
 
 
 def _saved(path: Path, layout: Layout) -> dict[str, Tensor]:
@@ -36,6 +106,8 @@ def _saved(path: Path, layout: Layout) -> dict[str, Tensor]:
     for spec in layout.slots:
         # Other tools save a tied tensor under one of its names only.
         found = [saved.pop(name) for name in spec.names if name in saved]
+        if not found and (spec.role == "frozen" or spec.origin != "built"):
+            continue
         if not found or found[0].shape != spec.shape:
             there = f"has shape {list(found[0].shape)}" if found else "is missing"
             raise InputError(

@@ -97,7 +97,7 @@ def test_held_out_data_is_loaded_once_and_complements_a_random_training_split():
     )
     Trainer(task, seed=0, device="cpu").examples("a")
     evaluator = Evaluator(task, seed=0, device="cpu")
-    assert [evaluator.evaluate(start(task), "a").examples for _ in range(2)] == [5, 5]
+    assert [evaluator.evaluate(start(task_of()), "a").examples for _ in range(2)] == [5, 5]
     assert sorted(row for subset in parts for row in subset.indices) == list(range(20))
 
 

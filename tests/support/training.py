@@ -1,13 +1,14 @@
 """Small tasks for the tests of local training and evaluation."""
 
+from dataclasses import replace
+
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from fedtide.runtime.initial_model import initial_model
 from fedtide_client.task import Task
-from fedtide_client.training.model import build_model
 from fedtide_client.training.trainer import Trainer
-from fedtide_proto.model_layout import Layout
 
 CLIENTS = ["a", "b", "c"]
 
@@ -40,16 +41,16 @@ def task_of(model=mlp, **fields):
     return Task(**{"model": model, "loss": nn.functional.cross_entropy, "client_data": points} | fields)
 
 
-def start(task):
-    model = build_model(task, 0)
-    return Layout.of(model).pack(model.state_dict())
+def start(task, clients=()):
+    """The initial state, of the model as built or as tried on the data of `clients`."""
+    return initial_model(replace(task, test_data=None), 0, None, clients=clients)[1]
 
 
 def train(task, work, clients=CLIENTS, shifts=None, **options):
     """Return the engine that a new Trainer chose, and its updates."""
     trainer = Trainer(task, seed=0, device="cpu", **options)
     trainer.prepare(clients[0], work)
-    updates = trainer.train(start(task), work, clients, shifts)
+    updates = trainer.train(start(task, clients), work, clients, shifts)
     for update in updates:
         if isinstance(update, Exception):
             raise update

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedtide_client.probes.curvature import hessian_times, largest_eigenvalue, norm, unit
 from fedtide_client.training.batches import Step
-from fedtide_client.training.reference import loss_and_gradients
+from fedtide_client.training.reference import Backward
 from fedtide_client.training.seeding import seeded
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import FedtideError
@@ -115,7 +115,7 @@ class Measurement:
         """Return the direction of the local steps with and without moving, and the loss at x."""
         size = work.batch_size if work.batch_size == "full" else max(work.batch_size, SMALLEST_LOCAL_BATCH)
         work = replace(work, round=derive_seed(self._request.seed, "local"), batch_size=size)
-        plain = LocalWork(work.round, work.steps, size, NEGLIGIBLE_LR, weight_decay=work.weight_decay)
+        plain = replace(work, lr=NEGLIGIBLE_LR, mu=0.0, optimizer="sgd", momentum=0.0, clip=0.0)
         still, loss = self._direction(plain)
         return self._direction(work)[0], still, loss
 
@@ -128,8 +128,13 @@ class Measurement:
 
     def _gradient(self, x: Tensor, rows: list[int], label: str) -> Tensor:
         with self._model_at(x, rows, label) as step:
-            _, gradients = loss_and_gradients(self._trainer.model, self._trainer.model.objective, step)
-        return torch.cat([gradient.flatten() for gradient in gradients]).cpu()
+            model = self._trainer.model
+            _, gradients = Backward(model).of_step(model.objective, step)
+        flat = torch.zeros_like(x, dtype=model.layout.dtype)
+        for (_, part), gradient in zip(model.layout.views(flat, "parameters"), gradients, strict=True):
+            if gradient is not None:
+                part.copy_(gradient)
+        return flat
 
     @contextmanager
     def _model_at(self, x: Tensor, rows: list[int], label: str) -> Iterator[Step]:

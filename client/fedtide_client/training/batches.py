@@ -1,107 +1,124 @@
-"""Reads batches from whatever data set a task returns."""
+"""Reads batches from a client's data."""
 
-from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from hashlib import shake_128
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, default_collate
 
 from fedtide_client.task import Task
+from fedtide_client.training import datasets
+from fedtide_client.training.datasets import Batch, BulkDataset, Columns, Rows, Stream, UnreadableError
 from fedtide_client.training.seeding import seeded
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork
-from fedtide_proto.randomness import derive_seed
+from fedtide_proto.randomness import derive_seed, generator
 
-Rows = NDArray[np.int64]
-Batch = tuple[Any, Any]
 Step = Iterable[tuple[float, Batch]]
 """The batches that make up one gradient, each with its share of the examples."""
 
 CHUNK_SIZE = 256
-"""The most examples that go through the model at once in a full batch or an evaluation."""
-
-
-class BulkDataset(Dataset[tuple[Tensor, Tensor]]):
-    """A data set that reads many rows in one call, and draws no random numbers."""
-
-    @abstractmethod
-    def __len__(self) -> int: ...
-
-    @abstractmethod
-    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Return new tensors with the inputs and the targets of these rows."""
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        inputs, targets = self.take(torch.tensor([range(len(self))[index]]))
-        return inputs[0], targets[0]
+"""The most examples in a batch, when a full batch or an evaluation is split."""
 
 
 class NoExamplesError(InputError):
-    """A data set is empty."""
+    """A data set is empty, or none of its examples has a label."""
 
 
 class Examples:
-    """Loads and checks one client's data, or the test data."""
+    """Loads and checks one client's data, or the test data. It may be empty."""
 
-    __slots__ = ("_collate", "_rows", "bulk", "count", "source")
+    __slots__ = ("_collate", "_rows", "bulk", "call", "count", "data", "readable", "source")
 
-    def __init__(self, task: Task, load: Callable[[], Any], seed: int, client: str, call: str) -> None:
+    def __init__(
+        self, task: Task, load: Callable[[], Any], seed: int, client: str, call: str, *, training: bool = True
+    ) -> None:
         """`call` is the name of `load` in messages."""
+        self.call, self.bulk, self.readable = call, False, True
+        """`bulk` reading runs none of the user's code. Only a task's own `train` takes unreadable data."""
         # Training and held-out data get the same seed, so that a random split made in both agrees.
         with seeded(derive_seed(seed, "data", client=client)):
-            dataset = load()
-            self.count = _count(dataset, call)
-            self._collate = task.collate or default_collate
-            self._rows: Rows | None = None
-            while task.collate is None and _indexes_like(dataset, Subset):
-                rows = np.asarray(dataset.indices, dtype=np.int64)
-                self._rows = rows if self._rows is None else rows[self._rows]
-                dataset = dataset.dataset
-            if self._rows is not None and self._rows.min() < 0:
-                self._rows = np.where(self._rows < 0, self._rows + len(dataset), self._rows)
-            self.source = dataset
-            self.bulk = task.collate is None and (
-                isinstance(dataset, BulkDataset)
-                or (_indexes_like(dataset, TensorDataset) and len(dataset.tensors) == 2)
-            )
-            """Whether reading runs none of the user's code."""
-            if not self.bulk:
-                _check_example(task, dataset[0 if self._rows is None else int(self._rows[0])], call)
+            self.data = load()
+            try:
+                self._open(task.collate)
+            except Exception as error:
+                if not (training and task.train and (task.collate or isinstance(error, UnreadableError))):
+                    raise
+                self.count, self.readable = datasets.count_examples(self.data, call), False
 
-    def take(self, rows: Rows) -> Batch:
-        return self.take_from_source(self.source_rows(rows))
+    @classmethod
+    def of_client(cls, task: Task, seed: int, client: str) -> "Examples":
+        return cls(task, partial(task.client_data, client), seed, client, f"client_data({client!r})")
+
+    @classmethod
+    def for_evaluation(cls, task: Task, seed: int, client: str | None) -> "Examples":
+        """A client's held-out examples, or without `client` the server's."""
+        if client is None and task.test_data:
+            return cls(task, task.test_data, seed, "", "test_data()", training=False)
+        if client is not None and task.client_test_data:
+            load = partial(task.client_test_data, client)
+            return cls(task, load, seed, client, f"client_test_data({client!r})", training=False)
+        field = "test_data" if client is None else "client_test_data"
+        raise InputError(f"The task has no `{field}` to evaluate on. Add it to the Task.")
+
+    def _open(self, collate: datasets.Collate | None) -> None:
+        is_loader = isinstance(self.data, DataLoader)
+        if is_loader and self.data.collate_fn is not default_collate:
+            collate = self.data.collate_fn
+        unwrap = collate is None and not is_loader
+        self.source, self._rows = datasets.open_dataset(self.data, self.call, unwrap=unwrap)
+        self.count = len(self.source if self._rows is None else self._rows)
+        self.bulk = collate is None and datasets.is_bulk(self.source)
+        if self.count and not self.bulk:
+            [[example]] = self._examples([self.source_rows(np.zeros(1, np.int64))])
+            self._collate = datasets.choose_collate(collate, example, self.call)
+
+    def require_some(self) -> None:
+        if not self.count:
+            raise NoExamplesError(f"{self.call} returned no examples. At least one is needed.")
 
     def source_rows(self, rows: Rows) -> Rows:
         """Find these rows in `source`, the data set of which the examples may be a subset."""
         return rows if self._rows is None else self._rows[rows]
 
-    def take_from_source(self, rows: Rows) -> Batch:
-        if not self.bulk:
-            batch: Batch = self._collate([self.source[row] for row in rows.tolist()])
-            return batch
+    def read_source(self, groups: Sequence[Rows]) -> Iterator[Batch]:
+        """Yield a batch for each group of the rows of `source`."""
+        return map(self.take_bulk, groups) if self.bulk else map(self._collate, self._examples(groups))
+
+    def take_bulk(self, rows: Rows) -> Batch:
         index = torch.from_numpy(rows)
         if isinstance(self.source, BulkDataset):
             return self.source.take(index)
         inputs, targets = (t.detach().index_select(0, index.to(t.device)) for t in self.source.tensors)
         return inputs, targets
 
+    def _examples(self, groups: Sequence[Rows]) -> Iterator[list[Any]]:
+        if isinstance(self.source, Stream):
+            yield from self.source.read(groups)
+            return
+        for rows in groups:
+            yield [self.source[row] for row in rows.tolist()]
+
 
 @dataclass(frozen=True)
 class BatchSampler:
-    """Draws one client's training batches for one round."""
+    """Draws one client's batches for one round."""
 
     examples: Examples
     augment: Callable[[Any, torch.Generator], Any] | None
     seed: int
     round: int
     client: str
+    smallest_batch: int = 1
+    """At the end of an epoch, a smaller batch joins the one before it."""
+    chunk_size: int = CHUNK_SIZE
+    """The most examples of a full batch that go through the model at once."""
 
     def seed_for(self, purpose: str) -> int:
         """Derive a seed. The one for "training" drives dropout and whatever else the model draws."""
@@ -111,15 +128,39 @@ class BatchSampler:
     def runs_user_code(self) -> bool:
         return bool(self.augment) or not self.examples.bulk
 
+    def draws_rows(self, work: LocalWork) -> bool:
+        """Whether each step is one minibatch of `work.batch_size`, drawn with replacement."""
+        plain = work.batch_size != "full" and not work.epochs and work.accumulate == 1
+        return plain and not isinstance(self.examples.data, DataLoader)
+
     def steps(self, work: LocalWork) -> Iterator[Step]:
         if work.batch_size == "full":
-            return (self.chunked(np.arange(self.examples.count), step) for step in range(work.steps))
-        return ([(1.0, batch)] for batch in self.minibatches(work.steps, work.batch_size))
+            rows = np.arange(self.examples.count)
+            yield from (self.chunked(rows, step) for step in range(work.epochs or work.steps))
+        elif self.draws_rows(work):
+            yield from ([(1.0, batch)] for batch in self.minibatches(work.steps, work.batch_size))
+        elif work.epochs:
+            for epoch in range(work.epochs):
+                yield from self._accumulated(
+                    self._epoch(work.batch_size, epoch), work.accumulate, f"{epoch}:"
+                )
+        else:
+            groups = self._minibatch_rows(work.steps * work.accumulate, work.batch_size)
+            yield from self._accumulated(groups, work.accumulate, "")
+
+    def batch_sizes(self, work: LocalWork) -> set[int]:
+        """The sizes of the batches that `steps` gives."""
+        if work.batch_size == "full":
+            return set(map(len, chunks(np.arange(self.examples.count), self.chunk_size)))
+        if work.epochs or isinstance(self.examples.data, DataLoader):
+            return set(map(len, self._epoch(work.batch_size, 0)))
+        return {work.batch_size}
 
     def chunked(self, rows: Rows, step: int = 0) -> Step:
         """Read any number of rows as one step, a chunk at a time."""
-        for number, chunk in enumerate(chunks(rows)):
-            yield len(chunk) / len(rows), self.read(chunk, f"{step}.{number}")
+        parts = chunks(rows, self.chunk_size)
+        batches = self.read_all(parts, f"{step}.")
+        return ((len(part) / len(rows), batch) for part, batch in zip(parts, batches, strict=True))
 
     def draw_rows(self, steps: int, size: int) -> Rows:
         """Draw the rows of each step, with replacement."""
@@ -128,26 +169,66 @@ class BatchSampler:
         return np.frombuffer(stream, np.dtype("<i8")).reshape(steps, size) % self.examples.count
 
     def minibatches(self, steps: int, size: int) -> Iterator[Batch]:
-        rows = self.draw_rows(steps, size)
+        rows = self.examples.source_rows(self.draw_rows(steps, size))
         if self.runs_user_code:
-            yield from (self.read(rows[step], str(step)) for step in range(steps))
+            yield from self._read_source(list(rows), "")
             return
         ahead = max(1, CHUNK_SIZE // size)  # Reading several steps' rows costs little more than one's.
         for start in range(0, steps, ahead):
-            inputs, targets = self.examples.take(rows[start : start + ahead].ravel())
+            inputs, targets = self.examples.take_bulk(rows[start : start + ahead].ravel())
             for x, y in zip(inputs.split(size), targets.split(size), strict=True):
                 yield x.detach(), y.detach()  # Autograd forbids a model to write to the views of a split.
 
     def read(self, rows: Rows, label: str) -> Batch:
-        """Read and augment a batch. Reads with different labels get different random numbers."""
+        return next(self.read_all([rows], label))
+
+    def read_all(self, groups: Sequence[Rows], label: str) -> Iterator[Batch]:
+        """Read and augment a batch for each group. Different labels give different random numbers."""
+        return self._read_source([self.examples.source_rows(rows) for rows in groups], label)
+
+    def _read_source(self, groups: Sequence[Rows], label: str) -> Iterator[Batch]:
+        batches = self.examples.read_source(groups)
         if not self.runs_user_code:
-            return self.examples.take(rows)
-        with seeded(self.seed_for(f"reading {label}")):
-            inputs, targets = self.examples.take(rows)
-            if self.augment:
-                generator = torch.Generator().manual_seed(self.seed_for(f"augment {label}"))
-                inputs = self.augment(inputs, generator)
-        return inputs, targets
+            yield from batches
+            return
+        for number in range(len(groups)):
+            with seeded(self.seed_for(f"reading {label}{number}")):
+                inputs, targets = next(batches)
+                if self.augment:
+                    draws = torch.Generator().manual_seed(self.seed_for(f"augment {label}{number}"))
+                    changed = self.augment(inputs, draws)
+                    inputs = Columns(changed) if isinstance(inputs, Columns) else changed
+            yield inputs, targets
+
+    def _accumulated(self, groups: Sequence[Rows], size: int, label: str) -> Iterator[Step]:
+        batches = self._read_source(groups, label)
+        for start in range(0, len(groups), size):
+            sizes = [len(rows) for rows in groups[start : start + size]]
+            yield [(own / sum(sizes), next(batches)) for own in sizes]
+
+    def _epoch(self, size: int, epoch: int) -> list[Rows]:
+        """The rows of `source` for each batch of one pass. A stream keeps its own order."""
+        examples, seed = self.examples, self.seed_for(f"epoch {epoch}")
+        if isinstance(examples.data, DataLoader):
+            with seeded(seed):
+                groups = datasets.loader_batches(examples.data, examples.count, seed)
+            if not groups:
+                raise InputError(f"The DataLoader of {examples.call} gives no batch. Set drop_last=False.")
+        else:
+            rows = np.arange(examples.count)
+            rows = rows if isinstance(examples.source, Stream) else generator(seed, "order").permutation(rows)
+            groups = np.split(examples.source_rows(rows), range(size, len(rows), size))
+        if len(groups) > 1 and len(groups[-1]) < self.smallest_batch:
+            groups[-2:] = [np.concatenate(groups[-2:])]
+        return groups
+
+    def _minibatch_rows(self, batches: int, size: int) -> list[Rows]:
+        if not isinstance(self.examples.data, DataLoader):
+            return list(self.examples.source_rows(self.draw_rows(batches, size)))
+        # Each round starts where the last one ended, or a loader that does not shuffle would repeat itself.
+        start = (self.round - 1) * batches % len(self._epoch(size, 0))
+        endless = (rows for epoch in count() for rows in self._epoch(size, epoch))
+        return list(islice(endless, start, start + batches))
 
 
 def stacked_minibatches(samplers: Sequence[BatchSampler], steps: int, size: int) -> Iterator[Batch]:
@@ -161,7 +242,7 @@ def stacked_minibatches(samplers: Sequence[BatchSampler], steps: int, size: int)
     # Subsets of one data set are read in one call.
     drawn = [sampler.examples.source_rows(sampler.draw_rows(steps, size)) for sampler in samplers]
     for rows in np.hstack(drawn):
-        inputs, targets = (part.unflatten(0, (len(samplers), size)) for part in first.take_from_source(rows))
+        inputs, targets = (part.unflatten(0, (len(samplers), size)) for part in first.take_bulk(rows))
         yield inputs.detach(), targets.detach()
 
 
@@ -173,47 +254,13 @@ def chunks(rows: Rows, most: int = CHUNK_SIZE) -> list[Rows]:
 def move(value: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
     """Move the tensors of an input or a target to `device`, and cast the float ones to `dtype`."""
     if isinstance(value, Tensor):
+        if value.dtype == torch.float64 and device.type == "mps":
+            value = value.float()
         return value.to(device, dtype if value.is_floating_point() else None)
     if isinstance(value, Mapping):
-        return {key: move(item, device, dtype) for key, item in value.items()}
+        moved = {key: move(item, device, dtype) for key, item in value.items()}
+        return Columns(moved) if isinstance(value, Columns) else moved
     if type(value) in (list, tuple):
         return type(value)(move(item, device, dtype) for item in value)
     # Packed sequences and graph batches know how to move themselves.
     return value.to(device) if hasattr(value, "to") else value
-
-
-def _count(dataset: Any, call: str) -> int:
-    indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if not indexable or isinstance(dataset, IterableDataset | str | Tensor):
-        raise InputError(
-            f"{call} returned {type(dataset).__name__}. Return a list of (input, target) pairs, or a "
-            "Dataset with __len__ and __getitem__; Fedtide makes the batches itself."
-        )
-    if isinstance(dataset, Mapping) and 0 not in dataset:
-        raise InputError(f"{call} returned columns, not examples. Return TensorDataset(inputs, targets).")
-    if not len(dataset):
-        raise NoExamplesError(f"{call} returned no examples. At least one is needed.")
-    return len(dataset)
-
-
-def _check_example(task: Task, example: Any, call: str) -> None:
-    if task.collate:
-        if not _is_pair(task.collate([example])):
-            raise InputError("The task's `collate` must return one (input, target) pair.")
-        return
-    with suppress(TypeError):
-        if _is_pair(default_collate([example])):
-            return
-    raise InputError(
-        f"The examples of {call} are not (input, target) pairs of tensors, arrays or numbers. Return "
-        "TensorDataset(inputs, targets), or give the task a `collate` that makes a batch of such examples."
-    )
-
-
-def _indexes_like(dataset: Any, kind: type[Dataset[Any]]) -> bool:
-    """Like `isinstance`, but false for a subclass that changes its examples as they are read."""
-    return type(dataset).__getitem__ is kind.__getitem__
-
-
-def _is_pair(batch: Any) -> bool:
-    return isinstance(batch, tuple | list) and len(batch) == 2

@@ -1,20 +1,32 @@
-"""Builds the task's model on a device, and loads the server's state into it."""
+"""Builds the task's model and loss on a device, and calls them."""
 
+import logging
 from collections.abc import Mapping
 from copy import deepcopy
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from fedtide_client.task import Task
-from fedtide_client.training.batches import Batch, move
+from fedtide_client.training import arguments, module_state
+from fedtide_client.training.batches import CHUNK_SIZE, BatchSampler, Examples, move
+from fedtide_client.training.datasets import Batch
+from fedtide_client.training.devices import device_for
+from fedtide_client.training.modes import kept_in_eval_mode
 from fedtide_client.training.seeding import CPU, seeded
-from fedtide_proto.errors import InputError
-from fedtide_proto.model_layout import Layout, ModelState, Role
+from fedtide_client.training.trial import Findings, Subject, materialize, try_model
+from fedtide_proto.errors import InputError, listing
+from fedtide_proto.model_layout import Layout
 from fedtide_proto.randomness import derive_seed
 
-ROLES: tuple[Role, ...] = ("parameters", "float_buffers", "int_buffers")
+log = logging.getLogger(__name__)
+
+_LOSS = "(loss)"
+"""Starts the name of a value that the loss keeps."""
 
 
 def build_model(task: Task, seed: int) -> nn.Module:
@@ -27,94 +39,82 @@ def build_model(task: Task, seed: int) -> nn.Module:
         model = task.model()
     if not isinstance(model, nn.Module):
         raise InputError(f"The task's `model` returned {type(model).__name__}. Return a torch.nn.Module.")
+    for tensor in (*model.parameters(), *model.buffers()):
+        if not is_lazy(tensor) and tensor.is_sparse:
+            tensor.data = tensor.detach().coalesce()  # Only then can its values be written to.
+        elif not is_lazy(tensor) and tensor.layout == torch.strided and 0 in tensor.stride():
+            tensor.data = tensor.detach().contiguous()  # An expanded tensor cannot be written to.
     return model.cpu()
 
 
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, colon, index = name.lower().partition(":")
-    if kind == "cpu" and not colon:
-        return CPU
-    if kind != "cuda" or (colon and not index.isdecimal()):
-        raise InputError(
-            f"Unknown device {name!r}. Use 'auto', 'cpu', 'cuda' or a numbered GPU such as 'cuda:1'."
-        )
-    if int(index or 0) >= (count := torch.cuda.device_count()):
-        raise InputError(
-            f"Device {name!r} is missing: torch sees {count} CUDA devices here. Use 'auto' or 'cpu'."
-        )
-    torch.cuda.init()
-    # Otherwise cuDNN picks kernels that sum in a varying order, and a resumed run would differ.
-    torch.backends.cudnn.deterministic = True
-    return torch.device("cuda", int(index) if colon else torch.cuda.current_device())
+def restore_model(task: Task, seed: int, tensors: Mapping[str, Tensor]) -> nn.Module:
+    """Build the task's model with the tensors of a run's model file. What the file lacks stays as built."""
+    built = BuiltModel(task, seed, CPU)
+    known = module_state.read_tensors(built.module)
+    if tensors.keys() - known.keys() and task.test_data:  # `forward` may create layers.
+        built.try_out(Examples.for_evaluation(task, seed, None))
+    module_state.write_tensors(built.module, tensors)
+    if unknown := sorted(tensors.keys() - module_state.read_tensors(built.module).keys()):
+        raise InputError(f"The task's model lacks {listing(unknown)}. Use the model that the run trained.")
+    return built.module
 
 
-class LocalModel:
-    """One thread's copy of the task's model and loss. Nothing in it passes from one client to the next."""
+class BuiltModel:
+    """The task's model and loss, and how to call them."""
 
-    def __init__(
-        self, task: Task, seed: int, device: torch.device, frozen: Mapping[str, Tensor] | None
-    ) -> None:
-        self.device, self._loss = device, task.loss
+    def __init__(self, task: Task, seed: int, device: torch.device) -> None:
+        self._task, self._seed = task, seed
         self.module = build_model(task, seed)
-        self.layout = Layout.of(self.module)
-        self.module.to(device)
-        if device != CPU and isinstance(task.loss, nn.Module):
-            self._loss = deepcopy(task.loss).to(device)  # It may hold class weights.
-        state_dict = self.module.state_dict(keep_vars=True)
-        for name, tensor in (frozen or {}).items():
-            state_dict[name].copy_(tensor)
-        self.tensors = [state_dict[spec.names[0]] for role in ROLES for spec in self.layout.having(role)]
-        """All that training may change: the parameters, then the float buffers, then the integer buffers."""
-        self.parameters = self.tensors[: len(self.layout.having("parameters"))]
+        self.device = device_for(self.module, device)
+        self.module.to(self.device)
+        # A loss may hold class weights or statistics of its own.
+        self._loss = deepcopy(task.loss).to(self.device) if isinstance(task.loss, nn.Module) else task.loss
+        self.has_own_loss = task.loss is None
+        self._takes_scores = arguments.is_torch_loss(task.loss)
+        self._arguments = arguments.Arguments(self.module, own_loss=self.has_own_loss)
+        self._in_eval_mode = kept_in_eval_mode(self.module)
+        self._choose_dtypes()
 
-        dtypes = {tensor.dtype for tensor in self.module.parameters() if tensor.is_floating_point()}
-        self.input_dtype = dtypes.pop() if len(dtypes) == 1 else None
-        """What float inputs are cast to. A model of mixed precision gets them as they are."""
+    def try_out(self, examples: Examples | None, batch_size: int = 32, *, fully: bool = True) -> Findings:
+        """Run the model on a few examples to find its layout, or unless `fully` only to shape lazy layers."""
+        failure = None
+        # The second attempt is for a model that takes only one size of batch.
+        for sizes in ((2, 4), (min(batch_size, CHUNK_SIZE),) * 2):
+            if examples is None or not (examples.count and examples.readable):
+                break
+            subject = Subject(
+                self.module, self._parts, partial(self._trial_step, self._reader(examples, sizes))
+            )
+            try:
+                with seeded(derive_seed(self._seed, "trial"), self.device), torch.enable_grad():
+                    materialize(subject)
+                    self._choose_dtypes()
+                    return try_model(subject) if fully else Findings(Layout.of(self.module))
+            except Exception as error:
+                # Test data may not suit train mode. If the model is at fault, training reports it.
+                log.debug("The model could not be tried on %s", examples.call, exc_info=True)
+                failure = error
+        if failure and any(map(is_lazy, self.module.parameters())):
+            raise failure
+        return Findings(Layout.of(self.module))
 
-        # `load` also restores whatever `state_dict` leaves out.
-        self._attributes = [(module, _copy_containers(vars(module))) for module in self.module.modules()]
-        in_state_dict = {id(tensor) for tensor in state_dict.values()}
-        self._other_tensors = [
-            (value, value.clone())
-            for module in self.module.modules()
-            for value in (*vars(module).values(), *module.buffers(recurse=False))
-            if isinstance(value, Tensor) and id(value) not in in_state_dict and not value.requires_grad
-        ]
-
-    @torch.no_grad()
-    def load(self, state: ModelState, *, training: bool) -> None:
-        """Set the model to `state`, and everything else in it to how it was built."""
-        for module, attributes in self._attributes:
-            vars(module).clear()
-            vars(module).update(_copy_containers(attributes))
-        for tensor, initial in self._other_tensors:
-            if not torch.equal(tensor, initial):  # An expanded constant cannot be written to.
-                tensor.copy_(initial)
-        parts = [part for role in ROLES for _, part in self.layout.views(getattr(state, role), role)]
-        for tensor, part in zip(self.tensors, parts, strict=True):
-            tensor.copy_(part)
-            tensor.grad = None
+    def set_mode(self, *, training: bool) -> None:
         self.module.train(training)
-
-    def buffers(self, role: Role, dtype: torch.dtype) -> Tensor:
-        """Copy the float or the integer buffers into one vector on the CPU."""
-        vector = torch.empty(self.layout.size(role), dtype=dtype)
-        for spec, part in self.layout.views(vector, role):
-            # By name, since a module may have replaced its buffer instead of writing to it.
-            part.copy_(self.module.get_buffer(spec.names[0]).detach())
-        return vector
+        for module in self._in_eval_mode:
+            module.training = False
 
     def to_device(self, batch: Batch) -> Batch:
         """Move a batch to the model's device and cast it to the model's precision."""
-        return move(batch[0], self.device, self.input_dtype), move(batch[1], self.device, self.layout.dtype)
+        return move(batch[0], self.device, self.input_dtype), move(batch[1], self.device, self.target_dtype)
 
-    def forward(self, inputs: Any) -> Any:
-        return self.module(**inputs) if isinstance(inputs, Mapping) else self.module(inputs)
+    def forward(self, inputs: Any, targets: Any = None) -> Any:
+        positional, named = self._arguments.bind(inputs, targets)
+        return self.module(*positional, **named)
 
     def loss(self, outputs: Any, targets: Any) -> Tensor:
-        loss = self._loss(outputs, targets)
+        if self._loss is None:
+            return arguments.own_loss(outputs)
+        loss = self._loss(arguments.scores(outputs) if self._takes_scores else outputs, targets)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise InputError(
@@ -123,11 +123,30 @@ class LocalModel:
         return loss
 
     def objective(self, inputs: Any, targets: Any) -> Tensor:
-        return self.loss(self.forward(inputs), targets)
+        return self.loss(self.forward(inputs, targets), targets)
 
+    def _choose_dtypes(self) -> None:
+        dtypes = {tensor.dtype for tensor in self.module.parameters() if tensor.is_floating_point()}
+        self.target_dtype = torch.float64 if torch.float64 in dtypes else torch.float32
+        self.tolerance = max([1e-4, *(4 * torch.finfo(dtype).eps for dtype in dtypes)])
+        """The relative difference that rounding can make to a loss."""
+        self.input_dtype = dtypes.pop() if len(dtypes) == 1 else None
+        """What float inputs are cast to. A model of mixed precision gets them as they are."""
 
-def _copy_containers(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: value.copy() if isinstance(value, list | dict | set) else value
-        for name, value in attributes.items()
-    }
+    def _parts(self) -> dict[str, nn.Module]:
+        parts = dict(self.module.named_modules())
+        if isinstance(self._loss, nn.Module):
+            parts |= dict(self._loss.named_modules(prefix=_LOSS))
+        return {f"{path}." if path else "": part for path, part in parts.items()}
+
+    def _reader(self, examples: Examples, sizes: tuple[int, int]) -> Any:
+        sampler = BatchSampler(examples, self._task.augment, self._seed, 0, "")
+        rows = np.split(np.arange(sum(sizes)) % examples.count, [sizes[0]])
+        return cache(lambda number: self.to_device(sampler.read(rows[number], f"trial {number}.")))
+
+    def _trial_step(self, read: Any, step: int, training: bool) -> Any:
+        inputs, targets = module_state.copied(read(int(step >= 2)))
+        self.set_mode(training=training)
+        with seeded(derive_seed(self._seed, "trial", step), self.device):
+            outputs = self.forward(inputs, targets)
+            return (outputs, self.loss(outputs, targets)) if isinstance(self._loss, nn.Module) else outputs

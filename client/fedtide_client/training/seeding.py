@@ -21,11 +21,14 @@ def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
     if device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index])
     with _lock:
+        mps_state = torch.mps.get_rng_state() if device.type == "mps" else None
         states = [generator.get_state() for generator in generators]
         numpy_state, python_state = np.random.get_state(), random.getstate()
         try:
             for generator in generators:
                 generator.manual_seed(seed)
+            if mps_state is not None:
+                torch.mps.manual_seed(seed)
             # Torch's CPU generator is the same Mersenne Twister as NumPy's, and takes the low bits.
             np.random.seed(seed >> 31)
             random.seed(seed)
@@ -33,5 +36,7 @@ def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
         finally:
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
+            if mps_state is not None:
+                torch.mps.set_rng_state(mps_state)
             np.random.set_state(numpy_state)
             random.setstate(python_state)

@@ -31,6 +31,9 @@ class Setup:
     """The settings that decide a client's data, which its own experiment file must agree on."""
     layout: list[str]
     agreement: dict[str, Any] | None
+    batch_size: int = 32
+    """Of training. A client tries its model and sizes its evaluation batches by it."""
+    evaluation_batch_size: int | None = None
 
 
 def write_json(value: Mapping[str, Any]) -> RecordDict:

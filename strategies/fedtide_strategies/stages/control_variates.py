@@ -46,7 +46,7 @@ class ControlVariates(Stage):
     def apply(self, state: StageState, step: Step) -> StageState:
         sums, turns, work = dict(state["sums"]), dict(state["turns"]), step.plan.work
         for client, update in step.updates.items():
-            gradient = update.delta / (-work.lr * work.steps) - step.plan.shifts[client]
+            gradient = update.delta / (-work.lr * (update.steps or work.steps)) - step.plan.shifts[client]
             key = str(client)
             sums[key] = sums[key] + gradient if key in sums else gradient
             turns[key] = turns.get(key, 0) + 1

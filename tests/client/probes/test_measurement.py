@@ -17,7 +17,7 @@ from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import FedtideError, InputError
 from fedtide_proto.messages import probe, training
 from fedtide_proto.messages.training import LocalWork
-from fedtide_proto.model_layout import ModelState
+from fedtide_proto.model_layout import Layout
 from support.training import bits, mlp, start, task_of
 
 WORK = LocalWork(1, steps=2, batch_size=8, lr=0.01)
@@ -25,13 +25,11 @@ WORK = LocalWork(1, steps=2, batch_size=8, lr=0.01)
 
 def ask(task, work=WORK, examples=256, seconds=100.0, trainer=None):
     trainer = trainer or Trainer(task, seed=0, device="cpu", engine="single")
-    x = nn.utils.parameters_to_vector(build_model(task, 0).parameters()).detach()
-    model = training.NativeFormat(trainer.layout).write_model(
-        ModelState(x, x[:0], torch.empty(0, dtype=torch.int64))
-    )
+    format, state = training.NativeFormat(Layout.of(build_model(task, 0))), start(task)
+    model = format.write_model(state)
     request = probe.write_request(model, work, probe.Request(7, examples, seconds))
-    reply = answer_probe(trainer, training.NativeFormat(trainer.layout), "a", request)
-    return probe.read_reading(reply, len(x)) if reply else None
+    reply = answer_probe(trainer, format, "a", request)
+    return probe.read_reading(reply, len(state.parameters)) if reply else None
 
 
 def classifier(rows, loss=cross_entropy):
@@ -118,8 +116,10 @@ def test_a_client_out_of_time_gives_up():
 
 
 def test_invalid_data_fails_the_probe_without_being_bad_input():
-    with pytest.raises(FedtideError, match="no examples") as failure:
-        ask(classifier(0))
+    task = classifier(50)
+    trainer = Trainer(replace(task, client_data=lambda _: None), seed=0, device="cpu")
+    with pytest.raises(FedtideError, match="returned NoneType") as failure:
+        ask(task, trainer=trainer)
     assert not isinstance(failure.value, InputError)
 
 

@@ -11,7 +11,7 @@ from torch.nn.utils import parameters_to_vector
 from fedtide_client.training.batches import BatchSampler
 from fedtide_client.training.model import build_model
 from fedtide_proto.messages.training import LocalWork
-from support.training import CLIENTS, Net, distance, mlp, points, start, task_of, train
+from support.training import CLIENTS, distance, mlp, points, start, task_of, train
 
 ENGINES = pytest.mark.parametrize(
     "options", [{"engine": "single"}, {}, {"together": True}], ids=["single", "replayed", "stacked"]
@@ -111,13 +111,3 @@ def test_a_full_batch_is_the_exact_mean_gradient_taken_in_chunks(options):
     _, (update,) = train(task, LocalWork(1, 1, "full", lr=0.5), ["a"], **options)
     assert distance(update.delta, -0.5 * expected) < 1e-5
     assert update.loss == pytest.approx(loss.item())
-
-
-def test_a_full_batch_never_puts_more_than_256_or_a_lone_example_through_the_model():
-    sizes = []
-    task = task_of(
-        lambda: Net(lambda net, x: sizes.append(len(x)) or net.body(x), body=mlp(nn.BatchNorm1d(8))),
-        client_data=lambda client: points(client, count=513),
-    )
-    train(task, LocalWork(1, 1, "full", lr=0.1), ["a"])
-    assert sizes == [171, 171, 171]

@@ -43,7 +43,7 @@ class Forgetful(nn.Module):
         self.seen.append(x)
         self.total.add_(x.mean())
         self.trace.add_(x.mean(0))
-        return self.body(x * self.ones + self.trace + self.total + self.calls + len(self.seen))
+        return self.body(x * self.ones + self.trace + self.total + self.calls)
 
 
 def global_states():
@@ -62,7 +62,7 @@ def global_states():
 )
 def test_a_clients_bits_depend_on_neither_the_other_clients_nor_their_order(task):
     found = global_states()
-    trainer, state = Trainer(task, seed=0, device="cpu", workers=2), start(task)
+    trainer, state = Trainer(task, seed=0, device="cpu", workers=2), start(task, CLIENTS)
     together = trainer.train(state, WORK, CLIENTS)
     kept = [bits(update) for update in together]
     backwards = trainer.train(state, WORK, CLIENTS[::-1])
@@ -72,7 +72,7 @@ def test_a_clients_bits_depend_on_neither_the_other_clients_nor_their_order(task
     assert kept == [bits(update) for update in alone] == [bits(update) for update in backwards[::-1]]
     trainer.train(state, LocalWork(2, 1, 4, 1.0), CLIENTS)
     assert [bits(update) for update in together] == kept
-    assert all(map(torch.equal, state, start(task)))
+    assert all(map(torch.equal, state, start(task, CLIENTS)))
 
 
 def test_dropout_and_reading_draw_anew_for_each_client_and_round():
@@ -216,7 +216,7 @@ def test_only_the_clients_asked_for_are_loaded_and_only_once():
     task = task_of(client_data=lambda client: loaded.append(client) or points(client))
     trainer = Trainer(task, seed=0, device="cpu")
     assert trainer.examples("b") == 20
-    trainer.train(start(task), WORK, ["b", "c"])
+    trainer.train(start(task_of()), WORK, ["b", "c"])
     assert loaded == ["b", "c"]
 
 
@@ -245,11 +245,13 @@ def test_a_failure_is_one_clients_alone_and_shows_the_users_frames(together):
     [
         ({"client_data": lambda _: []}, r"client_data\('a'\) returned no examples"),
         ({"client_data": lambda _: None}, "returned NoneType"),
-        ({"client_data": lambda c: DataLoader(points(c))}, "returned DataLoader"),
+        ({"client_data": lambda c: DataLoader(points(c), batch_size=None)}, "batch_size=None"),
+        ({"client_data": lambda c: iter(points(c))}, "returned iterator"),
+        ({"client_data": lambda _: [{"x": [1] * n, "y": 2} for n in range(9)]}, "'x' differ in length"),
+        ({"loss": None}, "no `loss`, and the model returned none"),
         ({"client_data": lambda c: points(c).tensors}, "TensorDataset"),
         ({"client_data": lambda c: list(points(c).tensors)}, "TensorDataset"),
         ({"client_data": lambda c: TensorDataset(torch.ones(2, 6))}, r"not \(input, target\) pairs"),
-        ({"client_data": lambda _: [{"x": 1, "y": 2}]}, "collate"),
         ({"client_data": lambda _: ["one text", "another"]}, "collate"),
         ({"client_data": lambda _: [(object(), 1)]}, "collate"),
         ({"collate": lambda examples: {}}, "`collate` must return"),

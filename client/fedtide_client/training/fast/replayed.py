@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedtide_client.training.fast import operations
 from fedtide_client.training.fast.tracer import Call, Signature, Trace, Value, signature_of, trace_model
-from fedtide_client.training.model import LocalModel
+from fedtide_client.training.local_model import LocalModel
 from fedtide_client.training.reference import Client, Engine, train_client
 from fedtide_proto.messages.training import LocalWork, Update
 from fedtide_proto.model_layout import ModelState
@@ -32,7 +32,7 @@ class ReplayedEngine(Engine):
         def objective(*batch: Tensor) -> Tensor:
             return _replay(self._traces[signature_of(*batch)], [*model.tensors, *batch], generator)
 
-        return [train_client(model, objective, state, work, (sampler, shift))]
+        return [train_client(model, objective, state, work, (sampler, shift), may_write=False)]
 
 
 class ReplayedForward:
@@ -42,11 +42,11 @@ class ReplayedForward:
         self._model, self._traceable = model, True
         self._traces: dict[Signature, Trace] = {}
 
-    def __call__(self, inputs: Any, state: ModelState) -> Any:
+    def __call__(self, inputs: Any, targets: Any, state: ModelState) -> Any:
         """`state` is what the model holds. Tracing overwrites it, so it is loaded again afterwards."""
         model = self._model
         if not self._traceable:
-            return model.forward(inputs)
+            return model.forward(inputs, targets)
         try:
             signature = signature_of(inputs)
             if signature not in self._traces:
@@ -56,7 +56,7 @@ class ReplayedForward:
         except Exception:
             self._traceable = False
             model.load(state, training=False)
-            return model.forward(inputs)
+            return model.forward(inputs, targets)
         generator = torch.Generator().manual_seed(torch.initial_seed())
         return _replay(self._traces[signature], [*model.tensors, inputs], generator)
 

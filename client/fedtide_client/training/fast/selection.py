@@ -7,11 +7,11 @@ from functools import cache
 import numpy as np
 import torch
 
-from fedtide_client.training.batches import BatchSampler, chunks
+from fedtide_client.training.batches import BatchSampler
 from fedtide_client.training.fast.replayed import ReplayedEngine
 from fedtide_client.training.fast.stacked import StackedEngine, find_mlp_layers, max_block_size
-from fedtide_client.training.fast.tracer import Signature, signature_of, trace_model
-from fedtide_client.training.model import LocalModel
+from fedtide_client.training.fast.tracer import Signature, Trace, signature_of, trace_model
+from fedtide_client.training.local_model import LocalModel
 from fedtide_client.training.reference import REFERENCE, Engine
 from fedtide_proto.messages.training import LocalWork
 
@@ -23,28 +23,30 @@ class EngineSelector:
 
     def __init__(self, model: LocalModel, *, stack: bool) -> None:
         self._model, self._stack = model, stack
-        self._engine_for = cache(self._build_engine)
+        self._engine_for, self._trace_for = cache(self._build_engine), cache(self._trace)
 
     def choose(self, sampler: BatchSampler, work: LocalWork) -> Engine:
         """Choose as if all the client's examples had the shape of its first one."""
+        if work.precision != "float32":
+            return REFERENCE
+        sampler = replace(sampler, round=0)
         try:
-            sample = replace(sampler, round=0).read(np.zeros(2, np.int64), "form")
-            parts = signature_of(*self._model.to_device(sample))
+            parts = signature_of(*self._model.to_device(sampler.read(np.zeros(2, np.int64), "form")))
+            sizes = sorted(sampler.batch_sizes(work))
         except Exception:  # If the data is at fault, the reference loop reports it.
             log.debug("The reference loop trains client %r", sampler.client, exc_info=True)
             return REFERENCE
-        if work.batch_size == "full":
-            sizes = sorted({len(chunk) for chunk in chunks(np.arange(sampler.examples.count))})
-        else:
-            sizes = [work.batch_size]
         signatures = (tuple((torch.Size([n, *shape[1:]]), dtype) for shape, dtype in parts) for n in sizes)
-        return self._engine_for(*signatures, full_batch=work.batch_size == "full")
+        return self._engine_for(*signatures, stackable=sampler.draws_rows(work))
 
-    def _build_engine(self, *signatures: Signature, full_batch: bool) -> Engine:
+    def _trace(self, signature: Signature) -> Trace:
+        return trace_model(self._model, self._model.objective, signature, training=True)
+
+    def _build_engine(self, *signatures: Signature, stackable: bool) -> Engine:
         model, on_cpu = self._model, self._model.device.type == "cpu"
         try:
-            traces = [trace_model(model, model.objective, each, training=True) for each in signatures]
-            block_size = 0 if full_batch else max_block_size(model, traces[0])
+            traces = list(map(self._trace_for, signatures))
+            block_size = max_block_size(model, traces[0]) if stackable else 0
         except Exception as reason:  # Also a version of torch that lacks a private attribute.
             log.debug("The reference loop trains this model, which cannot be traced: %r", reason)
             return REFERENCE

@@ -13,7 +13,7 @@ from torch import Tensor
 from fedtide_client.training.batches import move, stacked_minibatches
 from fedtide_client.training.fast import operations
 from fedtide_client.training.fast.tracer import Call, Trace, Untraceable, Value
-from fedtide_client.training.model import ROLES, LocalModel
+from fedtide_client.training.local_model import ROLES, LocalModel
 from fedtide_client.training.optimizer import FactoredGradient, LocalOptimizer
 from fedtide_client.training.reference import Client, Engine
 from fedtide_proto.messages.training import LocalWork, Update
@@ -66,7 +66,7 @@ class StackedEngine(Engine):
         generators = [torch.Generator().manual_seed(s.seed_for("training")) for s in samplers if dropout]
         losses: list[Tensor] = []
         for inputs, targets in stacked_minibatches(samplers, work.steps, work.batch_size):
-            batch = move(inputs, device, model.input_dtype), move(targets, device, layout.dtype)
+            batch = move(inputs, device, model.input_dtype), move(targets, device, model.target_dtype)
             if tuple((part.shape[1:], part.dtype) for part in batch) != self._trace.signature:
                 raise Untraceable("the batches differ in shape")
             if losses:
@@ -83,7 +83,8 @@ class StackedEngine(Engine):
         deltas = map(torch.clone, optimizer.delta.cpu())
         floats, ints = _flatten(float_buffers, count, layout.dtype), _flatten(int_buffers, count, torch.int64)
         examples = [sampler.examples.count for sampler in samplers]
-        return list(map(Update, deltas, floats, ints, examples, torch.stack(losses).mean(0).tolist()))
+        means = torch.stack(losses).mean(0).tolist()
+        return list(map(Update, deltas, floats, ints, examples, means, [work.steps] * count))
 
 
 def max_block_size(model: LocalModel, trace: Trace) -> int:
@@ -92,7 +93,7 @@ def max_block_size(model: LocalModel, trace: Trace) -> int:
     if hooked or not all(call.name in operations.STACKABLE and call.inputs() for call in trace.calls):
         return 0
     activations = sum(prod(call.shape) for call in trace.calls)
-    return BLOCK_VALUES[model.device.type] // (model.layout.size("parameters") + activations)
+    return BLOCK_VALUES.get(model.device.type, 0) // (model.layout.size("parameters") + activations)
 
 
 def _flatten(buffers: list[Tensor], count: int, dtype: torch.dtype) -> Tensor:
@@ -103,13 +104,13 @@ def _flatten(buffers: list[Tensor], count: int, dtype: torch.dtype) -> Tensor:
 @torch.enable_grad()
 def _autograd(
     trace: Trace, parameters: list[Tensor], other_inputs: list[Tensor], generators: list[torch.Generator]
-) -> tuple[Tensor, Sequence[Tensor]]:
+) -> tuple[Tensor, Sequence[Tensor | None]]:
     """Compute each client's loss and gradients by running the trace on the whole stack."""
     values = [parameter.requires_grad_() for parameter in parameters] + other_inputs
     for call in trace.calls:
         values.append(_run_call(call, values, generators))
     # No client's loss depends on another's parameters, so the sum has each one's gradient.
-    gradients = torch.autograd.grad(values[-1].sum(), parameters, materialize_grads=True)
+    gradients = torch.autograd.grad(values[-1].sum(), parameters, allow_unused=True)
     return values[-1].detach().flatten(), gradients
 
 

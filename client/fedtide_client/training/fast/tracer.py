@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from fedtide_client.training.fast import operations
 from fedtide_client.training.fast.side_effects import find_side_effect
-from fedtide_client.training.model import ROLES, LocalModel
+from fedtide_client.training.local_model import ROLES, LocalModel
 from fedtide_client.training.seeding import seeded
 from fedtide_proto.model_layout import ModelState
 
@@ -74,6 +74,8 @@ def trace_model(
     """Trace the calls that `function` makes on the model. This overwrites the model's state."""
     if model.input_dtype not in (torch.float32, torch.float64):
         raise Untraceable("it has half or mixed precision")
+    if not model.is_plain:
+        raise Untraceable("it has state that is not a dense parameter or a buffer of fixed shape")
     zeros = ModelState(*(torch.zeros(()).expand(model.layout.size(role)) for role in ROLES))
     traces, collecting = [], gc.isenabled()
     # A separate thread leaves any profiler on this one alone. A garbage collection would run other code.

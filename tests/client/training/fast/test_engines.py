@@ -12,7 +12,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 from fedtide_client.training.fast import operations, stacked
 from fedtide_client.training.fast.tracer import signature_of, trace_model
-from fedtide_client.training.model import LocalModel
+from fedtide_client.training.local_model import LocalModel
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.messages.training import LocalWork
 from support.training import CLIENTS, Net, bits, distance, mlp, points, start, task_of, train
@@ -203,7 +203,7 @@ SINGLE = {
     "NumPy noise": around(lambda _, h: h * 2 if np.random.rand() < 0.5 else h),
     "caught refusal": around(catching),
     "counter": around(counting, calls=int),
-    "list": around(lambda net, h: net.seen.append(0) or h * len(net.seen), seen=list),
+    "list": around(lambda net, h: net.seen.append(0) or h, seen=list),
     "tensor counter": around(lambda net, h: h * net.calls.add_(1), calls=lambda: torch.zeros(())),
     "wait": around(lambda _, h: time.sleep(0) or h),
     "view written to": around(through_a_view),

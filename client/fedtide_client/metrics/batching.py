@@ -1,0 +1,129 @@
+"""Runs a model on batches of a data set, and measures what decides how that set may be split."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedtide_client.metrics.joining import close, differing
+from fedtide_client.metrics.memory import Allocations, bytes_of
+from fedtide_client.metrics.pooling import BatchValue, measure
+from fedtide_client.training.arguments import tensors_in
+from fedtide_client.training.batches import BatchSampler
+from fedtide_client.training.datasets import Rows
+from fedtide_client.training.model import BuiltModel
+from fedtide_client.training.reductions import Reductions
+from fedtide_client.training.seeding import seeded
+from fedtide_proto.randomness import derive_seed
+
+
+class Output(NamedTuple):
+    """What the model gave for one batch."""
+
+    outputs: Any
+    targets: Any
+    loss: BatchValue
+
+
+class Footprint(NamedTuple):
+    """The bytes that each example adds."""
+
+    largest: float
+    """To the largest tensor of the model and the loss."""
+    total: float
+    """To all their tensors, which is about what training keeps for the backward pass."""
+
+
+class Splitting(NamedTuple):
+    """How a model's outputs for two batches relate to those for one batch of the same examples."""
+
+    joinable: bool
+    """They can be joined into the right shapes."""
+    equal: bool
+    """They also have the same values, apart from single numbers such as a loss."""
+    numbers_equal: bool
+    """Each of those numbers is the mean of the batches' own."""
+    random: bool
+    """The model or the data set draws random numbers."""
+
+
+class BatchRunner:
+    """The model must hold the state and the mode to measure."""
+
+    def __init__(self, model: BuiltModel, sampler: BatchSampler) -> None:
+        self.model, self.sampler, self.count = model, sampler, sampler.examples.count
+
+    def run(
+        self,
+        groups: Sequence[Rows],
+        purpose: str = "evaluation",
+        forward: Callable[[Any, Any], Any] | None = None,
+        watcher: AbstractContextManager[Any] | None = None,
+    ) -> Iterator[Output]:
+        """`watcher` is a context around the computation of each loss."""
+        model, sampler, watcher = self.model, self.sampler, watcher or nullcontext()
+        batches = sampler.read_all(groups, purpose)
+
+        def run_one(rows: int) -> Output:
+            inputs, targets = model.to_device(next(batches))
+            if model.has_own_loss:
+                with watcher, Reductions() as reductions:
+                    outputs = model.forward(inputs, targets)
+                return Output(outputs, targets, BatchValue.of(model.loss(outputs, targets), reductions, rows))
+            outputs = (forward or model.forward)(inputs, targets)
+            with watcher:
+                return Output(outputs, targets, measure(model.loss, outputs, targets, rows))
+
+        for number, rows in enumerate(groups):
+            # Seeded for each batch, so that training in another thread can run between the batches.
+            with seeded(derive_seed(sampler.seed, purpose, number, sampler.client), model.device):
+                done = [run_one(len(rows))]
+            yield done.pop()  # No name may keep these outputs alive while the next ones are computed.
+
+    def run_one(self, rows: Rows, purpose: str = "evaluation") -> Output:
+        return next(self.run([rows], purpose))
+
+    def targets(self, rows: Rows) -> Any:
+        return self.model.to_device((None, self.sampler.read(rows, "evaluation")[1]))[1]
+
+    def spread(self, size: int) -> Rows:
+        """Rows from all over the set, which may be sorted by label or by length."""
+        return np.linspace(0, self.count - 1, min(size, self.count)).round().astype(np.int64)
+
+    def sample(self, size: int) -> tuple[Rows, list[Rows]]:
+        """Such rows, and two unequal parts of them."""
+        rows = self.spread(max(2, size))
+        return rows, np.split(rows, [max(1, round(0.4 * len(rows)))])
+
+    def footprint(self) -> Footprint:
+        """Compare two sizes of batch, so that tensors of the size of the weights do not count."""
+
+        def sizes(rows: Rows) -> Counter[int]:
+            with Allocations() as made:
+                outputs = self.run_one(rows).outputs
+            return Counter([*made.sizes, bytes_of(outputs)])  # TorchScript hides its tensors.
+
+        rows = self.spread(2)
+        two = sizes(np.resize(rows, 2))
+        with suppress(Exception):  # BatchNorm may refuse one example.
+            grown = two - sizes(rows[:1]) - sizes(rows[-1:])
+            two = grown or two
+        return Footprint(max(two) / 2, sum(two.elements()) / 2)
+
+    def splitting(self, batch_size: int) -> Splitting:
+        rows, parts = self.sample(min(5, batch_size))
+        sizes, whole = list(map(len, parts)), self.run_one(rows)
+        first, second = tensors_in(whole[:2]), tensors_in(self.run_one(rows, "again")[:2])
+        random = not all(
+            t.shape == second[name].shape and close(t, second[name]) for name, t in first.items()
+        )
+        del first, second
+        with suppress(Exception):
+            outputs, targets, _ = zip(*self.run(parts), strict=True)
+            if not differing(whole.targets, targets, sizes) or random:
+                found = differing(whole.outputs, outputs, sizes)
+                equal = not any(tensor.ndim for tensor in found)
+                return Splitting(True, equal, not found, random)
+        return Splitting(False, False, False, random)

@@ -1,0 +1,157 @@
+"""Moves the server's state into a copy of the task's model, and out of it after training."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import zip_longest
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from fedtide_client.task import Task
+from fedtide_client.training import module_state
+from fedtide_client.training.batches import Examples
+from fedtide_client.training.model import BuiltModel, build_model
+from fedtide_proto.errors import MismatchError, listing
+from fedtide_proto.model_layout import Layout, ModelState, Role, TensorSpec, dense_tensors
+
+ROLES: tuple[Role, ...] = ("parameters", "float_buffers", "int_buffers")
+
+
+class LocalModel(BuiltModel):
+    """One thread's copy of the model. Nothing in it passes from one client to the next."""
+
+    def __init__(
+        self,
+        task: Task,
+        seed: int,
+        device: torch.device,
+        frozen: Mapping[str, Tensor] | None,
+        layout: Layout | None = None,
+        examples: Examples | None = None,
+        *,
+        batch_size: int = 32,
+        check: bool = False,
+    ) -> None:
+        """Without the server's `layout`, the `examples` decide it. `check` compares the two."""
+        super().__init__(task, seed, device)
+        state = self.module.state_dict(keep_vars=True)
+        tensors = dense_tensors(state)
+        built = [slot.names[0] for slot in layout.slots if slot.origin == "built"] if layout else []
+        if layout is None or check:
+            own = self.try_out(examples, batch_size).layout
+        else:
+            lazy = any(name not in tensors or is_lazy(tensors[name]) for name in built)
+            own = self.try_out(examples if lazy else None, batch_size, fully=False).layout
+        self.layout = layout or own
+        check_layout(own, self.layout)
+        self._frozen = frozen or {}
+        module_state.write_tensors(self.module, self._frozen)
+        self._checksums = self._frozen_checksums(module_state.read_tensors(self.module))
+        self._unchecked = False
+
+        state = self.module.state_dict(keep_vars=True)
+        owned = {id(t): t for t in (*self.module.parameters(), *self.module.buffers())}
+        names = [slot.names[0] for role in ROLES for slot in self.layout.having(role)]
+        self.is_plain = not self.layout.deferred and all(id(state.get(name)) in owned for name in names)
+        """Whether each slot is a dense parameter or buffer, which `tensors` then holds."""
+        self.tensors: list[Tensor] = [state[name] for name in names] if self.is_plain else []
+        """All that training may change: the parameters, then the float buffers, then the integer buffers."""
+        self.parameters: list[Tensor] = [
+            state[name if name in state else name.removesuffix(".values")]
+            for name in names[: len(self.layout.having("parameters"))]
+        ]
+        loaded = [state[s.names[0]] for s in self.layout.slots if s.origin == "built" and s.names[0] in state]
+        self._built = module_state.Snapshot(self._parts().values(), unsaved=loaded)
+
+    @torch.no_grad()
+    def load(self, state: ModelState, *, training: bool) -> None:
+        """Set the model to `state`, and everything else in it to how it was built."""
+        self.reset()
+        if self._unchecked and self._checksums != self._frozen_checksums(
+            module_state.read_tensors(self.module)
+        ):
+            first = (
+                self.layout.frozen(build_model(self._task, self._seed).state_dict())
+                if not self._frozen
+                else {}
+            )
+            module_state.write_tensors(self.module, self._frozen or first)
+        values = self.layout.values(state)
+        if self.is_plain:
+            for tensor, value in zip(self.tensors, values.values(), strict=True):
+                tensor.copy_(value)
+        else:
+            saved = {name: v.to(s.dtype) for s, v in values.items() if s.saved for name in s.names}
+            module_state.write_tensors(self.module, saved)
+            for slot in (slot for slot in values if not slot.saved):
+                self._set_attribute(slot, values[slot])
+        self._unchecked = bool(self._checksums)
+        self.set_mode(training=training)
+
+    def reset(self) -> None:
+        """Restore the modes and the attributes, which a task may share between its models."""
+        self._built.restore()
+
+    def weights(self) -> list[Tensor]:
+        """The trainable values as dense tensors that can be written to."""
+        return [p if p.layout == torch.strided else p.detach().values() for p in self.parameters]
+
+    def read(self) -> dict[str, Tensor]:
+        """The tensors of the layout after training. Raises if training changed what cannot travel."""
+        tensors = module_state.read_tensors(self.module)
+        if self._checksums != (found := self._frozen_checksums(tensors)):
+            changed = [name for name in found if found[name] != self._checksums[name]]
+            raise MismatchError(
+                f"Training changed the frozen {listing(changed)}, which the trial before round 1 left as it "
+                "was. Register it as a buffer, so that the change reaches the server."
+            )
+        self._unchecked = False
+        slots = {name: slot for slot in self.layout.slots for name in slot.names}
+        for name, tensor in tensors.items():
+            if name not in slots or (tensor.shape != slots[name].shape and tensor.numel() > 1):
+                raise MismatchError(
+                    f"Training gave the model's {name!r} the shape {list(tensor.shape)}, which the trial "
+                    "before round 1 did not. Give it its final shape when the model is built."
+                )
+        for slot in (slot for slot in self.layout.deferred if not slot.saved):
+            value = getattr(*self._owner(slot), None)
+            if isinstance(value, Tensor | int | float):
+                tensors |= dense_tensors({slot.names[0]: value})
+        return tensors
+
+    def _frozen_checksums(self, tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:
+        names = (slot.names[0] for slot in self.layout.having("frozen"))
+        return {name: module_state.checksum(tensors[name]) for name in names}
+
+    def _owner(self, slot: TensorSpec) -> tuple[nn.Module, str]:
+        path, dot, attribute = slot.names[0].rpartition(".")
+        return self._parts()[path + dot], attribute
+
+    def _set_attribute(self, slot: TensorSpec, value: Tensor) -> None:
+        value = value.to(slot.dtype, copy=True)
+        setattr(*self._owner(slot), value.item() if slot.origin == "number" else value.to(self.device))
+
+
+def check_layout(own: Layout, servers: Layout) -> None:
+    """The server may carry more than this process has seen `forward` change, but never less."""
+    theirs = {slot.names: slot for slot in servers.slots}
+    for slot in own.slots:
+        other = theirs.get(slot.names)
+        unseen = slot.origin != "built" and (other is None or other.origin == "built")
+        if unseen or (other and other.role == "frozen" and slot.role not in ("frozen", "parameters")):
+            raise MismatchError(
+                f"Its model changes {slot.names[0]!r} in forward, and the server has not seen that happen. "
+                "Give the task `test_data` on which the server can try the model, or make that a "
+                "persistent buffer of its final shape."
+            )
+    deferred = {slot.names for slot in servers.deferred}
+    mine = [slot for slot in own.slots if slot.names not in deferred]
+    built = [slot for slot in servers.slots if slot.origin == "built"]
+    for slot, other in zip_longest(mine, built):
+        carried = slot and other and slot.role == "frozen" and other.role != "parameters"
+        if slot is None or other is None or (replace(slot, role=other.role) if carried else slot) != other:
+            raise MismatchError(
+                f"Its model differs from the server's: it has {slot or 'nothing more'} where the server has "
+                f"{other or 'nothing more'}. Give both the same [task] and the same task code."
+            )

@@ -1,0 +1,92 @@
+"""Trains with the task's own `train`."""
+
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from fedtide_client.task import Task, TrainContext
+from fedtide_client.training.batches import BatchSampler
+from fedtide_client.training.local_model import LocalModel
+from fedtide_client.training.reference import Client, Engine
+from fedtide_client.training.seeding import seeded
+from fedtide_proto.errors import InputError
+from fedtide_proto.messages.training import MOST_METRICS, LocalWork, Update
+from fedtide_proto.model_layout import ModelState
+
+
+class OwnLoop(Engine):
+    """Loads the server's model, hands it to the task, and returns what changed."""
+
+    name = "own"
+
+    def __init__(self, task: Task) -> None:
+        assert task.train
+        self._train = task.train
+
+    def train(
+        self, model: LocalModel, state: ModelState, work: LocalWork, clients: Sequence[Client]
+    ) -> list[Update]:
+        [(sampler, _)] = clients
+        examples, seed = sampler.examples, sampler.seed_for("training")
+        context = TrainContext(
+            round=work.round,
+            client=sampler.client,
+            lr=work.lr,
+            steps=work.steps or None,
+            epochs=work.epochs or None,
+            batch_size=examples.count if work.batch_size == "full" else work.batch_size,
+            device=model.device,
+            generator=torch.Generator().manual_seed(sampler.seed_for("own loop")),
+        )
+        model.load(state, training=True)
+        # Not the server's vector itself, which a model in half precision has rounded.
+        start = torch.cat(
+            [weight.detach().flatten().to("cpu", model.layout.dtype) for weight in model.weights()]
+        )
+        steps: list[int] = []
+        counting = register_optimizer_step_post_hook(lambda *_: steps.append(threading.get_ident()))
+        with counting, seeded(seed, model.device), torch.enable_grad():
+            metrics = _numbers(self._train(model.module, examples.data, context))
+        trained = model.layout.pack(model.read())
+        loss = metrics.pop("loss" if "loss" in metrics else "train_loss", math.nan)
+        if math.isnan(loss):
+            loss = _loss_of_one_batch(model, state, sampler, context.batch_size)
+        taken = metrics.pop("steps", steps.count(threading.get_ident()))
+        delta = trained.parameters.sub_(start)
+        return [Update(delta, *trained[1:], examples.count, loss, int(taken), metrics)]
+
+
+def _numbers(returned: Any) -> dict[str, float]:
+    if returned is None:
+        return {}
+    if not isinstance(returned, Mapping) or len(returned) > MOST_METRICS:
+        raise InputError(
+            f"The task's `train` returned {type(returned).__name__}. Train the model in place, and return "
+            f"nothing or a dict of at most {MOST_METRICS} metrics."
+        )
+    numbers = {}
+    for name, value in returned.items():
+        try:
+            numbers[str(name)] = float(value.detach() if isinstance(value, torch.Tensor) else value)
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(
+                f"The metric {name!r} that the task's `train` returned is not a number."
+            ) from None
+    return numbers
+
+
+@torch.no_grad()
+def _loss_of_one_batch(model: LocalModel, state: ModelState, sampler: BatchSampler, size: int) -> float:
+    """Measure the loss at the server's model, for the ledger. It is 0 if only `train` can compute it."""
+    with suppress(Exception), seeded(sampler.seed_for("loss"), model.device):
+        model.load(state, training=False)
+        rows = sampler.draw_rows(1, min(size, sampler.chunk_size))[0]
+        loss = model.objective(*model.to_device(sampler.read(rows, "loss"))).item()
+        return 0.0 if np.isnan(loss) else loss
+    return 0.0

@@ -1,0 +1,238 @@
+"""Finds out what a model's `forward` changes, by running it on a few examples and undoing the effects.
+
+The server needs a fixed layout before round 1. A model does not declare which of its frozen parameters
+it overwrites, which buffers it creates, or what it remembers in plain attributes.
+"""
+
+import math
+import pickle
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from fedtide_client.training.arguments import tensors_in
+from fedtide_client.training.module_state import (
+    ABSENT,
+    Snapshot,
+    attributes,
+    checksum,
+    copied,
+    read_tensors,
+    same,
+    set_attribute,
+    write_tensors,
+)
+from fedtide_proto.model_layout import DTYPES, Layout, Origin, TensorSpec, buffer_role, dense_tensors, leaves
+
+MOST_STEPS = 256
+"""A model that counts its steps may do something only every so often, so it is run for longer."""
+_MOST_WORK = 2**29
+"""The longer run has at most this many steps times parameters."""
+
+Values = dict[str, Any]
+
+
+class Subject(NamedTuple):
+    """The model under trial."""
+
+    module: nn.Module
+    parts: Callable[[], Mapping[str, nn.Module]]
+    """Every module of the model and of the loss, by the prefix of its attributes' names."""
+    run: Callable[[int, bool], Any]
+    """Maps a step's number, and whether to train, to the outputs. The batch changes at step 2 alone."""
+
+
+class Findings(NamedTuple):
+    layout: Layout
+    lost: Sequence[str] = ()
+    """The names of state that `forward` needs and that cannot travel."""
+
+
+def materialize(subject: Subject) -> None:
+    """Let lazy layers create their tensors, and undo everything else that one step does."""
+
+    def created(part: nn.Module) -> list[object]:
+        own = (*part.parameters(recurse=False), *part.buffers(recurse=False))
+        return [*part.children(), len([*part.parameters(recurse=False)]), sum(map(is_lazy, own))]
+
+    before = {part: created(part) for part in subject.parts().values()}
+    snapshot = Snapshot(before)
+    try:
+        subject.run(0, True)
+    finally:
+        grown = {part for part in subject.parts().values() if created(part) != before.get(part)}
+        snapshot.restore(keep=grown)
+        for part in grown:
+            if hasattr(part, "running_mean") and callable(
+                reset := getattr(part, "reset_running_stats", None)
+            ):
+                reset()
+
+
+def try_model(subject: Subject) -> Findings:
+    """Return the layout that also holds whatever `forward` changes. The model is left as it was."""
+    snapshot = Snapshot(subject.parts().values())
+    try:
+        return _Trial(subject, snapshot).findings()
+    finally:
+        snapshot.restore()
+
+
+class _Trial:
+    def __init__(self, subject: Subject, built: Snapshot) -> None:
+        self._subject, self._module, self._built = subject, subject.module, built
+        self._layout = Layout.of(subject.module)
+        self._history = [self._values()]
+        """The buffers, extra state and attributes as built, after each of three steps, and at the end."""
+        self._steps = 0
+
+    def findings(self) -> Findings:
+        frozen, constants = self._checksums(), self._constants()
+        self._train(1)
+        if not frozen and same(*self._history) and constants == self._constants():
+            return Findings(self._layout)
+        self._train(1)
+        self._train(1)
+        if any(not name.endswith("num_batches_tracked") for name in self._counters):
+            self._train(min(MOST_STEPS, _MOST_WORK // sum(p.numel() for p in self._module.parameters())))
+
+        last, saved = self._history[-1], read_tensors(self._module)
+        lost = [name for name in saved if name in last and not self._is_steady(name)]
+        lost += [name for name, value in self._constants().items() if value != constants.get(name)]
+        changed = {slot for slot, sums in self._checksums().items() if sums != frozen[slot]}
+        slots = [
+            replace(slot, role=buffer_role(saved[slot.names[0]])) if slot in changed else slot
+            for slot in self._layout.slots
+            if slot.names[0] not in last or _fits(slot, last[slot.names[0]])
+        ]
+        known = {name for slot in slots for name in slot.names}
+        slots += [_spec(name, tensor, "first use") for name, tensor in saved.items() if name not in known]
+        carried, uncarried = self._needed_attributes(saved.keys())
+        for name, tensor in dense_tensors({name: last[name] for name in sorted(carried)}).items():
+            slots.append(_spec(name, tensor, "attribute" if isinstance(last[name], Tensor) else "number"))
+        return Findings(Layout(tuple(slots)), [*lost, *sorted(uncarried)])
+
+    def _train(self, steps: int) -> None:
+        with torch.no_grad():
+            # In place of an optimiser, since a moving average of weights that never move stays as it is.
+            for parameter in self._module.parameters():
+                if parameter.requires_grad and parameter.layout == torch.strided:
+                    parameter.add_(torch.randn_like(parameter), alpha=0.01)
+        for _ in range(steps):
+            self._subject.run(self._steps, True)
+            self._steps += 1
+        self._history.append(self._values())
+
+    def _needed_attributes(self, saved: Collection[str]) -> tuple[set[str], set[str]]:
+        """Of what `forward` changed outside the `state_dict`: what must travel, and what must but cannot.
+
+        A cache or a log is neither. It may quote the data, and it changes no output.
+        """
+        first, *later = self._history
+        names = {name for values in later for name in values if name not in saved}
+        changed = {n for n in names if not all(same(first.get(n, ABSENT), v.get(n, ABSENT)) for v in later)}
+        if not changed:
+            return set(), set()
+        parts = self._subject.parts()
+        extra_state = {name: value for name, value in later[-1].items() if "_extra_state" in name}
+        trained = Snapshot(parts.values())
+        self._built.restore()
+        write_tensors(self._module, extra_state)
+        fresh = self._values()
+
+        def outcome(reset: Collection[str]) -> tuple[list[Any], Values]:
+            """What one more step gives if these attributes start as they would in a new round."""
+            trained.restore()
+            for name in reset:
+                set_attribute(parts[_prefix(name)], name.rpartition(".")[2], copied(fresh.get(name, ABSENT)))
+            results: list[Any] = []
+            for training in False, True:
+                try:
+                    results.append(copied(tensors_in(self._subject.run(self._steps, training))))
+                except Exception as error:
+                    results.append(type(error))
+            values = self._values()
+            return [*results, {name: values.get(name) for name in saved}], values
+
+        (expected, kept), (found, after_reset) = outcome(()), outcome(changed)
+        steady = set(filter(self._is_steady, changed))
+        buffers = {prefix + n for prefix, part in parts.items() for n, _ in part.named_buffers(recurse=False)}
+        carried = steady & self._counters
+        for name in steady & buffers:
+            if not same(later[0][name], later[-1][name]) or not same(kept.get(name), after_reset.get(name)):
+                carried.add(name)
+        # A model with a random generator of its own differs whatever is reset.
+        if same(found, expected) or not same(outcome(())[0], expected):
+            return carried, set()
+        lost: set[str] = set()
+        for prefix in sorted(set(map(_prefix, changed))):
+            own = {name for name in changed if _prefix(name) == prefix}
+            if not same(outcome(own)[0], expected):
+                carried |= own & steady
+                if own - steady and not same(outcome(own - steady)[0], expected):
+                    lost |= own - steady
+        return carried, lost
+
+    @cached_property
+    def _counters(self) -> set[str]:
+        return {name for name in self._history[3] if _counts([v.get(name) for v in self._history[:4]])}
+
+    def _is_steady(self, name: str) -> bool:
+        """Whether it has been a number or a dense tensor of one shape, since it first had a value."""
+        values = [values.get(name) for values in self._history[1:]]
+        values = [value for value in values[:-1] if value is not None] + values[-1:]
+        numeric = all(isinstance(v, int | float) or _is_dense(v) for v in values)
+        return numeric and len({torch.as_tensor(value).shape for value in values}) == 1
+
+    def _values(self) -> Values:
+        state = self._module.state_dict(keep_vars=True)
+        parameters = set(map(id, self._module.parameters()))
+        saved = dense_tensors({name: entry for name, entry in state.items() if id(entry) not in parameters})
+        parts = self._subject.parts().items()
+        own = {prefix + name: value for prefix, part in parts for name, value in attributes(part).items()}
+        values: Values = copied({name: value for name, value in own.items() if name not in state} | saved)
+        return values
+
+    def _checksums(self) -> dict[TensorSpec, list[int]]:
+        tensors = read_tensors(self._module)
+        return {slot: checksum(tensors[slot.names[0]]) for slot in self._layout.having("frozen")}
+
+    def _constants(self) -> dict[str, bytes]:
+        """What the `state_dict` holds besides tensors and numbers."""
+        rest = (item for item in leaves(self._module.state_dict()) if not dense_tensors(dict([item])))
+        return {name: pickle.dumps(leaf) for name, leaf in rest}
+
+
+def _counts(values: Sequence[Any]) -> bool:
+    """Whether these are the values of a counter or a schedule, step by step."""
+    if not all(isinstance(v, int | float) or (_is_dense(v) and v.numel() == 1) for v in values):
+        return False
+    numbers = list(map(float, values))
+    differences = [after - before for before, after in pairwise(numbers)]
+    ratios = [after / (before or math.nan) for before, after in pairwise(numbers)]
+    regular = any(
+        all(math.isclose(a, b, rel_tol=1e-4) for a, b in pairwise(s)) for s in (differences, ratios)
+    )
+    return all(differences) and (regular or all(number.is_integer() for number in numbers))
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and value.dtype in DTYPES.values()
+
+
+def _fits(slot: TensorSpec, tensor: Tensor) -> bool:
+    return (slot.shape, slot.dtype.is_floating_point) == (tensor.shape, tensor.is_floating_point())
+
+
+def _spec(name: str, tensor: Tensor, origin: Origin) -> TensorSpec:
+    return TensorSpec((name,), tuple(tensor.shape), tensor.dtype, buffer_role(tensor), origin)
+
+
+def _prefix(name: str) -> str:
+    return name[: name.rfind(".") + 1]
