@@ -19,7 +19,7 @@ from fedtide.runtime.allocator import reuse_memory
 from fedtide_client.app import Handlers, client_app
 from fedtide_client.transport.connection import Connection
 from fedtide_proto.messages import training
-from fedtide_proto.messages.setup import ADVISORY
+from fedtide_proto.messages.setup import OPTION
 from fedtide_proto.messages.training import Update
 from fedtide_proto.wire.address import Address
 
@@ -41,7 +41,7 @@ class Idle(Handlers):
     """Decodes each request and encodes an update, as a real client does."""
 
     def __init__(self, parameters, nap=lambda client, round: 0):
-        shared = {"seed": 0, f"{ADVISORY}task.parameters": parameters}
+        shared = {"seed": 0, f"{OPTION}parameters": None}
         super().__init__(make_task(parameters), shared, "cpu")
         self._delta, self._nap = torch.full([parameters], 1e-3), nap
 

@@ -1,6 +1,6 @@
 """Running an experiment from Python."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from fedtide.experiment.schema import FROM_PYTHON, Experiment
 from fedtide.result import Result
 from fedtide.runtime.run import Runner, choose_directory
 from fedtide_client.task import SurveyedTask, Task
+from fedtide_server.monitoring.record import RoundRecord
 from fedtide_strategies.recipes import Recipe
 from fedtide_strategies.stages.selection import Selection
 from fedtide_strategies.stages.weighting import Weighting
@@ -26,6 +27,7 @@ def simulate(
     selection: Selection | None = None,
     weighting: Weighting | None = None,
     device: str = "auto",
+    on_round: Callable[[RoundRecord], object] | None = None,
     workers: int | None = None,
 ) -> Result:
     """Train in this process, on `workers` cores (by default all).
@@ -33,6 +35,7 @@ def simulate(
     `experiment` is a file, a preset's name or a dict of tables, and `overrides` maps `table.key` to a value.
     A `task`, `recipe`, `selection` or `weighting` given here replaces the one that the experiment names.
     Files go into `out`, by default a new folder under runs/. `resume` goes on with the run that is there.
+    `on_round` is called with each round's line of the ledger, whose keys are also its attributes.
 
     >>> first = fedtide.simulate("demo", overrides={"rounds": 10}, out="first")
     >>> longer = fedtide.simulate("first", overrides={"rounds": 80}, resume=True)
@@ -41,7 +44,7 @@ def simulate(
     """
     prepared = Prepared.of(_load(experiment, overrides, task, recipe), task, recipe, selection, weighting)
     directory = choose_directory(experiment, out, "resume" if resume else "new")
-    return Runner(prepared, directory, device).simulate(workers)
+    return Runner(prepared, directory, device, observers=[on_round] if on_round else []).simulate(workers)
 
 
 def run(
@@ -55,6 +58,7 @@ def run(
     selection: Selection | None = None,
     weighting: Weighting | None = None,
     device: str = "auto",
+    on_round: Callable[[RoundRecord], object] | None = None,
 ) -> Result:
     """Train with a server in this process and client `processes` beside it, which load the task by its name.
 
@@ -65,7 +69,7 @@ def run(
     """
     prepared = Prepared.of(_load(experiment, overrides, None, recipe), None, recipe, selection, weighting)
     directory = choose_directory(experiment, out, "resume" if resume else "new")
-    return Runner(prepared, directory, device).run(processes)
+    return Runner(prepared, directory, device, observers=[on_round] if on_round else []).run(processes)
 
 
 def _load(source: Source, overrides: Mapping[str, Any] | None, task: object, recipe: object) -> Experiment:

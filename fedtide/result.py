@@ -1,14 +1,15 @@
 """What a finished run gives back."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 
-from fedtide_server.storage.file_names import AVERAGED, LEDGER, MODEL
+from fedtide_server.storage.file_names import AVERAGED, BEST, LEDGER, MODEL
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,6 +28,13 @@ class Result:
     """Clients that count in the objective but gave no update that counted."""
     dropped_out: list[str]
     """Clients that were counted once, but at the end were disconnected or failing."""
+    verdict: Literal["complete", "incomplete"]
+    """Incomplete if a client ended set aside, or over 5% of the objective was left out undeclared."""
+    left_out: dict[str, str]
+    """Id to reason, for each client that the model is meant to serve and does not."""
+    best_round: int | None
+    """Under evaluation.keep_best or stop_after, the round with the best evaluation."""
+    load_model: Callable[[str], nn.Module] = field(repr=False, compare=False)
 
     @property
     def history(self) -> "pd.DataFrame":
@@ -40,5 +48,19 @@ class Result:
             ]
         return pd.DataFrame(rows)
 
-    def state_dict(self, averaged: bool = False) -> dict[str, Tensor]:
-        return load_file(self.directory / (AVERAGED if averaged else MODEL))
+    def state_dict(self, averaged: bool = False, *, best: bool = False) -> dict[str, Tensor]:
+        """The tensors of the last model, the running average, or the best under evaluation.keep_best."""
+        return load_file(self.directory / _file_name(averaged, best))
+
+    def model(self, averaged: bool = False, *, best: bool = False) -> nn.Module:
+        """The same as the task's own module, on the CPU and in eval mode.
+
+        >>> result = fedtide.simulate("demo", overrides={"rounds": 2})
+        >>> result.model(averaged=True)(torch.zeros(1, 1, 8, 8)).shape
+        torch.Size([1, 10])
+        """
+        return self.load_model(_file_name(averaged, best))
+
+
+def _file_name(averaged: bool, best: bool) -> str:
+    return BEST if best else AVERAGED if averaged else MODEL

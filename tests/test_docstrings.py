@@ -10,7 +10,9 @@ import fedtide
 from fedtide.report import write_report
 
 PUBLIC = [getattr(module, name) for module in (fedtide, fedtide.flower) for name in module.__all__]
-WITH_EXAMPLES = [thing for thing in (*PUBLIC, write_report) if ">>>" in (thing.__doc__ or "")]
+WITH_EXAMPLES = [
+    thing for thing in (*PUBLIC, write_report, fedtide.Result.model) if ">>>" in (thing.__doc__ or "")
+]
 
 
 @pytest.mark.parametrize("thing", WITH_EXAMPLES, ids=lambda thing: thing.__name__)

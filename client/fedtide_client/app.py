@@ -8,11 +8,11 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
 from fedtide_client.failures import Failures
-from fedtide_client.runtime import ClientRuntime, check_shared
+from fedtide_client.runtime import ClientRuntime
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_proto.errors import MismatchError
 from fedtide_proto.messages import training
-from fedtide_proto.messages.setup import Setup, read_json, write_json
+from fedtide_proto.messages.setup import Setup, check_shared, read_json, write_json
 
 CLIENT_ID = "client-id"
 """The key of `Context.node_config` that holds a node's roster id."""

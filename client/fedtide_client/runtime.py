@@ -1,9 +1,7 @@
 """One process's share of a run: its task, and the trainer built for the server's setup."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from flwr.app import MetricRecord, RecordDict
@@ -16,10 +14,8 @@ from fedtide_client.training.batches import NoExamplesError
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import MismatchError
 from fedtide_proto.messages import training
-from fedtide_proto.messages.setup import ADVISORY, Setup
+from fedtide_proto.messages.setup import Setup
 from fedtide_proto.model_layout import Layout
-
-log = logging.getLogger("fedtide")
 
 
 class ClientRuntime:
@@ -82,17 +78,3 @@ class ClientRuntime:
 
     def probe(self, client: str, request: RecordDict) -> RecordDict:
         return answer_probe(self.trainer, self.format, client, request)
-
-
-def check_shared(own: Mapping[str, Any], servers: Mapping[str, Any]) -> None:
-    for key in sorted(own.keys() | servers.keys()):
-        if key.startswith(ADVISORY):
-            if repr(own.get(key)) != repr(servers.get(key)):
-                log.warning(
-                    "This client has %s = %s, and the server %s.", key[1:], own.get(key), servers.get(key)
-                )
-        elif own.get(key) != servers.get(key):
-            raise MismatchError(
-                f"Its experiment has {key} = {own.get(key)!r} and the server's has {servers.get(key)!r}, "
-                "so it would train on the wrong data. Give both the same file and the same --set."
-            )

@@ -43,7 +43,7 @@ groups:
       - alert: FedtideManyRejections
         expr: |
           sum without (reason) (
-            rate(fedtide_clients_missed_total{reason=~"error|malformed|non-finite|example-count|too-large"}[10m])
+            rate(fedtide_clients_missed_total{reason=~"error|malformed|non-finite|example-count|too-large|set-aside"}[10m])
           ) / rate(fedtide_clients_asked_total[10m]) > 0.1
         for: 1m
         labels: {severity: warning}

@@ -5,7 +5,21 @@ from typing import Annotated
 import typer
 import typer.core
 
-from fedtide.cli import bound, certs, client, compare, diagnose, init, predict, report, run, server, simulate
+from fedtide.cli import (
+    bound,
+    certs,
+    client,
+    compare,
+    diagnose,
+    init,
+    predict,
+    report,
+    roster,
+    run,
+    server,
+    simulate,
+    status,
+)
 from fedtide.cli.boundary import guarded
 
 # Plain help is quicker, and without this Typer would still escape its brackets for rich.
@@ -15,9 +29,12 @@ app = typer.Typer(
 )
 for command in (
     *(init.init, simulate.simulate, run.run, server.server, client.client),
+    *(status.status, status.pause, status.stop),
     *(compare.compare, diagnose.diagnose, report.report, bound.bound, predict.predict),
 ):
     app.command()(command)
+app.command("continue")(status.continue_)
+app.add_typer(roster.app, name="roster")
 app.add_typer(certs.app, name="certs")
 
 

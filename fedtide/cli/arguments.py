@@ -13,6 +13,7 @@ LINGER_SECONDS = 20.0
 ExperimentName = Annotated[
     str, typer.Argument(metavar="EXP", help="A TOML file, a run's folder or a preset.")
 ]
+RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run's directory.")]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="TABLE.KEY=VALUE", help="Change a key. Repeatable.")
 ]
@@ -30,6 +31,9 @@ MetricsAddress = Annotated[
 ]
 Linger = Annotated[
     float, typer.Option(min=0, metavar="SECONDS", help="Keep --metrics up this long after the end, or inf.")
+]
+TensorBoard = Annotated[
+    bool, typer.Option("--tensorboard", help="Also write TensorBoard events into the run.")
 ]
 Certs = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Use mutual TLS, with this folder from `fedtide certs`.")

@@ -12,7 +12,7 @@ from types import TracebackType
 from typing import NoReturn
 
 from fedtide.runtime.allocator import reuse_memory
-from fedtide_proto.errors import FedtideError, InputError
+from fedtide_proto.errors import FedtideError, IncompleteError, InputError
 
 _MACHINERY = re.compile(
     r"(fedtide(_client|_proto|_server|_strategies)?|flwr|torch|click|typer|concurrent|contextlib|importlib"
@@ -46,12 +46,12 @@ def _status_of(command: Callable[[], object]) -> int:
             raise
         # Typer turns an interruption into an exit, which would hide which signal it was.
         number = getattr(ending.__context__ and ending.__context__.__context__, "signal", None)
-        return 128 + int(number) if number else ending.code or 0
+        return (ending.code or 0) if number is None else 128 + int(number) if number else 0
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except FedtideError as error:
         print(f"Error: {_printable(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
+        return 2 if isinstance(error, InputError) else 3 if isinstance(error, IncompleteError) else 1
     except Exception as error:
         print(_with_own_frames(error), file=sys.stderr)
         return 1

@@ -55,7 +55,7 @@ def client(
     if ids is None:
         ids = _certified_ids(certs)
 
-    from fedtide.experiment.ids import parse_ids
+    from fedtide.experiment.ids import parse_ids, split_ids
     from fedtide.experiment.loading import load_experiment, parse_settings
     from fedtide.runtime import metrics_endpoint
     from fedtide.runtime.client import connect
@@ -63,11 +63,20 @@ def client(
     from fedtide_client.transport.prometheus import ClientMetrics
 
     loaded = load_experiment(experiment, parse_settings(settings or ()))
+    where, doubt = "--id or --certs" if certs else "--id", None
+    try:
+        own = parse_ids(ids, loaded.clients.ids, where)
+    except InputError as unknown:
+        if loaded.task.is_partitioned:
+            raise
+        # The server's roster may have grown since the file was written.
+        own, doubt = split_ids(ids, where, loaded.clients.ids), unknown
     counted = ClientMetrics()
     connection = connect(
         loaded,
         address,
-        parse_ids(ids, loaded.clients.ids, "--id or --certs" if certs else "--id"),
+        own,
+        doubt=doubt,
         device=device,
         hours=OnlineHours.parse(online) if online else None,
         certs=certs,

@@ -13,6 +13,7 @@ from fedtide.cli.arguments import (
     Out,
     Resume,
     Settings,
+    TensorBoard,
 )
 
 
@@ -27,11 +28,14 @@ def run(
     device: Device = "auto",
     metrics: MetricsAddress = None,
     linger: Linger = LINGER_SECONDS,
+    tensorboard: TensorBoard = False,
 ) -> None:
     """Train with a server and client processes on this machine."""
     from fedtide.runtime.console import watched
 
-    with watched(experiment, settings, out, "resume" if resume else "new", device, metrics, linger) as (
+    with watched(
+        experiment, settings, out, "resume" if resume else "new", device, metrics, linger, tensorboard
+    ) as (
         runner,
         show,
     ):

@@ -18,6 +18,7 @@ from fedtide.cli.arguments import (
     Resume,
     ResumeOrStart,
     Settings,
+    TensorBoard,
     check_tls_options,
 )
 from fedtide_proto.wire.address import Address
@@ -37,6 +38,7 @@ def server(
     device: Device = "auto",
     metrics: MetricsAddress = None,
     linger: Linger = LINGER_SECONDS,
+    tensorboard: TensorBoard = False,
 ) -> None:
     """Run the server, for clients that are started elsewhere."""
     address = Address.parse(listen)
@@ -47,6 +49,6 @@ def server(
     start: Literal["new", "resume", "either"] = "either" if resume_or_start else "resume" if resume else "new"
     with (
         ExitStack() as listening,
-        watched(experiment, settings, out, start, device, metrics, linger) as (runner, show),
+        watched(experiment, settings, out, start, device, metrics, linger, tensorboard) as (runner, show),
     ):
         show(runner.serve(address, listening, certs, insecure))

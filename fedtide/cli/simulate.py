@@ -13,6 +13,7 @@ from fedtide.cli.arguments import (
     Out,
     Resume,
     Settings,
+    TensorBoard,
 )
 
 
@@ -25,11 +26,14 @@ def simulate(
     workers: Annotated[int | None, typer.Option(min=1, help="Cores to train on. [default: all]")] = None,
     metrics: MetricsAddress = None,
     linger: Linger = LINGER_SECONDS,
+    tensorboard: TensorBoard = False,
 ) -> None:
     """Train in one process, to choose a method and its settings."""
     from fedtide.runtime.console import watched
 
-    with watched(experiment, settings, out, "resume" if resume else "new", device, metrics, linger) as (
+    with watched(
+        experiment, settings, out, "resume" if resume else "new", device, metrics, linger, tensorboard
+    ) as (
         runner,
         show,
     ):

@@ -58,6 +58,17 @@ def build_recipe(
 
 def build_algorithm(experiment: Experiment, recipe: Recipe, schedule: Schedule) -> Algorithm:
     check_local(experiment, recipe.needs)
+    server = experiment.server
+    if (server.buffer or server.late_updates) and Need.FRESH_UPDATES in recipe.needs:
+        key = "buffer" if server.buffer else "late_updates"
+        raise InputError(
+            f"{experiment.strategy.name} needs each round's updates to come from that round's model, which "
+            f"server.{key} does not give. Remove it, or use auto."
+        )
+    late = recipe.late_updates and Need.FRESH_UPDATES not in recipe.needs
+    recipe = recipe.replace(
+        late_updates=bool(server.buffer) or (late if server.late_updates is None else server.late_updates)
+    )
     if rate := experiment.evaluation.average_rate:
         recipe = recipe.replace(average=RunningAverage(rate))
     algorithm = Algorithm(

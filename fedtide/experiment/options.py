@@ -19,6 +19,7 @@ from fedtide_strategies.recipes import RECIPES
 
 _PATH_KEY = re.compile("(^|_)(data|dir|directory|file|folder|path|root)s?$")
 _PATH_TEXT = re.compile(r"\w/|\w\.[A-Za-z]\w{0,7}$")
+_ONLY_A_PATH = re.compile(r"^(~|\.{0,2})/|^[A-Za-z]:\\|/$|/[^/]*\.[A-Za-z]\w{0,7}$")
 _CONFIG = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
 
 
@@ -87,6 +88,15 @@ def _located(key: str, value: Any, folder: Path) -> Any:
         # Unlike Path.exists, this is false for text that is too long to be a name.
         return str(folder / value) if value and os.path.exists(folder / value) else value  # noqa: PTH110
     return value
+
+
+def is_path(key: str, value: Any) -> bool:
+    """Whether an option names a file, which every machine may keep somewhere else."""
+    if isinstance(value, list | tuple):
+        return bool(value) and all(is_path(key, item) for item in value)
+    if not isinstance(value, str):
+        return isinstance(value, Path)
+    return "://" not in value and bool(_PATH_KEY.search(key) or _ONLY_A_PATH.search(value))
 
 
 def as_written(value: object) -> Any:

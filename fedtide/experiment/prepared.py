@@ -7,7 +7,7 @@ from typing import Any, Self
 from fedtide.experiment.loading import CODE_KEYS, PATH_KEYS, flatten
 from fedtide.experiment.method import build_algorithm, build_recipe
 from fedtide.experiment.schedule import build_schedule
-from fedtide.experiment.schema import FROM_PYTHON, Experiment, Probes, TaskSection
+from fedtide.experiment.schema import FROM_PYTHON, Availability, Experiment, Probes, TaskSection
 from fedtide.experiment.task import LoadedTask, load_task
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_proto.errors import InputError
@@ -18,7 +18,7 @@ from fedtide_strategies.stages.selection import Selection
 from fedtide_strategies.stages.weighting import Weighting
 
 FREE_ON_RESUME = (
-    *("rounds", "time_limit", "evaluation.every", "strategy.screen"),
+    *("rounds", "time_limit", "evaluation.every", "clients.own_options", "evaluation.stop_after"),
     *(
         f"server.{key}"
         for key in (
@@ -28,10 +28,19 @@ FREE_ON_RESUME = (
             "round_seconds",
             "checkpoint_every",
             "max_update_norm",
+            "max_staleness",
         )
     ),
     *(f"probes.{key}" for key in Probes.model_fields),
 )
+"""Keys that do not decide what a round computes."""
+CHANGEABLE = (
+    *("local.lr", "local.lr_decay", "local.lr_decay_every", "local.schedule", "local.lr_warmup"),
+    *("evaluation.keep_best", "evaluation.better"),
+    *("clients.per_round", "strategy.screen", "strategy.server_lr", "server.buffer", "server.late_updates"),
+    *(f"availability.{key}" for key in Availability.model_fields),
+)
+"""Keys that do, but that a resume may change. The ledger records it."""
 
 
 @dataclass(frozen=True)
@@ -80,16 +89,21 @@ class Prepared:
         }
 
     def check_same_as(self, earlier: dict[str, Any], directory: Path) -> None:
-        now = self.settings
+        now, free = self.settings, set(CHANGEABLE)
+        # A window's length follows the cohort and the schedule, unless it is learnt.
+        if any(now.get(key) != earlier.get(key) for key in free) and isinstance(now["strategy.period"], int):
+            free |= {"strategy.period"} if isinstance(earlier["strategy.period"], int) else set()
         changes = [
             f"{key} was {earlier.get(key, 'not set')!r:.60} and is now {now.get(key, 'not set')!r:.60}"
-            for key in sorted(now.keys() | earlier.keys())
+            for key in sorted((now.keys() | earlier.keys()) - free)
             if now.get(key) != earlier.get(key)
         ]
         if changes:
+            roster = any(change.startswith(("clients.count", "clients.names")) for change in changes)
             raise InputError(
                 f"The experiment has changed since {directory} was started: {'; '.join(changes[:5])}. "
                 "Undo that to resume, or give --out another folder."
+                + (" To change the roster, use `fedtide roster add` or `remove`." if roster else "")
             )
 
 

@@ -28,6 +28,20 @@ def build_schedule(experiment: Experiment) -> Schedule:
     return Schedule(_pattern(experiment), experiment.seed, table.lost, span)
 
 
+def round_times(experiment: Experiment) -> Floats | None:
+    """How long each client's round takes in a simulation, or None if that has no clock of its own."""
+    given, clients = experiment.availability.seconds, len(experiment.clients.ids)
+    if given is None and not experiment.server.buffer:
+        return None
+    seconds = np.atleast_1d(np.array(given or 1.0, np.float64))
+    if len(seconds) > clients:
+        raise InputError(
+            f"availability.seconds has {len(seconds)} numbers for {clients} clients. Give one number, one "
+            "for each client, or one for each block of the roster."
+        )
+    return seconds[blocks(clients, len(seconds))]
+
+
 def _pattern(experiment: Experiment) -> Pattern:
     table, ids, seed = experiment.availability, experiment.clients.ids, experiment.seed
     group = blocks(len(ids), table.groups or len(ids))

@@ -1,9 +1,11 @@
 """The tables and keys of an experiment file, with their defaults and the rules between them."""
 
+import json
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from unicodedata import normalize
 
 from pydantic import (
     AfterValidator,
@@ -24,6 +26,7 @@ from fedtide.experiment.section import (
     Section,
     Whole,
     Word,
+    plain_word,
 )
 from fedtide_proto.errors import listing
 from fedtide_proto.wire import limits
@@ -33,7 +36,9 @@ DEFAULT_STRATEGY = "auto"
 FROM_PYTHON = "<given in Python>"
 
 
-def _valid_id(id: str) -> str:
+def valid_id(id: str) -> str:
+    """The id in composed Unicode form, so that it is one id however its accents were typed."""
+    id = normalize("NFC", id)
     if not 0 < len(id) <= limits.ID_LENGTH or not id.isprintable() or "," in id or id != id.strip():
         raise ValueError(
             f"an id has 1 to {limits.ID_LENGTH} printable characters, no comma and no outer spaces"
@@ -49,7 +54,7 @@ AVAILABILITY_KEYS = {
     "markov": (("rounds_online", "rounds_offline"), ("groups",)),
     "trace": (("file", "round_seconds"), ()),
 }
-KEYS_OF_EVERY_KIND = ("kind", "lost", "join", "leave")
+KEYS_OF_EVERY_KIND = ("kind", "lost", "join", "leave", "seconds")
 
 
 class TaskSection(Section):
@@ -59,17 +64,29 @@ class TaskSection(Section):
 
     name: str
 
+    @property
+    def may_hold_secrets(self) -> bool:
+        """Any text could be a password, but a built-in task takes one only inside a URL."""
+        options = json.dumps(list((self.model_extra or {}).values()), default=str)
+        return "://" in options or (":" in self.name and '"' in options)
+
+    @property
+    def is_partitioned(self) -> bool:
+        """Whether it is a built-in task that deals one data set out over the roster."""
+        return plain_word(self.name) in ("digits", "fashion-mnist", "cifar10")
+
 
 class Clients(Section):
     count: Annotated[int, Field(ge=1, le=MOST_CLIENTS)] | None = None
     names: (
         Annotated[
-            list[Annotated[str, AfterValidator(_valid_id)]], Field(min_length=1, max_length=MOST_CLIENTS)
+            list[Annotated[str, AfterValidator(valid_id)]], Field(min_length=1, max_length=MOST_CLIENTS)
         ]
         | None
     ) = None
     per_round: Count | None = None
     target: Annotated[Literal["uniform", "examples"] | list[NonNegative], Word] = "uniform"
+    own_options: list[str] | None = None
 
     @cached_property
     def ids(self) -> list[str]:
@@ -108,6 +125,7 @@ class Availability(Section):
     lost: Annotated[float, Field(ge=0, lt=1)] = 0.0
     join: dict[str, Count] | None = None
     leave: dict[str, Count] | None = None
+    seconds: Seconds | Annotated[list[Seconds], Field(min_length=1)] | None = None
 
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:
@@ -145,6 +163,9 @@ class Server(Section):
     round_seconds: Seconds | None = None
     over_select: Whole = 0
     min_replies: Count = 1
+    late_updates: bool | None = None
+    buffer: Count | None = None
+    max_staleness: Count | None = None
     max_update_norm: Positive | None = None
     checkpoint_every: Count | None = None
     memory_budget_gb: Positive = 4.0
@@ -153,6 +174,9 @@ class Server(Section):
 class EvaluationSection(Section):
     every: Count | None = None
     batch_size: Count | None = None
+    keep_best: str | None = None
+    better: Annotated[Literal["lower", "higher"], Word] | None = None
+    stop_after: Count | None = None
     average_rate: Annotated[float, Field(gt=0, le=1)] | None = None
 
 
@@ -178,6 +202,7 @@ class Experiment(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     time_limit: Seconds | None = None
     start_from: str | None = None
+    save_frozen: bool | None = None
     task: TaskSection
     clients: Clients
     availability: Availability = Field(default_factory=Availability)
@@ -199,9 +224,14 @@ class Experiment(Section):
             ("availability.groups", self.availability.groups, size, "clients"),
             ("server.start_with", server.start_with, size, "clients"),
             ("server.min_replies", server.min_replies, self.clients.cohort, "clients.per_round"),
+            ("server.buffer", server.buffer, self.clients.cohort, "clients.per_round"),
+            ("server.min_replies", server.min_replies, server.buffer or size, "of server.buffer"),
         ):
             if value and value > most:
                 raise ValueError(f"{key} = {value} is above the {most} {what}; lower it")
+        if server.buffer and (server.over_select or server.late_updates is False):
+            key = "over_select" if server.over_select else "late_updates"
+            raise ValueError(f"with server.buffer no update is thrown away; remove server.{key}")
         self.evaluation.every = self.evaluation.every or -(-self.rounds // 50)
         if self.probes and self.probes.every is None:
             self.probes.every = -(-self.rounds // 10)

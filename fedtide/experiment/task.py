@@ -2,18 +2,21 @@
 
 import hashlib
 import importlib
+import json
+from collections.abc import Collection
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from fedtide.experiment import code
-from fedtide.experiment.options import as_written, bind, named_parameters
+from fedtide.experiment.options import as_written, bind, is_path, named_parameters
 from fedtide.experiment.schema import FROM_PYTHON, Experiment, TaskSection
 from fedtide.experiment.section import plain_word
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_client.training.seeding import seeded
 from fedtide_proto.errors import InputError, suggestion
-from fedtide_proto.messages.setup import ADVISORY
+from fedtide_proto.messages.setup import OPTION
 from fedtide_proto.randomness import derive_seed
 
 BUILT_IN = {"digits": "digits", "fashion-mnist": "fashion_mnist", "cifar10": "cifar10", "table": "table"}
@@ -27,6 +30,12 @@ class LoadedTask:
     """With the task's defaults filled in and its paths made absolute."""
     shared: dict[str, Any]
     """The settings that decide which data a client has, and so must be the same on server and client."""
+    own_options: Collection[str] = ()
+
+    @property
+    def for_clients(self) -> dict[str, Any]:
+        """What a server asks its clients to agree on."""
+        return self.shared | {OPTION + key: None for key in self.own_options}
 
 
 def load_task(experiment: Experiment) -> LoadedTask:
@@ -69,7 +78,22 @@ def _load(experiment: Experiment) -> LoadedTask:
             f"task.{key}": options[key] for key in PARTITION_KEYS if key in options
         }
     else:
-        # Text stays here, for it may be a path or a password.
-        shared |= {f"{ADVISORY}task.{key}": v for key, v in options.items() if isinstance(v, int | float)}
+        shared |= {
+            OPTION + key: None if is_path(key, value) else _as_text(value) for key, value in options.items()
+        }
+    own = experiment.clients.own_options or ()
+    if unknown := [key for key in own if key not in options]:
+        raise InputError(
+            f"clients.own_options: {owner} has no option {unknown[0]!r}. {suggestion(unknown[0], options)}"
+        )
     written = {key: plain for key, value in options.items() if (plain := as_written(value)) is not None}
-    return LoadedTask(source, TaskSection(**written | {"name": name}), shared)
+    return LoadedTask(source, TaskSection(**written | {"name": name}), shared, own)
+
+
+def _as_text(value: object) -> str:
+    """The same for equal values, such as 1 and 1.0."""
+    return json.dumps(
+        json.loads(json.dumps(as_written(value)), parse_int=Decimal, parse_float=Decimal),
+        sort_keys=True,
+        default=lambda number: str(number.normalize()),
+    )

@@ -2,10 +2,11 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
@@ -16,12 +17,14 @@ from fedtide.flower.logs import show_logs
 from fedtide.flower.node_roster import Anonymous, Named, NodeRoster
 from fedtide.flower.trainable import Trainable, layout_of
 from fedtide_proto.errors import InputError, MalformedError
+from fedtide_proto.model_layout import ModelState
 from fedtide_proto.randomness import generator
 from fedtide_server.divergence import DivergenceCheck
 from fedtide_server.transport.grid import EventGrid
 from fedtide_strategies.flower.formats import ROUND, Keys, StockFormat, weight_of
 from fedtide_strategies.flower.strategy import RecipeStrategy
 from fedtide_strategies.recipes import Recipe
+from fedtide_strategies.round import Plan, Step
 from fedtide_strategies.stages.aggregation import mean_metrics
 
 log = logging.getLogger("fedtide")
@@ -88,11 +91,18 @@ class Strategy(FlowerStrategy):
         self._host: RecipeStrategy | None = None
         self._roster: NodeRoster = Anonymous([], "uniform")
         self._latest: dict[str, bytes] = {}
+        self._average: ModelState | None = None
+        """Of the models that have been handed back, and so are the ones that any wrapper has released."""
+        self._unreleased: Plan | None = None
+        """Of the last round, until its model is handed back."""
 
     @property
     def averaged_arrays(self) -> ArrayRecord:
-        """The running average of the model, which is steadier than the last one when clients come and go."""
-        return self._host.format.write_model(self._host.state.average) if self._host else ArrayRecord()
+        """The running average of the model, which is steadier than the last one when clients come and go.
+
+        Under a wrapper that adds noise, it is made of the noised models only.
+        """
+        return self._host.format.write_model(self._average) if self._host and self._average else ArrayRecord()
 
     def summary(self) -> None:
         method, size = self._method, self._size()
@@ -104,7 +114,7 @@ class Strategy(FlowerStrategy):
     ) -> list[Message]:
         # Starting again from the last result carries on. From any other model, it is a new run.
         if server_round == 1 and _contents(arrays) != self._latest:
-            self._host = None
+            self._host = self._unreleased = None
         if not self._train[0]:
             return []
         host = self._ready(arrays, grid, self._train[1])
@@ -118,6 +128,7 @@ class Strategy(FlowerStrategy):
         by_node = {reply.metadata.src_node_id: reply for reply in replies}
         arrays, _ = self._host.aggregate_train(server_round, by_node.values())
         self._latest, result = _contents(arrays), self._host.take_result()
+        self._unreleased = result.plan
         counts = len(result.weights), len(result.plan.asked), len(self._roster.ids)
         log.info("%d of %d asked were counted, on a roster of %d.", *counts)
         self._divergence.check_round(result)
@@ -127,6 +138,7 @@ class Strategy(FlowerStrategy):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
+        self._take_back(arrays)
         if not self._evaluate[0]:
             return []
         host = self._ready(arrays, grid, self._evaluate[1])
@@ -153,11 +165,8 @@ class Strategy(FlowerStrategy):
         """The host, with `arrays` as its model, once enough nodes have their places."""
         if self._host is None:
             self._host = self._new_host(arrays, self._clients or 1)
-        elif _contents(arrays) != self._latest:
-            # A wrapper has changed the model, as Flower's for differential privacy do by adding noise.
-            start = self._host.algorithm.init(self._host.format.read_model(arrays))
-            self._host.state = replace(self._host.state, model=start.model)
-        self._latest = _contents(arrays)
+            self._latest, self._average = _contents(arrays), self._host.state.average
+        self._take_back(arrays)
         needed, said = max(1, least, self._min_available), -1
         needed = min(needed, self._size() or needed)
         while True:
@@ -170,6 +179,27 @@ class Strategy(FlowerStrategy):
             if connected != said:
                 log.info("Waiting for clients: %d of the %d needed are connected.", said := connected, needed)
             grid.wait(1) if isinstance(grid, EventGrid) else time.sleep(1)
+
+    def _take_back(self, arrays: ArrayRecord) -> None:
+        """Go on from the model that Flower hands back, which a wrapper may have changed."""
+        host, plan, self._unreleased = self._host, self._unreleased, None
+        if host is None or self._average is None:
+            return
+        if _contents(arrays) != self._latest:
+            if any(_holds_tensors(state) for state in host.state.stages.values()):
+                raise InputError(
+                    "A wrapper has changed the model, as Flower's for differential privacy do by adding "
+                    f"noise. {self._method.name} remembers updates from before that change, which would "
+                    "void the "
+                    'guarantee. Wrap "fedavg", or run an experiment with a [privacy] table.'
+                )
+            model, average = host.format.read_model(arrays).to(torch.float64), self._average
+            if plan:
+                step = Step(plan, plan.round, {}, model, average)
+                host.algorithm.stages["average"].apply(host.state.stages["average"], step)
+                average = step.average
+            host.state, self._latest = replace(host.state, model=model, average=average), _contents(arrays)
+        self._average = host.state.average
 
     def _new_host(self, arrays: ArrayRecord, clients: int | Sequence[str]) -> RecipeStrategy:
         size = clients if isinstance(clients, int) else len(clients)
@@ -202,6 +232,12 @@ def _mean_metrics(replies: list[RecordDict], key: str) -> MetricRecord:
         for reply in replies
     ]
     return MetricRecord(mean_metrics(metrics, [weight_of(reply, key) for reply in replies]))
+
+
+def _holds_tensors(state: object) -> bool:
+    return isinstance(state, torch.Tensor) or (
+        isinstance(state, Mapping) and any(map(_holds_tensors, state.values()))
+    )
 
 
 def _share(clients: int, fraction: float, least: int) -> int:

@@ -1,14 +1,14 @@
 """Where a run's clients are: what every backend offers, and the one for remote clients."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from fedtide.experiment.prepared import Prepared
 from fedtide_client.task import Json, SurveyedTask, Task
-from fedtide_proto.messages.setup import Setup
+from fedtide_proto.messages.setup import Setup, seal
 from fedtide_server.clients.health import ClientHealth
 from fedtide_server.clients.quorum import Quorum, QuorumConfig
 from fedtide_server.clients.registration import Registration
@@ -23,11 +23,15 @@ class Backend(ABC):
 
     in_process = True
     """Whether training shares this process, and with it torch's random generator."""
+    has_clock = True
+    """Whether replies take time, so that some can be late."""
     callbacks: Sequence[Callback] = ()
 
     def __init__(self, prepared: Prepared, grid: EventGrid) -> None:
         clients = prepared.experiment.clients
         self.grid, self.roster = grid, Roster(clients.ids, clients.target, prepared.schedule)
+        self.poll: Callable[[], bool] = lambda: False
+        """Applies changes of the roster, and tells whether there were any."""
 
     @property
     def awaited(self) -> int:
@@ -45,11 +49,15 @@ class Backend(ABC):
         self.grid.check()
 
     @abstractmethod
-    def await_round(self) -> None: ...
+    def await_round(self, number: int) -> None: ...
+
+    @abstractmethod
+    def refresh(self) -> None:
+        """Bring the roster up to date, without waiting."""
 
     def missing(self) -> Mask:
         """Who is disconnected or failing."""
-        return ~self.roster.connected
+        return self.roster.absent
 
 
 class RemoteBackend(Backend):
@@ -62,24 +70,30 @@ class RemoteBackend(Backend):
         super().__init__(prepared, grid)
         server = prepared.experiment.server
         self._transport = transport
-        self._shared = prepared.task.shared
+        self._shared = prepared.task.for_clients
         self._health = ClientHealth(self.roster, grid.clock, server.deadline, server.patience)
         self._registration = Registration(grid, self.roster, self._health)
         self.callbacks = [lambda result, record: self._health.note(result)]
         # A survey must hear from everybody, or a label that only one site has would be missing.
         paced = server.round_seconds and not launched and not isinstance(prepared.task.source, SurveyedTask)
-        start_with = server.start_with or (1 if paced else len(self.roster.ids))
+        start_with = server.start_with or (1 if paced else None)
         config = QuorumConfig(
-            start_with, server.patience, server.round_seconds, server.min_replies, 30 if launched else 1
+            start_with,
+            prepared.experiment.rounds,
+            server.patience,
+            server.round_seconds,
+            server.min_replies,
+            30 if launched else 1,
         )
         self._quorum = Quorum(grid, self.roster, self._registration, self._health, config)
+        self._quorum.poll = lambda: self.poll()
 
     @property
     def awaited(self) -> int:
         return self._quorum.awaited
 
     def summaries(self, task: SurveyedTask) -> Mapping[str, Json]:
-        self._registration.survey(self._shared)
+        self._registration.survey(seal(self._shared))
         self._quorum.await_summaries()
         summaries = self._registration.summaries
         return {id: summaries[id] for id in self.roster.ids if id in summaries}
@@ -94,10 +108,13 @@ class RemoteBackend(Backend):
         else:
             self._quorum.await_start()
 
-    def await_round(self) -> None:
-        self._quorum.await_round()
+    def await_round(self, number: int) -> None:
+        self._quorum.await_round(number)
+
+    def refresh(self) -> None:
+        self._quorum.refresh()
 
     def missing(self) -> Mask:
-        missing = ~self.roster.connected
+        missing = self.roster.absent
         missing[list(self._health.failing)] = True
         return missing

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 
 import tomli_w
@@ -10,33 +10,50 @@ import tomli_w
 from fedtide.experiment.local_work import batch_size, check_own_loop
 from fedtide.experiment.method import within_budget
 from fedtide.experiment.prepared import Prepared
+from fedtide.experiment.schema import Experiment
 from fedtide.runtime.backends import Backend
 from fedtide.runtime.initial_model import initial_model, loading_once, resumed
 from fedtide_client.evaluation import Evaluator
 from fedtide_client.task import Json, SurveyedTask, Task
 from fedtide_proto.errors import InputError
-from fedtide_proto.messages.setup import Setup
+from fedtide_proto.messages.setup import Setup, seal
 from fedtide_proto.messages.training import NativeFormat
+from fedtide_server.clients.late_updates import LateConfig, LateUpdates
+from fedtide_server.clients.membership import Membership
 from fedtide_server.divergence import DivergenceCheck
 from fedtide_server.loop import Callback, Loop, LoopConfig
+from fedtide_server.monitoring.best import Best
 from fedtide_server.monitoring.recorder import Observer, Recorder, RecorderConfig
+from fedtide_server.monitoring.status import Control
 from fedtide_server.probes.prober import ProbeConfig, Prober
 from fedtide_server.storage.file_names import AGREEMENT, EXPERIMENT
 from fedtide_server.storage.run_directory import Checkpoint, RunDirectory, Snapshot
+from fedtide_strategies.algorithm import Algorithm
 from fedtide_strategies.flower.strategy import RecipeStrategy
+from fedtide_strategies.state import State
 
 BACKGROUND_PARAMETERS = 32_000_000
 """A larger model is evaluated and saved between rounds, because doing it during one holds a second copy."""
+STALENESS = 10
+"""The default of server.max_staleness, in multiples of the rounds that an average client's work takes."""
 SHORTEST_PROBE_DEADLINE = 60.0
 """A probe takes several times as long as a round of training, so a tight server.deadline would not do."""
 
 
 def build_loop(
-    prepared: Prepared, directory: RunDirectory, backend: Backend, device: str, observers: Sequence[Observer]
+    prepared: Prepared,
+    directory: RunDirectory,
+    backend: Backend,
+    device: str,
+    observers: Sequence[Observer],
+    control: Control,
 ) -> Loop:
     """Everything that can fail on bad input comes before the directory is changed."""
     experiment, roster, grid = prepared.experiment, backend.roster, backend.grid
-    checkpoint = _checkpoint(prepared, directory)
+    checkpoint, settings = _checkpoint(prepared, directory), prepared.settings
+    membership = Membership(
+        directory.path, roster, grid, checkpoint.snapshot.membership if checkpoint else {}
+    )
     if checkpoint:
         roster.restore(checkpoint.snapshot.examples, checkpoint.snapshot.connected, grid.clock())
     task, agreement = _task(prepared.task.source, backend, directory if checkpoint else None)
@@ -54,7 +71,9 @@ def build_loop(
     if checkpoint:
         start, frozen = resumed(checkpoint, layout, directory.frozen(), directory.path)
     else:
-        start = Snapshot(algorithm.init(model), roster.examples.copy(), roster.connected.copy(), 0.0)
+        start = Snapshot(
+            algorithm.init(model), roster.examples.copy(), roster.connected.copy(), 0.0, settings
+        )
 
     evaluator = (
         Evaluator(
@@ -71,7 +90,9 @@ def build_loop(
     )
     evaluate = (lambda model: evaluator.evaluate(model).metrics) if evaluator else None
     # Evaluating now also stops the run for missing or invalid test data before it has taken hours.
-    divergence = DivergenceCheck(roster, layout, evaluate(model)["loss"] if evaluate else None)
+    first = evaluate(model) if evaluate else None
+    divergence = DivergenceCheck(roster, layout, first["loss"] if first else None)
+    best = _best(experiment, task, first)
     grid.expect_model(sum(vector.nbytes for vector in model))
     local, server = experiment.local, experiment.server
     setup = Setup(
@@ -79,7 +100,7 @@ def build_loop(
         experiment.seed,
         local.threads,
         local.engine,
-        prepared.task.shared,
+        seal(prepared.task.for_clients),
         layout.describe(),
         agreement,
         *sizes,
@@ -89,23 +110,38 @@ def build_loop(
         "objective": prepared.objective,
         "parameters": layout.size("parameters"),
         "remembers_clients": algorithm.recipe.vectors_per_client > 0,
+        **_fixed_roster(algorithm, start.state),
     }
 
     directory.begin(frozen, checkpoint)
-    directory.write_text(EXPERIMENT, tomli_w.dumps(experiment.to_dict()))
+    directory.write_text(
+        EXPERIMENT, tomli_w.dumps(experiment.to_dict()), private=experiment.task.may_hold_secrets
+    )
     directory.write_metadata(metadata)
     if agreement is not None:
         directory.write_text(AGREEMENT, json.dumps(agreement, indent=2) + "\n")
     background = not backend.in_process and layout.size("parameters") <= BACKGROUND_PARAMETERS
+    evaluation = experiment.evaluation
+    background &= not evaluation.stop_after  # Rounds must not run ahead of the evaluation that ends them.
     recording = RecorderConfig(
-        prepared.settings, layout, frozen, evaluate, server.checkpoint_every, background
+        layout,
+        frozen,
+        evaluate,
+        server.checkpoint_every,
+        background,
+        bool(evaluation.keep_best),
+        evaluation.stop_after,
     )
     recorder = Recorder(directory, recording, divergence, observers, grid.interrupt)
+    recorder.best = best
     if checkpoint:
         recorder.metrics = checkpoint.metrics
+        if best and checkpoint.best and (earlier := Best(**checkpoint.best)).metric == best.metric:
+            recorder.best = earlier if earlier.better == best.better else best
     else:
         recorder.save(start)
 
+    late = algorithm.recipe.late_updates and backend.has_clock
     strategy = RecipeStrategy(
         algorithm,
         start.state,
@@ -113,7 +149,11 @@ def build_loop(
         NativeFormat(layout),
         min_replies=server.min_replies,
         max_update_norm=server.max_update_norm,
+        late_updates=late,
+        buffer=server.buffer,
     )
+    membership.fit(strategy, algorithm.per_round)
+    backend.poll = lambda: membership.poll(strategy)
     on_clients = task.test_data is None and task.client_test_data is not None
     config = LoopConfig(
         experiment.rounds,
@@ -121,6 +161,7 @@ def build_loop(
         server.deadline,
         experiment.evaluation.every or 1,
         on_clients,
+        settings,
     )
     callbacks: list[Callback] = [*backend.callbacks]
     if (probes := experiment.probes) and probes.every:
@@ -129,12 +170,50 @@ def build_loop(
         )
         probing = ProbeConfig(probes.every, probes.clients, probes.examples, deadline)
         callbacks.append(Prober(probing, config, strategy, grid, roster))
-    return Loop(config, strategy, grid, roster, divergence, recorder, backend.await_round, start, callbacks)
+
+    def await_round(number: int) -> float:
+        paused = control.hold(backend.refresh)
+        backend.await_round(number)
+        return paused
+
+    loop = Loop(
+        config, strategy, grid, roster, divergence, recorder, membership, await_round, start, callbacks
+    )
+    if late:
+        staleness = server.max_staleness or STALENESS * -(
+            -algorithm.per_round // (server.buffer or algorithm.per_round)
+        )
+        waiting = LateConfig(
+            server.deadline, server.patience, server.min_replies, bool(server.buffer), staleness
+        )
+        loop.late_updates = LateUpdates(grid, strategy, roster, waiting)
+    return loop
+
+
+def _best(experiment: Experiment, task: Task, first: Mapping[str, float] | None) -> Best | None:
+    evaluation = experiment.evaluation
+    if not (evaluation.keep_best or evaluation.stop_after):
+        return None
+    if not (task.test_data or task.client_test_data):
+        raise InputError("evaluation.keep_best and stop_after need the task's test_data or client_test_data.")
+    best = Best.of(evaluation.keep_best or "averaged_loss", evaluation.better)
+    if first:
+        best.check({**first, **{f"averaged_{name}": value for name, value in first.items()}})
+    return best
+
+
+def _fixed_roster(algorithm: Algorithm, state: State) -> dict[str, str]:
+    """Why the roster cannot change, if it cannot, so that `fedtide roster` can say so at once."""
+    try:
+        algorithm.forget(algorithm.grow(state, 1), 0)
+    except InputError as refusal:
+        return {"fixed_roster": str(refusal)}
+    return {}
 
 
 def _checkpoint(prepared: Prepared, directory: RunDirectory) -> Checkpoint | None:
     if checkpoint := directory.checkpoint():
-        prepared.check_same_as(checkpoint.settings, directory.path)
+        prepared.check_same_as(checkpoint.snapshot.settings, directory.path)
         if (done := checkpoint.snapshot.state.round) > prepared.experiment.rounds:
             raise InputError(f"The run has done {done} rounds. Set `rounds` to at least that.")
     return checkpoint

@@ -17,6 +17,7 @@ from fedtide_client.training.devices import choose_device
 from fedtide_client.transport.connection import Connection
 from fedtide_client.transport.online_hours import OnlineHours
 from fedtide_client.transport.prometheus import ClientMetrics
+from fedtide_proto.errors import InputError
 from fedtide_proto.wire.address import Address
 
 
@@ -25,6 +26,7 @@ def connect(
     server: Address,
     ids: Sequence[str],
     *,
+    doubt: InputError | None = None,
     device: str = "auto",
     hours: OnlineHours | None = None,
     certs: Path | None = None,
@@ -47,7 +49,14 @@ def connect(
             source.describe(id)
     app = client_app(Handlers(source, loaded.shared, device), [metrics] if metrics else None)
     connection = Connection(
-        app, server, ids, hours=hours, certs=certs, insecure=insecure, give_up_after=give_up_after
+        app,
+        server,
+        ids,
+        hours=hours,
+        certs=certs,
+        insecure=insecure,
+        give_up_after=give_up_after,
+        doubt=doubt,
     )
     if metrics:
         metrics.watch(connection)

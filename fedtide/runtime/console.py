@@ -3,7 +3,7 @@
 import shlex
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from math import inf
 from pathlib import Path
 
@@ -15,10 +15,11 @@ from fedtide.result import Result
 from fedtide.runtime import metrics_endpoint
 from fedtide.runtime.progress import LiveProgress, Progress, describe_metrics
 from fedtide.runtime.run import Runner, choose_directory
-from fedtide_proto.errors import listing
+from fedtide_proto.errors import IncompleteError, listing
 from fedtide_proto.wire.address import Address
 from fedtide_server.monitoring.prometheus import Metrics
-from fedtide_server.storage.file_names import AVERAGED, LEDGER, MODEL
+from fedtide_server.monitoring.tensorboard import TensorBoard
+from fedtide_server.storage.file_names import AVERAGED, BEST, LEDGER, MODEL
 from fedtide_server.storage.run_directory import Start
 
 
@@ -31,6 +32,7 @@ def watched(
     device: str,
     metrics: str | None,
     linger: float,
+    tensorboard: bool = False,
 ) -> Iterator[tuple[Runner, Callable[[Result], None]]]:
     """The runner to run, and what to call with its result."""
     prepared = Prepared.of(load_experiment(source, parse_settings(settings or ())))
@@ -40,9 +42,23 @@ def watched(
         if metrics:
             runner.metrics = Metrics()
             stack.enter_context(metrics_endpoint.exposed(runner.metrics.registry, Address.parse(metrics)))
-        yield runner, lambda result: print(summary(prepared, result), flush=True)
+        if tensorboard:
+            runner.observers = [
+                stack.enter_context(closing(TensorBoard(runner.directory.path / "tensorboard")))
+            ]
+        results: list[Result] = []
+
+        def show(result: Result) -> None:
+            results.append(result)
+            print(summary(prepared, result), flush=True)
+
+        yield runner, show
         if metrics:
             metrics_endpoint.linger(linger)
+    if any(result.verdict == "incomplete" for result in results):
+        raise IncompleteError(
+            f"The run is incomplete: client {listing(list(results[0].left_out))} was left out."
+        )
 
 
 def summary(prepared: Prepared, result: Result) -> str:
@@ -55,6 +71,8 @@ def summary(prepared: Prepared, result: Result) -> str:
         }
     if "coverage" in metrics:
         rows["Measured on"] = f"clients' held-out data, covering {metrics['coverage']:.0%} of the objective"
+    if result.best_round and prepared.experiment.evaluation.keep_best:
+        rows["Best model"] = f"round {result.best_round}, in {BEST}"
     if result.worst:
         losses = (f"{id} (loss {own.get('loss', inf):.4g})" for id, own in result.worst.items())
         rows["Worst clients"] = ", ".join(losses)
@@ -62,6 +80,15 @@ def summary(prepared: Prepared, result: Result) -> str:
         rows["Never counted"] = f"client {listing(result.never_counted)}"
     if result.dropped_out:
         rows["Dropped out"] = f"client {listing(result.dropped_out)}"
+    by_reason: dict[str, list[str]] = {}
+    for id, reason in result.left_out.items():
+        by_reason.setdefault(reason, []).append(id)
+    if by_reason:
+        lines = [f"client {listing(ids)} ({reason})" for reason, ids in list(by_reason.items())[:5]]
+        rows["Left out"] = f"\n{'':18}".join(
+            lines + ["and more, which run.json lists"] * (len(by_reason) > 5)
+        )
+    rows["Verdict"] = result.verdict
     rows["Results"] = f"{result.directory}: {MODEL}, {AVERAGED}, {LEDGER}"
     rows["Next"] = f"fedtide diagnose {shlex.quote(str(result.directory))}"
     strategy = prepared.experiment.strategy.name

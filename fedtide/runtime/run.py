@@ -2,9 +2,11 @@
 
 import glob
 import logging
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,19 +18,25 @@ from fedtide.runtime.backends import Backend, RemoteBackend
 from fedtide.runtime.build import build_loop
 from fedtide.runtime.processes import cores, launched, process_count
 from fedtide.runtime.progress import Progress
+from fedtide.runtime.saved_model import load_model
 from fedtide.runtime.signals import interruptible
 from fedtide.runtime.simulation import SimulatedBackend
 from fedtide_proto.errors import DivergenceError, InputError
 from fedtide_proto.wire.address import Address
+from fedtide_server.clients.roster import Roster
+from fedtide_server.clients.verdict import judge
 from fedtide_server.loop import InterruptedRunError, Loop
 from fedtide_server.monitoring.prometheus import Metrics
 from fedtide_server.monitoring.recorder import Observer
-from fedtide_server.storage.file_names import METADATA, MODEL
+from fedtide_server.monitoring.status import Control
+from fedtide_server.storage.control import KnownIds
+from fedtide_server.storage.file_names import LEDGER, METADATA, MODEL
 from fedtide_server.storage.run_directory import RunDirectory, Start
 from fedtide_server.transport.grpc.server import GrpcServer
 
 log = logging.getLogger("fedtide")
 
+_DOMINANT_SHARE = 0.9
 _STEP_KEYS = "amplification", "server_lr"
 
 
@@ -45,6 +53,17 @@ def choose_directory(source: Source, out: str | Path | None, start: Start) -> Ru
     return RunDirectory(path.parent, start)
 
 
+def _note_dominant_client(roster: Roster, target: object) -> None:
+    largest = int(roster.target.argmax())
+    if target == "examples" and len(roster.ids) > 1 and roster.target[largest] >= _DOMINANT_SHARE:
+        log.warning(
+            "Client %s holds %.1f%% of the examples, so the model will be almost its own. To count every "
+            "client "
+            'equally, set clients.target = "uniform".',
+            *(roster.ids[largest], 100 * roster.target[largest]),
+        )
+
+
 @dataclass
 class Runner:
     prepared: Prepared
@@ -52,6 +71,7 @@ class Runner:
     device: str = "auto"
     metrics: Metrics | None = None
     progress: Progress = field(default_factory=Progress)
+    observers: Sequence[Observer] = ()
 
     def simulate(self, workers: int | None = None) -> Result:
         workers = workers or max(1, cores() // self.prepared.experiment.local.threads)
@@ -62,7 +82,12 @@ class Runner:
         self, address: Address, until: ExitStack, certs: Path | None = None, insecure: bool = False
     ) -> Result:
         """Clients that come too late are told that the run is over, `until` that stack closes."""
-        server = GrpcServer(address, self.prepared.experiment.clients.ids, certs=certs, insecure=insecure)
+        server = GrpcServer(
+            address,
+            KnownIds(self.prepared.experiment.clients.ids, self.directory.path),
+            certs=certs,
+            insecure=insecure,
+        )
         with self.directory:
             until.enter_context(server)
             log.info("Listening on %s%s.", server.address, " with mutual TLS" if certs else "")
@@ -77,7 +102,9 @@ class Runner:
         count = process_count(experiment, processes)
         with (
             self.directory,
-            GrpcServer(Address("127.0.0.1", 0), experiment.clients.ids) as server,
+            GrpcServer(
+                Address("127.0.0.1", 0), KnownIds(experiment.clients.ids, self.directory.path)
+            ) as server,
             launched(experiment, server.address, count, self.device, server.grid),
         ):
             log.info("Starting %d client processes.", count)
@@ -88,14 +115,22 @@ class Runner:
         threads = torch.get_num_threads()
         torch.set_num_threads(self.prepared.experiment.local.threads)
         try:
-            with interruptible(backend.grid):
-                loop = self._start(backend)
+            with (
+                interruptible(backend.grid),
+                Control(self.directory.path, backend.grid, lambda: backend.awaited) as control,
+            ):
+                control.loop = loop = self._start(backend, control)
                 self._train(loop, backend)
         finally:
             torch.set_num_threads(threads)
+        roster, state = backend.roster, loop.strategy.state
+        ledger = None if state.as_declared else self.directory.path / LEDGER
+        verdict = judge(roster, loop.strategy.algorithm.set_aside(state), ledger)
+        best = {"best": vars(loop.recorder.best)} if loop.recorder.best else {}
+        self.directory.write_metadata(self.directory.read_json(METADATA) | vars(verdict) | best)
         if self.metrics:
             self.metrics.finished.set(1)
-        roster, state = backend.roster, loop.snapshot.state
+            self.metrics.incomplete.set(verdict.verdict == "incomplete")
         counted = state.history.times_counted > 0
         return Result(
             self.directory.path,
@@ -105,20 +140,33 @@ class Runner:
             worst=loop.recorder.worst,
             never_counted=roster.names(~counted & (roster.target > 0)),
             dropped_out=roster.names(counted & backend.missing()),
+            **vars(verdict),
+            best_round=loop.recorder.best.round if loop.recorder.best else None,
+            load_model=partial(load_model, self.directory.path, self.prepared.task.source),
         )
 
-    def _start(self, backend: Backend) -> Loop:
-        experiment, clients, say = self.prepared.experiment, len(backend.roster.ids), self.progress.say
-        cohort = experiment.clients.cohort
+    def _start(self, backend: Backend, control: Control) -> Loop:
+        experiment, roster, say = self.prepared.experiment, backend.roster, self.progress.say
         if self.metrics:
             nodes = backend.grid.get_node_ids
-            self.metrics.watch(clients, experiment.rounds, lambda: len(nodes()), lambda: backend.awaited)
-        observers: list[Observer] = [self.progress, *([self.metrics] if self.metrics else [])]
-        loop = build_loop(self.prepared, self.directory, backend, self.device, observers)
+            self.metrics.watch(
+                experiment.rounds,
+                lambda: int((~roster.excluded).sum()),
+                lambda: len(nodes()),
+                lambda: backend.awaited,
+            )
+            self.metrics.paused.set_function(lambda: control.paused)
+        observers: list[Observer] = [
+            self.progress,
+            *([self.metrics] if self.metrics else []),
+            *self.observers,
+        ]
+        loop = build_loop(self.prepared, self.directory, backend, self.device, observers, control)
         if done := loop.snapshot.state.round:
             say(f"Resuming after round {done} of {experiment.rounds}.")
             if self.metrics:
                 self.metrics.resume(done, loop.snapshot.elapsed, loop.recorder.metrics)
+        cohort, clients = loop.strategy.algorithm.per_round, (~roster.excluded).sum()
         say(f"Strategy {experiment.strategy.name}: {cohort:,} of {clients:,} clients a round.")
         say(f"Objective: {self.prepared.objective}.")
         if experiment.warmup.rounds >= experiment.rounds:
@@ -129,8 +177,13 @@ class Runner:
         done, experiment = loop.snapshot.state.round, self.prepared.experiment
         try:
             backend.await_start(resumed=done > 0, finished=done >= experiment.rounds)
+            _note_dominant_client(backend.roster, experiment.clients.target)
             with self.progress.showing(done, experiment.rounds):
                 loop.run()
+            if loop.recorder.stopped_improving:
+                self.progress.say(
+                    f"Stopping, as {experiment.evaluation.stop_after} evaluations brought nothing better."
+                )
         except InterruptedRunError:
             if done := loop.snapshot.state.round:
                 log.warning(

@@ -20,6 +20,10 @@ class MalformedError(FedtideError):
     """The other end sent something that breaks the protocol."""
 
 
+class IncompleteError(FedtideError):
+    """The run ended and wrote its files, but left clients out. Exit status 3."""
+
+
 class DivergenceError(FedtideError):
     """Training left the finite numbers."""
 

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord
 
 from fedtide_proto.errors import DivergenceError
+from fedtide_server.clients.late_updates import LateUpdates
+from fedtide_server.clients.membership import Membership
 from fedtide_server.clients.roster import Roster
 from fedtide_server.divergence import DivergenceCheck
-from fedtide_server.monitoring.record import RoundRecord, describe_round
+from fedtide_server.monitoring.record import RoundRecord, changed_settings, describe_round
 from fedtide_server.monitoring.recorder import Recorder
 from fedtide_server.storage.file_names import MODEL
 from fedtide_server.storage.run_directory import Snapshot
@@ -21,7 +24,7 @@ Callback = Callable[[RoundResult, RoundRecord], None]
 
 
 class InterruptedRunError(KeyboardInterrupt):
-    """A signal asked the run to stop."""
+    """A signal asked the run to stop, or `fedtide stop` did, which counts as signal 0."""
 
     def __init__(self, signal: int) -> None:
         self.signal = signal
@@ -34,6 +37,8 @@ class LoopConfig:
     deadline: float
     evaluate_every: int
     evaluate_on_clients: bool
+    settings: dict[str, Any]
+    """The keys of the experiment that decide the result."""
 
     def is_over(self, rounds_done: int, elapsed: float) -> bool:
         return rounds_done >= self.rounds or (self.time_limit is not None and elapsed >= self.time_limit)
@@ -47,10 +52,13 @@ class Loop:
     roster: Roster
     divergence: DivergenceCheck
     recorder: Recorder
-    await_round: Callable[[], None]
+    membership: Membership
+    await_round: Callable[[int], float]
+    """Returns when a round may start, with the seconds for which the run was paused."""
     snapshot: Snapshot
     """The run after its last whole round."""
     callbacks: Sequence[Callback] = ()
+    late_updates: LateUpdates | None = None
 
     def run(self) -> None:
         """Run the remaining rounds. However that ends, the directory can be resumed."""
@@ -66,7 +74,10 @@ class Loop:
 
     def _run_rounds(self) -> None:
         try:
-            while not self.config.is_over(self.snapshot.state.round, self.snapshot.elapsed):
+            while not (
+                self.config.is_over(self.snapshot.state.round, self.snapshot.elapsed)
+                or self.recorder.stopped_improving
+            ):
                 self._round(self.snapshot.state.round + 1)
         except BaseException as error:
             if error is self.grid.interruption:
@@ -78,12 +89,16 @@ class Loop:
         self.divergence.check_end(self.snapshot.state)
 
     def _round(self, number: int) -> None:
-        self.await_round()
-        seconds = {"wait": self._lap()}
+        paused = self.await_round(number)
+        self._run_began += paused
+        seconds = {"wait": max(0.0, self._lap() - paused)}
         self.grid.traffic.trips.clear()
         requests = self.strategy.configure_train(number, self._arrays, ConfigRecord(), self.grid)
         seconds["plan"] = self._lap()
-        replies = self.grid.gather(requests, self.config.deadline, self.strategy.accept)
+        if self.late_updates:
+            replies = self.late_updates.gather(number, requests)
+        else:
+            replies = self.grid.gather(requests, self.config.deadline, self.strategy.accept)
         exchange = self._lap()
         arrays, _ = self.strategy.aggregate_train(number, replies)
         del requests, replies
@@ -92,6 +107,10 @@ class Loop:
             self._last_good = self._arrays
         self._arrays = arrays
         record = describe_round(result, self.roster, self.snapshot.examples)
+        changes, self.membership.changes = self.membership.changes, {}
+        if self.snapshot.settings is not self.config.settings:
+            changes |= changed_settings(self.snapshot.settings, self.config.settings)
+        record.changes = changes or None
         seconds["aggregate"] = self._lap()
 
         elapsed = self._lap_began - self._run_began
@@ -103,8 +122,15 @@ class Loop:
             callback(result, record)
         carried, self._carried = self._carried, (self.grid.traffic.sent, self.grid.traffic.received)
         record.bytes = {"sent": self._carried[0] - carried[0], "received": self._carried[1] - carried[1]}
-        examples = self.roster.examples.copy() if record.examples else self.snapshot.examples
-        self.snapshot = Snapshot(result.state, examples, self.roster.connected.copy(), elapsed)
+        examples = self.roster.examples.copy() if record.examples or changes else self.snapshot.examples
+        self.snapshot = Snapshot(
+            result.state,
+            examples,
+            self.roster.connected.copy(),
+            elapsed,
+            self.config.settings,
+            self.membership.state,
+        )
         del result  # It holds the old model.
         self.recorder.submit(record, self.snapshot, evaluate=evaluate)
         self._lap()

@@ -1,6 +1,6 @@
 """One round of any recipe: `plan` chooses the requests, and `commit` applies the replies."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -28,6 +28,7 @@ from fedtide_strategies.round import (
     Stage,
     StageState,
     Step,
+    changed,
 )
 from fedtide_strategies.stages.aggregation import norm
 from fedtide_strategies.state import State
@@ -80,6 +81,8 @@ class Algorithm:
     """The local training of each round."""
     seed: int = 0
     over_select: int = 0
+    excluded: int = 0
+    """How many of `clients` can no longer be asked."""
     warmup: int = 0
     """Rounds of plain FedAvg, with the recipe's selection, before the recipe starts."""
     declared: Declared = field(default_factory=Declared)
@@ -88,7 +91,7 @@ class Algorithm:
 
     @cached_property
     def schedule(self) -> WindowSchedule:
-        sweep = -(-self.clients // self.per_round)
+        sweep = -(-(self.clients - self.excluded) // self.per_round)
         return WindowSchedule(self.recipe.period or self.declared.cycle or sweep, sweep, self.warmup)
 
     @cached_property
@@ -100,7 +103,10 @@ class Algorithm:
         stages = {slot: stage.init(self.clients) for slot, stage in self.stages.items()}
         return State(0, model, model, History.blank(self.clients), True, stages)
 
-    def plan(self, state: State, reachable: Mask, target: Floats) -> Plan:
+    def plan(
+        self, state: State, reachable: Mask, target: Floats, busy: Sequence[int] = (), at_work: int = 0
+    ) -> Plan:
+        """The `busy` still owe an update, and `at_work` of them take up a place in the cohort."""
         number, states = state.round + 1, self._states(state)
         round = Round(
             number=number,
@@ -109,6 +115,7 @@ class Algorithm:
             reachable=reachable,
             target=target,
             cohort=self.per_round + self.over_select,
+            members=self.clients - self.excluded,
             history=state.history,
             window_start=states[SCHEDULE]["start"],
             window_end=states[SCHEDULE]["end"],
@@ -118,9 +125,13 @@ class Algorithm:
             seed=self.seed,
         )
         narrowed, stages = round, self._acting(number)
+        if busy:
+            places = max(0, round.cohort - at_work)
+            free = changed(reachable, np.array(busy), False) & (places > 0)
+            narrowed = replace(round, reachable=free, cohort=places)
         for slot, stage in stages.items():
             if (eligible := stage.eligible(states[slot], narrowed)) is not narrowed.reachable:
-                narrowed = replace(round, reachable=eligible)
+                narrowed = replace(narrowed, reachable=eligible)
         plan = Plan(narrowed, np.zeros(0, np.int64), self.work(number))
         for slot, stage in stages.items():
             plan = stage.prepare(states[slot], plan)

@@ -90,6 +90,8 @@ class Round:
     """p: each client's weight in the objective."""
     cohort: int
     """How many clients to ask, if that many are reachable."""
+    members: int
+    """How many clients the roster has, without those that were removed."""
     history: History
     window_start: int
     window_end: int

@@ -61,6 +61,10 @@ class Process:
         assert self.wait() == 0, self.output
         return self.output
 
+    def ends_incomplete(self):
+        assert self.wait() == 3, self.output
+        return self.output
+
     def refuses(self, *words):
         """It ends as for bad input, with a message that has these words."""
         assert self.wait() == 2, self.output

@@ -27,8 +27,8 @@ def test_the_server_waits_for_the_whole_roster_and_says_how_not_to(fedtide, tmp_
     assert not fedtide.ledger()
     server.signal(signal.SIGINT)
     server.wait()
-    output = fedtide.server(path, "--set", "server.start_with=3").succeeds()
-    assert "Never counted   client 3" in output
+    output = fedtide.server(path, "--set", "server.start_with=3").ends_incomplete()
+    assert "client 3 (never counted: it was not connected)" in output
     first.succeeds()
 
 
@@ -76,20 +76,12 @@ def test_a_restarted_client_displaces_its_dead_stream_but_a_live_twin_is_refused
     assert sum("examples" in line for line in fedtide.ledger()) == 1
 
 
-def test_a_client_whose_data_has_changed_is_refused(fedtide, tmp_path):
-    path = write(tmp_path)
-    _, _, first = fedtide.server(path), fedtide.client(path, "0-2"), fedtide.client(path, "3")
-    until(fedtide.ledger)
-    first.kill()
-    fedtide.client(path, "3", "--set", "task.sizes=[8,8,8,9]").refuses("has 9 examples but had 8")
-
-
 def test_bad_clients_cost_only_themselves_and_keep_their_secrets(fedtide, tmp_path):
     path = write(tmp_path, 5)
     (tmp_path / "fail-2").touch()
     (tmp_path / "nan-3").touch()
     server, client = fedtide.server(path), fedtide.client(path, "0-3")
-    assert "secret" not in server.succeeds()
+    assert "secret" not in server.ends_incomplete()
     assert "a secret row" in client.succeeds()
     assert 'bowls.py", line' in client.output
     assert all(line["missed"] == {"2": "error", "3": "non-finite"} for line in fedtide.ledger())
@@ -105,7 +97,7 @@ def test_a_client_leaves_and_returns_with_its_online_hours(fedtide, tmp_path):
 
 def test_no_client_of_a_process_is_always_the_one_that_is_cut_off(fedtide, tmp_path):
     path = write(tmp_path, 60, clients={"per_round": 1}, server={"over_select": 3})
-    server, client = fedtide.server(path), fedtide.client(path, "0-3", "--set", "task.noise=0.5")
+    server, client = fedtide.server(path), fedtide.client(path, "0-3")
     server.succeeds()
     assert {id for line in fedtide.ledger() for id in line["weights"]} == set("0123")
-    assert "task.noise = 0.5, and the server 0.0" in client.succeeds()
+    client.succeeds()

@@ -9,6 +9,7 @@ import sys
 
 import psutil
 import pytest
+from safetensors.torch import load_file
 
 import fedtide as api
 from support import bowls, until
@@ -30,7 +31,7 @@ def test_the_number_of_processes_changes_no_bit(fedtide, tmp_path):
     ).read_bytes()
 
     simulated = api.simulate("demo", overrides={"rounds": 12}, out=tmp_path / "simulated")
-    networked = api.Result(tmp_path / "one", 12, 0, {}, {}, [], []).state_dict()
+    networked = load_file(tmp_path / "one/model.safetensors")
     for name, tensor in simulated.state_dict().items():
         assert tensor.numpy() == pytest.approx(networked[name].numpy(), abs=1e-5)
 

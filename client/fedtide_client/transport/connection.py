@@ -32,6 +32,7 @@ log = logging.getLogger("fedtide")
 _METHOD = f"/{DESCRIPTOR.services_by_name['Fleet'].full_name}/Connect"
 _RETRY_SECONDS = 0.5
 _CLOCK_SECONDS = 0.2
+_DOUBT_SECONDS = 3.0
 # A proxy named in the environment is a host that the user did not name for this.
 _OPTIONS = (*limits.CHANNEL_OPTIONS, ("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1))
 
@@ -49,8 +50,13 @@ class Connection:
         certs: Path | None = None,
         insecure: bool = False,
         give_up_after: float = inf,
+        doubt: InputError | None = None,
     ) -> None:
-        """`certs` is this process's folder from `fedtide certs`."""
+        """`certs` is this process's folder from `fedtide certs`.
+
+        A `doubt` is raised if no server answers at first.
+        """
+        self._doubt = doubt
         self._identity = Identity.load(certs, "client") if certs else None
         credentials = None
         if self._identity:
@@ -92,6 +98,8 @@ class Connection:
         worker, self._last_contact = Worker(self._app), time.monotonic()
         try:
             while not (closing := self._connect_once(worker, idle := self._idle())):
+                if self._doubt and time.monotonic() - self._last_contact > _DOUBT_SECONDS:
+                    raise self._doubt
                 if time.monotonic() - self._last_contact > self._give_up_after:
                     raise FedtideError(
                         f"No server has answered at {self._server} for {self._give_up_after:g} s "
@@ -104,14 +112,20 @@ class Connection:
             worker.close()
         if closing.cause != Close.FINISHED:
             raise (InputError if closing.cause == Close.REFUSED else FedtideError)(closing.reason)
-        log.info("The server finished the run.")
+        log.info("%s", closing.reason or "The server finished the run.")
 
     def _idle(self) -> bool:
         return self._hours is not None and not self._hours.now()
 
     def _connect_once(self, worker: Worker, idle: bool) -> Close | None:
         """One stream, on a channel of its own: a reused one would back off for minutes."""
-        hello = Hello(version=limits.VERSION, clients=self._clients, instance=self._instance, idle=idle)
+        hello = Hello(
+            version=limits.VERSION,
+            clients=self._clients,
+            instance=self._instance,
+            idle=idle,
+            hours=self._hours.counted_from(time.time()) if self._hours else None,
+        )
         stream, over = Stream(hello, worker, self._contexts), threading.Event()
         with self._channel() as channel:
             connect: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(_METHOD)
@@ -124,7 +138,7 @@ class Connection:
                     if frame.HasField("close"):
                         return frame.close
                     if frame.HasField("welcome"):
-                        self.connected, self.online = True, not idle
+                        self.connected, self.online, self._doubt = True, not idle, None
                         state = "Idle outside the online hours" if idle else "Connected"
                         self._say(
                             f"{state}: client {listing(self._clients)} of the server at {self._server}."

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Self
 
 from fedtide_proto.errors import InputError
+from fedtide_proto.wire import fleet_pb2
 
 _DAY = 86_400
 _CLOCK = r"([01]?\d|2[0-4]):([0-5]\d)(?::([0-5]\d))?"
@@ -39,14 +40,24 @@ class OnlineHours:
         return cls(spans, None)
 
     def at(self, timestamp: float) -> bool:
-        if self.period:
-            second = timestamp % self.period
-        else:
-            local = datetime.fromtimestamp(timestamp)
-            second = _seconds(local.hour, local.minute, local.second)
+        second = self._phase(timestamp)
         return any(
             start <= second < end if start < end else not end <= second < start for start, end in self.spans
         )
+
+    def counted_from(self, timestamp: float) -> fleet_pb2.OnlineHours:
+        period, second = self.period or _DAY, self._phase(timestamp)
+        return fleet_pb2.OnlineHours(
+            period=period,
+            starts=[(start - second) % period for start, _ in self.spans],
+            lengths=[end - start if start < end else end - start + period for start, end in self.spans],
+        )
+
+    def _phase(self, timestamp: float) -> float:
+        if self.period:
+            return timestamp % self.period
+        local = datetime.fromtimestamp(timestamp)
+        return _seconds(local.hour, local.minute, local.second)
 
     def now(self) -> bool:
         return self.at(time.time())

@@ -1,21 +1,24 @@
 """The messages by which a client joins a run."""
 
+import hashlib
 import json
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from flwr.app import ConfigRecord, RecordDict
 
-from fedtide_proto.errors import MalformedError
+from fedtide_proto.errors import MalformedError, MismatchError
 
 SURVEY = "query.survey"
 SETUP = "query.setup"
 
 BAD_INPUT = 100
 """An error code beyond Flower's own: the client cannot use its data or settings."""
-ADVISORY = "?"
-"""Starts the key of a shared setting in which a site may differ on purpose."""
+OPTION = "option "
+"""Starts the key of a shared setting that is an option of a user's task. Its value is JSON text, or None if a
+site may have its own. It could be a password, so only a slow, salted hash of it travels."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,35 @@ class Setup:
     batch_size: int = 32
     """Of training. A client tries its model and sizes its evaluation batches by it."""
     evaluation_batch_size: int | None = None
+
+
+def seal(shared: Mapping[str, Any]) -> dict[str, Any]:
+    """The server's shared settings as they travel."""
+    salt = secrets.token_hex(16)
+    return {"salt": salt} | {key: _sealed(key, value, salt) for key, value in shared.items()}
+
+
+def check_shared(own: Mapping[str, Any], sealed: Mapping[str, Any]) -> None:
+    """Refuse a client whose data would differ from what the server's experiment describes."""
+    for key in sorted({*own, *sealed} - {"salt"}):
+        mine, theirs = own.get(key, ""), sealed.get(key, "")
+        if not key.startswith(OPTION) and mine != theirs:
+            raise MismatchError(
+                f"Its experiment has {key} = {own.get(key)!r} and the server's has {sealed.get(key)!r}, "
+                "so it would train on the wrong data. Give both the same file and the same --set."
+            )
+        if None not in (mine, theirs) and _sealed(key, mine, sealed["salt"]) != theirs:
+            name = key.removeprefix(OPTION)
+            raise MismatchError(
+                f"Its task.{name} differs from the server's. Give both the same value. If sites differ in it "
+                f'on purpose, add "{name}" to clients.own_options on the server.'
+            )
+
+
+def _sealed(key: str, value: Any, salt: str) -> Any:
+    if value is None or not key.startswith(OPTION):
+        return value
+    return hashlib.scrypt(value.encode(), salt=(salt + key).encode(), n=2**13, r=8, p=1, dklen=16).hex()
 
 
 def write_json(value: Mapping[str, Any]) -> RecordDict:

@@ -86,6 +86,7 @@ class Hello(_message.Message):
     CLIENTS_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
     IDLE_FIELD_NUMBER: _builtins.int
+    HOURS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     instance: _builtins.str
     """Random, and the same for every stream of one process, so that it can replace its own dead stream."""
@@ -95,6 +96,10 @@ class Hello(_message.Message):
     def clients(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The roster ids that this process speaks for."""
 
+    @_builtins.property
+    def hours(self) -> Global___OnlineHours:
+        """Set if the process works only at certain times."""
+
     def __init__(
         self,
         *,
@@ -102,14 +107,44 @@ class Hello(_message.Message):
         clients: _abc.Iterable[_builtins.str] | None = ...,
         instance: _builtins.str = ...,
         idle: _builtins.bool = ...,
+        hours: Global___OnlineHours | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hours", b"hours"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clients", b"clients", "idle", b"idle", "instance", b"instance", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clients", b"clients", "hours", b"hours", "idle", b"idle", "instance", b"instance", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Hello: _TypeAlias = Hello  # noqa: Y015
+
+@_typing.final
+class OnlineHours(_message.Message):
+    """Spans of time that repeat. All are in seconds, and count from this frame, so the clocks need not agree."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PERIOD_FIELD_NUMBER: _builtins.int
+    STARTS_FIELD_NUMBER: _builtins.int
+    LENGTHS_FIELD_NUMBER: _builtins.int
+    period: _builtins.float
+    @_builtins.property
+    def starts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        period: _builtins.float = ...,
+        starts: _abc.Iterable[_builtins.float] | None = ...,
+        lengths: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lengths", b"lengths", "period", b"period", "starts", b"starts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OnlineHours: _TypeAlias = OnlineHours  # noqa: Y015
 
 @_typing.final
 class Welcome(_message.Message):

@@ -30,6 +30,7 @@ class Registration:
         self._contacted: set[int] = set()
         self._open: dict[str, int] = {}
         self._registered: dict[int, int] = {}
+        self._examples: dict[int, int] = {}
 
     def survey(self, shared: Mapping[str, Any]) -> None:
         self._start_sending(SURVEY, write_json(shared))
@@ -51,9 +52,11 @@ class Registration:
             self._open.update(zip(ids, new, strict=True))
         self._contacted = nodes
         if self._open:
-            replies = self._grid.pull_messages(list(self._open))
+            replies = list(self._grid.pull_messages(list(self._open)))
             if joined := [id for reply in replies if (id := self._receive(reply))]:
                 log.info("Client %s joined (%s).", listing(joined), self._tally())
+            if len(joined) < len(replies):
+                self._release_removed()
 
     def _start_sending(self, kind: str, content: RecordDict) -> None:
         self._grid.cancel(self._open)
@@ -65,6 +68,7 @@ class Registration:
         for message_id in unanswered:
             del self._open[message_id]
         clients = sorted(self._registered.pop(node) for node in nodes if node in self._registered)
+        clients = [client for client in clients if self._roster.connected[client]]
         for client in clients:
             self._roster.leave(client, self._grid.clock())
         if clients:
@@ -100,20 +104,48 @@ class Registration:
             return None
 
         client, examples = self._roster.position[id], answer.get("examples")
-        if not (isinstance(examples, int) and 0 < examples < 2**53):
-            raise InputError(f"It reports {examples!r:.40} examples, and needs at least one.")
-        if not self._roster.note_examples(client, examples):
-            first = int(self._roster.examples[client])
-            raise InputError(
-                f"It has {examples:,} examples but had {first:,} when it first joined, and a run's data must "
-                "not change. Restore its data, or start a new run from this one's model with `start_from`."
-            )
+        if not (isinstance(examples, int) and 0 <= examples < 2**53):
+            raise InputError(f"It reports {examples!r:.40} examples.")
         # Flower's runtime lists a dead node for a while after its successor has come.
         self._registered.pop(self._roster.nodes[client], None)
         self._registered[node] = client
-        self._roster.join(client, node)
+        self._examples[client] = examples
+        return id if self._admit(node, client) else None
+
+    def _admit(self, node: int, client: int) -> bool:
+        roster, examples = self._roster, self._examples[client]
+        if client in roster.empty and examples:
+            roster.include(client, self._grid.clock())
+        if roster.excluded[client]:
+            return False
+        if not examples:
+            log.warning("Client %s has no training examples, and is left out.", roster.ids[client])
+            roster.exclude(client, empty=True)
+            return False
+        if roster.examples[client] not in (0, examples):
+            log.info(
+                "Client %s has %d examples, and had %d.",
+                roster.ids[client],
+                examples,
+                roster.examples[client],
+            )
+        roster.note_examples(client, examples, joining=True)
+        roster.join(client, node)
         self._health.forget(client)
-        return id
+        return True
+
+    def follow_roster(self) -> None:
+        """After a change: admit the nodes of clients that are back, and let those of removed ones go."""
+        for node, client in self._registered.items():
+            if not self._roster.connected[client] and client not in self._roster.empty:
+                self._admit(node, client)
+        self._release_removed()
+
+    def _release_removed(self) -> None:
+        roster = self._roster
+        self._grid.release(
+            {node for node, n in self._registered.items() if roster.excluded[n] and n not in roster.empty}
+        )
 
     def _tally(self) -> str:
-        return f"{len(self._registered):,} of {len(self._roster.ids):,} connected"
+        return f"{self._roster.connected.sum():,} of {(~self._roster.excluded).sum():,} connected"

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedtide_server.clients.availability import Schedule
 from fedtide_server.clients.target import Target, target_weights
-from fedtide_strategies.round import Floats, Mask
+from fedtide_strategies.round import Floats, Mask, changed
 
 
 class Roster:
@@ -28,21 +28,31 @@ class Roster:
         self.connected: Mask = np.zeros(0, bool)
         self.backed_off: Mask = np.zeros(0, bool)
         """Who is connected, but not worth asking for now."""
+        self.excluded: Mask = np.zeros(0, bool)
+        """Who was removed, or has no data.
+
+        They keep their positions, but have no weight and are not awaited.
+        """
+        self.empty: set[int] = set()
+        """Those of the excluded that have no data."""
         self.examples: Floats = np.zeros(0)
         """0 until a client has reported its number."""
         self.left_at: Floats = np.zeros(0)
         """When each client last disconnected, on the Grid's clock."""
         self._schedule = schedule
-        self._target = target
+        self._target = target if isinstance(target, str) else list(target)
         self._fixed_examples = fixed_examples
         self.add(ids)
 
-    def add(self, ids: Sequence[str]) -> None:
+    def add(self, ids: Sequence[str], weight: float | None = None) -> None:
+        """`weight` is for a target that is a list. By default it is the mean of the others."""
+        if self.ids and isinstance(self._target, list):
+            self._target += [float(np.mean(self._target)) if weight is None else weight] * len(ids)
         self.position |= {id: position for position, id in enumerate(ids, len(self.ids))}
         self.ids += ids
         self.nodes += [0] * len(ids)
-        self.connected, self.backed_off = (
-            np.pad(mask, (0, len(ids))) for mask in (self.connected, self.backed_off)
+        self.connected, self.backed_off, self.excluded = (
+            np.pad(mask, (0, len(ids))) for mask in (self.connected, self.backed_off, self.excluded)
         )
         self.examples = np.pad(self.examples, (0, len(ids)))
         self.left_at = np.pad(self.left_at, (0, len(ids)), constant_values=-np.inf)
@@ -51,8 +61,26 @@ class Roster:
     @property
     def target(self) -> Floats:
         if self._weights is None:
-            self._weights = target_weights(self._target, self.examples)
+            self._weights = target_weights(self._target, self.examples, self.excluded)
         return self._weights
+
+    @property
+    def absent(self) -> Mask:
+        return ~(self.connected | self.excluded)
+
+    def intended_target(self) -> Floats:
+        """The target that the user meant, in which a client with no data has its share too."""
+        if self._target == "examples":
+            return self.target
+        return target_weights(
+            self._target, self.examples, changed(self.excluded, np.array([*self.empty], int), False)
+        )
+
+    def scheduled(self, round: int) -> Mask:
+        """Who the experiment says is online. Clients that were added later always are."""
+        online = self._schedule.online(round) if self._schedule else np.ones(0, bool)
+        added = len(self.ids) - len(online)
+        return np.pad(online, (0, added), constant_values=True) if added else online
 
     def names(self, clients: Mask) -> list[str]:
         return [self.ids[client] for client in np.flatnonzero(clients).tolist()]
@@ -61,15 +89,18 @@ class Roster:
         # If everybody is backed off, rounds must not race by, so all are asked.
         present = self.connected & ~self.backed_off
         present = present if present.any() else self.connected.copy()
-        return present & self._schedule.online(round) if self._schedule else present
+        return present & self.scheduled(round)
 
     def loses(self, round: int, client: int) -> bool:
         return self._schedule is not None and self._schedule.loses(round, self.ids[client])
 
-    def note_examples(self, client: int, count: float) -> bool:
-        """Take a client's number of examples. False if it may not change, and has."""
+    def note_examples(self, client: int, count: float, *, joining: bool = False) -> bool:
+        """Take a client's number of examples.
+
+        False if it has changed since the client joined, and may not.
+        """
         if count != (known := self.examples[client]):
-            if known and self._fixed_examples:
+            if known and self._fixed_examples and not joining:
                 return False
             self.examples[client] = count
             if self._target == "examples":
@@ -81,6 +112,15 @@ class Roster:
 
     def leave(self, client: int, now: float = -np.inf) -> None:
         self.nodes[client], self.connected[client], self.left_at[client] = 0, False, now
+
+    def exclude(self, client: int, *, empty: bool = False) -> None:
+        self.leave(client)
+        self.excluded[client], self._weights = True, None
+        self.empty = self.empty | {client} if empty else self.empty - {client}
+
+    def include(self, client: int, now: float) -> None:
+        self.excluded[client], self.left_at[client], self._weights = False, now, None
+        self.empty.discard(client)
 
     def restore(self, examples: Floats, were_connected: Mask, now: float) -> None:
         """Take up from a checkpoint, whose clients count as having just left."""

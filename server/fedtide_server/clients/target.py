@@ -5,12 +5,12 @@ from typing import Literal
 
 import numpy as np
 
-from fedtide_strategies.round import Floats, Indices
+from fedtide_strategies.round import Floats, Indices, Mask
 
 Target = Literal["uniform", "examples"] | Sequence[float]
 
 
-def target_weights(target: Target, examples: Floats | Indices) -> Floats:
+def target_weights(target: Target, examples: Floats | Indices, excluded: Mask | None = None) -> Floats:
     """p, summing to 1. Under "examples", a client that has not reported yet counts as average."""
     if not isinstance(target, str):
         weights = np.array(target, np.float64)
@@ -18,4 +18,6 @@ def target_weights(target: Target, examples: Floats | Indices) -> Floats:
         weights = np.where(examples > 0, examples, examples[examples > 0].mean(dtype=np.float64))
     else:
         weights = np.ones(len(examples))
-    return weights / float(weights.sum())
+    if excluded is not None:
+        weights[excluded] = 0
+    return weights / (float(weights.sum()) or 1.0)

@@ -71,9 +71,13 @@ class Metrics:
         self._progress.set_to_current_time()
 
     def watch(
-        self, clients: int, rounds: int, connected: Callable[[], float], awaited: Callable[[], float]
+        self,
+        rounds: int,
+        clients: Callable[[], float],
+        connected: Callable[[], float],
+        awaited: Callable[[], float],
     ) -> None:
-        self._roster.set(clients)
+        self._roster.set_function(clients)
         self._planned.set(rounds)
         self._connected.set_function(connected)
         self._awaited.set_function(awaited)

@@ -90,6 +90,8 @@ def describe_round(result: RoundResult, roster: Roster, known_examples: Floats) 
     """Who took part and what came of it. `known_examples` are the counts that the ledger already has."""
     ids, round = roster.ids, result.plan.round
     before = (round.history.last_reachable == round.number - 1) & (round.number > 1)
+    if len(known_examples) < len(ids):
+        known_examples = np.pad(known_examples, (0, len(ids) - len(known_examples)))
     counts = np.flatnonzero(roster.examples != known_examples).tolist()
     record = RoundRecord(
         round=round.number,
@@ -127,6 +129,14 @@ def describe_round(result: RoundResult, roster: Roster, known_examples: Floats) 
             learnt_cycle=round.learnt_cycle,
         )
     return record
+
+
+def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """For the `changes` of the first round after a resume."""
+    changed = {
+        key: [old.get(key), new.get(key)] for key in sorted({*old, *new}) if old.get(key) != new.get(key)
+    }
+    return {"settings": changed} if changed else {}
 
 
 def brief(value: float) -> float:

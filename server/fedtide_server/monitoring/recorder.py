@@ -7,18 +7,19 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
 from fedtide_proto.model_layout import Layout, ModelState
 from fedtide_server.divergence import DivergenceCheck
+from fedtide_server.monitoring.best import Best
 from fedtide_server.monitoring.record import RoundRecord
 from fedtide_server.storage.atomic import write_error
-from fedtide_server.storage.file_names import AVERAGED, LEDGER, MODEL
+from fedtide_server.storage.file_names import AVERAGED, BEST, LEDGER, MODEL
 from fedtide_server.storage.run_directory import RunDirectory, Snapshot
+from fedtide_strategies.state import State
 
-Observer = Callable[[RoundRecord], None]
+Observer = Callable[[RoundRecord], object]
 
 CHECKPOINT_SECONDS = 5.0
 CHECKPOINT_SHARE = 1 / 40
@@ -30,12 +31,14 @@ _SNAPSHOTS_HELD = 2
 class RecorderConfig:
     """What is kept of a run, and how."""
 
-    settings: dict[str, Any]
     layout: Layout
-    frozen: Mapping[str, Tensor]
+    frozen: Mapping[str, Tensor] | None
+    """None leaves the frozen parameters out of the model files."""
     evaluate: Callable[[ModelState], Mapping[str, float]] | None
     checkpoint_every: int | None
     background: bool
+    keep_best: bool = False
+    stop_after: int | None = None
 
 
 class Recorder:
@@ -51,6 +54,9 @@ class Recorder:
         """The latest evaluation."""
         self.worst: dict[str, dict[str, float]] = {}
         self._divergence = divergence
+        self.best: Best | None = None
+        self._unsaved_best: ModelState | None = None
+        """It is written with the next checkpoint, so that the two always agree."""
         self._directory = directory
         self._config = config
         self._observers = observers
@@ -59,6 +65,11 @@ class Recorder:
         self._thread = ThreadPoolExecutor(1, "fedtide-recorder") if config.background else None
         self._holding: deque[Future[None]] = deque()
         self._next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
+
+    @property
+    def stopped_improving(self) -> bool:
+        limit = self._config.stop_after
+        return bool(self.best and limit and self.best.evaluations_since >= limit)
 
     def submit(self, record: RoundRecord, snapshot: Snapshot, *, evaluate: bool) -> None:
         every = self._config.checkpoint_every
@@ -92,13 +103,19 @@ class Recorder:
         if snapshot.state.round:
             self.save_model(MODEL, snapshot.state.model)
             self.save_model(AVERAGED, snapshot.state.average)
-        config = self._config
-        self._directory.save_checkpoint(snapshot, config.settings, config.layout.describe(), self.metrics)
+        if self._unsaved_best:
+            self.save_model(BEST, self._unsaved_best)
+            self._unsaved_best = None
+        config, best = self._config, self.best and vars(self.best)
+        self._directory.save_checkpoint(snapshot, config.layout.describe(), self.metrics, best or {})
         cost = time.monotonic() - began
         self._next_checkpoint = began + max(CHECKPOINT_SECONDS, cost / CHECKPOINT_SHARE)
 
-    def save_model(self, name: str, weights: ModelState) -> None:
-        self._directory.save_model(name, self._config.layout.unpack(weights, self._config.frozen))
+    def save_model(self, name: str, model: ModelState) -> None:
+        layout, frozen = self._config.layout, self._config.frozen
+        if frozen is None:
+            layout = Layout(tuple(spec for spec in layout.slots if spec.role != "frozen"))
+        self._directory.save_model(name, layout.unpack(model, frozen or {}))
 
     def _record_in_background(
         self, record: RoundRecord, to_evaluate: Snapshot | None, to_save: Snapshot | None
@@ -121,11 +138,21 @@ class Recorder:
             record.metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
             record.seconds["evaluate"] = round(time.monotonic() - began, 6)
         self.metrics, self.worst = record.metrics or self.metrics, record.worst or self.worst
+        if self.best and to_evaluate and record.metrics:
+            self._note_best(self.best, record.metrics, to_evaluate.state)
         self._append(record)
         for observer in self._observers:
             observer(record)
         if to_save:
             self.save(to_save)
+
+    def _note_best(self, best: Best, metrics: Mapping[str, float], state: State) -> None:
+        if not best.round:
+            best.check(metrics)
+        self.best = best.after(state.round, metrics)
+        if self._config.keep_best and self.best.round == state.round:
+            model = state.average if best.metric.startswith("averaged_") else state.model
+            self._unsaved_best = model.to(self._config.layout.dtype)
 
     def _append(self, record: RoundRecord) -> None:
         ledger = self._directory.ledger

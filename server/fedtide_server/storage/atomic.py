@@ -27,20 +27,24 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path, backup: Path | None = None) -> Iterator[Path]:
-    """A scratch path, which becomes `path` once it is safely on disk. The old file moves to `backup`."""
+def replacing(path: Path, backup: Path | None = None, *, private: bool = False) -> Iterator[Path]:
+    """A scratch path, which becomes `path` once it is safely on disk. The old file moves to `backup`.
+
+    A `private` file can be read by its owner only.
+    """
     # A folder, because safetensors makes a temporary file of its own, which a kill would leave behind.
     folder = path.with_name(f".{path.name}.part")
     scratch = folder / path.name
     with writing(path):
         try:
-            folder.mkdir(exist_ok=True)
+            folder.mkdir(0o700, exist_ok=True)
             scratch.touch()
-            mode = scratch.stat().st_mode
+            mode = 0o600 if private else scratch.stat().st_mode
             yield scratch
             scratch.chmod(mode)
             _sync(scratch)
             if backup and path.exists():
+                path.chmod(mode)
                 path.replace(backup)
             scratch.replace(path)
             _sync(path.parent)

@@ -23,6 +23,7 @@ def _from_format_1(tree: Tree) -> Tree:
     state["stages"] = {slots.get(name, name): own for name in names if (own := state.pop(name))}
     if "position" in (memory := state["stages"].get("aggregation", {})) and not memory["table"]["rows"]:
         del state["stages"]["aggregation"]  # Nothing was remembered yet.
+    tree["snapshot"]["settings"] = tree.pop("settings")
     tree["snapshot"]["examples"] = tree["snapshot"]["examples"].astype(float)
     for old, new in _ROLES.items():
         tree["layout"] = [line.replace(f"] ({old})", f"] ({new})") for line in tree["layout"]]

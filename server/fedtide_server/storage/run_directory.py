@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, Self
 
@@ -18,10 +18,12 @@ from fedtide_server.storage.checkpoint import DamagedError, load_tree, save_tree
 from fedtide_server.storage.file_names import (
     AGREEMENT,
     AVERAGED,
+    BEST,
     CHECKPOINT,
     EXPERIMENT,
     FORMAT,
     LEDGER,
+    LOCK,
     METADATA,
     MODEL,
 )
@@ -39,17 +41,20 @@ class Snapshot:
     examples: Floats
     connected: Mask
     elapsed: float
+    settings: dict[str, Any]
+    """The keys of the experiment that decide the result, as they were in the last round."""
+    membership: Mapping[str, Any] = field(default_factory=dict)
+    """The changes that the roster has had."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     snapshot: Snapshot
-    settings: dict[str, Any]
-    """The part of the experiment that may not change on a resume."""
     layout: list[str]
     ledger_bytes: int
     metrics: dict[str, float]
     """The latest evaluation."""
+    best: dict[str, Any] = field(default_factory=dict)
 
 
 class RunDirectory:
@@ -61,7 +66,7 @@ class RunDirectory:
     def __init__(self, path: Path, start: Start) -> None:
         self.path = path
         self._start = start
-        self._lock = FileLock(path / ".lock", timeout=0, thread_local=False)
+        self._lock = FileLock(path / LOCK, timeout=0.2, thread_local=False)
         self._latest = path / CHECKPOINT / "latest.safetensors"
         self._previous = path / CHECKPOINT / "previous.safetensors"
         self._frozen = path / CHECKPOINT / "frozen.safetensors"
@@ -131,14 +136,14 @@ class RunDirectory:
         except (OSError, TypeError, ValueError) as error:
             raise InputError(f"{self.path / name} is damaged or missing ({error}). Restore it.") from error
 
-    def write_text(self, name: str, text: str) -> None:
-        with replacing(self.path / name) as scratch:
+    def write_text(self, name: str, text: str, *, private: bool = False) -> None:
+        with replacing(self.path / name, private=private) as scratch:
             scratch.write_text(text, encoding="utf-8")
 
     def write_metadata(self, metadata: Mapping[str, Any]) -> None:
         self.write_text(METADATA, json.dumps({"format": FORMAT, **metadata}, indent=2) + "\n")
 
-    def begin(self, frozen: Mapping[str, Tensor], checkpoint: Checkpoint | None) -> None:
+    def begin(self, frozen: Mapping[str, Tensor] | None, checkpoint: Checkpoint | None) -> None:
         """Open the ledger. Lines after the checkpoint go, because those rounds will be run again."""
         with writing(self.path):
             (self.path / CHECKPOINT).mkdir(exist_ok=True)
@@ -147,25 +152,26 @@ class RunDirectory:
         if checkpoint is None:
             self._latest.unlink(missing_ok=True)
             self._previous.unlink(missing_ok=True)
+        if checkpoint is None and frozen is not None:
             _save_tensors(self._frozen, frozen)
 
     def save_model(self, name: str, state_dict: Mapping[str, Tensor]) -> None:
         _save_tensors(self.path / name, state_dict)
 
     def save_checkpoint(
-        self, snapshot: Snapshot, settings: dict[str, Any], layout: list[str], metrics: dict[str, float]
+        self, snapshot: Snapshot, layout: list[str], metrics: dict[str, float], best: dict[str, Any]
     ) -> None:
         """The ledger must end with the snapshot's round."""
         with writing(self.path / LEDGER):
             os.fsync(self.ledger.fileno())
-        checkpoint = Checkpoint(snapshot, settings, layout, self._ledger_size(), metrics)
+        checkpoint = Checkpoint(snapshot, layout, self._ledger_size(), metrics, best)
         tree = vars(checkpoint) | {"snapshot": vars(snapshot) | {"state": snapshot.state.to_tree()}}
-        with replacing(self._latest, backup=self._previous) as scratch:
+        with replacing(self._latest, backup=self._previous, private=True) as scratch:
             save_tree(scratch, tree)
 
     def _check_unused(self) -> None:
         """A run of ours that never finished a round holds nothing to lose."""
-        names = METADATA, EXPERIMENT, AGREEMENT, LEDGER, MODEL, AVERAGED, CHECKPOINT
+        names = METADATA, EXPERIMENT, AGREEMENT, LEDGER, MODEL, AVERAGED, BEST, CHECKPOINT
         found = [name for name in names if (self.path / name).exists()]
         if found and not (METADATA in found and isinstance(self.read_json(METADATA).get("format"), int)):
             raise InputError(

@@ -2,7 +2,7 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
@@ -20,6 +20,13 @@ class RoundTrip(NamedTuple):
     download: float
     train: float
     upload: float
+
+
+class Hours(NamedTuple):
+    """When a client works: (start, length) in seconds on the Grid's clock, repeating with the period."""
+
+    period: float
+    spans: tuple[tuple[float, float], ...]
 
 
 @dataclass
@@ -48,6 +55,10 @@ class EventGrid(Grid):
 
     def __init__(self) -> None:
         self.traffic = Traffic()
+        self.certificates: dict[str, str] = {}
+        """The serial number with which each client last connected. It is replaced, never written to."""
+        self.hours: dict[str, Hours] = {}
+        """Of the clients that work only at certain times. It is replaced, never written to."""
         flower_internals.allow_messages()
         self._run = flower_internals.Run.create_empty(flower_internals.RUN_ID)
         # SimpleQueue, because a signal handler may put into it while this same thread waits on it.
@@ -81,6 +92,13 @@ class EventGrid(Grid):
 
     def dismiss(self, node: int, reason: str, *, bad_input: bool) -> None:
         """Tell a node to stop, where the transport can."""
+
+    def release(self, nodes: Collection[int]) -> None:
+        """Tell each process that has only such nodes that its part in the run is over."""
+
+    def revoked_clients(self) -> list[str]:
+        """The clients whose certificate has been revoked since the last call."""
+        return []
 
     def client_of(self, node: int) -> str | None:
         """The roster id that the transport itself has checked for a node."""

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -15,7 +15,7 @@ from fedtide_proto.flower_internals import ErrorCode
 from fedtide_proto.messages.training import EVALUATE, TRAIN, Update, read_metrics, reply_key, request_key
 from fedtide_strategies.algorithm import Algorithm, RoundResult
 from fedtide_strategies.flower.formats import MessageFormat
-from fedtide_strategies.round import Floats, Mask, Miss, Missed, Plan
+from fedtide_strategies.round import Base, Floats, Mask, Miss, Missed, Plan
 from fedtide_strategies.stages.aggregation import mean_metrics, norm
 from fedtide_strategies.state import State
 
@@ -45,14 +45,14 @@ class RosterView(Protocol):
 
 
 @dataclass
-class _OpenRound:
-    plan: Plan
+class Pending:
+    """A request that has not been answered yet."""
+
+    message: Message
+    round: int
     arrays: ArrayRecord
-    requests: dict[int, Message] = field(default_factory=dict)
-    clients: dict[str | int, int] = field(default_factory=dict)
-    """Whose each request is. It is filled in once the Grid has given the requests their ids."""
-    updates: dict[int, Update] = field(default_factory=dict)
-    missed: dict[int, Miss] = field(default_factory=dict)
+    overdue: bool = False
+    """Whether the run has stopped waiting for it."""
 
 
 class RecipeStrategy(Strategy):
@@ -67,14 +67,26 @@ class RecipeStrategy(Strategy):
         *,
         min_replies: int = 1,
         max_update_norm: float | None = None,
+        late_updates: bool = False,
+        buffer: int | None = None,
     ) -> None:
+        """With `late_updates`, a request stays open after its round. A `buffer` of updates ends a round."""
         self.algorithm = algorithm
         self.state = state
         self.format = format
         self._roster = roster
         self._min_replies = min_replies
         self._max_update_norm = max_update_norm or math.inf
-        self._open: _OpenRound | None = None
+        self._late_updates = late_updates
+        self._buffer = buffer
+        self.pending: dict[int, Pending] = {}
+        """By client."""
+        self._clients: dict[str | int, int] = {}
+        """Whose each request is. It is filled in once the Grid has given the requests their ids."""
+        self._plan: Plan | None = None
+        self._updates: dict[int, Update] = {}
+        self._missed: dict[int, Miss] = {}
+        self._late: dict[int, Base] = {}
         self._result: RoundResult | None = None
 
     def summary(self) -> None:
@@ -84,57 +96,78 @@ class RecipeStrategy(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         roster = self._roster
+        if self._plan:  # A wrapper has dropped the last round without passing on its replies.
+            self.pending, self._updates, self._missed = {}, {}, {}
         if self.state.as_declared and not roster.connected.all():
             self.state = replace(self.state, as_declared=False)
-        plan = self.algorithm.plan(self.state, roster.reachable(server_round), roster.target)
-        self._open = round = _OpenRound(plan, arrays)
-        asked = plan.asked.tolist()
+        at_work = sum(not request.overdue for request in self.pending.values())
+        reachable = roster.reachable(server_round)
+        self._plan = plan = self.algorithm.plan(
+            self.state, reachable, roster.target, list(self.pending), at_work
+        )
+        self._clients, messages, asked = {}, [], plan.asked.tolist()
         contents = self.format.train_requests(arrays, config, plan.work, [plan.shifts.get(n) for n in asked])
         for client, content in zip(asked, contents, strict=True):
             # A request whose reply the schedule would lose is not worth sending.
             if roster.loses(server_round, client):
-                round.missed[client] = Miss(Missed.LOST, "its reply was lost")
+                self._missed[client] = Miss(Missed.LOST, "its reply was lost")
             else:
-                round.requests[client] = Message(
-                    content, roster.nodes[client], TRAIN, group_id=str(server_round)
-                )
-        return list(round.requests.values())
+                messages.append(Message(content, roster.nodes[client], TRAIN, group_id=str(server_round)))
+                self.pending[client] = Pending(messages[-1], server_round, arrays)
+        return messages
+
+    @property
+    def arrived(self) -> int:
+        """How many valid updates the open round has."""
+        return len(self._updates)
+
+    @property
+    def has_enough(self) -> bool:
+        return len(self._updates) >= (self._buffer or self.algorithm.per_round)
 
     def accept(self, reply: Message) -> bool:
         """Validate a reply as it arrives, and tell whether the round now has enough valid ones."""
-        round = self._open
-        assert round is not None, "configure_train comes first"
-        round.clients = round.clients or {request_key(request): n for n, request in round.requests.items()}
-        client = round.clients.get(reply_key(reply))
-        # A request counts once, and only in its own round.
-        if client is not None and client not in round.updates and client not in round.missed:
-            if isinstance(checked := self._validate(client, reply, round.arrays), Miss):
-                round.missed[client] = checked
+        assert self._plan is not None, "configure_train comes first"
+        self._clients = self._clients or {request_key(own.message): n for n, own in self.pending.items()}
+        client = self._clients.get(reply_key(reply), -1)
+        # A request counts once, and only while it is open.
+        if request := self.pending.pop(client, None):
+            if isinstance(checked := self._validate(client, reply, request.arrays), Miss):
+                self._missed[client] = checked
             else:
-                round.updates[client] = checked
-        return len(round.updates) >= self.algorithm.per_round
+                self._updates[client] = checked
+                if request.round < self._plan.round.number:
+                    self._late[client] = Base(
+                        request.round, self.format.read_model(request.arrays).parameters
+                    )
+        return self.has_enough
+
+    def give_up(self, client: int) -> None:
+        del self.pending[client]
+        self._missed[client] = Miss(Missed.DEADLINE, "it did not reply before the deadline")
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord | None]:
-        assert self._open is not None, "configure_train comes first"
+        assert self._plan is not None, "configure_train comes first"
         for reply in replies:
-            if len(self._open.updates) < self.algorithm.per_round:
+            if not self.has_enough:
                 self.accept(reply)
-        round, self._open = self._open, None
-        plan, updates, missed = round.plan, round.updates, round.missed
-        for client in round.requests.keys() - updates.keys() - missed.keys():
-            if len(updates) < self.algorithm.per_round:
-                missed[client] = Miss(Missed.DEADLINE, "it did not reply before the deadline")
-            else:
-                missed[client] = Miss(Missed.SURPLUS, "others were first")
+        if self.has_enough and self.algorithm.over_select:
+            self._missed |= dict.fromkeys(self.pending, Miss(Missed.SURPLUS, "others were first"))
+            self.pending.clear()
+        for client in [] if self._late_updates else list(self.pending):
+            self.give_up(client)
+        plan, updates, missed, late = self._plan, self._updates, self._missed, self._late
+        self._plan, self._updates, self._missed, self._late = None, {}, {}, {}
         if len(updates) < self._min_replies:
             missed |= dict.fromkeys(updates, Miss(Missed.TOO_FEW, f"only {len(updates)} replied"))
             updates = {}
         # An ordinary ClientApp tells its number of examples only with its update.
         if self._roster.target is not plan.round.target:
             plan = replace(plan, round=replace(plan.round, target=self._roster.target))
-        self._result = self.algorithm.commit(self.state, plan, updates, missed)
+        state = replace(self.state, as_declared=False) if self.pending else self.state
+        self._result = self.algorithm.commit(state, plan, updates, missed, late)
         self.state = self._result.state
         return self.format.write_model(self.state.model), None
 
@@ -192,5 +225,8 @@ class RecipeStrategy(Strategy):
                 f"its update has norm {size:.3g}, over the bound of {self._max_update_norm:g}",
             )
         if not (0 < update.examples < 2**53 and self._roster.note_examples(client, update.examples)):
-            return Miss(Missed.EXAMPLES, f"it reported {update.examples} examples, which is not its count")
+            return Miss(
+                Missed.EXAMPLES,
+                f"it reported {update.examples} examples, which is not its count when it joined",
+            )
         return update

@@ -68,7 +68,7 @@ class Mean(Weighting):
     """q_n = p_n N / |S|, which realises any target when all clients have equally many turns."""
 
     def weigh(self, state: StageState, round: Round, counted: Indices) -> Floats:
-        return round.target[counted] * len(round.target) / len(counted)
+        return round.target[counted] * round.members / len(counted)
 
 
 class Target(Weighting):
@@ -90,14 +90,18 @@ class InverseProbability(Weighting):
         probability = (
             round.declared.inclusion_probability if self.probabilities is None else self.probabilities
         )
-        if probability is not None:
-            chances: Floats = np.broadcast_to(probability, len(round.target))
-            return round.target[counted] / chances[counted]
         # Gaps between replies add up to the round of the last one, and their mean estimates 1 / π.
-        history = round.history
-        return round.target[counted] * _mean_gap(
-            history.last_counted[counted], history.times_counted[counted]
-        )
+        gaps = _mean_gap(round.history.last_counted[counted], round.history.times_counted[counted])
+        weights = round.target[counted] * gaps
+        if probability is not None:
+            chances = (
+                np.full(len(round.target), probability)
+                if np.ndim(probability) == 0
+                else np.asarray(probability)
+            )
+            listed = counted < len(chances)  # A client that was added later is not.
+            weights[listed] = round.target[counted[listed]] / chances[counted[listed]]
+        return weights
 
     def basis(self, round: Round) -> str:
         if self.probabilities is not None:

@@ -207,8 +207,8 @@ def test_starting_from_the_last_result_carries_on_and_from_another_model_begins_
     assert weight(strategy.start(grid, start(), 2)) == pytest.approx(whole)
 
 
-def test_the_noise_of_flowers_privacy_wrapper_stays_in_the_model():
-    private = DifferentialPrivacyServerSideFixedClipping(Strategy("fedavg", **ANYBODY), 0.1, 100.0, 2)
+def under_privacy_wrapper(strategy, rounds):
+    """The models that were released, from the first on."""
     seen = []
 
     def only_weight(message, context, call_next):
@@ -217,13 +217,31 @@ def test_the_noise_of_flowers_privacy_wrapper_stays_in_the_model():
         reply.content["arrays"] = record(weight=values(reply.content["arrays"])["weight"])
         return reply
 
-    grid = LocalGrid(bowl_app(CENTRES, mods=[only_weight]), [0, 1])
-    private.start(
-        grid, record(weight=[0.0, 0.0]), 2, evaluate_fn=lambda _, arrays: seen.append(values(arrays))
+    DifferentialPrivacyServerSideFixedClipping(strategy, 0.1, 100.0, 2).start(
+        LocalGrid(bowl_app(CENTRES, mods=[only_weight]), [0, 1]),
+        record(weight=[0.0, 0.0]),
+        rounds,
+        evaluate_fn=lambda _, arrays: seen.append(values(arrays)["weight"]),
     )
-    # The two centres have the mean 0, so round 2, before its own noise, halves what round 1's noise left.
-    assert seen[1]["weight"].all()
-    assert values(private.strategy.averaged_arrays)["weight"] == pytest.approx(seen[1]["weight"] / 2)
+    return seen
+
+
+@pytest.mark.parametrize("rounds", [1, 45])
+def test_under_flowers_privacy_wrapper_the_average_is_of_released_models_only(rounds):
+    strategy = Strategy("fedavg", **ANYBODY)
+    average, *released = under_privacy_wrapper(strategy, rounds)
+    for number, model in enumerate(released, 1):
+        average = average + (model - average) / max(1, number / 20)
+    assert average.all()
+    assert values(strategy.averaged_arrays)["weight"] == pytest.approx(average)
+
+
+@pytest.mark.parametrize("name", ["auto", "mifa", "fedavgm"])
+def test_a_method_with_memory_refuses_flowers_privacy_wrapper_and_releases_nothing(name):
+    strategy = Strategy(name, clients=2, **ANYBODY)
+    with pytest.raises(InputError, match="void the guarantee"):
+        under_privacy_wrapper(strategy, 1)
+    assert not values(strategy.averaged_arrays)["weight"].any()
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -68,8 +68,8 @@ def test_refusals_change_nothing_in_the_directory(simulate):
     before = files(directory)
     with pytest.raises(fedtide.InputError, match="already holds a run"):
         simulate()
-    with pytest.raises(fedtide.InputError, match=r"local\.lr was 0\.05 and is now 0\.1"):
-        simulate(20, resume=True, local={"lr": 0.1})
+    with pytest.raises(fedtide.InputError, match=r"local\.steps was 2 and is now 3"):
+        simulate(20, resume=True, local={"steps": 3})
     with pytest.raises(fedtide.InputError, match="has done 10 rounds"):
         simulate(5, resume=True)
     assert files(directory) == before

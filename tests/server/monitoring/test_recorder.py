@@ -27,14 +27,14 @@ def record_rounds(path, evaluate, background, observer):
     state = rule.init(weights([0]))
     with RunDirectory(path, "new") as directory:
         directory.begin({}, None)
-        config = RecorderConfig({}, layout, {}, evaluate, 3, background)
+        config = RecorderConfig(layout, {}, evaluate, 3, background)
         recorder = Recorder(
             directory, config, DivergenceCheck(roster, layout), [observer], lambda error: None
         )
         for number in range(1, 8):
             result = rule.commit(state, rule.plan(state, np.ones(1, bool), np.ones(1)), {0: update([1])})
             state = result.state
-            snapshot = Snapshot(state, roster.examples, roster.connected, 0.0)
+            snapshot = Snapshot(state, roster.examples, roster.connected, 0.0, {})
             recorder.submit(
                 describe_round(result, roster, roster.examples), snapshot, evaluate=number % 2 == 0
             )

@@ -237,7 +237,7 @@ def test_a_lone_client_is_probed_too(tmp_path):
 def test_a_probe_keeps_its_model_until_the_absent_connect(tmp_path, monkeypatch):
     numbers = itertools.count(1)
 
-    def shift_change(fleet):
+    def shift_change(fleet, number):
         """Clients 0 and 1 are connected in rounds 1 to 3, and 2 and 3 afterwards. Client 4 never is."""
         present = (0, 1) if next(numbers) <= 3 else (2, 3)
         for client in range(5):

@@ -153,7 +153,7 @@ def test_an_invalid_reply_takes_no_place_under_over_selection():
 )
 def test_declared_probabilities_are_used_only_while_the_absences_are_the_declared_ones(event, basis):
     schedule = SimpleNamespace(
-        online=lambda round: True, loses=lambda round, id: event == "lost" and id == "c"
+        online=lambda round: np.ones(3, bool), loses=lambda round, id: event == "lost" and id == "c"
     )
     server = Server(named("horvitz-thompson"), Declared(inclusion_probability=np.full(3, 0.5)), schedule)
     server.round(*[valid()] * (3 if event == "disconnected" else 2))

@@ -26,25 +26,25 @@ class PeerCertificate:
 
 
 class RevocationList:
-    """The withdrawn certificates. The set only grows, so an old or damaged list lets nobody back in."""
+    """The revoked certificates. The set only grows, so an old or damaged list lets nobody back in."""
 
     def __init__(self, server: Identity) -> None:
         self._path = server.folder / WITHDRAWN
         self._authority = server.authority
-        self._serials = self._read()
+        self.serials = self._read()
         self._last_error = ""
 
     def refresh(self) -> None:
         try:
-            self._serials |= self._read()
+            self.serials = self.serials | self._read()
             self._last_error = ""
         except InputError as error:
             if str(error) != self._last_error:
                 self._last_error = str(error)
-                log.warning("%s Until then no new withdrawal takes effect.", error)
+                log.warning("%s Until then no new revocation takes effect.", error)
 
     def check(self, certificate: PeerCertificate) -> None:
-        if certificate.serial in self._serials:
+        if certificate.serial in self.serials:
             fate = "has been withdrawn"
         elif certificate.expires < datetime.now(UTC):
             fate = f"expired on {moment(certificate.expires)}"

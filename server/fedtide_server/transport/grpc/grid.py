@@ -10,13 +10,13 @@ import secrets
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from flwr.app import Message
 
 from fedtide_proto import flower_internals
-from fedtide_proto.wire.fleet_pb2 import Close, WireMessage
-from fedtide_server.transport.grid import EventGrid, RoundTrip, failed
+from fedtide_proto.wire.fleet_pb2 import Close, Hello, WireMessage
+from fedtide_server.transport.grid import EventGrid, Hours, RoundTrip, failed
 from fedtide_server.transport.grpc.stream import ClientStream, QueuedBatch
 
 _SLACK_BYTES = 4 * 2**20
@@ -27,6 +27,7 @@ class GrpcGrid(EventGrid):
         super().__init__()
         self.reply_bytes = _SLACK_BYTES
         """The most tensor bytes that one reply may hold."""
+        self.revoked_serials: Collection[int] = ()
         self._loop = loop
         self._lock = threading.Lock()
         self._nodes: dict[int, tuple[ClientStream, str]] = {}
@@ -85,6 +86,36 @@ class GrpcGrid(EventGrid):
         if entry := self._nodes.get(node):
             cause = Close.REFUSED if bad_input else Close.FAILED
             self._loop.call_soon_threadsafe(entry[0].close, cause, reason)
+
+    def release(self, nodes: Collection[int]) -> None:
+        for stream in {entry[0] for node in nodes if (entry := self._nodes.get(node))}:
+            if all(node in nodes for node in stream.nodes):
+                self._loop.call_soon_threadsafe(
+                    stream.close, Close.FINISHED, "This client is no longer on the roster."
+                )
+
+    def revoked_clients(self) -> list[str]:
+        if not self.revoked_serials:
+            return []
+        with self._lock:
+            revoked = [id for id, serial in self.certificates.items() if int(serial) in self.revoked_serials]
+            if revoked:
+                self.certificates = {
+                    id: serial for id, serial in self.certificates.items() if id not in revoked
+                }
+        return revoked
+
+    def note_hello(self, hello: Hello, serial: int | None) -> None:
+        ids, now = list(hello.clients), self.clock()
+        with self._lock:
+            if serial is not None:
+                self.certificates = self.certificates | dict.fromkeys(ids, str(serial))
+            if hello.HasField("hours"):
+                starts = (now + start for start in hello.hours.starts)
+                hours = Hours(hello.hours.period, tuple(zip(starts, hello.hours.lengths, strict=False)))
+                self.hours = self.hours | dict.fromkeys(ids, hours)
+            elif any(id in self.hours for id in ids):
+                self.hours = {id: hours for id, hours in self.hours.items() if id not in ids}
 
     def register(self, stream: ClientStream) -> None:
         with self._lock:

@@ -13,7 +13,7 @@ from typing import Self
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from fedtide_proto.errors import DivergenceError, InputError
+from fedtide_proto.errors import DivergenceError, IncompleteError, InputError
 from fedtide_proto.wire import limits
 from fedtide_proto.wire.address import Address
 from fedtide_proto.wire.fleet_pb2 import DESCRIPTOR, Close
@@ -103,7 +103,7 @@ class GrpcServer:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         closing = None
-        if error is None:
+        if error is None or isinstance(error, IncompleteError):
             closing = Close(cause=Close.FINISHED)
         elif isinstance(error, DivergenceError):
             closing = Close(cause=Close.FAILED, reason=f"The server stopped. {error}")

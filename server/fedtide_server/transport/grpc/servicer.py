@@ -28,10 +28,11 @@ class FleetServicer:
     ) -> None:
         """With no roster, any id may join. With `revocations`, certificates decide who may claim an id."""
         self._grid = grid
-        self._roster = None if roster is None else dict.fromkeys(roster)
+        self._roster = roster
         self._streams: set[ClientStream] = set()
         self._holders: dict[str, ClientStream] = {}
         self._revocations = revocations
+        grid.revoked_serials = revocations.serials if revocations else ()
         self._certificates: dict[ClientStream, PeerCertificate] = {}
         self._log = RateLimitedLog()
         self._unidentified = 0
@@ -79,10 +80,11 @@ class FleetServicer:
                 stream.ended.set()
 
     async def review_certificates(self) -> None:
-        """End the streams whose certificates are withdrawn or expire. TLS looks only when they begin."""
+        """End the streams whose certificates are revoked or expire. TLS looks only when they begin."""
         while self._revocations:
             await asyncio.sleep(_REVIEW_SECONDS)
             self._revocations.refresh()
+            self._grid.revoked_serials = self._revocations.serials
             for stream, certificate in list(self._certificates.items()):
                 try:
                     self._revocations.check(certificate)
@@ -110,6 +112,7 @@ class FleetServicer:
         if certificate:
             self._certificates[stream] = certificate
         self._holders |= dict.fromkeys(stream.clients, stream)
+        self._grid.note_hello(hello, certificate.serial if certificate else None)
         self._grid.register(stream)
         stream.say(Frame(welcome=Welcome(nodes=stream.nodes)))
         if self._closing:
@@ -127,12 +130,21 @@ class FleetServicer:
             raise InputError(f"A process must name from 1 to {limits.CLIENTS_PER_STREAM:,} different ids.")
         if not all(0 < len(id) <= limits.ID_LENGTH and id.isprintable() for id in ids):
             raise InputError(f"A client id must be from 1 to {limits.ID_LENGTH} printable characters.")
+        hours = hello.hours
+        numbers = [hours.period, *hours.starts, *hours.lengths]
+        if hello.HasField("hours") and not (
+            hours.period > 0 and len(numbers) < 200 and all(0 <= n < 1e9 for n in numbers)
+        ):
+            raise InputError(
+                "A client's --online hours must be at most 99 spans, in a period of under 30 years."
+            )
 
     def _check_roster(self, hello: Hello) -> None:
         if self._roster is not None and (unknown := [id for id in hello.clients if id not in self._roster]):
             raise InputError(
                 f"The server's roster has no client {listing(unknown)}. "
-                "Give --id one that is under [clients] in the server's experiment file."
+                "Give --id one that is under [clients] in the server's experiment file, or add it with "
+                "`fedtide roster add`."
             )
 
     async def _displace(self, rival: ClientStream, stream: ClientStream) -> None:

@@ -1,0 +1,92 @@
+"""`fedtide status`, and `pause`, `continue` and `stop`, which steer a live run through its directory."""
+
+import json
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedtide.cli.arguments import RunPath
+from fedtide_proto.errors import InputError, listing
+from fedtide_server.storage.control import is_live
+from fedtide_server.storage.file_names import PAUSE, STOP
+
+_ANSWER_SECONDS = 5.0
+
+
+def status(
+    run: RunPath, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+) -> None:
+    """Show a run's round, pace, clients and latest metrics, whether it is live or stopped."""
+    from fedtide.runtime.run_status import read_status
+
+    found = read_status(run)
+    if as_json:
+        typer.echo(json.dumps(found, indent=2))
+        return
+    rows = {"Round": f"{found['round']:,} of {found['rounds']:,}" if found["rounds"] else "0"}
+    if pace := found.get("seconds_per_round"):
+        rows["Pace"] = f"{pace:.3g} s a round"
+    if (left := found.get("seconds_left")) is not None:
+        rows["Time left"] = str(timedelta(seconds=round(min(left, 1e12))))
+    for name in "connected", "disconnected", "working", "late", "set_aside":
+        if ids := found.get(name):
+            count = found.get("counts", {}).get(name, len(ids))
+            rows[name.replace("_", " ").capitalize()] = (
+                f"{count:,}: {', '.join(ids[:8])}{', …' * (count > 8)}"
+            )
+    if found.get("metrics"):
+        rows["Metrics"] = ", ".join(f"{name} {value:.4g}" for name, value in found["metrics"].items())
+    if found.get("privacy"):
+        rows["Privacy"] = ", ".join(f"{name} {value}" for name, value in found["privacy"].items())
+    if found.get("verdict"):
+        left_out = f", without client {listing(list(found['left_out']))}" if found["left_out"] else ""
+        rows["Verdict"] = found["verdict"] + left_out
+    typer.echo(
+        "\n".join([f"{run} is {found['state']}.", *(f"  {name:<14}{text}" for name, text in rows.items())])
+    )
+
+
+def pause(run: RunPath) -> None:
+    """Start no more rounds until `fedtide continue`. Clients stay connected."""
+    from fedtide.runtime.run_status import read_status
+
+    _signal(run, (run / PAUSE).touch)
+    done = _await(lambda: read_status(run)["state"] == "paused")
+    typer.echo("Paused." if done else "The run will pause before its next round.")
+
+
+def continue_(run: RunPath) -> None:
+    """Go on with a paused run."""
+    from fedtide.runtime.run_status import read_status
+
+    _signal(run, lambda: (run / PAUSE).unlink(missing_ok=True))
+    _await(lambda: read_status(run)["state"] != "paused")
+    typer.echo("Continuing.")
+
+
+def stop(run: RunPath) -> None:
+    """Write a checkpoint and stop the server. --resume goes on from there."""
+    _signal(run, (run / STOP).touch)
+    typer.echo("Stopped." if _await(lambda: not is_live(run)) else "The server is writing its checkpoint.")
+
+
+def _signal(run: Path, change: Callable[[], None]) -> None:
+    try:
+        if not is_live(run):
+            raise InputError(f"No server is running in {run}. To start it again, use --out {run} --resume.")
+        change()
+    except OSError as error:
+        raise InputError(
+            f"Cannot steer {run}: {error.strerror}. That takes permission to write to it."
+        ) from None
+
+
+def _await(condition: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + _ANSWER_SECONDS
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return met

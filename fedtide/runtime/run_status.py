@@ -1,0 +1,54 @@
+"""A run's status and roster, read from its directory without importing torch."""
+
+import json
+import mmap
+import tomllib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fedtide_proto.errors import InputError
+from fedtide_server.storage.control import is_live
+from fedtide_server.storage.file_names import EXPERIMENT, LEDGER, METADATA, STATUS
+
+
+def read_run(run: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its run.json, and its experiment's tables, which are empty until the run has begun."""
+    try:
+        metadata = dict(json.loads((run / METADATA).read_bytes()))
+        begun = (run / EXPERIMENT).exists()
+        return metadata, tomllib.loads((run / EXPERIMENT).read_text("utf-8")) if begun else {}
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(f"{run} is not a run's directory: it has no {METADATA}.") from None
+    except (OSError, TypeError, ValueError) as error:
+        raise InputError(f"Cannot read the run in {run}: {error}.") from None
+
+
+def read_status(run: Path) -> dict[str, Any]:
+    metadata, experiment = read_run(run)
+    last, live = _last_record(run, b"{"), is_live(run)
+    status: dict[str, Any] = {
+        "state": "starting" if live else "finished" if "verdict" in metadata else "stopped",
+        "round": last.get("round", 0),
+        "rounds": experiment.get("rounds"),
+        "seconds_per_round": last["time"] / last["round"] if last else None,
+        "set_aside": last.get("set_aside", []),
+        **{key: metadata[key] for key in ("verdict", "left_out", "privacy") if key in metadata},
+    }
+    if not live:
+        return status | {"metrics": _last_record(run, b'"metrics":{').get("metrics", {})}
+    with suppress(FileNotFoundError):
+        status |= json.loads((run / STATUS).read_bytes())
+    return status | {"round": max(status["round"], last.get("round", 0))}
+
+
+def _last_record(run: Path, holding: bytes) -> dict[str, Any]:
+    """The last whole line of the ledger with these bytes in it."""
+    with (
+        suppress(FileNotFoundError, ValueError),
+        (run / LEDGER).open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as ledger,
+    ):
+        if (found := ledger.rfind(holding, 0, ledger.rfind(b"\n") + 1)) >= 0:
+            return dict(json.loads(ledger[ledger.rfind(b"\n", 0, found) + 1 : ledger.find(b"\n", found)]))
+    return {}

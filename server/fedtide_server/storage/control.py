@@ -1,0 +1,74 @@
+"""The files through which other processes see and steer a run. Reading them imports no torch."""
+
+import fcntl
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from fedtide_proto.errors import InputError
+from fedtide_server.storage.file_names import LOCK, ROSTER_CHANGES
+
+
+def is_live(run: Path) -> bool:
+    """Whether a server holds the run's directory."""
+    try:
+        with (run / LOCK).open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def read_roster_changes(run: Path) -> list[dict[str, Any]]:
+    """Each is `{"add": ids, "weight": w}` or `{"remove": ids}`.
+
+    A line that is still being written is left.
+    """
+    path = run / ROSTER_CHANGES
+    try:
+        return [dict(json.loads(line)) for line in path.read_bytes().split(b"\n")[:-1]]
+    except FileNotFoundError:
+        return []
+    except (OSError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged ({error}). Restore it.") from None
+
+
+@contextmanager
+def changing_roster(run: Path) -> Iterator[IO[bytes]]:
+    """The file of changes, open for appending by this process alone."""
+    with (run / ROSTER_CHANGES).open("a+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(0)
+        file.truncate(file.read().rfind(b"\n") + 1)
+        yield file
+
+
+def members_after(first: Iterable[str], changes: Iterable[dict[str, Any]]) -> dict[str, bool]:
+    """Every id that the roster has ever had, in order, and whether it is still a member."""
+    members = dict.fromkeys(first, True)
+    for change in changes:
+        members |= dict.fromkeys(change.get("add", ()), True) | dict.fromkeys(change.get("remove", ()), False)
+    return members
+
+
+class KnownIds:
+    """The ids that may connect. It looks for additions when it meets one that it does not know."""
+
+    def __init__(self, first: Iterable[str], run: Path) -> None:
+        self._run = run
+        self._ids = members_after(first, read_roster_changes(run))
+
+    def __contains__(self, id: object) -> bool:
+        if id not in self._ids:
+            self._ids = members_after(self._ids, read_roster_changes(self._run))
+        return id in self._ids
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._ids)
+
+    def __len__(self) -> int:
+        return len(self._ids)
