@@ -109,7 +109,9 @@ def replay(path, ledger):
 def test_a_run_survives_random_faults(fedtide, tmp_path):
     """FEDTIDE_FAULTS=200 makes it the long form."""
     chance = random.Random(0)
-    path = write(tmp_path, METHODS["auto"], server={"checkpoint_every": 11, "deadline": 0.5, "late_updates": False})
+    path = write(
+        tmp_path, METHODS["auto"], server={"checkpoint_every": 11, "deadline": 0.5, "late_updates": False}
+    )
 
     def make_progress():
         """Past a checkpoint. A resume first cuts the ledger back, so this counts from its shortest."""

@@ -59,7 +59,14 @@ def test_a_site_with_its_own_file_takes_nothing_from_the_run_config(app):
 
 
 def test_a_site_can_change_an_option_of_the_task(app):
-    bowls.write(app, CENTRES, rounds=1, local={"steps": 1, "lr": 1.0}, task={"start": [0.0]}, clients={"own_options": ["wave"]})
+    bowls.write(
+        app,
+        CENTRES,
+        rounds=1,
+        local={"steps": 1, "lr": 1.0},
+        task={"start": [0.0]},
+        clients={"own_options": ["wave"]},
+    )
     # The wave's gradient at 0 is +wave for client 0, which shifts its half of the mean.
     assert run(app, ({"partition-id": 0, "task.wave": 0.5}, {"partition-id": 1})) == [1 - 0.5 / 2]
 
