@@ -12,7 +12,6 @@ from fedtide_client.probes.measurement import answer_probe
 from fedtide_client.task import Task
 from fedtide_client.training.batches import NoExamplesError
 from fedtide_client.training.trainer import Trainer
-from fedtide_proto.errors import MismatchError
 from fedtide_proto.messages import training
 from fedtide_proto.messages.setup import Setup
 from fedtide_proto.model_layout import Layout
