@@ -4,11 +4,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from torch import Tensor, strided
+from torch import strided
 from torch.overrides import TorchFunctionMode
 
 from fedtide_client.metrics.joining import map_tensors
 from fedtide_client.training.arguments import tensors_in
+from fedtide_client.training.module_state import address
 
 MOST_BYTES = 4 * 10**9
 """The most that a loss or a metric which needs all examples at once may take."""
@@ -26,9 +27,9 @@ class Allocations(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        source = _address(args[0]) if args else None
+        source = address(args[0]) if args else None
         for tensor in result if isinstance(result, tuple) else [result]:
-            if _address(tensor) not in (None, source):
+            if address(tensor) not in (None, source):
                 self.sizes.append(tensor.nbytes)
         return result
 
@@ -56,9 +57,3 @@ def extrapolate(half: float, sample: float, times: float) -> float:
     """From the bytes for half a sample and for the sample, to those for so many times the sample."""
     quadratic = max(0, 2 * sample - 4 * half)
     return (sample - quadratic) * times + quadratic * times**2
-
-
-def _address(value: Any) -> int | None:
-    return (
-        value.untyped_storage().data_ptr() if isinstance(value, Tensor) and value.layout == strided else None
-    )

@@ -72,13 +72,19 @@ def set_attribute(module: nn.Module, name: str, value: Any) -> None:
         setattr(module, name, None)  # A buffer that was registered without a value.
 
 
-def copied(value: Any) -> Any:
-    """Copy tensors, arrays and the containers around them. Other objects are shared."""
+def address(value: Any) -> int | None:
+    """Where a dense tensor's memory starts, which is the same for all its views."""
+    dense = isinstance(value, Tensor) and value.layout == torch.strided and not is_lazy(value)
+    return (value.untyped_storage().data_ptr() or None) if dense else None
+
+
+def copied(value: Any, shared: Collection[int] = ()) -> Any:
+    """Copy tensors, arrays and the containers around them, but not the tensors at `shared` addresses."""
     if isinstance(value, Tensor):
-        return value if is_lazy(value) else value.detach().clone()
+        return value if is_lazy(value) or address(value) in shared else value.detach().clone()
     if isinstance(value, np.ndarray):
         return value.copy()
-    return map_items(lambda _, item: copied(item), value)
+    return map_items(lambda _, item: copied(item, shared), value)
 
 
 def map_items(change: Callable[[Any, Any], Any], value: Any) -> Any:

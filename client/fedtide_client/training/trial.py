@@ -20,6 +20,7 @@ from fedtide_client.training.arguments import tensors_in
 from fedtide_client.training.module_state import (
     ABSENT,
     Snapshot,
+    address,
     attributes,
     checksum,
     copied,
@@ -144,13 +145,14 @@ class _Trial:
         trained = Snapshot(parts.values())
         self._built.restore()
         write_tensors(self._module, extra_state)
-        fresh = self._values()
+        fresh, shared = self._values(), self._saved_addresses()
 
         def outcome(reset: Collection[str]) -> tuple[list[Any], Values]:
             """What one more step gives if these attributes start as they would in a new round."""
             trained.restore()
             for name in reset:
-                set_attribute(parts[_prefix(name)], name.rpartition(".")[2], copied(fresh.get(name, ABSENT)))
+                value = copied(fresh.get(name, ABSENT), shared)
+                set_attribute(parts[_prefix(name)], name.rpartition(".")[2], value)
             results: list[Any] = []
             for training in False, True:
                 try:
@@ -196,8 +198,15 @@ class _Trial:
         saved = dense_tensors({name: entry for name, entry in state.items() if id(entry) not in parameters})
         parts = self._subject.parts().items()
         own = {prefix + name: value for prefix, part in parts for name, value in attributes(part).items()}
-        values: Values = copied({name: value for name, value in own.items() if name not in state} | saved)
+        unsaved = {name: value for name, value in own.items() if name not in state}
+        values: Values = copied(unsaved, self._saved_addresses()) | copied(saved)
         return values
+
+    def _saved_addresses(self) -> set[int]:
+        """An attribute that is a view of a saved tensor follows it, as an LSTM's list of its weights does."""
+        state = self._module.state_dict()
+        saved = (address(entry) for name, entry in state.items() if "_extra_state" not in name)
+        return set(filter(None, saved))
 
     def _checksums(self) -> dict[TensorSpec, list[int]]:
         tensors = read_tensors(self._module)
