@@ -43,13 +43,16 @@ class Idle(Handlers):
     def __init__(self, parameters, nap=lambda client, round: 0):
         shared = {"seed": 0, f"{OPTION}parameters": None}
         super().__init__(make_task(parameters), shared, "cpu")
-        self._delta, self._nap = torch.full([parameters], 1e-3), nap
+        self._delta, self._nap = torch.randn(parameters).mul_(1e-3), nap
 
     def train(self, client, request, state):
         weights = self.runtime(state).format.read_model(request["arrays"])
-        if seconds := self._nap(client, training.read_work(request).round):
+        round = training.read_work(request).round
+        if seconds := self._nap(client, round):
             time.sleep(seconds)
-        return training.write_update(Update(self._delta, weights.float_buffers, weights.int_buffers, 1, 1.0))
+        return self.runtime(state).format.write_update(
+            Update(self._delta, weights.float_buffers, weights.int_buffers, 1, 1.0), round, client
+        )
 
 
 def free_address():

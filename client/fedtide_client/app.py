@@ -6,13 +6,18 @@ from typing import Any
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from fedtide_client.failures import Failures
 from fedtide_client.runtime import ClientRuntime
 from fedtide_client.task import SurveyedTask, Task
+from fedtide_client.training.model import build_model
+from fedtide_client.training.module_state import read_tensors
 from fedtide_proto.errors import MismatchError
 from fedtide_proto.messages import training
-from fedtide_proto.messages.setup import Setup, check_shared, read_json, write_json
+from fedtide_proto.messages.setup import Setup, check_shared, digest, read_json, write_json
+from fedtide_proto.model_layout import Layout
 
 CLIENT_ID = "client-id"
 """The key of `Context.node_config` that holds a node's roster id."""
@@ -25,7 +30,10 @@ class Handlers:
         self._source = source
         self._shared = shared
         self._device = device
+        self._checked_run = self._hashed_for = ""
         self._runtime: tuple[object, ClientRuntime] | None = None
+        self._frozen: dict[str, Mapping[str, Tensor]] = {"": {}}
+        """By digest: the tensors to put into the task's model, which are none if it has them already."""
 
     def survey(self, client: str, request: RecordDict, state: RecordDict) -> RecordDict:
         check_shared(self._shared, read_json(request))
@@ -37,7 +45,10 @@ class Handlers:
 
     def setup(self, client: str, request: RecordDict, state: RecordDict) -> RecordDict:
         # Flower's runtime starts a process for each message, and only the node's state lives on.
+        state.clear()
         state.update(request)
+        if not self._has_frozen(Setup(**read_json(state)), state):
+            return write_json({"client": client, "lacks": "frozen"})
         return write_json({"client": client, "examples": self.runtime(state).trainer.examples(client)})
 
     def train(self, client: str, request: RecordDict, state: RecordDict) -> RecordDict:
@@ -57,17 +68,34 @@ class Handlers:
         key = state["json"]["text"]
         if self._runtime is None or self._runtime[0] != key:
             setup = Setup(**read_json(state))
-            check_shared(self._shared, setup.shared)
-            task = self._source
-            if isinstance(task, SurveyedTask):
-                if setup.agreement is None:
-                    raise MismatchError("This client's task needs a survey, and the server's makes none.")
-                task = task.build(setup.agreement)
-            self._runtime = (
-                key,
-                ClientRuntime(task, setup, training.read_tensors(state, "frozen"), self._device),
+            frozen = (
+                training.read_tensors(state, "frozen")
+                if "frozen" in state
+                else self._frozen.get(setup.frozen)
             )
+            self._runtime = key, ClientRuntime(self._task(setup), setup, frozen or {}, self._device)
         return self._runtime[1]
+
+    def _task(self, setup: Setup) -> Task:
+        if setup.run != self._checked_run:
+            check_shared(self._shared, setup.shared)
+            self._checked_run = setup.run
+        if isinstance(self._source, Task):
+            return self._source
+        if setup.agreement is None:
+            raise MismatchError("This client's task needs a survey, and the server's makes none.")
+        return self._source.build(setup.agreement)
+
+    def _has_frozen(self, setup: Setup, state: RecordDict) -> bool:
+        if "frozen" in state:
+            self._frozen = {"": {}, setup.frozen: training.read_tensors(state, "frozen")}
+        elif setup.frozen not in self._frozen and setup.run != self._hashed_for:
+            own, self._hashed_for = read_tensors(build_model(self._task(setup), setup.seed)), setup.run
+            names = [spec.names[0] for spec in Layout.parse(setup.layout).having("frozen")]
+            self._frozen[
+                digest({name: own[name] for name in names if name in own and not is_lazy(own[name])})
+            ] = {}
+        return setup.frozen in self._frozen
 
 
 def client_app(handlers: Handlers, mods: list[Mod] | None = None) -> ClientApp:

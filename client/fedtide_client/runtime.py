@@ -13,6 +13,7 @@ from fedtide_client.task import Task
 from fedtide_client.training.batches import NoExamplesError
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.messages import training
+from fedtide_proto.messages.compression import CompressedFormat
 from fedtide_proto.messages.setup import Setup
 from fedtide_proto.model_layout import Layout
 
@@ -37,7 +38,9 @@ class ClientRuntime:
             engine=setup.engine,
             workers=workers or 1,
         )
-        self.format = training.NativeFormat(layout)
+        self.format = (
+            CompressedFormat(layout, setup.seed) if setup.compression else training.NativeFormat(layout)
+        )
         self._make_evaluator = partial(
             Evaluator,
             task,
@@ -52,17 +55,18 @@ class ClientRuntime:
 
     def train(self, clients: Sequence[str], requests: Sequence[RecordDict]) -> list[RecordDict | Exception]:
         """The requests are of one round, and so differ in their shifts alone."""
-        shifts = None
+        work, shifts = training.read_work(requests[0]), None
         if "shift" in requests[0]:
             shifts = [training.read_tensors(request, "shift")["shift"] for request in requests]
         results = self.trainer.train(
             self.format.read_model(requests[0].get("arrays")),
-            training.read_work(requests[0]),
+            work,
             clients,
             shifts,
         )
         return [
-            result if isinstance(result, Exception) else training.write_update(result) for result in results
+            result if isinstance(result, Exception) else self.format.write_update(result, work.round, client)
+            for client, result in zip(clients, results, strict=True)
         ]
 
     def evaluate(self, client: str, request: RecordDict) -> RecordDict:

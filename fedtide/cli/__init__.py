@@ -11,6 +11,7 @@ from fedtide.cli import (
     client,
     compare,
     diagnose,
+    evaluate,
     init,
     predict,
     report,
@@ -30,7 +31,7 @@ app = typer.Typer(
 for command in (
     *(init.init, simulate.simulate, run.run, server.server, client.client),
     *(status.status, status.pause, status.stop),
-    *(compare.compare, diagnose.diagnose, report.report, bound.bound, predict.predict),
+    *(evaluate.evaluate, compare.compare, diagnose.diagnose, report.report, bound.bound, predict.predict),
 ):
     app.command()(command)
 app.command("continue")(status.continue_)

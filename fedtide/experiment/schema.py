@@ -167,6 +167,7 @@ class Server(Section):
     buffer: Count | None = None
     max_staleness: Count | None = None
     max_update_norm: Positive | None = None
+    compression: bool | None = None
     checkpoint_every: Count | None = None
     memory_budget_gb: Positive = 4.0
 

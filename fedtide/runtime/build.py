@@ -3,9 +3,12 @@
 import json
 import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 
 import tomli_w
+import torch
+from torch import Tensor
 
 from fedtide.experiment.local_work import batch_size, check_own_loop
 from fedtide.experiment.method import within_budget
@@ -13,11 +16,15 @@ from fedtide.experiment.prepared import Prepared
 from fedtide.experiment.schema import Experiment
 from fedtide.runtime.backends import Backend
 from fedtide.runtime.initial_model import initial_model, loading_once, resumed
+from fedtide.runtime.memory_estimate import check_memory, check_module
 from fedtide_client.evaluation import Evaluator
 from fedtide_client.task import Json, SurveyedTask, Task
 from fedtide_proto.errors import InputError
-from fedtide_proto.messages.setup import Setup, seal
+from fedtide_proto.messages.compression import CompressedFormat
+from fedtide_proto.messages.setup import Setup, digest, seal
 from fedtide_proto.messages.training import NativeFormat
+from fedtide_proto.model_layout import ModelState
+from fedtide_proto.spool import Spool
 from fedtide_server.clients.late_updates import LateConfig, LateUpdates
 from fedtide_server.clients.membership import Membership
 from fedtide_server.divergence import DivergenceCheck
@@ -32,8 +39,8 @@ from fedtide_strategies.algorithm import Algorithm
 from fedtide_strategies.flower.strategy import RecipeStrategy
 from fedtide_strategies.state import State
 
-BACKGROUND_PARAMETERS = 32_000_000
-"""A larger model is evaluated and saved between rounds, because doing it during one holds a second copy."""
+LARGE_PARAMETERS = 4_000_000
+"""A larger model is changed in place, and so is evaluated and saved between rounds, not beside them."""
 STALENESS = 10
 """The default of server.max_staleness, in multiples of the rounds that an average client's work takes."""
 SHORTEST_PROBE_DEADLINE = 60.0
@@ -57,6 +64,7 @@ def build_loop(
     if checkpoint:
         roster.restore(checkpoint.snapshot.examples, checkpoint.snapshot.connected, grid.clock())
     task, agreement = _task(prepared.task.source, backend, directory if checkpoint else None)
+    saves_frozen = experiment.save_frozen is not False
     check_own_loop(experiment, prepared.algorithm.recipe.needs, task)
     task, sizes = loading_once(task), (batch_size(experiment), experiment.evaluation.batch_size)
     layout, model, frozen = initial_model(
@@ -66,10 +74,23 @@ def build_loop(
         clients=roster.ids if backend.in_process else (),
         batch_size=sizes[0],
         stored=checkpoint.layout if checkpoint else None,
+        base=experiment.start_from if checkpoint and not saves_frozen else None,
+        check=check_module,
     )
     algorithm = within_budget(prepared.algorithm, layout, experiment)
+    large = layout.size("parameters") > LARGE_PARAMETERS
+    algorithm = replace(algorithm, in_place=large and layout.dtype != torch.float64)
+    _check_memory(algorithm, model, frozen, simulated=backend.in_process)
+    settings |= {} if saves_frozen else {"frozen": digest(frozen)}
     if checkpoint:
-        start, frozen = resumed(checkpoint, layout, directory.frozen(), directory.path)
+        start, frozen = resumed(
+            checkpoint, layout, directory.frozen() if saves_frozen else frozen, directory.path
+        )
+        if not saves_frozen and digest(frozen) != checkpoint.snapshot.settings["frozen"]:
+            raise InputError(
+                f"The frozen tensors of the task's model have changed since {directory.path} began, and with "
+                "save_frozen = false the run has no copy. Restore the pretrained weights."
+            )
     else:
         start = Snapshot(
             algorithm.init(model), roster.examples.copy(), roster.connected.copy(), 0.0, settings
@@ -93,7 +114,8 @@ def build_loop(
     first = evaluate(model) if evaluate else None
     divergence = DivergenceCheck(roster, layout, first["loss"] if first else None)
     best = _best(experiment, task, first)
-    grid.expect_model(sum(vector.nbytes for vector in model))
+    grid.expect_model(sum(vector.nbytes for vector in model), Spool(directory.path))
+    del model
     local, server = experiment.local, experiment.server
     setup = Setup(
         secrets.token_hex(8),
@@ -103,6 +125,8 @@ def build_loop(
         seal(prepared.task.for_clients),
         layout.describe(),
         agreement,
+        bool(server.compression),
+        digest(frozen),
         *sizes,
     )
     metadata = backend.open(task, setup, frozen) | {
@@ -113,19 +137,19 @@ def build_loop(
         **_fixed_roster(algorithm, start.state),
     }
 
-    directory.begin(frozen, checkpoint)
+    directory.begin(frozen if saves_frozen else None, checkpoint)
     directory.write_text(
         EXPERIMENT, tomli_w.dumps(experiment.to_dict()), private=experiment.task.may_hold_secrets
     )
     directory.write_metadata(metadata)
     if agreement is not None:
         directory.write_text(AGREEMENT, json.dumps(agreement, indent=2) + "\n")
-    background = not backend.in_process and layout.size("parameters") <= BACKGROUND_PARAMETERS
+    background = not backend.in_process and not large
     evaluation = experiment.evaluation
     background &= not evaluation.stop_after  # Rounds must not run ahead of the evaluation that ends them.
     recording = RecorderConfig(
         layout,
-        frozen,
+        frozen if saves_frozen else setup.frozen,
         evaluate,
         server.checkpoint_every,
         background,
@@ -146,7 +170,7 @@ def build_loop(
         algorithm,
         start.state,
         roster,
-        NativeFormat(layout),
+        CompressedFormat(layout, experiment.seed) if server.compression else NativeFormat(layout),
         min_replies=server.min_replies,
         max_update_norm=server.max_update_norm,
         late_updates=late,
@@ -190,6 +214,20 @@ def build_loop(
     return loop
 
 
+def _check_memory(
+    algorithm: Algorithm, model: ModelState, frozen: Mapping[str, Tensor], *, simulated: bool
+) -> None:
+    copies, cause = algorithm.recipe.vectors_per_client * algorithm.clients, "for the strategy's memory"
+    if simulated:
+        copies, cause = copies + algorithm.per_round, "for the cohort's updates and the strategy's memory"
+    check_memory(
+        sum(vector.nbytes for vector in model),
+        sum(tensor.nbytes for tensor in frozen.values()),
+        copies,
+        cause,
+    )
+
+
 def _best(experiment: Experiment, task: Task, first: Mapping[str, float] | None) -> Best | None:
     evaluation = experiment.evaluation
     if not (evaluation.keep_best or evaluation.stop_after):
@@ -213,7 +251,10 @@ def _fixed_roster(algorithm: Algorithm, state: State) -> dict[str, str]:
 
 def _checkpoint(prepared: Prepared, directory: RunDirectory) -> Checkpoint | None:
     if checkpoint := directory.checkpoint():
-        prepared.check_same_as(checkpoint.snapshot.settings, directory.path)
+        prepared.check_same_as(
+            {key: value for key, value in checkpoint.snapshot.settings.items() if key != "frozen"},
+            directory.path,
+        )
         if (done := checkpoint.snapshot.state.round) > prepared.experiment.rounds:
             raise InputError(f"The run has done {done} rounds. Set `rounds` to at least that.")
     return checkpoint

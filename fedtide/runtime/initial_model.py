@@ -1,13 +1,13 @@
 """The model that a run starts from, or resumes with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedtide_client.task import Task
 from fedtide_client.training.batches import Examples
@@ -16,6 +16,7 @@ from fedtide_client.training.model import BuiltModel
 from fedtide_client.training.module_state import read_tensors
 from fedtide_client.training.seeding import CPU
 from fedtide_proto.errors import InputError, MismatchError, listing
+from fedtide_proto.messages.setup import digest
 from fedtide_proto.model_layout import Layout, ModelState
 from fedtide_server.storage.file_names import MODEL
 from fedtide_server.storage.run_directory import Checkpoint, Snapshot
@@ -36,13 +37,17 @@ def initial_model(
     clients: Sequence[str] = (),
     batch_size: int = 32,
     stored: Sequence[str] | None = None,
+    base: str | None = None,
+    check: Callable[[nn.Module], None] = lambda model: None,
 ) -> tuple[Layout, ModelState, dict[str, Tensor]]:
     """Its layout, what training changes, and its frozen tensors.
 
     The model is tried on the examples of the first of `clients` that has any, or else on the test data.
-    `stored` describes the layout of a run that is being resumed.
+    `stored` describes the layout of a run that is being resumed. `base` is the `start_from` of a run
+    that saves no frozen tensors. `check` may refuse the model before any copy of it is made.
     """
     built = BuiltModel(task, seed, CPU)
+    check(built.module)
     layout, lost = built.try_out(_some_examples(task, seed, clients), batch_size)
     if lost and stored is None:
         raise InputError(
@@ -54,8 +59,10 @@ def initial_model(
     state = read_tensors(built.module)
     for slot in layout.deferred:
         state.pop(slot.names[0], None)
+    if base and Path(base).exists():
+        state |= _saved(Path(base), layout, state)
     if start_from:
-        state |= _saved(Path(start_from), layout)
+        state |= _saved(Path(start_from), layout, state)
     return layout, layout.pack(state), layout.frozen(state)
 
 
@@ -94,10 +101,12 @@ def _some_examples(task: Task, seed: int, clients: Sequence[str]) -> Examples | 
     return Examples.for_evaluation(task, seed, None) if task.test_data else None
 
 
-def _saved(path: Path, layout: Layout) -> dict[str, Tensor]:
+def _saved(path: Path, layout: Layout, built: Mapping[str, Tensor]) -> dict[str, Tensor]:
     path = path / MODEL if path.is_dir() else path
     try:
         saved = load_file(path)
+        with safe_open(path, "pt") as file:
+            base = (file.metadata() or {}).get("frozen")
     except (OSError, SafetensorError) as error:
         raise InputError(
             f"start_from: cannot read {path} ({error}). Name a run or a .safetensors file."
@@ -117,5 +126,10 @@ def _saved(path: Path, layout: Layout) -> dict[str, Tensor]:
     if saved:
         raise InputError(
             f"start_from: {path} has {listing(list(saved))}, which the model lacks. Use the same model."
+        )
+    if base is not None and base != digest(layout.frozen({**built, **state})):
+        raise InputError(
+            f"{path} was saved without its frozen tensors, and those of the task's model are not the ones "
+            "that it was trained with. Use the same pretrained weights and the same seed."
         )
     return state

@@ -1,19 +1,84 @@
-"""A run's saved models, as the task's own module."""
+"""A run's saved models: as the task's own module, or evaluated."""
 
 import json
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 
-from fedtide.runtime.run_status import read_run
+from fedtide.experiment.loading import load_experiment
+from fedtide.experiment.local_work import batch_size
+from fedtide.experiment.schema import Experiment
+from fedtide.runtime.initial_model import initial_model
+from fedtide_client.evaluation import Evaluator
 from fedtide_client.task import SurveyedTask, Task
-from fedtide_client.training.model import build_model
-from fedtide_server.storage.file_names import AGREEMENT
+from fedtide_client.training.batches import Examples, NoExamplesError
+from fedtide_client.training.model import restore_model
+from fedtide_proto.errors import InputError
+from fedtide_proto.model_layout import Layout, ModelState
+from fedtide_server.storage.file_names import AGREEMENT, AVERAGED, BEST, MODEL
+from fedtide_strategies.stages.aggregation import mean_metrics
+
+_PREFIXES = {MODEL: "", AVERAGED: "averaged_", BEST: "best_"}
 
 
 def load_model(run: Path, source: Task | SurveyedTask, name: str) -> nn.Module:
-    task = source if isinstance(source, Task) else source.build(json.loads((run / AGREEMENT).read_bytes()))
-    model = build_model(task, read_run(run)[1]["seed"])
-    model.load_state_dict(load_file(run / name))
-    return model.eval()
+    experiment, task = load_experiment(run), task_of(run, source)
+    if not (run / name).exists():
+        raise InputError(f"{run} has no {name}." + " Set evaluation.keep_best to write one." * (name == BEST))
+    tensors = load_file(run / name)
+    if experiment.save_frozen is False:
+        tensors |= _read(run / name, experiment, task, ())[2]
+    return restore_model(task, experiment.seed, tensors).eval()
+
+
+def evaluate_models(
+    run: Path, experiment: Experiment, task: Task, weights: dict[str, float | None], device: str
+) -> dict[str, Any]:
+    """Under the ledger's names. With `weights`, it is a mean over those clients' held-out data.
+
+    A weight of None stands for the client's number of training examples.
+    """
+    metrics: dict[str, Any] = {}
+    for name in (name for name in _PREFIXES if (run / name).exists()):
+        layout, model, frozen = _read(run / name, experiment, task, list(weights))
+        sizes: dict[str, Any] = {
+            "training_batch_size": batch_size(experiment),
+            "batch_size": experiment.evaluation.batch_size,
+        }
+        evaluator = Evaluator(
+            task, seed=experiment.seed, device=device, frozen=frozen, layout=layout, **sizes
+        )
+        found = _on_clients(evaluator, model, task, weights) if weights else evaluator.evaluate(model).metrics
+        metrics |= {_PREFIXES[name] + key: value for key, value in found.items() if np.isfinite(value)}
+    if not metrics:
+        raise InputError(f"{run} has no model yet, or there is no data to evaluate it on.")
+    return metrics
+
+
+def _on_clients(
+    evaluator: Evaluator, model: ModelState, task: Task, weights: dict[str, float | None]
+) -> dict[str, Any]:
+    found, shares = [], []
+    for id, weight in weights.items():
+        with suppress(NoExamplesError):
+            found.append(evaluator.evaluate(model, id).metrics)
+            shares.append(Examples.of_client(task, 0, id).count if weight is None else weight)
+    return mean_metrics(found, shares)
+
+
+def _read(
+    path: Path, experiment: Experiment, task: Task, clients: Sequence[str]
+) -> tuple[Layout, ModelState, dict[str, Tensor]]:
+    base = experiment.start_from if experiment.save_frozen is False else None
+    return initial_model(
+        task, experiment.seed, str(path), clients=clients, batch_size=batch_size(experiment), base=base
+    )
+
+
+def task_of(run: Path, source: Task | SurveyedTask) -> Task:
+    return source if isinstance(source, Task) else source.build(json.loads((run / AGREEMENT).read_bytes()))

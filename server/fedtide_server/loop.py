@@ -116,10 +116,7 @@ class Loop:
         elapsed = self._lap_began - self._run_began
         record.add_timing(elapsed, seconds, exchange, self.grid.traffic.trips)
         evaluate = number % self.config.evaluate_every == 0 or self.config.is_over(number, elapsed)
-        if evaluate and self.config.evaluate_on_clients:
-            self._evaluate_on_clients(record, arrays)
-        for callback in self.callbacks:
-            callback(result, record)
+        interruption = self._after_round(result, record, arrays, evaluate)
         carried, self._carried = self._carried, (self.grid.traffic.sent, self.grid.traffic.received)
         record.bytes = {"sent": self._carried[0] - carried[0], "received": self._carried[1] - carried[1]}
         examples = self.roster.examples.copy() if record.examples or changes else self.snapshot.examples
@@ -133,7 +130,24 @@ class Loop:
         )
         del result  # It holds the old model.
         self.recorder.submit(record, self.snapshot, evaluate=evaluate)
+        if interruption:
+            raise interruption
         self._lap()
+
+    def _after_round(
+        self, result: RoundResult, record: RoundRecord, arrays: ArrayRecord, evaluate: bool
+    ) -> BaseException | None:
+        """A round that was applied in place cannot be undone, so an interruption is returned, not raised."""
+        try:
+            if evaluate and self.config.evaluate_on_clients:
+                self._evaluate_on_clients(record, arrays)
+            for callback in self.callbacks:
+                callback(result, record)
+        except BaseException as error:
+            if error is not self.grid.interruption or not result.plan.round.in_place:
+                raise
+            return error
+        return None
 
     def _evaluate_on_clients(self, record: RoundRecord, arrays: ArrayRecord) -> None:
         requests = self.strategy.configure_evaluate(record.round, arrays, ConfigRecord(), self.grid)

@@ -30,7 +30,6 @@ from fedtide_strategies.round import (
     Step,
     changed,
 )
-from fedtide_strategies.stages.aggregation import norm
 from fedtide_strategies.state import State
 
 SCHEDULE = "window schedule"
@@ -88,6 +87,8 @@ class Algorithm:
     declared: Declared = field(default_factory=Declared)
     dtype: torch.dtype = torch.float32
     """The precision in which models and updates travel."""
+    in_place: bool = False
+    """Whether `commit` may use up the state that it is given, which then must not be read again."""
 
     @cached_property
     def schedule(self) -> WindowSchedule:
@@ -123,6 +124,7 @@ class Algorithm:
             learnt_cycle=self.schedule.learnt_cycle(states[SCHEDULE]),
             declared=self.declared if state.as_declared else Declared(self.declared.cycle),
             seed=self.seed,
+            in_place=self.in_place,
         )
         narrowed, stages = round, self._acting(number)
         if busy:
@@ -148,9 +150,10 @@ class Algorithm:
         """The round's result. Updates are summed in roster order, however they arrived."""
         round, states, late = plan.round, self._states(state), late or {}
         updates = {n: updates[n] for n in sorted(updates)}
-        norms = {n: norm(update.delta) for n, update in updates.items()}
-        reports = {n: Report(norms[n], own.loss, own.steps, own.metrics) for n, own in updates.items()}
-        step = Step(plan, round, updates, state.model, state.average, late, norms, dict(missed or {}))
+        reports = {n: Report(own.norm, own.loss, own.steps, own.metrics) for n, own in updates.items()}
+        step = Step(plan, round, updates, state.model, state.average, late, dict(missed or {}))
+        if self.in_place:
+            step.reusable = lambda tensor: not _holds(states, tensor)
         for slot, stage in self._acting(round.number).items():
             states[slot] = stage.apply(states[slot], step)
             while step.to_forget:
@@ -215,3 +218,10 @@ class Algorithm:
     @cached_property
     def _warmup_stages(self) -> dict[str, Stage]:
         return Recipe(**{slot: stage for slot, stage in self.stages.items() if stage.in_warmup}).stages  # type: ignore[arg-type]
+
+
+def _holds(tree: object, tensor: torch.Tensor) -> bool:
+    if isinstance(tree, Mapping):
+        return any(_holds(branch, tensor) for branch in tree.values())
+    array = tree.numpy() if isinstance(tree, torch.Tensor) else tree
+    return isinstance(array, np.ndarray) and np.may_share_memory(array, tensor.numpy())

@@ -10,7 +10,7 @@ Clients are their positions on the roster.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Flag, IntEnum, StrEnum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
@@ -100,6 +100,8 @@ class Round:
     learnt_cycle: int | None
     declared: Declared
     seed: int
+    in_place: bool = False
+    """Whether a stage may write into its old state, to save memory. Nothing will read that state again."""
 
     @property
     def closes_window(self) -> bool:
@@ -170,11 +172,11 @@ class Step:
     average: ModelState
     late: Mapping[int, Base] = field(default_factory=dict)
     """Those of `updates` that an earlier round asked for."""
-    norms: Mapping[int, float] = field(default_factory=dict)
-    """Of each valid update."""
     missed: dict[int, Miss] = field(default_factory=dict)
     to_forget: list[int] = field(default_factory=list)
     """Clients whose remembered updates must stop acting before this round's are aggregated."""
+    reusable: Callable[[torch.Tensor], bool] = lambda tensor: False
+    """Whether the old model or average may be written into: `round.in_place`, and no stage has kept it."""
     weights: Floats = field(default_factory=lambda: np.zeros(0))
     """q, for each of `updates`."""
     direction: torch.Tensor | None = None
@@ -191,8 +193,26 @@ class Step:
         return np.fromiter(self.updates, np.int64, len(self.updates))
 
     @property
-    def deltas(self) -> dict[int, torch.Tensor]:
-        return {client: update.delta for client, update in self.updates.items()}
+    def deltas(self) -> Mapping[int, torch.Tensor]:
+        """A large update may be read from disk each time, so take them one at a time."""
+        return _Deltas(self.updates)
+
+
+class _Deltas(Mapping[int, "torch.Tensor"]):
+    def __init__(self, updates: Mapping[int, Update]) -> None:
+        self._updates = updates
+
+    def __getitem__(self, client: int) -> torch.Tensor:
+        return self._updates[client].delta
+
+    def __contains__(self, client: object) -> bool:
+        return client in self._updates
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._updates)
+
+    def __len__(self) -> int:
+        return len(self._updates)
 
 
 class Phase(IntEnum):

@@ -3,7 +3,7 @@
 | Message type   | The server sends                   | The client answers                | Module      |
 |----------------|------------------------------------|-----------------------------------|-------------|
 | `query.survey` | the settings that both must share  | its id and a summary of its data  | setup.py    |
-| `query.setup`  | `Setup`, and the frozen parameters | its id and its number of examples | setup.py    |
+| `query.setup`  | `Setup`, and any frozen tensors    | its id and its number of examples | setup.py    |
 | `train`        | the model, `LocalWork`, a shift    | `Update`                          | training.py |
 | `evaluate`     | the last and the averaged model    | metrics on its held-out data      | training.py |
 | `query.probe`  | a model, `LocalWork`, a `Request`  | a `Reading`                       | probe.py    |

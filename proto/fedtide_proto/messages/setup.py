@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from flwr.app import ConfigRecord, RecordDict
+from torch import Tensor
 
 from fedtide_proto.errors import MalformedError, MismatchError
+from fedtide_proto.messages.training import to_array
 
 SURVEY = "query.survey"
 SETUP = "query.setup"
@@ -34,9 +36,22 @@ class Setup:
     """The settings that decide a client's data, which its own experiment file must agree on."""
     layout: list[str]
     agreement: dict[str, Any] | None
+    compression: bool
+    frozen: str
+    """The `digest` of the frozen tensors. They are sent only to a client that answers that it lacks them."""
     batch_size: int = 32
     """Of training. A client tries its model and sizes its evaluation batches by it."""
     evaluation_batch_size: int | None = None
+
+
+def digest(frozen: Mapping[str, Tensor]) -> str:
+    """A hash of the frozen tensors, or "" if there are none."""
+    hash = hashlib.sha256()
+    for name in sorted(frozen):
+        array = to_array(frozen[name].contiguous())
+        hash.update(f"{name} {array.dtype} {array.shape}".encode())
+        hash.update(array.data)
+    return hash.hexdigest() if frozen else ""
 
 
 def seal(shared: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,8 +5,9 @@ Tensors travel as Flower Arrays of raw bytes, because Flower's own encoding copi
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, partial
 from math import prod
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from fedtide_proto.errors import MalformedError
 from fedtide_proto.model_layout import DTYPES, Layout, ModelState
+from fedtide_proto.spool import Spooled
 from fedtide_proto.wire import limits
 
 TRAIN = "train"
@@ -100,6 +102,24 @@ class Update:
     metrics: Mapping[str, float] = field(default_factory=dict)
     """What the task's own training loop reported."""
 
+    @cached_property
+    def norm(self) -> float:
+        """Of `delta`. It is not finite if any element is not."""
+        delta = self.delta
+        return float(torch.dot(delta, delta).item() ** 0.5)
+
+
+class DeferredUpdate(Update):
+    """An update that takes no memory until its `delta` is read, and is loaded anew each time."""
+
+    def __init__(self, load: Callable[[], Tensor], *rest: Any) -> None:
+        names = [field.name for field in fields(Update)][1:]
+        vars(self).update(zip(names, rest, strict=True), _load=load)
+
+    @property
+    def delta(self) -> Tensor:
+        return vars(self)["_load"]()  # type: ignore[no-any-return]
+
 
 class NativeFormat:
     """The messages of Fedtide's own ClientApp: flat vectors out, and the change in the model back."""
@@ -119,11 +139,22 @@ class NativeFormat:
 
     def read_model(self, arrays: object) -> ModelState:
         """Refuses arrays that do not fit the layout."""
-        given = dict(arrays.items()) if isinstance(arrays, ArrayRecord) else {}
-        found = {role: (array.dtype, array.shape) for role, array in given.items()}
-        if found != self._expected:
-            raise MalformedError(f"expected the tensors {self._expected}, got {found!s:.300}")
-        return ModelState(**self._empty | {role: to_tensor(array) for role, array in given.items()})
+        parameters = self._checked(arrays, "parameters")
+        return ModelState(to_tensor(parameters), *self.read_buffers(arrays))
+
+    def read_buffers(self, arrays: object) -> tuple[Tensor, Tensor]:
+        floats, integers = (
+            to_tensor(self._checked(arrays, role)) if role in self._expected else self._empty[role]
+            for role in ("float_buffers", "int_buffers")
+        )
+        return floats, integers
+
+    def _checked(self, arrays: object, role: str) -> Array:
+        array = arrays.get(role) if isinstance(arrays, ArrayRecord) else None
+        if array is None or (array.dtype, array.shape) != self._expected[role]:
+            found = array and (array.dtype, array.shape)
+            raise MalformedError(f"expected {role} as {self._expected[role]}, got {found!s:.300}")
+        return array
 
     def train_requests(
         self, arrays: ArrayRecord, config: ConfigRecord, work: LocalWork, shifts: Sequence[Tensor | None]
@@ -134,15 +165,15 @@ class NativeFormat:
                 shared if shift is None else RecordDict({**shared, "shift": write_tensors({"shift": shift})})
             )
 
+    def write_update(self, update: Update, round: int, client: str) -> RecordDict:
+        return write_update(update)
+
     def read_update(self, reply: RecordDict, sent: ArrayRecord) -> Update:
-        metrics = reply.get("metrics") or MetricRecord()
-        examples, loss = metrics.get(EXAMPLES), metrics.get("loss")
-        if not isinstance(examples, int) or not isinstance(loss, float | int):
-            raise MalformedError("the reply lacks its loss or its number of examples")
-        steps = metrics.get("steps", 0)
-        if not isinstance(steps, int) or not 0 <= steps < 2**53:
-            raise MalformedError(f"the reply gives {steps!r:.40} as its number of steps")
-        return Update(*self.read_model(reply.get("arrays")), examples, loss, steps, _read_own_metrics(reply))
+        arrays = reply.get("arrays")
+        delta, rest = self._checked(arrays, "parameters"), (*self.read_buffers(arrays), *read_report(reply))
+        if isinstance(delta.data, Spooled):
+            return DeferredUpdate(partial(to_tensor, delta), *rest)
+        return Update(to_tensor(delta), *rest)
 
     def evaluate_request(self, arrays: ArrayRecord, config: ConfigRecord, average: ModelState) -> RecordDict:
         return RecordDict({"arrays": arrays, "averaged": self.write_model(average)})
@@ -168,6 +199,17 @@ def write_update(update: Update) -> RecordDict:
     if update.metrics:
         reply["own-metrics"] = MetricRecord(dict(update.metrics))
     return reply
+
+
+def read_report(reply: RecordDict) -> tuple[int, float, int, dict[str, float]]:
+    """The fields of an update that follow its tensors."""
+    metrics = reply.get("metrics") or MetricRecord()
+    examples, loss, steps = metrics.get(EXAMPLES), metrics.get("loss"), metrics.get("steps", 0)
+    if not isinstance(examples, int) or not isinstance(loss, float | int):
+        raise MalformedError("the reply lacks its loss or its number of examples")
+    if not isinstance(steps, int) or not 0 <= steps < 2**53:
+        raise MalformedError(f"the reply gives {steps!r:.40} as its number of steps")
+    return examples, loss, steps, _read_own_metrics(reply)
 
 
 def _read_own_metrics(reply: RecordDict) -> dict[str, float]:
@@ -215,7 +257,7 @@ def read_tensors(content: RecordDict, name: str) -> dict[str, Tensor]:
     return {key: to_tensor(array) for key, array in record.items()}
 
 
-def array_of(dtype: str, shape: tuple[int, ...], stype: str, data: bytes | memoryview) -> Array:
+def array_of(dtype: str, shape: tuple[int, ...], stype: str, data: bytes | memoryview | Spooled) -> Array:
     """An Array that shares `data`. Its constructor takes only `bytes`, which would cost a copy."""
     array = Array(dtype, shape, stype, b"")
     array.data = data  # type: ignore[assignment]
@@ -237,11 +279,12 @@ def to_tensor(array: Array) -> Tensor:
         raise MalformedError(f"unknown tensor encoding {array.stype!r:.40} of {array.dtype!r:.40}")
     if prod(array.shape) * dtype.itemsize != len(array.data):
         raise MalformedError(f"{len(array.data)} bytes are not {array.dtype}{list(array.shape)}")
-    if dtype == torch.bool and bytes(array.data).translate(None, b"\0\1"):
+    data = array.data.read() if isinstance(array.data, Spooled) else array.data
+    if dtype == torch.bool and bytes(data).translate(None, b"\0\1"):
         raise MalformedError("a bool is neither 0 nor 1")
     if not array.data:
         if prod(filter(None, array.shape)) > limits.BATCH_BYTES:
             raise MalformedError(f"the empty shape {list(array.shape)} is too large")
         return torch.empty(array.shape, dtype=dtype)
-    flat = torch.frombuffer(array.data, dtype=dtype)
+    flat = torch.frombuffer(data, dtype=dtype)
     return flat if len(array.shape) == 1 else flat.view(array.shape)

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 
 from fedtide_proto.errors import MalformedError
 from fedtide_proto.messages.training import RAW, array_of
+from fedtide_proto.spool import Spool, Spooled
 from fedtide_proto.wire import limits
 from fedtide_proto.wire.fleet_pb2 import Batch, Frame
 from fedtide_proto.wire.serialization import read_message, write_message
@@ -99,7 +100,9 @@ def _field(data: bytes, start: int) -> tuple[int, int]:
 class Unpacker:
     """Reassembles one batch. Limits are checked first, and memory is taken only as bytes arrive."""
 
-    def __init__(self, batch: Batch, most_bytes: int, *, keep: bool = True) -> None:
+    def __init__(
+        self, batch: Batch, most_bytes: int, *, keep: bool = True, spool: Spool | None = None
+    ) -> None:
         """With `keep` false the bytes are checked and thrown away."""
         if len(batch.tensors) > limits.TENSORS:
             raise MalformedError(f"{len(batch.tensors):,} tensors are over the limit of {limits.TENSORS:,}")
@@ -112,7 +115,8 @@ class Unpacker:
             )
         self.batch = batch if keep else Batch()
         self.keep = keep
-        self._data: list[bytes | memoryview] = [b""] * len(self._sizes)
+        self._spool = spool
+        self._data: list[bytes | memoryview | Spooled] = [b""] * len(self._sizes)
         self._unfinished = deque(index for index, size in enumerate(self._sizes) if size)
         self._received = 0
 
@@ -136,17 +140,27 @@ class Unpacker:
     def messages(self) -> list[Message]:
         arrays = [
             # Other people's code gets the `bytes` that Flower promises it.
-            array_of(t.dtype, tuple(t.shape), t.stype, data if t.stype == RAW else bytes(data))
+            array_of(
+                t.dtype,
+                tuple(t.shape),
+                t.stype,
+                data if t.stype == RAW or isinstance(data, Spooled) else bytes(data),
+            )
             for t, data in zip(self.batch.tensors, self._data, strict=True)
         ]
         return [read_message(wire, arrays) for wire in self.batch.messages]
 
     def _store(self, index: int, chunk: memoryview) -> None:
+        if self._spool and not self._received and self.batch.tensors[index].stype == RAW:
+            self._data[index] = self._spool.place(self._sizes[index]) or b""
+        if isinstance(data := self._data[index], Spooled):
+            data.write(self._received, chunk)
+            return
         if len(chunk) == self._sizes[index]:
             aligned = np.frombuffer(chunk, np.uint8).__array_interface__["data"][0] % 8 == 0
             self._data[index] = chunk if aligned else bytes(chunk)
             return
         if not self._received:
             # The system gives it pages only as they are written to, and large ones, which are faster.
-            self._data[index] = np.empty(self._sizes[index], np.uint8).data
-        memoryview(self._data[index])[self._received : self._received + len(chunk)] = chunk
+            self._data[index] = data = np.empty(self._sizes[index], np.uint8).data
+        memoryview(data)[self._received : self._received + len(chunk)] = chunk

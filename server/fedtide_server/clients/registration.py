@@ -31,14 +31,17 @@ class Registration:
         self._open: dict[str, int] = {}
         self._registered: dict[int, int] = {}
         self._examples: dict[int, int] = {}
+        self._with_frozen = RecordDict()
+        self._sent_frozen: dict[str, int] = {}
+        """By client: the node that has been sent the frozen tensors."""
+        self._lacking: list[int] = []
 
     def survey(self, shared: Mapping[str, Any]) -> None:
         self._start_sending(SURVEY, write_json(shared))
 
     def open(self, setup: Setup, frozen: Mapping[str, Tensor]) -> None:
-        content = write_json(vars(setup))
-        content["frozen"] = training.write_tensors(frozen)
-        self._start_sending(SETUP, content)
+        self._with_frozen = RecordDict({**write_json(vars(setup)), "frozen": training.write_tensors(frozen)})
+        self._start_sending(SETUP, write_json(vars(setup)))
 
     def refresh(self) -> None:
         """Bring the roster up to date with the grid."""
@@ -57,6 +60,11 @@ class Registration:
                 log.info("Client %s joined (%s).", listing(joined), self._tally())
             if len(joined) < len(replies):
                 self._release_removed()
+            if lacking := self._lacking:
+                # Together, so that a process with many clients receives one copy.
+                ids = self._grid.push_messages([Message(self._with_frozen, node, SETUP) for node in lacking])
+                self._open.update(zip(ids, lacking, strict=True))
+                self._lacking = []
 
     def _start_sending(self, kind: str, content: RecordDict) -> None:
         self._grid.cancel(self._open)
@@ -103,6 +111,10 @@ class Registration:
             self.summaries[id] = summary
             return None
 
+        if answer.get("lacks") == "frozen" and self._sent_frozen.get(id) != node:
+            self._sent_frozen[id] = node
+            self._lacking.append(node)
+            return None
         client, examples = self._roster.position[id], answer.get("examples")
         if not (isinstance(examples, int) and 0 <= examples < 2**53):
             raise InputError(f"It reports {examples!r:.40} examples.")

@@ -32,8 +32,8 @@ class RecorderConfig:
     """What is kept of a run, and how."""
 
     layout: Layout
-    frozen: Mapping[str, Tensor] | None
-    """None leaves the frozen parameters out of the model files."""
+    frozen: Mapping[str, Tensor] | str
+    """The frozen tensors, or their digest if the model files should hold only that."""
     evaluate: Callable[[ModelState], Mapping[str, float]] | None
     checkpoint_every: int | None
     background: bool
@@ -113,9 +113,11 @@ class Recorder:
 
     def save_model(self, name: str, model: ModelState) -> None:
         layout, frozen = self._config.layout, self._config.frozen
-        if frozen is None:
-            layout = Layout(tuple(spec for spec in layout.slots if spec.role != "frozen"))
-        self._directory.save_model(name, layout.unpack(model, frozen or {}))
+        if isinstance(frozen, str):
+            trained = Layout(tuple(spec for spec in layout.slots if spec.role != "frozen"))
+            self._directory.save_model(name, trained.unpack(model, {}), {"frozen": frozen})
+        else:
+            self._directory.save_model(name, layout.unpack(model, frozen))
 
     def _record_in_background(
         self, record: RoundRecord, to_evaluate: Snapshot | None, to_save: Snapshot | None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, Self
 
+import torch
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -155,8 +156,10 @@ class RunDirectory:
         if checkpoint is None and frozen is not None:
             _save_tensors(self._frozen, frozen)
 
-    def save_model(self, name: str, state_dict: Mapping[str, Tensor]) -> None:
-        _save_tensors(self.path / name, state_dict)
+    def save_model(
+        self, name: str, state_dict: Mapping[str, Tensor], metadata: dict[str, str] | None = None
+    ) -> None:
+        _save_tensors(self.path / name, state_dict, metadata)
 
     def save_checkpoint(
         self, snapshot: Snapshot, layout: list[str], metrics: dict[str, float], best: dict[str, Any]
@@ -189,7 +192,15 @@ class RunDirectory:
         return (self.path / LEDGER).stat().st_size if (self.path / LEDGER).exists() else 0
 
 
-def _save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    with replacing(path) as scratch:
+def _save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    separate, seen = {}, set()
+    for name, tensor in tensors.items():
         # safetensors refuses tensors that share memory, as tied ones and views of one vector do.
-        save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, scratch)
+        address = tensor.untyped_storage().data_ptr()
+        shared = address in seen or tensor.untyped_storage().nbytes() != tensor.nbytes
+        separate[name] = (
+            tensor.clone(memory_format=torch.contiguous_format) if shared else tensor.contiguous()
+        )
+        seen.add(address)
+    with replacing(path) as scratch:
+        save_file(separate, scratch, metadata)

@@ -12,6 +12,7 @@ from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedtide_proto import flower_internals
+from fedtide_proto.spool import Spool
 
 
 class RoundTrip(NamedTuple):
@@ -104,8 +105,8 @@ class EventGrid(Grid):
         """The roster id that the transport itself has checked for a node."""
         return None
 
-    def expect_model(self, size_in_bytes: int) -> None:
-        """Learn how large a reply can honestly be."""
+    def expect_model(self, size_in_bytes: int, spool: Spool) -> None:
+        """Learn how large a reply can honestly be, and where replies may wait."""
 
     def wake(self) -> None:
         if self._events.empty():

@@ -16,7 +16,7 @@ from fedtide_proto.messages.training import EVALUATE, TRAIN, Update, read_metric
 from fedtide_strategies.algorithm import Algorithm, RoundResult
 from fedtide_strategies.flower.formats import MessageFormat
 from fedtide_strategies.round import Base, Floats, Mask, Miss, Missed, Plan
-from fedtide_strategies.stages.aggregation import mean_metrics, norm
+from fedtide_strategies.stages.aggregation import mean_metrics
 from fedtide_strategies.state import State
 
 log = logging.getLogger("fedtide")
@@ -210,9 +210,9 @@ class RecipeStrategy(Strategy):
             return Miss(_REASONS.get(reply.error.code, Missed.ERROR), reply.error.reason or "no reason given")
         try:
             update = self.format.read_update(reply.content, sent)
+            size, buffers = update.norm, update.float_buffers
         except MalformedError as error:
             return Miss(Missed.MALFORMED, str(error))
-        size, buffers = norm(update.delta), update.float_buffers
         # A buffer may hold an infinity by design, but only where the server's model has it too.
         finite = (
             not buffers.numel() or (buffers.isfinite() | (buffers == self.state.model.float_buffers)).all()

@@ -93,17 +93,20 @@ def convex_sum(shares: Sequence[float], vectors: Sequence[Tensor]) -> Tensor:
 
 def weighted_sum(weights: Iterable[float], vectors: Iterable[Tensor]) -> Tensor:
     """A new vector Σ weight × vector, of at least one term, in the precision of the first."""
-    terms = zip(weights, vectors, strict=True)
-    weight, vector = next(terms)
-    total = vector * float(weight)
-    for weight, vector in terms:
-        total.add_(vector, alpha=float(weight))
+    (first, *rest), terms = weights, iter(vectors)
+    total = next(terms) * float(first)
+    for weight in rest:  # No name holds a term, so only one at a time need be in memory.
+        total.add_(next(terms), alpha=float(weight))
     return total
 
 
-def plus(wide: Tensor, step: Tensor) -> Tensor:
-    """A new float64 vector `wide + step`, made without a second temporary."""
-    return step.to(torch.float64, copy=True).add_(wide)
+def plus(wide: Tensor, step: Tensor, *, in_place: bool = False) -> Tensor:
+    """The float64 vector `wide + step`, made without a temporary of its size."""
+    if not in_place:
+        return step.to(torch.float64, copy=True).add_(wide)
+    for part, change in zip(wide.split(2**16), step.split(2**16), strict=True):
+        part.add_(change)
+    return wide
 
 
 def dot(first: Tensor, second: Tensor) -> float:

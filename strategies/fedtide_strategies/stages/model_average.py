@@ -25,7 +25,9 @@ class RunningAverage(Stage):
         horizon = max(1.0, round.number / 20, round.declared.cycle or 0, round.learnt_cycle or 0)
         rate = self.rate or 1 / min(horizon, round.number)
         if rate < 1:
-            model = model._replace(parameters=torch.lerp(average.parameters, model.parameters, rate))
+            old = average.parameters
+            out = old if old is not model.parameters and step.reusable(old) else None
+            model = model._replace(parameters=torch.lerp(old, model.parameters, rate, out=out))
         if rate < 1 and model.float_buffers.numel():
             buffers = convex_sum([1 - rate, rate], [average.float_buffers, model.float_buffers])
             model = model._replace(float_buffers=buffers)

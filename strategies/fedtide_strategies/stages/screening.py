@@ -103,7 +103,7 @@ class Screening(Stage):
         alone = np.isfinite(latest[:, 3]).sum() <= 1 and len(heard[0]) <= 1 < np.count_nonzero(
             step.round.target
         )
-        if alone and 0 < self.ratio * norm(step.round.model.parameters) < step.norms[client]:
+        if alone and 0 < self.ratio * norm(step.round.model.parameters) < step.updates[client].norm:
             return Miss(
                 Missed.UNCONFIRMED,
                 f"its update is over {self.ratio:g} times as large as the model, and no other client has yet "
@@ -113,12 +113,12 @@ class Screening(Stage):
 
 
 def _sizes(step: Step) -> Sizes:
-    def of(client: int, update: Update) -> tuple[float, ...]:
-        length, work = step.norms[client], step.plan.work
+    def of(update: Update) -> tuple[float, ...]:
+        length, work = update.norm, step.plan.work
         buffers = update.float_buffers
         spread = norm(buffers.double().nan_to_num(0, 0, 0)) if buffers.numel() else 0.0
         return length, length / (work.lr * (update.steps or work.steps)), spread, abs(update.loss)
 
     with np.errstate(divide="ignore"):
-        sizes = np.log10([of(client, update) for client, update in step.updates.items()])
+        sizes = np.log10([of(update) for update in step.updates.values()])
     return np.asarray(sizes, np.float32).reshape(-1, len(_POWERS))

@@ -96,7 +96,9 @@ class Window(Stage):
 
     def apply(self, state: StageState, step: Step) -> StageState:
         before = step.model.parameters
-        after = before if step.direction is None else plus(before, step.direction)
+        # The window's start and the average may be this very tensor.
+        unshared = self.amplification == 1 and before is not step.average.parameters and step.reusable(before)
+        after = before if step.direction is None else plus(before, step.direction, in_place=unshared)
         step.direction = None  # For a large model, making the average is the peak in memory.
         if self.amplification != 1:
             state = {"start": state.get("start", before)}

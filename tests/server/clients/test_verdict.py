@@ -84,6 +84,17 @@ def test_one_client_that_ends_set_aside_makes_a_run_incomplete(tmp_path):
     assert (result.verdict, list(result.left_out)) == ("incomplete", ["39"])
 
 
+@pytest.mark.parametrize(("target", "verdict"), [("uniform", "incomplete"), ("examples", "complete")])
+@pytest.mark.parametrize("networked", [False, True])
+def test_a_client_with_no_data_is_named_and_the_others_train(tmp_path, target, verdict, networked):
+    experiment = bowls.experiment([[0.0], [9.0], [4.0]], 80, {"sizes": [8, 0, 8]}, clients={"target": target})
+    result = (
+        ScriptedRun(experiment, tmp_path).run() if networked else fedtide.simulate(experiment, out=tmp_path)
+    )
+    assert (result.verdict, result.left_out) == (verdict, {"1": "it has no training examples"})
+    assert bowls.point(tmp_path) == pytest.approx([2], abs=0.01)
+
+
 def test_a_client_that_holds_nearly_all_examples_is_named_at_the_start(tmp_path, caplog):
     caplog.set_level(logging.WARNING, "fedtide")
     fedtide.simulate(

@@ -15,6 +15,7 @@ from collections.abc import Collection, Iterable
 from flwr.app import Message
 
 from fedtide_proto import flower_internals
+from fedtide_proto.spool import Spool
 from fedtide_proto.wire.fleet_pb2 import Close, Hello, WireMessage
 from fedtide_server.transport.grid import EventGrid, Hours, RoundTrip, failed
 from fedtide_server.transport.grpc.stream import ClientStream, QueuedBatch
@@ -28,6 +29,7 @@ class GrpcGrid(EventGrid):
         self.reply_bytes = _SLACK_BYTES
         """The most tensor bytes that one reply may hold."""
         self.revoked_serials: Collection[int] = ()
+        self.spool: Spool | None = None
         self._loop = loop
         self._lock = threading.Lock()
         self._nodes: dict[int, tuple[ClientStream, str]] = {}
@@ -46,10 +48,13 @@ class GrpcGrid(EventGrid):
         entry = self._nodes.get(node)
         return entry[1] if entry else None
 
-    def expect_model(self, size_in_bytes: int) -> None:
+    def expect_model(self, size_in_bytes: int, spool: Spool) -> None:
+        self.spool = spool
         self.reply_bytes = 2 * size_in_bytes + _SLACK_BYTES
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        if self.spool:
+            self.spool.begin_round()
         ids = []
         by_stream: dict[ClientStream, dict[str, Message]] = defaultdict(dict)
         batches = []
