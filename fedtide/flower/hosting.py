@@ -48,7 +48,7 @@ def listen(
     with ExitStack() as stack:
         with _naming_arguments():
             server = GrpcServer(Address.parse(address), None, certs=_path(certs), insecure=insecure)
-            server.grid.reply_bytes = max_reply_bytes
+            server.grid.reply_bytes, server.grid.reply_limit_name = max_reply_bytes, "max_reply_bytes"
             stack.enter_context(server)
         log.info("Listening on %s%s.", server.address, " with mutual TLS" if certs else "")
         if not (certs or server.address.is_loopback):

@@ -298,6 +298,26 @@ class Entry(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LongBlobsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     KEY_FIELD_NUMBER: _builtins.int
     IS_LIST_FIELD_NUMBER: _builtins.int
     REALS_FIELD_NUMBER: _builtins.int
@@ -306,6 +326,7 @@ class Entry(_message.Message):
     TEXTS_FIELD_NUMBER: _builtins.int
     BLOBS_FIELD_NUMBER: _builtins.int
     TENSOR_FIELD_NUMBER: _builtins.int
+    LONG_BLOBS_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     is_list: _builtins.bool
     tensor: _builtins.int
@@ -320,6 +341,12 @@ class Entry(_message.Message):
     def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def blobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def long_blobs(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """Long blobs travel as tensors of the stype "bytes", and are empty in `blobs`. This maps an index into
+        `blobs` to one into Batch.tensors.
+        """
+
     def __init__(
         self,
         *,
@@ -331,10 +358,11 @@ class Entry(_message.Message):
         texts: _abc.Iterable[_builtins.str] | None = ...,
         blobs: _abc.Iterable[_builtins.bytes] | None = ...,
         tensor: _builtins.int = ...,
+        long_blobs: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blobs", b"blobs", "flags", b"flags", "integers", b"integers", "is_list", b"is_list", "key", b"key", "reals", b"reals", "tensor", b"tensor", "texts", b"texts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blobs", b"blobs", "flags", b"flags", "integers", b"integers", "is_list", b"is_list", "key", b"key", "long_blobs", b"long_blobs", "reals", b"reals", "tensor", b"tensor", "texts", b"texts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -101,9 +101,15 @@ class Unpacker:
     """Reassembles one batch. Limits are checked first, and memory is taken only as bytes arrive."""
 
     def __init__(
-        self, batch: Batch, most_bytes: int, *, keep: bool = True, spool: Spool | None = None
+        self,
+        batch: Batch,
+        most_bytes: int,
+        *,
+        keep: bool = True,
+        spool: Spool | None = None,
+        setting: str = "",
     ) -> None:
-        """With `keep` false the bytes are checked and thrown away."""
+        """With `keep` false the bytes are checked and thrown away. `setting` names `most_bytes`."""
         if len(batch.tensors) > limits.TENSORS:
             raise MalformedError(f"{len(batch.tensors):,} tensors are over the limit of {limits.TENSORS:,}")
         if any(len(tensor.shape) > limits.DIMENSIONS for tensor in batch.tensors):
@@ -112,6 +118,7 @@ class Unpacker:
         if sum(self._sizes) > most_bytes:
             raise MalformedError(
                 f"{sum(self._sizes):,} bytes of tensors are over the limit of {most_bytes:,}"
+                + (f" ({setting})" if setting else "")
             )
         self.batch = batch if keep else Batch()
         self.keep = keep

@@ -7,6 +7,8 @@ FRAME_BYTES = 16 * 2**20
 """A chunk, with room for a batch's messages."""
 HEADER_BYTES = 4 * 2**20
 """What a client's frame may hold beside its chunks. Parsing takes many times that much memory."""
+LONG_BLOB_BYTES = 512
+"""A `bytes` value of this length or more travels, and is limited, as a tensor."""
 HELLO_BYTES = 2**20
 BATCH_BYTES = 64 * 2**30
 """The most that a client accepts. A server's limit follows from its model."""

@@ -12,6 +12,7 @@ from fedtide_proto.wire.fleet_pb2 import Entry, Record, WireMessage
 
 # bool comes before int because it is one.
 _FIELDS = {bool: "flags", int: "integers", float: "reals", str: "texts", bytes: "blobs"}
+_BLOB = "bytes"
 
 
 def write_message(wire: WireMessage, message: Message, index_of: Callable[[Array], int]) -> None:
@@ -36,7 +37,10 @@ def write_message(wire: WireMessage, message: Message, index_of: Callable[[Array
             kind = Record.METRICS if isinstance(record, MetricRecord) else Record.CONFIG
             entries = wire.records.add(name=name, kind=kind).entries
             for key, value in record.items():
-                entries.add(key=key, **_entry_fields(value))
+                fields = _entry_fields(value)
+                if "blobs" in fields:
+                    fields |= _blob_fields(fields["blobs"], index_of)
+                entries.add(key=key, **fields)
 
 
 def read_message(wire: WireMessage, arrays: Sequence[Array]) -> Message:
@@ -69,17 +73,32 @@ def _entry_fields(value: object) -> dict[str, Any]:
     return fields
 
 
+def _blob_fields(blobs: Sequence[bytes], index_of: Callable[[Array], int]) -> dict[str, Any]:
+    """Bytes in a ConfigRecord can be a whole model, as under Flower's SecAgg+."""
+    long = {
+        place: index_of(Array("uint8", (len(blob),), _BLOB, blob))
+        for place, blob in enumerate(blobs)
+        if len(blob) >= limits.LONG_BLOB_BYTES
+    }
+    return {"blobs": [b"" if place in long else blob for place, blob in enumerate(blobs)], "long_blobs": long}
+
+
 def _read_record(record: Record, arrays: Sequence[Array]) -> ArrayRecord | MetricRecord | ConfigRecord:
     if record.kind == Record.ARRAYS:
         named = ArrayRecord()  # Its constructor would copy the bytes.
         named.update({entry.key: arrays[entry.tensor] for entry in record.entries})
         return named
     if record.kind in (Record.METRICS, Record.CONFIG):
-        values = {entry.key: _read_value(entry) for entry in record.entries}
+        values = {entry.key: _read_value(entry, arrays) for entry in record.entries}
         return MetricRecord(values) if record.kind == Record.METRICS else ConfigRecord(values)
     raise ValueError(f"unknown record kind {record.kind}")
 
 
-def _read_value(entry: Entry) -> Any:
-    values = entry.reals or entry.integers or entry.texts or entry.flags or entry.blobs
-    return list(values) if entry.is_list else values[0]
+def _read_value(entry: Entry, arrays: Sequence[Array]) -> Any:
+    values: list[Any] = list(entry.reals or entry.integers or entry.texts or entry.flags or entry.blobs)
+    if entry.blobs:
+        for place, index in entry.long_blobs.items():
+            if arrays[index].stype != _BLOB:
+                raise ValueError("a blob names a tensor that is not one")
+            values[place] = arrays[index].data
+    return values if entry.is_list else values[0]

@@ -8,12 +8,18 @@ from threading import Thread
 import numpy as np
 import pytest
 from flwr.app import ConfigRecord
+from flwr.client import NumPyClient
+from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
 from flwr.clientapp.mod import arrays_size_mod, message_size_mod
+from flwr.common import ndarrays_to_parameters
+from flwr.server import LegacyContext, ServerConfig
+from flwr.server.strategy import FedAvg as LegacyFedAvg
+from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAdam, FedAvg
 
-from fedtide import InputError
+from fedtide import FedtideError, InputError
 from fedtide.flower import Strategy, join, listen, serve
 from fedtide_proto.wire.address import Address
 from support import free_address, until
@@ -79,6 +85,46 @@ def test_both_apps_get_their_context_and_a_large_model_passes():
     serve(server, address, run_config={"rounds": 2})
     client.result(60)
     assert sorted(seen) == [(0, 1, 7), (0, 2, 7), (1, 1, 7), (1, 2, 7)]
+
+
+def secure_sum_of(weights, **limit):
+    """The model after one round of Flower's SecAgg+, in which client n returns `weights[n]`."""
+    address, server, models = free_address(), ServerApp(), []
+
+    class Fixed(NumPyClient):
+        def __init__(self, context):
+            self.own = weights[context.node_config["partition-id"]]
+
+        def fit(self, parameters, config):
+            return [self.own], 1000, {}
+
+    @server.main()
+    def main(grid, context):
+        strategy = LegacyFedAvg(
+            min_fit_clients=3,
+            min_available_clients=3,
+            fraction_evaluate=0,
+            initial_parameters=ndarrays_to_parameters([0 * weights[0]]),
+            evaluate_fn=lambda round, arrays, config: models.append(arrays[0]),
+        )
+        workflow = DefaultWorkflow(fit_workflow=SecAggPlusWorkflow(num_shares=3, reconstruction_threshold=2))
+        workflow(connected(grid, 3), LegacyContext(context, ServerConfig(num_rounds=1), strategy))
+
+    app = ClientApp(lambda context: Fixed(context).to_client(), mods=[secaggplus_mod])
+    client = joining(app, address, range(3))
+    serve(server, address, **limit)
+    client.result(60)
+    return models[-1]
+
+
+def test_flowers_secure_aggregation_sums_a_large_model():
+    weights = np.random.default_rng(0).uniform(-1, 1, (3, 2_200_000)).astype(np.float32)
+    assert np.abs(secure_sum_of(weights) - weights.mean(0)).max() < 1e-4
+
+
+def test_a_reply_over_the_limit_names_the_argument_that_raises_it():
+    with pytest.raises(FedtideError, match=r"over the limit of 100,000 \(max_reply_bytes\)"):
+        secure_sum_of(np.ones((3, 20_000), np.float32), max_reply_bytes=100_000)
 
 
 def test_our_strategy_takes_ids_from_the_grid_and_turns_a_stranger_away():

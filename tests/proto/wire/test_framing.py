@@ -108,7 +108,8 @@ def alone_or_listed(*kinds):
 NAMES = st.text(max_size=4)
 NUMBERS = st.integers(-(2**63), 2**63 - 1), st.floats(allow_nan=False)
 ARRAYS = st.binary(max_size=9).map(lambda data: Array("uint8", (len(data),), RAW, data))
-VALUES = alone_or_listed(*NUMBERS, st.booleans(), st.text(), st.binary())
+BLOBS = st.binary() | st.binary(min_size=1, max_size=2).map(lambda start: start * limits.LONG_BLOB_BYTES)
+VALUES = alone_or_listed(*NUMBERS, st.booleans(), st.text(), BLOBS)
 RECORDS = st.one_of(
     st.dictionaries(NAMES, ARRAYS, max_size=3).map(ArrayRecord),
     st.dictionaries(NAMES, alone_or_listed(*NUMBERS), max_size=3).map(MetricRecord),
@@ -134,6 +135,16 @@ def test_every_kind_of_record_survives(body):
     assert plain(message.content) == plain(body)
     metadata = message.metadata
     assert (metadata.message_id, metadata.message_type, metadata.group_id) == ("to-7", "train.local", "3")
+
+
+def test_long_bytes_travel_once_and_are_limited_as_tensors():
+    long = bytes(range(256)) * (limits.FRAME_BYTES // 256)
+    values = {"one": long, "many": [b"short", long, b""]}
+    frames = wire(request({"config": ConfigRecord(values)}, node) for node in (2, 3))
+    assert sum(map(len, frames)) < 1.01 * len(long)
+    assert [dict(message.content["config"]) == values for message in receive(frames)] == [True, True]
+    with pytest.raises(MalformedError, match="bytes of tensors"):
+        receive(frames, len(long) - 1)
 
 
 def test_a_failure_survives_with_its_reason_cut_to_the_limit():
@@ -183,6 +194,8 @@ ENTRIES = st.builds(
     integers=few(NUMBERS[0]),
     texts=few(NAMES),
     tensor=st.integers(0, 2),
+    blobs=few(st.binary(max_size=1)),
+    long_blobs=st.dictionaries(st.integers(0, 2), st.integers(0, 2)),
 )
 LETTERS = st.builds(
     WireMessage,
@@ -196,7 +209,7 @@ TENSORS = st.builds(
     Tensor,
     dtype=st.sampled_from([*DTYPES, "object", ""]),
     shape=few(SIZES),
-    stype=st.sampled_from([RAW, "numpy.ndarray"]),
+    stype=st.sampled_from([RAW, "numpy.ndarray", "bytes"]),
     size=SIZES,
 )
 

@@ -28,6 +28,8 @@ class GrpcGrid(EventGrid):
         super().__init__()
         self.reply_bytes = _SLACK_BYTES
         """The most tensor bytes that one reply may hold."""
+        self.reply_limit_name = ""
+        """The setting that changes `reply_bytes`, if there is one."""
         self.revoked_serials: Collection[int] = ()
         self.spool: Spool | None = None
         self._loop = loop

@@ -200,7 +200,10 @@ class FleetServicer:
             if unpacker or len(frame.batch.messages) != 1:
                 raise MalformedError("a batch must hold one reply, and follow a finished batch")
             awaited = self._grid.awaits(stream, frame.batch.messages[0])
-            unpacker = Unpacker(frame.batch, self._grid.reply_bytes, keep=awaited, spool=self._grid.spool)
+            grid = self._grid
+            unpacker = Unpacker(
+                frame.batch, grid.reply_bytes, keep=awaited, spool=grid.spool, setting=grid.reply_limit_name
+            )
         if unpacker is None:
             if chunks:
                 raise MalformedError("tensor bytes came without a batch")
