@@ -22,7 +22,7 @@ _MACHINERY = re.compile(
 
 def guarded(command: Callable[[], object], level: int = logging.INFO) -> NoReturn:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    # Nothing here forks to go on running Python, and gRPC's support for that costs time in every call.
+    # Nothing here forks once gRPC has started, and its support for that costs time in every call.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     reuse_memory()
     log = logging.getLogger("fedtide")

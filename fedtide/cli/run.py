@@ -1,5 +1,6 @@
 """`fedtide run`."""
 
+from contextlib import closing
 from typing import Annotated
 
 import typer
@@ -31,12 +32,12 @@ def run(
     tensorboard: TensorBoard = False,
 ) -> None:
     """Train with a server and client processes on this machine."""
-    from fedtide.runtime.console import watched
+    from fedtide.runtime.processes import Launcher
 
-    with watched(
-        experiment, settings, out, "resume" if resume else "new", device, metrics, linger, tensorboard
-    ) as (
-        runner,
-        show,
-    ):
-        show(runner.run(processes))
+    with closing(Launcher()) as launcher:  # It imports torch while this process does.
+        from fedtide.runtime.console import watched
+
+        with watched(
+            experiment, settings, out, "resume" if resume else "new", device, metrics, linger, tensorboard
+        ) as (runner, show):
+            show(runner.run(processes, launcher))

@@ -1,18 +1,23 @@
-"""The client processes of `fedtide run`."""
+"""The client processes of `fedtide run`. Importing this module does not import torch."""
 
 import json
 import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
-from fedtide.experiment.schema import Experiment
 from fedtide_proto.errors import FedtideError, InputError
 from fedtide_proto.wire.address import Address
-from fedtide_server.transport.grid import EventGrid
 
+if TYPE_CHECKING:
+    from fedtide.experiment.schema import Experiment
+    from fedtide_server.transport.grid import EventGrid
+
+FORKS = sys.platform == "linux"
+"""Windows cannot fork, and on macOS the system's libraries do not survive it."""
 _MOST_BY_DEFAULT = 8
 
 
@@ -23,7 +28,7 @@ def cores() -> int:
     return int(cpu_count())
 
 
-def process_count(experiment: Experiment, wanted: int | None) -> int:
+def process_count(experiment: "Experiment", wanted: int | None) -> int:
     clients = len(experiment.clients.ids)
     if wanted is None:
         return min(clients, max(1, cores() // experiment.local.threads), _MOST_BY_DEFAULT)
@@ -32,17 +37,44 @@ def process_count(experiment: Experiment, wanted: int | None) -> int:
     return wanted
 
 
-@contextmanager
-def launched(
-    experiment: Experiment, server: Address, count: int, device: str, grid: EventGrid
-) -> Iterator[None]:
-    """Each process ends when its standard input closes, which happens however this process ends."""
-    threads = str(experiment.local.threads)
-    environment = os.environ | {"OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": threads}
-    children: list[subprocess.Popen[bytes]] = []
+class Launcher:
+    """A new interpreter that imports torch at once, and runs client processes when it gets its orders.
 
-    def watch(child: subprocess.Popen[bytes]) -> None:
-        if status := child.wait():
+    They end when its standard input closes, which happens however this process ends.
+    """
+
+    def __init__(self, threads: int = 1) -> None:
+        self.threads = threads
+        # The numerical libraries read these only when they are imported.
+        environment = os.environ | dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
+        # A session of its own keeps Ctrl-C from reaching it before the server has checkpointed.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "fedtide.cli.child", *map(str, sys.path)],
+            stdin=subprocess.PIPE,
+            env=environment,
+            start_new_session=True,
+        )
+
+    def start(self, orders: Mapping[str, Any], grid: "EventGrid") -> None:
+        """A client process that fails interrupts the `grid`."""
+        threading.Thread(target=self._watch, args=(grid,), daemon=True).start()
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError):  # `_watch` reports it.
+            self._process.stdin.write(json.dumps({**orders, "path": sys.path}).encode() + b"\n")
+            self._process.stdin.flush()
+
+    def close(self) -> None:
+        if FORKS:
+            self._process.terminate()  # It kills its children first.
+        else:
+            self._process.kill()
+        self._process.wait()
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError):
+            self._process.stdin.close()
+
+    def _watch(self, grid: "EventGrid") -> None:
+        if status := self._process.wait():
             kind = InputError if status == 2 else FedtideError
             grid.interrupt(
                 kind(
@@ -50,28 +82,29 @@ def launched(
                 )
             )
 
-    try:
-        for _ in range(count):
-            # A session of its own keeps Ctrl-C from reaching it before the server has checkpointed.
-            command = [sys.executable, "-P", "-m", "fedtide.cli.child"]
-            children.append(
-                subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
-            )
-            threading.Thread(target=watch, args=(children[-1],), daemon=True).start()
-        for place, child in enumerate(children):
-            # Dealt like cards, so that a group of a cycle is spread over all the processes.
-            ids = experiment.clients.ids[place::count]
-            brief = {"experiment": experiment.to_dict(), "server": str(server), "ids": ids, "device": device}
-            assert child.stdin is not None
-            with suppress(BrokenPipeError):  # `watch` reports it.
-                child.stdin.write(json.dumps(brief | {"path": sys.path}).encode() + b"\n")
-                child.stdin.flush()
+
+@contextmanager
+def launched(
+    experiment: "Experiment",
+    server: Address,
+    count: int,
+    device: str,
+    grid: "EventGrid",
+    early: Launcher | None = None,
+) -> Iterator[None]:
+    """Run `count` client processes. A launcher that was made `early` has had time for its imports."""
+    # Dealt like cards, so that a group of a cycle is spread over all the processes.
+    shares = [experiment.clients.ids[place::count] for place in range(count)]
+    orders = {"experiment": experiment.to_dict(), "server": str(server), "device": device}
+    if early and early.threads != experiment.local.threads:
+        early.close()
+        early = None
+    with ExitStack() as stack:
+        groups = [shares] if FORKS else [[share] for share in shares]
+        launchers = [
+            stack.enter_context(closing(early if early and not place else Launcher(experiment.local.threads)))
+            for place in range(len(groups))
+        ]
+        for launcher, group in zip(launchers, groups, strict=True):
+            launcher.start(orders | {"shares": group, "fork": FORKS}, grid)
         yield
-    finally:
-        for child in children:
-            child.kill()
-        for child in children:
-            child.wait()
-            with suppress(BrokenPipeError):
-                assert child.stdin is not None
-                child.stdin.close()

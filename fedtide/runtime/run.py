@@ -16,7 +16,7 @@ from fedtide.experiment.prepared import Prepared
 from fedtide.result import Result
 from fedtide.runtime.backends import Backend, RemoteBackend
 from fedtide.runtime.build import build_loop
-from fedtide.runtime.processes import cores, launched, process_count
+from fedtide.runtime.processes import Launcher, cores, launched, process_count
 from fedtide.runtime.progress import Progress
 from fedtide.runtime.saved_model import load_model
 from fedtide.runtime.signals import interruptible
@@ -97,7 +97,7 @@ class Runner:
         server.finish()
         return result
 
-    def run(self, processes: int | None = None) -> Result:
+    def run(self, processes: int | None = None, launcher: Launcher | None = None) -> Result:
         experiment = self.prepared.experiment
         count = process_count(experiment, processes)
         with (
@@ -105,7 +105,7 @@ class Runner:
             GrpcServer(
                 Address("127.0.0.1", 0), KnownIds(experiment.clients.ids, self.directory.path)
             ) as server,
-            launched(experiment, server.address, count, self.device, server.grid),
+            launched(experiment, server.address, count, self.device, server.grid, launcher),
         ):
             log.info("Starting %d client processes.", count)
             return self.on(RemoteBackend(self.prepared, server.grid, launched=True))

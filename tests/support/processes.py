@@ -13,9 +13,7 @@ from pathlib import Path
 from support import free_address, until
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["fedtide.runtime.console", "fedtide.runtime.client", "sklearn.datasets", "pandas"]
-)
+_context.set_forkserver_preload(["fedtide.runtime.console", "fedtide.runtime.client", "pandas"])
 
 
 def _main(arguments, folder, log):

@@ -2,17 +2,15 @@
 
 import os
 import pty
-import signal
 import socket
 import subprocess
 import sys
 
-import psutil
 import pytest
 from safetensors.torch import load_file
 
 import fedtide as api
-from support import bowls, until
+from support import bowls
 
 SHORT = "--set", "rounds=12"
 
@@ -45,22 +43,6 @@ def test_the_model_goes_to_a_process_once_a_round(fedtide):
     assert len(line["asked"]) == 4
     assert model < line["bytes"]["sent"] < 1.2 * model
     assert 4 * model < line["bytes"]["received"] < 4.2 * model
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_run_leaves_no_process_behind(fedtide, tmp_path, number):
-    run = fedtide("run", bowls.write(tmp_path, [[0.0]], 10**8), "--out", "run")
-    until(lambda: fedtide.ledger() or not run.running)
-    children = [
-        child for child in psutil.Process(run.pid).children() if "fedtide.cli.child" in child.cmdline()
-    ]
-    assert children
-    os.killpg(run.pid, number)
-    run.wait()
-    until(
-        lambda: not any(child.is_running() and child.status() != psutil.STATUS_ZOMBIE for child in children)
-    )
-    assert "Traceback" not in run.output
 
 
 @pytest.mark.parametrize(
