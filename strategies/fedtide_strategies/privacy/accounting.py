@@ -1,0 +1,84 @@
+"""The (ε, δ) of a Gaussian mechanism, exactly (Balle and Wang, 2018, arXiv 1805.06530).
+
+A whole run with correlated noise is one such mechanism, with μ = sensitivity / the noise's deviation.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from scipy.special import log_ndtr
+
+from fedtide_strategies.privacy.noise import CorrelatedNoise, Participation, fit
+from fedtide_strategies.round import Floats
+
+
+@dataclass(frozen=True)
+class Mechanism:
+    """All that decides a run's guarantee. Neighbouring runs differ by zeroing one client's updates."""
+
+    limits: Participation
+    noise: CorrelatedNoise
+    deviation: float
+    """Of the independent noise z, in clip norms."""
+
+    @classmethod
+    def calibrated(cls, limits: Participation, epsilon: float, delta: float) -> Self:
+        noise = fit(limits)
+        # The margin is for the rounding of clipped updates, and of this very arithmetic.
+        return cls(limits, noise, float(noise.sensitivities(limits)[-1]) / mu_of(epsilon, delta) * (1 + 1e-6))
+
+    def epsilon_after(self, rounds: int, delta: float) -> float:
+        """For a client that has taken every turn that it may."""
+        return epsilon_of(float(self._sensitivities[rounds - 1]) / self.deviation, delta) if rounds else 0.0
+
+    @property
+    def total_noise(self) -> float:
+        """The deviation of each coordinate of the sum of all rounds, in clip norms."""
+        return self.deviation * self.noise.error(self.limits) / float(self._sensitivities[-1])
+
+    def to_json(self) -> dict[str, Any]:
+        noise = {name: list(values) for name, values in vars(self.noise).items()}
+        return {**self.limits._asdict(), **noise, "deviation": self.deviation}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        limits = Participation(*(stored[name] for name in Participation._fields))
+        return cls(
+            limits, CorrelatedNoise(tuple(stored["decays"]), tuple(stored["scales"])), stored["deviation"]
+        )
+
+    @cached_property
+    def _sensitivities(self) -> Floats:
+        return self.noise.sensitivities(self.limits)
+
+
+def delta_of(mu: float, epsilon: float) -> float:
+    """δ = Φ(μ/2 − ε/μ) − e^ε Φ(−μ/2 − ε/μ)."""
+    first, second = log_ndtr(mu / 2 - epsilon / mu), epsilon + log_ndtr(-mu / 2 - epsilon / mu)
+    return -math.exp(first) * math.expm1(min(0.0, second - first))
+
+
+def epsilon_of(mu: float, delta: float) -> float:
+    """The smallest ε that holds, never rounded down."""
+    if not mu or delta_of(mu, 0.0) <= delta:
+        return 0.0
+    return _boundary(lambda epsilon: delta_of(mu, epsilon) <= delta)[1]
+
+
+def mu_of(epsilon: float, delta: float) -> float:
+    """The largest μ that gives (ε, δ), never rounded up."""
+    return _boundary(lambda mu: delta_of(mu, epsilon) > delta)[0]
+
+
+def _boundary(beyond: Callable[[float], bool]) -> tuple[float, float]:
+    """Two close positive numbers, of which only the second is `beyond`. A root could be on either side."""
+    low, high = 0.0, 1.0
+    while not beyond(high):
+        low, high = high, 2 * high
+    while high - low > 1e-12 * high:
+        middle = (low + high) / 2
+        low, high = (low, middle) if beyond(middle) else (middle, high)
+    return low, high

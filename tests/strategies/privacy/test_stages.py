@@ -1,0 +1,104 @@
+"""Turn limits and the noisy mean, and an audit that tries to tell whether one client took part."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy import linalg, stats
+
+from fedtide_proto.errors import InputError
+from fedtide_strategies.privacy.accounting import Mechanism, epsilon_of
+from fedtide_strategies.privacy.noise import CorrelatedNoise, Participation
+from fedtide_strategies.privacy.stages import NoisyMean, TurnLimits
+from fedtide_strategies.recipes import Recipe
+from support.quadratics import algorithm, update, weights
+
+
+def private(mechanism, clients, cohort, clip=1.0):
+    recipe = Recipe(turns=TurnLimits(mechanism.limits), noise=NoisyMean(mechanism, clip, cohort))
+    return algorithm(recipe, clients, cohort)
+
+
+def noiseless(rounds=5, separation=1, turns=5):
+    return Mechanism(Participation(rounds, separation, turns), CorrelatedNoise(), 0.0)
+
+
+def play(method, state, deltas, target=None):
+    everybody = np.ones(method.clients, bool)
+    plan = method.plan(state, everybody, everybody / method.clients if target is None else np.array(target))
+    return method.commit(state, plan, {n: deltas[n] for n in plan.asked.tolist() if n in deltas})
+
+
+def test_updates_are_clipped_and_divided_by_the_cohort_however_few_reply():
+    method = private(noiseless(), 4, 4)
+    deltas = {
+        0: update([30, 40], [9.0], [9]),
+        1: update([0.1, 0], [9.0], [9]),
+        2: update([np.inf, 1], [9.0], [9]),
+    }
+    model = play(method, method.init(weights([0, 0], [1.0], [2])), deltas).state.model
+    assert model.parameters.tolist() == pytest.approx([0.7 / 4, 0.8 / 4])
+    assert (model.float_buffers.tolist(), model.int_buffers.tolist()) == ([1.0], [2])
+
+
+def test_an_uneven_target_is_followed_with_no_weight_above_one():
+    method = private(noiseless(), 2, 2)
+    result = play(method, method.init(weights([0, 0])), {0: update([5, 0]), 1: update([0, 5])}, [0.8, 0.2])
+    assert result.state.model.parameters.tolist() == pytest.approx([0.8, 0.2])
+
+
+def test_a_round_with_no_replies_still_releases_its_noise():
+    method = private(replace(noiseless(), deviation=3.0), 2, 2, clip=0.5)
+    model = play(method, method.init(weights(np.zeros(20_000))), {}).state.model
+    assert model.parameters.std() == pytest.approx(3 * 0.5 / 2, rel=0.04)
+
+
+def test_a_forgotten_client_does_not_get_its_turns_back():
+    method = private(noiseless(turns=1), 2, 2)
+    state = play(method, method.init(weights([0])), {0: update([1])}).state
+    assert play(method, method.forget(state, 0), {}).plan.asked.tolist() == [1]
+
+
+@pytest.mark.parametrize("limits", [{"turns": 1}, {"separation": 2}, {"rounds": 1}])
+def test_the_noisy_mean_releases_nothing_beyond_the_limits_whoever_was_asked(limits):
+    method = algorithm(Recipe(noise=NoisyMean(noiseless(**limits), 1.0, 1)), 1, 1)
+    state = play(method, method.init(weights([0])), {0: update([1])}).state
+    with pytest.raises(InputError, match="limits on turns"):
+        play(method, state, {0: update([1])})
+
+
+def test_the_secret_buffers_go_with_the_last_round():
+    method = private(Mechanism(Participation(2, 1, 1), CorrelatedNoise((0.9,), (0.5,)), 1.0), 1, 1)
+    first = play(method, method.init(weights([0])), {}).state
+    assert first.stages["noise"]
+    assert not play(method, first, {}).state.stages["noise"]
+
+
+def audited_epsilon(mechanism, runs=700, confidence=1 - 1e-6):
+    """A lower bound on ε from the best test of a client that is always online and sends huge updates.
+
+    The test's two error rates bound μ (Nasr et al., 2023, arXiv 2302.07956).
+    """
+    method, (rounds, separation, turns) = private(mechanism, 2, 2), mechanism.limits
+    pairs = list(zip(mechanism.noise.decays, mechanism.noise.scales, strict=True))
+    column = [1.0] + [sum(scale * decay**t for decay, scale in pairs) for t in range(rounds - 1)]
+    whiten = np.tril(linalg.toeplitz(column))
+    signal = whiten[:, : separation * turns : separation].sum(1)
+
+    def says_planted(planted):
+        state, path = method.init(weights([0, 0])), [0.0]
+        for _ in range(rounds):
+            state = play(method, state, {0: update([planted, 0]), 1: update([0, 1])}).state
+            path.append(state.model.parameters[0].item())
+        return signal @ whiten @ (2 * np.diff(path)) > signal @ signal / 2
+
+    errors = sum(says_planted(0) for _ in range(runs)), sum(not says_planted(1e6) for _ in range(runs))
+    mu = -sum(stats.norm.ppf(stats.beta.ppf(confidence, wrong + 1, runs - wrong)) for wrong in errors)
+    return epsilon_of(max(0.0, mu), 1e-5)
+
+
+def test_an_audit_finds_less_than_the_stated_epsilon_and_more_once_the_noise_is_halved():
+    mechanism = Mechanism.calibrated(Participation(5, 2, 2), epsilon=5, delta=1e-5)
+    assert mechanism.noise.decays
+    assert 0.5 < audited_epsilon(mechanism) < 5
+    assert audited_epsilon(replace(mechanism, deviation=mechanism.deviation / 2)) > 5
