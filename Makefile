@@ -36,6 +36,8 @@ bench: .venv/dev-installed
 	$(PIP) pfl==0.6.0
 	$(BIN)/python benchmarks/rounds.py
 	$(BIN)/python benchmarks/framing.py
+	$(BIN)/python benchmarks/compression.py
+	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/simulator.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/report.py

@@ -12,9 +12,9 @@ import numpy as np
 from fedtide_proto.errors import FedtideError
 
 MEMORY_BYTES = 192 * 2**20
-"""What a round's replies may take in memory, unless they are a single tensor."""
+"""What a round's replies may take in memory. A tensor of over a third of it always goes to disk."""
 SMALLEST_BYTES = 2**16
-"""A smaller tensor always stays in memory."""
+"""A smaller tensor never does."""
 
 
 class Spooled:
