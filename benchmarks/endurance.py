@@ -85,7 +85,7 @@ def _hold_streams(address, ids):
 
     async def hold(id, welcomed):
         context = Context(flower_internals.RUN_ID, 0, {CLIENT_ID: id}, RecordDict(), {})
-        options = (*limits.CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1))
+        options = (*limits.channel_options(), ("grpc.use_local_subchannel_pool", 1))
         async with grpc.aio.insecure_channel(address, options) as channel:
             call = channel.stream_stream(
                 "/fedtide.v1.Fleet/Connect", Frame.SerializeToString, Frame.FromString

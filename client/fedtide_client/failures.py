@@ -7,27 +7,22 @@ from flwr.app import Error
 from fedtide_proto.errors import FedtideError, InputError, MismatchError
 from fedtide_proto.flower_internals import ErrorCode
 from fedtide_proto.messages.setup import BAD_INPUT
-
-log = logging.getLogger("fedtide")
-
-_LOGGED_AT_MOST = 100
+from fedtide_proto.rate_limited_log import RateLimitedLog
 
 
 class Failures:
     """An exception's text can quote the data, so the server learns only its type."""
 
     def __init__(self) -> None:
-        self._logged: set[str] = set()
+        self._log = RateLimitedLog("failure", logging.ERROR)
 
     def report(self, client: str, error: BaseException) -> Error:
         if isinstance(error, MismatchError):
             return Error(BAD_INPUT, str(error))
-        if repr(error) not in self._logged and len(self._logged) < _LOGGED_AT_MOST:
-            self._logged.add(repr(error))
-            if isinstance(error, FedtideError):
-                log.error("Client %s: %s", client, error)
-            else:
-                log.error("Client %s failed:", client, exc_info=error)
+        if isinstance(error, FedtideError):
+            self._log.warn(f"Client {client}: {error}", key=hash(repr(error)))
+        else:
+            self._log.warn(f"Client {client} failed:", key=hash(repr(error)), error=error)
         if isinstance(error, InputError):
             return Error(BAD_INPUT, "it could not use its data or settings, as its log explains")
         reason = f"it raised {type(error).__name__}, as its own log shows"

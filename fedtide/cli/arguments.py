@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from fedtide.runtime import logs
 from fedtide_proto.errors import InputError
 
 DEFAULT_ADDRESS = "127.0.0.1:7600"
@@ -39,6 +40,16 @@ Certs = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Use mutual TLS, with this folder from `fedtide certs`.")
 ]
 Insecure = Annotated[bool, typer.Option("--insecure", help="Allow plain text off loopback.")]
+
+
+def _log_as(style: logs.Format) -> logs.Format:
+    logs.use_format(style)
+    logs.outlive_terminal()
+    return style
+
+
+LogFormat = Annotated[logs.Format, typer.Option(callback=_log_as, help="json gives one object a line.")]
+"""Marks a command that can run for weeks, and so must outlive its terminal."""
 
 
 def check_tls_options(certs: Path | None, insecure: bool) -> None:

@@ -18,6 +18,8 @@ from importlib import import_module
 from typing import Any
 
 from fedtide.cli.boundary import guarded
+from fedtide.runtime import logs
+from fedtide_proto import rate_limited_log
 
 
 def preload() -> None:
@@ -33,6 +35,8 @@ def _launch() -> None:
     preload()
     orders = json.loads(sys.stdin.readline() or sys.exit(1))
     sys.path[:] = orders["path"]
+    logs.use_format(orders["log_format"])
+    logs.outlive_terminal()
     jobs = [partial(_serve, orders, ids) for ids in orders["shares"]]
     (_fork(jobs) if orders["fork"] else jobs[0])()
 
@@ -79,7 +83,10 @@ def _serve(orders: dict[str, Any], ids: list[str]) -> None:
 def _end_with_server() -> None:
     # Not sys.stdin, whose lock a daemon thread must not hold when the interpreter shuts down.
     os.read(0, 1)
-    os._exit(1)
+    try:
+        rate_limited_log.flush()
+    finally:
+        os._exit(0)
 
 
 if __name__ == "__main__":

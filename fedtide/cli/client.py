@@ -14,6 +14,7 @@ from fedtide.cli.arguments import (
     ExperimentName,
     Insecure,
     Linger,
+    LogFormat,
     MetricsAddress,
     Settings,
     check_tls_options,
@@ -41,6 +42,15 @@ def client(
     ] = None,
     certs: Certs = None,
     insecure: Insecure = False,
+    proxy: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            envvar="FEDTIDE_PROXY",
+            show_envvar=True,
+            help="Connect through this web proxy: http://[USER:PASSWORD@]HOST:PORT.",
+        ),
+    ] = None,
     give_up_after: Annotated[
         float | None,
         typer.Option(min=0, metavar="SECONDS", help="Fail after so long without a server. [default: never]"),
@@ -48,6 +58,7 @@ def client(
     device: Device = "auto",
     metrics: MetricsAddress = None,
     linger: Linger = LINGER_SECONDS,
+    log_format: LogFormat = "text",
 ) -> None:
     """Train as one or more clients until the server finishes the run."""
     address = Address.parse(server)
@@ -61,6 +72,7 @@ def client(
     from fedtide.runtime.client import connect
     from fedtide_client.transport.online_hours import OnlineHours
     from fedtide_client.transport.prometheus import ClientMetrics
+    from fedtide_client.transport.proxy import Proxy
 
     loaded = load_experiment(experiment, parse_settings(settings or ()))
     where, doubt = "--id or --certs" if certs else "--id", None
@@ -81,6 +93,7 @@ def client(
         hours=OnlineHours.parse(online) if online else None,
         certs=certs,
         insecure=insecure,
+        proxy=Proxy.parse(proxy) if proxy else None,
         give_up_after=inf if give_up_after is None else give_up_after,
         metrics=counted if metrics else None,
     )

@@ -10,6 +10,7 @@ from fedtide.cli.arguments import (
     Device,
     ExperimentName,
     Linger,
+    LogFormat,
     MetricsAddress,
     Out,
     Resume,
@@ -30,6 +31,7 @@ def run(
     metrics: MetricsAddress = None,
     linger: Linger = LINGER_SECONDS,
     tensorboard: TensorBoard = False,
+    log_format: LogFormat = "text",
 ) -> None:
     """Train with a server and client processes on this machine."""
     from fedtide.runtime.processes import Launcher

@@ -13,6 +13,7 @@ from fedtide.cli.arguments import (
     ExperimentName,
     Insecure,
     Linger,
+    LogFormat,
     MetricsAddress,
     Out,
     Resume,
@@ -39,6 +40,7 @@ def server(
     metrics: MetricsAddress = None,
     linger: Linger = LINGER_SECONDS,
     tensorboard: TensorBoard = False,
+    log_format: LogFormat = "text",
 ) -> None:
     """Run the server, for clients that are started elsewhere."""
     address = Address.parse(listen)

@@ -9,6 +9,7 @@ from fedtide.cli.arguments import (
     Device,
     ExperimentName,
     Linger,
+    LogFormat,
     MetricsAddress,
     Out,
     Resume,
@@ -27,6 +28,7 @@ def simulate(
     metrics: MetricsAddress = None,
     linger: Linger = LINGER_SECONDS,
     tensorboard: TensorBoard = False,
+    log_format: LogFormat = "text",
 ) -> None:
     """Train in one process, to choose a method and its settings."""
     from fedtide.runtime.console import watched

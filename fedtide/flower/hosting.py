@@ -16,6 +16,7 @@ from fedtide.flower.nodes import PARTITION_ID
 from fedtide.flower.project import Config, load
 from fedtide_client.app import CLIENT_ID
 from fedtide_client.transport.connection import Connection
+from fedtide_client.transport.proxy import Proxy
 from fedtide_proto import flower_internals
 from fedtide_proto.errors import FedtideError, InputError
 from fedtide_proto.wire.address import Address
@@ -31,6 +32,7 @@ _ARGUMENTS = {
     "--insecure": "insecure=True",
     "--listen": "it",
     "--server": "`address`",
+    "--proxy": "`proxy`",
     "--give-up-after": "give_up_after",
 }
 
@@ -79,6 +81,7 @@ def join(
     run_config: Config | None = None,
     certs: str | Path | None = None,
     insecure: bool = False,
+    proxy: str | None = None,
     give_up_after: float = inf,
 ) -> None:
     """Run a ClientApp, or that of the Flower app in a folder, until the server ends.
@@ -103,6 +106,8 @@ def join(
             run_config=config,
             certs=_path(certs),
             insecure=insecure,
+            proxy=Proxy.parse(proxy) if proxy else None,
+            proxy_option="`proxy`",
             give_up_after=give_up_after,
         ).run()
 

@@ -17,6 +17,7 @@ from fedtide_client.training.devices import choose_device
 from fedtide_client.transport.connection import Connection
 from fedtide_client.transport.online_hours import OnlineHours
 from fedtide_client.transport.prometheus import ClientMetrics
+from fedtide_client.transport.proxy import Proxy
 from fedtide_proto.errors import InputError
 from fedtide_proto.wire.address import Address
 
@@ -31,6 +32,7 @@ def connect(
     hours: OnlineHours | None = None,
     certs: Path | None = None,
     insecure: bool = False,
+    proxy: Proxy | None = None,
     give_up_after: float = inf,
     metrics: ClientMetrics | None = None,
 ) -> Connection:
@@ -55,6 +57,7 @@ def connect(
         hours=hours,
         certs=certs,
         insecure=insecure,
+        proxy=proxy,
         give_up_after=give_up_after,
         doubt=doubt,
     )

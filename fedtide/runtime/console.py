@@ -12,7 +12,7 @@ from rich.console import Console
 from fedtide.experiment.loading import load_experiment, parse_settings
 from fedtide.experiment.prepared import Prepared
 from fedtide.result import Result
-from fedtide.runtime import metrics_endpoint
+from fedtide.runtime import logs, metrics_endpoint
 from fedtide.runtime.progress import LiveProgress, Progress, describe_metrics
 from fedtide.runtime.run import Runner, choose_directory
 from fedtide_proto.errors import IncompleteError, listing
@@ -36,7 +36,11 @@ def watched(
 ) -> Iterator[tuple[Runner, Callable[[Result], None]]]:
     """The runner to run, and what to call with its result."""
     prepared = Prepared.of(load_experiment(source, parse_settings(settings or ())))
-    progress = LiveProgress(Console(stderr=True)) if sys.stderr.isatty() else Progress()
+    progress = (
+        LiveProgress(Console(stderr=True))
+        if sys.stderr.isatty() and logs.current_format() == "text"
+        else Progress()
+    )
     runner = Runner(prepared, choose_directory(source, out, start), device, progress=progress)
     with ExitStack() as stack:
         if metrics:
@@ -50,7 +54,7 @@ def watched(
 
         def show(result: Result) -> None:
             results.append(result)
-            print(summary(prepared, result), flush=True)
+            logs.report_result(summary(prepared, result), verdict=result.verdict, metrics=result.metrics)
 
         yield runner, show
         if metrics:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+from fedtide.runtime import logs
 from fedtide_proto.errors import FedtideError, InputError
 from fedtide_proto.wire.address import Address
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 FORKS = sys.platform == "linux"
 """Windows cannot fork, and on macOS the system's libraries do not survive it."""
 _MOST_BY_DEFAULT = 8
+_GRACE_SECONDS = 2
+"""For the client processes to finish their logs."""
 
 
 def cores() -> int:
@@ -45,6 +48,7 @@ class Launcher:
 
     def __init__(self, threads: int = 1) -> None:
         self.threads = threads
+        self._watcher: threading.Thread | None = None
         # The numerical libraries read these only when they are imported.
         environment = os.environ | dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
         # A session of its own keeps Ctrl-C from reaching it before the server has checkpointed.
@@ -57,21 +61,24 @@ class Launcher:
 
     def start(self, orders: Mapping[str, Any], grid: "EventGrid") -> None:
         """A client process that fails interrupts the `grid`."""
-        threading.Thread(target=self._watch, args=(grid,), daemon=True).start()
+        self._watcher = threading.Thread(target=self._watch, args=(grid,), daemon=True)
+        self._watcher.start()
         assert self._process.stdin is not None
         with suppress(BrokenPipeError):  # `_watch` reports it.
             self._process.stdin.write(json.dumps({**orders, "path": sys.path}).encode() + b"\n")
             self._process.stdin.flush()
 
     def close(self) -> None:
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError):
+            self._process.stdin.close()
+        if self._watcher:
+            self._watcher.join(_GRACE_SECONDS)
         if FORKS:
             self._process.terminate()  # It kills its children first.
         else:
             self._process.kill()
         self._process.wait()
-        assert self._process.stdin is not None
-        with suppress(BrokenPipeError):
-            self._process.stdin.close()
 
     def _watch(self, grid: "EventGrid") -> None:
         if status := self._process.wait():
@@ -95,7 +102,12 @@ def launched(
     """Run `count` client processes. A launcher that was made `early` has had time for its imports."""
     # Dealt like cards, so that a group of a cycle is spread over all the processes.
     shares = [experiment.clients.ids[place::count] for place in range(count)]
-    orders = {"experiment": experiment.to_dict(), "server": str(server), "device": device}
+    orders = {
+        "experiment": experiment.to_dict(),
+        "server": str(server),
+        "device": device,
+        "log_format": logs.current_format(),
+    }
     if early and early.threads != experiment.local.threads:
         early.close()
         early = None

@@ -32,8 +32,8 @@ class Progress:
         self._rounds = 0
         self._next_line = 0.0
 
-    def say(self, text: str) -> None:
-        log.info("%s", text)
+    def say(self, text: str, **fields: object) -> None:
+        log.info("%s", text, extra={"fields": fields})
 
     @contextmanager
     def showing(self, done: int, rounds: int) -> Iterator[None]:
@@ -47,11 +47,11 @@ class Progress:
         line = f"Round {record.round}/{self._rounds}: {_turnout(record)}"
         if metrics := record.metrics:
             line += f"; {describe_metrics(metrics)}; averaged {describe_metrics(metrics, 'averaged_')}"
-        self.say(line)
+        self.say(line, round=record.round, metrics=record.metrics or {})
 
 
 class Silence(Progress):
-    def say(self, text: str) -> None:
+    def say(self, text: str, **fields: object) -> None:
         """Shows nothing."""
 
 

@@ -156,6 +156,7 @@ class Runner:
                 lambda: backend.awaited,
             )
             self.metrics.paused.set_function(lambda: control.paused)
+            self.metrics.idle.set_function(lambda: backend.grid.idle_clients)
         observers: list[Observer] = [
             self.progress,
             *([self.metrics] if self.metrics else []),

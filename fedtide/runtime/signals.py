@@ -1,10 +1,11 @@
-"""Ctrl-C and SIGTERM stop a run between rounds, so that it can checkpoint first."""
+"""Ctrl-C and SIGTERM stop a run between rounds, so that it can checkpoint first. SIGHUP only saves."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from fedtide_proto import rate_limited_log
 from fedtide_server.loop import InterruptedRunError
 from fedtide_server.transport.grid import EventGrid
 
@@ -21,11 +22,20 @@ def interruptible(grid: EventGrid) -> Iterator[None]:
         interrupted = True
         grid.interrupt(InterruptedRunError(number))
 
-    # Python lets only the main thread handle signals.
-    handled = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, stop) for number in handled}
+    def save(number: int, _: object) -> None:
+        grid.save_requested = True
+        grid.wake()
+
+    handlers = {signal.SIGINT: stop, signal.SIGTERM: stop}
+    # The commands ignore it, as `nohup` does. A user's own program keeps its own handling.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        handlers[signal.SIGHUP] = save
+    if threading.current_thread() is not threading.main_thread():
+        handlers = {}  # Python lets only the main thread handle signals.
+    before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:
         yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+        rate_limited_log.flush()

@@ -10,8 +10,8 @@ import torch
 
 from fedtide_proto.errors import DivergenceError, FedtideError, listing
 from fedtide_proto.model_layout import Layout
+from fedtide_proto.rate_limited_log import RateLimitedLog
 from fedtide_server.clients.roster import Roster
-from fedtide_server.monitoring.rate_limited_log import RateLimitedLog
 from fedtide_strategies.algorithm import RoundResult
 from fedtide_strategies.round import REJECTIONS, Miss, Missed
 from fedtide_strategies.state import State

@@ -66,6 +66,7 @@ class Loop:
         self._carried = 0, 0
         self._run_began = self._lap_began - self.snapshot.elapsed
         self._arrays = self._last_good = self.strategy.format.write_model(self.snapshot.state.model)
+        self.grid.on_save_request = self._save
         try:
             self._run_rounds()
         except DivergenceError:
@@ -87,6 +88,11 @@ class Loop:
             self.recorder.drain()
         self.recorder.finish(self.snapshot)
         self.divergence.check_end(self.snapshot.state)
+
+    def _save(self) -> None:
+        if self.snapshot.state.round == self.strategy.state.round:  # Otherwise a round is half recorded.
+            self.grid.save_requested = False
+            self.recorder.save_now(self.snapshot)
 
     def _round(self, number: int) -> None:
         paused = self.await_round(number)

@@ -2,8 +2,11 @@
 
 import signal
 
+from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from fedtide_server.monitoring.prometheus import MOST_NAMED, Metrics
+from fedtide_server.monitoring.record import RoundRecord
 from support import bowls, free_address
 from support.prometheus import get, promtool
 
@@ -40,3 +43,19 @@ def test_a_busy_metrics_port_is_named(fedtide):
     address = free_address()
     fedtide.client(experiment, "0", "--metrics", address.split(":")[1]).says(f"http://{address}/metrics")
     fedtide.server(experiment, "--metrics", address).refuses(address, "--metrics")
+
+
+def test_clients_that_are_set_aside_are_named_as_text_and_within_a_bound():
+    metrics, awkward = Metrics(), 'a"} 7\\n{{b}}'
+
+    def named(*ids):
+        metrics(RoundRecord(1, [], {}, {}, 0, [], [], 0.1, 1, 0.0, set_aside=list(ids)))
+        values = series(generate_latest(metrics.registry).decode())
+        assert values[("fedtide_clients_set_aside",)] == len(ids)
+        return {key[1][1]: value for key, value in values.items() if key[0] == "fedtide_set_aside"}
+
+    assert named(awkward, "007") == {awkward: 1, "007": 1}
+    promtool("check", "metrics", text=generate_latest(metrics.registry).decode())
+    assert len(named(*map(str, range(1000)))) == MOST_NAMED
+    assert named("007") == {"007": 1}
+    assert named() == {}

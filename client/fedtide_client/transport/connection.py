@@ -16,25 +16,24 @@ from flwr.clientapp import ClientApp
 from fedtide_client.app import CLIENT_ID
 from fedtide_client.transport.handshake import check_handshake
 from fedtide_client.transport.online_hours import OnlineHours
+from fedtide_client.transport.proxy import Proxy, proxy_variable
 from fedtide_client.transport.stream import Stream
 from fedtide_client.transport.worker import Worker
 from fedtide_proto import flower_internals
 from fedtide_proto.errors import FedtideError, InputError, listing
 from fedtide_proto.wire import limits
 from fedtide_proto.wire.address import Address
-from fedtide_proto.wire.fleet_pb2 import DESCRIPTOR, Close, Hello
+from fedtide_proto.wire.fleet_pb2 import DESCRIPTOR, Close, Hello, Welcome
 from fedtide_proto.wire.framing import read_frame
 from fedtide_proto.wire.tls import Identity, check_speaks_for, clients_of
+from fedtide_proto.wire.versions import PROTOCOL_1_METHOD, describe_release, release
 
 log = logging.getLogger("fedtide")
 
-# No stub is generated for it, because one would copy every chunk in and out of a protobuf message.
-_METHOD = f"/{DESCRIPTOR.services_by_name['Fleet'].full_name}/Connect"
+_SERVICE = DESCRIPTOR.services_by_name["Fleet"].full_name
 _RETRY_SECONDS = 0.5
 _CLOCK_SECONDS = 0.2
 _DOUBT_SECONDS = 3.0
-# A proxy named in the environment is a host that the user did not name for this.
-_OPTIONS = (*limits.CHANNEL_OPTIONS, ("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1))
 
 
 class Connection:
@@ -49,12 +48,14 @@ class Connection:
         run_config: Mapping[str, bool | float | int | str] | None = None,
         certs: Path | None = None,
         insecure: bool = False,
+        proxy: Proxy | None = None,
+        proxy_option: str = "--proxy",
         give_up_after: float = inf,
         doubt: InputError | None = None,
     ) -> None:
         """`certs` is this process's folder from `fedtide certs`.
 
-        A `doubt` is raised if no server answers at first.
+        A `doubt` is raised if no server answers at first. `proxy_option` is how the user names a proxy.
         """
         self._doubt = doubt
         self._identity = Identity.load(certs, "client") if certs else None
@@ -63,9 +64,10 @@ class Connection:
             self._identity.warn_of_expiry()
             check_speaks_for(clients_of(self._identity.certificate), clients)
             credentials = grpc.ssl_channel_credentials(*self._identity.pems())
-        if not (credentials or insecure or server.is_loopback):
+        remote = [hop for hop in (server, proxy and proxy.address) if hop and not hop.is_loopback]
+        if remote and not (credentials or insecure):
             raise InputError(
-                f"{server} is not a loopback address, so the client requires TLS. Add --certs with this "
+                f"{remote[0]} is not a loopback address, so the client requires TLS. Add --certs with this "
                 "client's folder from `fedtide certs`, or add --insecure on a network you trust."
             )
         flower_internals.allow_messages()
@@ -92,6 +94,15 @@ class Connection:
             for id in clients
         }
         self._said = ""
+        self._method = "Connect"
+        self._proxy = proxy
+        self._proxy_trouble: str | None = None
+        self._ignored_proxy = None
+        if not proxy and (variable := proxy_variable()):
+            self._ignored_proxy = (
+                f"{variable} is set, but Fedtide does not use it. If this machine reaches the server only "
+                f"through that proxy, name it with {proxy_option}."
+            )
 
     def run(self) -> None:
         """Return when the server finishes the run. Raise if it fails the run or refuses this process."""
@@ -103,7 +114,7 @@ class Connection:
                 if time.monotonic() - self._last_contact > self._give_up_after:
                     raise FedtideError(
                         f"No server has answered at {self._server} for {self._give_up_after:g} s "
-                        "(--give-up-after). Start the server, then this client again."
+                        f"(--give-up-after). Start the server, then this client again.{self._hint()}"
                     )
                 if idle == self._idle():
                     # The jitter keeps a fleet from coming back in one wave.
@@ -121,6 +132,7 @@ class Connection:
         """One stream, on a channel of its own: a reused one would back off for minutes."""
         hello = Hello(
             version=limits.VERSION,
+            release=release(),
             clients=self._clients,
             instance=self._instance,
             idle=idle,
@@ -128,7 +140,10 @@ class Connection:
         )
         stream, over = Stream(hello, worker, self._contexts), threading.Event()
         with self._channel() as channel:
-            connect: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(_METHOD)
+            # No stub is generated, because one would copy every chunk in and out of a protobuf message.
+            connect: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(
+                f"/{_SERVICE}/{self._method}"
+            )
             call = connect(stream.outgoing())
             if self._hours:
                 threading.Thread(target=self._keep_hours, args=(idle, call.cancel, over), daemon=True).start()
@@ -138,11 +153,7 @@ class Connection:
                     if frame.HasField("close"):
                         return frame.close
                     if frame.HasField("welcome"):
-                        self.connected, self.online, self._doubt = True, not idle, None
-                        state = "Idle outside the online hours" if idle else "Connected"
-                        self._say(
-                            f"{state}: client {listing(self._clients)} of the server at {self._server}."
-                        )
+                        self._welcomed(frame.welcome, idle)
                     stream.receive(frame, chunks)
                 self._say(f"The server at {self._server} has gone. Trying again until it is back.")
             except grpc.RpcError as error:
@@ -155,23 +166,52 @@ class Connection:
                 stream.close()
         return None
 
+    def _welcomed(self, welcome: Welcome, idle: bool) -> None:
+        self.connected, self.online = True, not idle
+        self._doubt = self._ignored_proxy = self._proxy_trouble = None
+        state = "Idle outside the online hours" if idle else "Connected"
+        route = f", through the proxy at {self._proxy.address}" if self._proxy else ""
+        self._say(f"{state}: client {listing(self._clients)} of the server at {self._server}{route}.")
+        if welcome.release not in ("", release()):
+            log.warning(
+                "The server runs %s, and this client %s. They share a protocol, but may not train alike.",
+                describe_release(welcome.release),
+                release(),
+            )
+
     def _channel(self) -> grpc.Channel:
+        options = [
+            *limits.channel_options(),
+            # A proxy named in the environment is a host that the user did not name for this.
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.use_local_subchannel_pool", 1),
+            *(self._proxy.channel_options(self._server) if self._proxy else ()),
+        ]
+        target = str(self._proxy.address if self._proxy else self._server)
         if self._credentials:
-            return grpc.secure_channel(str(self._server), self._credentials, _OPTIONS)
-        return grpc.insecure_channel(str(self._server), _OPTIONS)
+            return grpc.secure_channel(target, self._credentials, options)
+        return grpc.insecure_channel(target, options)
 
     def _explain(self, error: grpc.RpcError) -> None:
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-            raise InputError(f"What listens at {self._server} is not a Fedtide server. Check --server.")
+            if self._method == PROTOCOL_1_METHOD:
+                raise InputError(f"What listens at {self._server} is not a Fedtide server. Check --server.")
+            # A server of that version refuses this client, and then both logs say why.
+            self._method = PROTOCOL_1_METHOD
+            return
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in str(error.details()):
             raise FedtideError(
                 f"A message's records are over the limit of {limits.FRAME_BYTES:,} bytes. "
                 "Send large values as arrays."
             )
         if error.code() == grpc.StatusCode.UNAVAILABLE and not self.connected:
-            check_handshake(self._server, self._identity)
+            self._proxy_trouble = check_handshake(self._server, self._identity, self._proxy)
         if error.code() != grpc.StatusCode.CANCELLED:
-            self._say(f"Waiting for the server at {self._server}.")
+            self._say(f"Waiting for the server at {self._server}.{self._hint()}")
+
+    def _hint(self) -> str:
+        hint = self._proxy_trouble or self._ignored_proxy
+        return f" {hint}" if hint else ""
 
     def _keep_hours(self, idle: bool, hang_up: Callable[[], object], over: threading.Event) -> None:
         # The clock is read again and again because a device sleeps, and its time zone can change.

@@ -7,20 +7,21 @@ import socket
 import ssl
 import time
 
+from fedtide_client.transport.proxy import Proxy, TunnelError
 from fedtide_proto.errors import InputError
 from fedtide_proto.wire.address import Address
 from fedtide_proto.wire.tls import AUTHORITY, Identity
 
 _SECONDS = 3.0
-_REBUFFS = 5
+_ATTEMPTS = 5
 _PAUSE_SECONDS = 0.2
 # OpenSSL's X509_V_ERR numbers.
 _NOT_YET_VALID, _EXPIRED, _WRONG_HOST, _WRONG_IP = 9, 10, 62, 64
 _NOT_TLS = {"WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"}
 
 
-def check_handshake(server: Address, identity: Identity | None) -> None:
-    """Raise if trying again cannot help. A server that is down, slow or cut off raises nothing."""
+def check_handshake(server: Address, identity: Identity | None, proxy: Proxy | None) -> str | None:
+    """Raise if trying again cannot help. Otherwise return what is wrong with the proxy, if anything is."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["h2"])
     if identity:
@@ -28,10 +29,11 @@ def check_handshake(server: Address, identity: Identity | None) -> None:
         context.load_verify_locations(identity.folder / AUTHORITY)
         context.load_cert_chain(identity.certificate_file, identity.key_file)
     try:
-        if _rebuffed(server, context) and identity:
+        if _hangs_up(server, context, proxy) and identity:
             raise InputError(
                 f"The server at {server} does not accept {identity.certificate_file}, which is valid by this "
-                "machine's clock. Check the clocks of both machines, and that no proxy stands between them."
+                "machine's clock. Check the clocks of both machines, and that nothing between them opens "
+                "TLS connections."
             )
     except ssl.SSLCertVerificationError as error:
         if identity is None:
@@ -45,15 +47,18 @@ def check_handshake(server: Address, identity: Identity | None) -> None:
                 f"The server at {server} does not use TLS, and a client with --certs never sends plain text. "
                 "Start the server with --certs, or check --server."
             ) from None
+    except TunnelError as error:
+        return str(error)
     except OSError:
         pass
+    return None
 
 
-def _rebuffed(server: Address, context: ssl.SSLContext) -> bool:
+def _hangs_up(server: Address, context: ssl.SSLContext, proxy: Proxy | None) -> bool:
     """gRPC turns a certificate down by hanging up after the handshake. Once could be a bad line."""
-    for _ in range(_REBUFFS):
+    for _ in range(_ATTEMPTS):
         with (
-            socket.create_connection(server, _SECONDS) as plain,
+            (proxy.open_tunnel if proxy else socket.create_connection)(server, _SECONDS) as plain,
             context.wrap_socket(plain, server_hostname=server.host) as secured,
         ):
             if secured.recv(1):
@@ -77,5 +82,6 @@ def _distrust(code: int, server: Address, identity: Identity) -> str:
         )
     return (
         f"{subject} is from another certificate authority than {identity.folder / AUTHORITY}. "
-        "Check --server, and that both folders came from the same `fedtide certs init`."
+        "Check --server, that both folders came from the same `fedtide certs init`, and that no proxy or "
+        "load balancer between them opens TLS connections."
     )

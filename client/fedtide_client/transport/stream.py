@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from flwr.app import Context, Message
 
@@ -27,8 +27,14 @@ class Stream:
 
     def outgoing(self) -> Iterator[bytes]:
         yield Frame(hello=self.hello).SerializeToString()
-        while (frames := self._outbox.get()) is not None:
+        while (frames := self._next_frames()) is not None:
             yield from frames
+
+    def _next_frames(self) -> Iterable[bytes] | None:
+        try:
+            return self._outbox.get(timeout=limits.HEARTBEAT_SECONDS)
+        except Empty:
+            return [Frame().SerializeToString()]
 
     def receive(self, frame: Frame, chunks: Sequence[memoryview]) -> None:
         match frame.WhichOneof("kind"):

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66\x65\x64tide_proto/wire/fleet.proto\x12\nfedtide.v1\"\xfb\x01\n\x05\x46rame\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x11.fedtide.v1.HelloH\x00\x12&\n\x07welcome\x18\x02 \x01(\x0b\x32\x13.fedtide.v1.WelcomeH\x00\x12\"\n\x05\x62\x61tch\x18\x03 \x01(\x0b\x32\x11.fedtide.v1.BatchH\x00\x12$\n\x06\x63\x61ncel\x18\x04 \x01(\x0b\x32\x12.fedtide.v1.CancelH\x00\x12 \n\x04ping\x18\x05 \x01(\x0b\x32\x10.fedtide.v1.PingH\x00\x12\"\n\x05\x63lose\x18\x06 \x01(\x0b\x32\x11.fedtide.v1.CloseH\x00\x12\x0e\n\x06\x63hunks\x18\x0f \x03(\x0c\x42\x06\n\x04kind\"q\n\x05Hello\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0f\n\x07\x63lients\x18\x02 \x03(\t\x12\x10\n\x08instance\x18\x03 \x01(\t\x12\x0c\n\x04idle\x18\x04 \x01(\x08\x12&\n\x05hours\x18\x05 \x01(\x0b\x32\x17.fedtide.v1.OnlineHours\">\n\x0bOnlineHours\x12\x0e\n\x06period\x18\x01 \x01(\x01\x12\x0e\n\x06starts\x18\x02 \x03(\x01\x12\x0f\n\x07lengths\x18\x03 \x03(\x01\"\x18\n\x07Welcome\x12\r\n\x05nodes\x18\x01 \x03(\x04\"h\n\x05\x42\x61tch\x12)\n\x08messages\x18\x01 \x03(\x0b\x32\x17.fedtide.v1.WireMessage\x12#\n\x07tensors\x18\x02 \x03(\x0b\x32\x12.fedtide.v1.Tensor\x12\x0f\n\x07padding\x18\x03 \x01(\x0c\"\xb7\x01\n\x0bWireMessage\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08reply_to\x18\x02 \x01(\t\x12\x0c\n\x04node\x18\x03 \x01(\x04\x12\x0c\n\x04type\x18\x04 \x01(\t\x12\r\n\x05group\x18\x05 \x01(\t\x12#\n\x07records\x18\x06 \x03(\x0b\x32\x12.fedtide.v1.Record\x12$\n\x07\x66\x61ilure\x18\x07 \x01(\x0b\x32\x13.fedtide.v1.Failure\x12\x14\n\x0cheld_seconds\x18\x08 \x01(\x01\"\xa4\x01\n\x06Record\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x04kind\x18\x02 \x01(\x0e\x32\x17.fedtide.v1.Record.Kind\x12\"\n\x07\x65ntries\x18\x03 \x03(\x0b\x32\x11.fedtide.v1.Entry\"A\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\n\n\x06\x41RRAYS\x10\x01\x12\x0b\n\x07METRICS\x10\x02\x12\n\n\x06\x43ONFIG\x10\x03\"\xeb\x01\n\x05\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0f\n\x07is_list\x18\x02 \x01(\x08\x12\r\n\x05reals\x18\x03 \x03(\x01\x12\x10\n\x08integers\x18\x04 \x03(\x12\x12\r\n\x05\x66lags\x18\x05 \x03(\x08\x12\r\n\x05texts\x18\x06 \x03(\t\x12\r\n\x05\x62lobs\x18\x07 \x03(\x0c\x12\x0e\n\x06tensor\x18\x08 \x01(\r\x12\x34\n\nlong_blobs\x18\t \x03(\x0b\x32 .fedtide.v1.Entry.LongBlobsEntry\x1a\x30\n\x0eLongBlobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"C\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\r\n\x05stype\x18\x03 \x01(\t\x12\x0c\n\x04size\x18\x04 \x01(\x04\"\'\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x15\n\x06\x43\x61ncel\x12\x0b\n\x03ids\x18\x01 \x03(\t\"\x06\n\x04Ping\"\x86\x01\n\x05\x43lose\x12&\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x17.fedtide.v1.Close.Cause\x12\x0e\n\x06reason\x18\x02 \x01(\t\"E\n\x05\x43\x61use\x12\x15\n\x11\x43\x41USE_UNSPECIFIED\x10\x00\x12\x0c\n\x08\x46INISHED\x10\x01\x12\n\n\x06\x46\x41ILED\x10\x02\x12\x0b\n\x07REFUSED\x10\x03\x32<\n\x05\x46leet\x12\x33\n\x07\x43onnect\x12\x11.fedtide.v1.Frame\x1a\x11.fedtide.v1.Frame(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66\x65\x64tide_proto/wire/fleet.proto\x12\nfedtide.v1\"\xfb\x01\n\x05\x46rame\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x11.fedtide.v1.HelloH\x00\x12&\n\x07welcome\x18\x02 \x01(\x0b\x32\x13.fedtide.v1.WelcomeH\x00\x12\"\n\x05\x62\x61tch\x18\x03 \x01(\x0b\x32\x11.fedtide.v1.BatchH\x00\x12$\n\x06\x63\x61ncel\x18\x04 \x01(\x0b\x32\x12.fedtide.v1.CancelH\x00\x12 \n\x04ping\x18\x05 \x01(\x0b\x32\x10.fedtide.v1.PingH\x00\x12\"\n\x05\x63lose\x18\x06 \x01(\x0b\x32\x11.fedtide.v1.CloseH\x00\x12\x0e\n\x06\x63hunks\x18\x0f \x03(\x0c\x42\x06\n\x04kind\"\x82\x01\n\x05Hello\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0f\n\x07\x63lients\x18\x02 \x03(\t\x12\x10\n\x08instance\x18\x03 \x01(\t\x12\x0c\n\x04idle\x18\x04 \x01(\x08\x12&\n\x05hours\x18\x05 \x01(\x0b\x32\x17.fedtide.v1.OnlineHours\x12\x0f\n\x07release\x18\x06 \x01(\t\">\n\x0bOnlineHours\x12\x0e\n\x06period\x18\x01 \x01(\x01\x12\x0e\n\x06starts\x18\x02 \x03(\x01\x12\x0f\n\x07lengths\x18\x03 \x03(\x01\")\n\x07Welcome\x12\r\n\x05nodes\x18\x01 \x03(\x04\x12\x0f\n\x07release\x18\x02 \x01(\t\"h\n\x05\x42\x61tch\x12)\n\x08messages\x18\x01 \x03(\x0b\x32\x17.fedtide.v1.WireMessage\x12#\n\x07tensors\x18\x02 \x03(\x0b\x32\x12.fedtide.v1.Tensor\x12\x0f\n\x07padding\x18\x03 \x01(\x0c\"\xb7\x01\n\x0bWireMessage\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08reply_to\x18\x02 \x01(\t\x12\x0c\n\x04node\x18\x03 \x01(\x04\x12\x0c\n\x04type\x18\x04 \x01(\t\x12\r\n\x05group\x18\x05 \x01(\t\x12#\n\x07records\x18\x06 \x03(\x0b\x32\x12.fedtide.v1.Record\x12$\n\x07\x66\x61ilure\x18\x07 \x01(\x0b\x32\x13.fedtide.v1.Failure\x12\x14\n\x0cheld_seconds\x18\x08 \x01(\x01\"\xa4\x01\n\x06Record\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x04kind\x18\x02 \x01(\x0e\x32\x17.fedtide.v1.Record.Kind\x12\"\n\x07\x65ntries\x18\x03 \x03(\x0b\x32\x11.fedtide.v1.Entry\"A\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\n\n\x06\x41RRAYS\x10\x01\x12\x0b\n\x07METRICS\x10\x02\x12\n\n\x06\x43ONFIG\x10\x03\"\xeb\x01\n\x05\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0f\n\x07is_list\x18\x02 \x01(\x08\x12\r\n\x05reals\x18\x03 \x03(\x01\x12\x10\n\x08integers\x18\x04 \x03(\x12\x12\r\n\x05\x66lags\x18\x05 \x03(\x08\x12\r\n\x05texts\x18\x06 \x03(\t\x12\r\n\x05\x62lobs\x18\x07 \x03(\x0c\x12\x0e\n\x06tensor\x18\x08 \x01(\r\x12\x34\n\nlong_blobs\x18\t \x03(\x0b\x32 .fedtide.v1.Entry.LongBlobsEntry\x1a\x30\n\x0eLongBlobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"C\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\r\n\x05stype\x18\x03 \x01(\t\x12\x0c\n\x04size\x18\x04 \x01(\x04\"\'\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x15\n\x06\x43\x61ncel\x12\x0b\n\x03ids\x18\x01 \x03(\t\"\x06\n\x04Ping\"\x86\x01\n\x05\x43lose\x12&\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x17.fedtide.v1.Close.Cause\x12\x0e\n\x06reason\x18\x02 \x01(\t\"E\n\x05\x43\x61use\x12\x15\n\x11\x43\x41USE_UNSPECIFIED\x10\x00\x12\x0c\n\x08\x46INISHED\x10\x01\x12\n\n\x06\x46\x41ILED\x10\x02\x12\x0b\n\x07REFUSED\x10\x03\x32<\n\x05\x46leet\x12\x33\n\x07\x43onnect\x12\x11.fedtide.v1.Frame\x1a\x11.fedtide.v1.Frame(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,36 +35,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENTRY_LONGBLOBSENTRY']._serialized_options = b'8\001'
   _globals['_FRAME']._serialized_start=47
   _globals['_FRAME']._serialized_end=298
-  _globals['_HELLO']._serialized_start=300
-  _globals['_HELLO']._serialized_end=413
-  _globals['_ONLINEHOURS']._serialized_start=415
-  _globals['_ONLINEHOURS']._serialized_end=477
-  _globals['_WELCOME']._serialized_start=479
-  _globals['_WELCOME']._serialized_end=503
-  _globals['_BATCH']._serialized_start=505
-  _globals['_BATCH']._serialized_end=609
-  _globals['_WIREMESSAGE']._serialized_start=612
-  _globals['_WIREMESSAGE']._serialized_end=795
-  _globals['_RECORD']._serialized_start=798
-  _globals['_RECORD']._serialized_end=962
-  _globals['_RECORD_KIND']._serialized_start=897
-  _globals['_RECORD_KIND']._serialized_end=962
-  _globals['_ENTRY']._serialized_start=965
-  _globals['_ENTRY']._serialized_end=1200
-  _globals['_ENTRY_LONGBLOBSENTRY']._serialized_start=1152
-  _globals['_ENTRY_LONGBLOBSENTRY']._serialized_end=1200
-  _globals['_TENSOR']._serialized_start=1202
-  _globals['_TENSOR']._serialized_end=1269
-  _globals['_FAILURE']._serialized_start=1271
-  _globals['_FAILURE']._serialized_end=1310
-  _globals['_CANCEL']._serialized_start=1312
-  _globals['_CANCEL']._serialized_end=1333
-  _globals['_PING']._serialized_start=1335
-  _globals['_PING']._serialized_end=1341
-  _globals['_CLOSE']._serialized_start=1344
-  _globals['_CLOSE']._serialized_end=1478
-  _globals['_CLOSE_CAUSE']._serialized_start=1409
-  _globals['_CLOSE_CAUSE']._serialized_end=1478
-  _globals['_FLEET']._serialized_start=1480
-  _globals['_FLEET']._serialized_end=1540
+  _globals['_HELLO']._serialized_start=301
+  _globals['_HELLO']._serialized_end=431
+  _globals['_ONLINEHOURS']._serialized_start=433
+  _globals['_ONLINEHOURS']._serialized_end=495
+  _globals['_WELCOME']._serialized_start=497
+  _globals['_WELCOME']._serialized_end=538
+  _globals['_BATCH']._serialized_start=540
+  _globals['_BATCH']._serialized_end=644
+  _globals['_WIREMESSAGE']._serialized_start=647
+  _globals['_WIREMESSAGE']._serialized_end=830
+  _globals['_RECORD']._serialized_start=833
+  _globals['_RECORD']._serialized_end=997
+  _globals['_RECORD_KIND']._serialized_start=932
+  _globals['_RECORD_KIND']._serialized_end=997
+  _globals['_ENTRY']._serialized_start=1000
+  _globals['_ENTRY']._serialized_end=1235
+  _globals['_ENTRY_LONGBLOBSENTRY']._serialized_start=1187
+  _globals['_ENTRY_LONGBLOBSENTRY']._serialized_end=1235
+  _globals['_TENSOR']._serialized_start=1237
+  _globals['_TENSOR']._serialized_end=1304
+  _globals['_FAILURE']._serialized_start=1306
+  _globals['_FAILURE']._serialized_end=1345
+  _globals['_CANCEL']._serialized_start=1347
+  _globals['_CANCEL']._serialized_end=1368
+  _globals['_PING']._serialized_start=1370
+  _globals['_PING']._serialized_end=1376
+  _globals['_CLOSE']._serialized_start=1379
+  _globals['_CLOSE']._serialized_end=1513
+  _globals['_CLOSE_CAUSE']._serialized_start=1444
+  _globals['_CLOSE_CAUSE']._serialized_end=1513
+  _globals['_FLEET']._serialized_start=1515
+  _globals['_FLEET']._serialized_end=1575
 # @@protoc_insertion_point(module_scope)

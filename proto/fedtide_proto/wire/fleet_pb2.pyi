@@ -5,6 +5,7 @@ Fedtide's wire protocol: Flower messages over one bidirectional stream per clien
 
 A stream goes: Hello, then Welcome or Close; then Batch frames both ways, with Cancel and
 Ping from the server; then Close. A stream that ends without a Close means "try again".
+After the Hello or the Welcome, each end also sends an empty frame every 10 seconds, as a heartbeat.
 The server also offers the standard grpc.health.v1.Health service.
 
 Fields may be added within a version. Any other change raises Hello.version.
@@ -87,11 +88,14 @@ class Hello(_message.Message):
     INSTANCE_FIELD_NUMBER: _builtins.int
     IDLE_FIELD_NUMBER: _builtins.int
     HOURS_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     instance: _builtins.str
     """Random, and the same for every stream of one process, so that it can replace its own dead stream."""
     idle: _builtins.bool
     """Outside its online hours a process claims no ids, and only listens for the Close."""
+    release: _builtins.str
+    """Of Fedtide, such as "0.2.0". It is for messages only."""
     @_builtins.property
     def clients(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The roster ids that this process speaks for."""
@@ -108,10 +112,11 @@ class Hello(_message.Message):
         instance: _builtins.str = ...,
         idle: _builtins.bool = ...,
         hours: Global___OnlineHours | None = ...,
+        release: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hours", b"hours"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clients", b"clients", "hours", b"hours", "idle", b"idle", "instance", b"instance", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clients", b"clients", "hours", b"hours", "idle", b"idle", "instance", b"instance", "release", b"release", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -151,6 +156,8 @@ class Welcome(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NODES_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
+    release: _builtins.str
     @_builtins.property
     def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """A Flower node id for each of Hello.clients, valid for this stream only."""
@@ -159,10 +166,11 @@ class Welcome(_message.Message):
         self,
         *,
         nodes: _abc.Iterable[_builtins.int] | None = ...,
+        release: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["nodes", b"nodes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["nodes", b"nodes", "release", b"release"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,17 +25,35 @@ SPARE_CONNECTIONS = 1_024
 """Beyond two for each client of the roster: a live one, and a dead one that has not been noticed yet."""
 HELLO_SECONDS = 10.0
 """For the handshake, again for opening a stream, and again for its first frame."""
-REFUSALS_LOGGED = 10
-"""In a minute."""
 PING_SECONDS = 1.5
 """How long a stream has to show that it is alive when another claims its ids."""
 
-CHANNEL_OPTIONS = (
-    ("grpc.max_receive_message_length", FRAME_BYTES),
-    # gRPC's own threads answer these pings, so a client that is busy training stays connected.
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-)
+HEARTBEAT_SECONDS = 10.0
+"""How often each end sends an empty frame."""
+SILENCE_SECONDS = 30.0
+"""A connection on which no byte has arrived for this long is dropped."""
+WINDOW_BYTES = 8 * 2**20
+"""What may be in flight on a stream. It allows about 50 MB/s over a round trip of 100 ms."""
+
+
+def channel_options() -> list[tuple[str, int]]:
+    """gRPC drops a connection whose ping is not answered in time, even while other bytes arrive.
+
+    On a slow link a ping or its answer waits behind the tensors, so a working link must carry no pings.
+    Keepalive sends one only after silence, which the heartbeats prevent. gRPC's own threads answer it,
+    so a process whose Python code is too busy for heartbeats stays connected too.
+    """
+    third = int(1000 * SILENCE_SECONDS / 3)
+    return [
+        ("grpc.max_receive_message_length", FRAME_BYTES),
+        ("grpc.keepalive_time_ms", 2 * third),
+        ("grpc.http2.ping_timeout_ms", third),
+        # This one sets TCP_USER_TIMEOUT, which ends a write that the other side has stopped taking.
+        ("grpc.keepalive_timeout_ms", 3 * third),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.min_ping_interval_without_data_ms", third // 2),
+        # gRPC would size its window and its HTTP/2 frames with pings during every transfer.
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.lookahead_bytes", WINDOW_BYTES),
+        ("grpc.http2.max_frame_size", WINDOW_BYTES // 2),
+    ]

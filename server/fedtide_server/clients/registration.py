@@ -7,12 +7,14 @@ from typing import Any
 from flwr.app import Message, RecordDict
 from torch import Tensor
 
-from fedtide_proto.errors import FedtideError, InputError, MalformedError, listing
+from fedtide_proto.errors import FedtideError, InputError, MalformedError
 from fedtide_proto.flower_internals import ErrorCode
 from fedtide_proto.messages import training
 from fedtide_proto.messages.setup import BAD_INPUT, SETUP, SURVEY, Setup, read_json, write_json
+from fedtide_proto.rate_limited_log import RateLimitedLog
 from fedtide_server.clients.health import ClientHealth
 from fedtide_server.clients.roster import Roster
+from fedtide_server.monitoring.connection_log import ConnectionLog
 from fedtide_server.transport.grid import EventGrid
 
 log = logging.getLogger("fedtide")
@@ -31,6 +33,7 @@ class Registration:
         self._open: dict[str, int] = {}
         self._registered: dict[int, int] = {}
         self._examples: dict[int, int] = {}
+        self._changes, self._refusals = ConnectionLog(), RateLimitedLog("refusal")
         self._with_frozen = RecordDict()
         self._sent_frozen: dict[str, int] = {}
         """By client: the node that has been sent the frozen tensors."""
@@ -57,7 +60,7 @@ class Registration:
         if self._open:
             replies = list(self._grid.pull_messages(list(self._open)))
             if joined := [id for reply in replies if (id := self._receive(reply))]:
-                log.info("Client %s joined (%s).", listing(joined), self._tally())
+                self._log_change("joined", joined)
             if len(joined) < len(replies):
                 self._release_removed()
             if lacking := self._lacking:
@@ -80,7 +83,7 @@ class Registration:
         for client in clients:
             self._roster.leave(client, self._grid.clock())
         if clients:
-            log.info("Client %s left (%s).", listing([self._roster.ids[n] for n in clients]), self._tally())
+            self._log_change("left", [self._roster.ids[n] for n in clients])
 
     def _receive(self, reply: Message) -> str | None:
         """The id of the client that this reply registers, if it registers one."""
@@ -94,7 +97,7 @@ class Registration:
             cause = str(error).rstrip(".")
             who = self._grid.client_of(node) or f"on node {node}"
             reason = f"Client {who} cannot join: {cause[:1].lower()}{cause[1:]}."
-            log.warning("%s", reason)
+            self._refusals.warn(reason)
             self._grid.dismiss(node, reason, bad_input=isinstance(error, InputError))
             return None
 
@@ -159,5 +162,7 @@ class Registration:
             {node for node, n in self._registered.items() if roster.excluded[n] and n not in roster.empty}
         )
 
-    def _tally(self) -> str:
-        return f"{self._roster.connected.sum():,} of {(~self._roster.excluded).sum():,} connected"
+    def _log_change(self, change: str, ids: list[str]) -> None:
+        self._changes.note(
+            change, ids, int(self._roster.connected.sum()), int((~self._roster.excluded).sum())
+        )

@@ -1,4 +1,4 @@
-"""Prometheus metrics of a run. Labels come from fixed lists, so no series depends on the roster."""
+"""Prometheus metrics of a run. The number of series does not grow with the roster."""
 
 import time
 from collections.abc import Callable
@@ -9,6 +9,8 @@ from fedtide_server.monitoring.record import PHASES, RoundRecord
 from fedtide_strategies.round import Missed
 
 _BUCKETS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
+MOST_NAMED = 50
+"""Clients that are set aside and have a series of their own."""
 
 
 class Metrics:
@@ -38,14 +40,18 @@ class Metrics:
         self._progress = gauge(
             "last_progress_timestamp_seconds", "When a round last ended, or the server started."
         )
+        gauge("start_timestamp_seconds", "When this server started.").set_to_current_time()
         self._round_seconds = histogram("round_duration_seconds", "Time between the ends of rounds.")
         self._phase_seconds = histogram("phase_duration_seconds", "Time in each phase of a round.", "phase")
         self._roster = gauge("clients", "Clients on the roster.")
         self._connected = gauge("clients_connected", "Clients connected now.")
+        self.idle = gauge("clients_idle", "Clients that keep a stream outside their online hours.")
         self._awaited = gauge("clients_awaited", "Clients that the run is waiting for now.")
         self._reachable = gauge("clients_reachable", "Clients connected and on schedule in the last round.")
         self._starved = gauge("clients_starved", "Clients not counted in the last ten windows.")
         self._set_aside = gauge("clients_set_aside", "Clients whose updates screening is keeping out.")
+        self._named = gauge("set_aside", f"1 for each of up to {MOST_NAMED} such clients.", "client")
+        self._names: set[str] = set()
         self._late = counter("late_updates", "Updates that were counted after the round that asked for them.")
         self.paused = gauge("paused", "1 while an operator has paused the run.")
         self.incomplete = gauge("incomplete", "1 once the run has ended with clients left out.")
@@ -93,7 +99,7 @@ class Metrics:
         for phase, seconds in record.seconds.items():
             self._phase_seconds.labels(phase).observe(seconds)
         self._reachable.set(record.reachable)
-        self._set_aside.set(len(record.set_aside or ()))
+        self._show_set_aside(record.set_aside or [])
         self._late.inc(len(record.staleness or ()))
         self._asked.inc(len(record.asked))
         self._replied.inc(len(record.weights))
@@ -113,6 +119,14 @@ class Metrics:
         self._show(record.metrics or {})
         self._progress.set(time.time())
         self._rounds.inc()
+
+    def _show_set_aside(self, ids: list[str]) -> None:
+        self._set_aside.set(len(ids))
+        before, self._names = self._names, set(ids[:MOST_NAMED])
+        for id in before - self._names:
+            self._named.remove(id)
+        for id in self._names - before:
+            self._named.labels(id).set(1)
 
     def _show(self, metrics: dict[str, float]) -> None:
         for name, gauge in ("loss", self._loss), ("accuracy", self._accuracy):

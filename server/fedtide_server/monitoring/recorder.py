@@ -1,6 +1,7 @@
 """Evaluates, writes the ledger and checkpoints, in round order and on a thread beside the rounds."""
 
 import json
+import logging
 import math
 import time
 from collections import deque
@@ -18,6 +19,8 @@ from fedtide_server.storage.atomic import write_error
 from fedtide_server.storage.file_names import AVERAGED, BEST, LEDGER, MODEL
 from fedtide_server.storage.run_directory import RunDirectory, Snapshot
 from fedtide_strategies.state import State
+
+log = logging.getLogger("fedtide")
 
 Observer = Callable[[RoundRecord], object]
 
@@ -97,6 +100,14 @@ class Recorder:
     def finish(self, snapshot: Snapshot) -> None:
         self.drain()
         self.save(snapshot)
+
+    def save_now(self, snapshot: Snapshot) -> None:
+        """Save the last round that was submitted, in a run that goes on."""
+        if self._thread:
+            self._thread.submit(lambda: None).result()
+        if not self._failure:
+            self.save(snapshot)
+            log.info("Saved a checkpoint after round %d, and going on.", snapshot.state.round)
 
     def save(self, snapshot: Snapshot) -> None:
         began = time.monotonic()

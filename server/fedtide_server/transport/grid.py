@@ -65,6 +65,11 @@ class EventGrid(Grid):
         # SimpleQueue, because a signal handler may put into it while this same thread waits on it.
         self._events: SimpleQueue[None] = SimpleQueue()
         self.interruption: BaseException | None = None
+        self.idle_clients = 0
+        """How many are connected outside their online hours, and so have no node."""
+        self.save_requested = False
+        self.on_save_request: Callable[[], None] = lambda: None
+        """Called by `check` for as long as `save_requested` is set."""
 
     def set_run(self, run: flower_internals.Run) -> None:
         self._run = run
@@ -120,6 +125,8 @@ class EventGrid(Grid):
     def check(self) -> None:
         if self.interruption:
             raise self.interruption
+        if self.save_requested:
+            self.on_save_request()
 
     def wait(self, seconds: float | None) -> None:
         """Return once something may have changed since the last call, or after `seconds`."""

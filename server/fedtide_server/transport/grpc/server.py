@@ -18,6 +18,7 @@ from fedtide_proto.wire import limits
 from fedtide_proto.wire.address import Address
 from fedtide_proto.wire.fleet_pb2 import DESCRIPTOR, Close
 from fedtide_proto.wire.tls import Identity
+from fedtide_proto.wire.versions import PROTOCOL_1_METHOD
 from fedtide_server.transport.grpc.auth import RevocationList
 from fedtide_server.transport.grpc.grid import GrpcGrid
 from fedtide_server.transport.grpc.servicer import FleetServicer
@@ -114,7 +115,7 @@ class GrpcServer:
     async def _start(self) -> None:
         connections, milliseconds = _most_connections(self._clients), int(limits.HELLO_SECONDS * 1000)
         options = (
-            *limits.CHANNEL_OPTIONS,
+            *limits.channel_options(),
             # Without this a second server could share the port and take half the clients.
             ("grpc.so_reuseport", 0),
             ("grpc.max_allowed_incoming_connections", connections),
@@ -129,7 +130,7 @@ class GrpcServer:
             self._service.connect
         )
         self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(SERVICE, {"Connect": connect})]
+            [grpc.method_handlers_generic_handler(SERVICE, {"Connect": connect, PROTOCOL_1_METHOD: connect})]
         )
         status = health.aio.HealthServicer()
         await status.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)

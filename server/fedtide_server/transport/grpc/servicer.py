@@ -8,11 +8,12 @@ import grpc
 from grpc.aio import ServicerContext
 
 from fedtide_proto.errors import InputError, MalformedError, listing
+from fedtide_proto.rate_limited_log import RateLimitedLog
 from fedtide_proto.wire import limits
 from fedtide_proto.wire.fleet_pb2 import Close, Frame, Hello, Ping, Welcome
 from fedtide_proto.wire.framing import Unpacker, read_frame
 from fedtide_proto.wire.tls import check_speaks_for
-from fedtide_server.monitoring.rate_limited_log import RateLimitedLog
+from fedtide_proto.wire.versions import describe_release, release
 from fedtide_server.transport.grpc.auth import PeerCertificate, RevocationList
 from fedtide_server.transport.grpc.grid import GrpcGrid
 from fedtide_server.transport.grpc.stream import ClientStream
@@ -34,7 +35,8 @@ class FleetServicer:
         self._revocations = revocations
         grid.revoked_serials = revocations.serials if revocations else ()
         self._certificates: dict[ClientStream, PeerCertificate] = {}
-        self._log = RateLimitedLog()
+        self._log = RateLimitedLog("refusal")
+        self._release_log = RateLimitedLog()
         self._unidentified = 0
         self._closing: Close | None = None
 
@@ -60,7 +62,7 @@ class FleetServicer:
             self._grid.traffic.sent += len(data)
             await context.write(data)
 
-        work = stream.write(send), self._read(stream, context), stream.ended.wait()
+        work = stream.write(send), stream.send_heartbeats(), self._read(stream, context), stream.ended.wait()
         tasks = [asyncio.ensure_future(coroutine) for coroutine in work]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -109,21 +111,30 @@ class FleetServicer:
         while rival := next((self._holders[id] for id in stream.clients if id in self._holders), None):
             await self._displace(rival, stream)
         self._streams.add(stream)
+        self._grid.idle_clients += stream.idle_clients
         if certificate:
             self._certificates[stream] = certificate
         self._holders |= dict.fromkeys(stream.clients, stream)
         self._grid.note_hello(hello, certificate.serial if certificate else None)
         self._grid.register(stream)
-        stream.say(Frame(welcome=Welcome(nodes=stream.nodes)))
+        stream.say(Frame(welcome=Welcome(nodes=stream.nodes, release=release())))
+        if hello.release not in ("", release()):
+            self._release_log.warn(
+                f"Client {listing(hello.clients)} runs {describe_release(hello.release)}, and this server "
+                f"{release()}. They share a protocol, but may not train alike.",
+                key=(hello.clients[0], hello.release[:40]),
+            )
         if self._closing:
             stream.say(Frame(close=self._closing))
         return stream
 
     def _check(self, hello: Hello) -> None:
         if hello.version != limits.VERSION:
+            older = "client" if hello.version < limits.VERSION else "server"
             raise InputError(
-                f"The client speaks protocol version {hello.version} and the server {limits.VERSION}. "
-                "Install the same release of Fedtide on both."
+                f"The client runs {describe_release(hello.release)}, with protocol version "
+                f"{hello.version}. The server runs Fedtide {release()}, with version {limits.VERSION}. "
+                f"Upgrade the {older}."
             )
         ids = hello.clients
         if not 0 < len(ids) <= limits.CLIENTS_PER_STREAM or len(set(ids)) < len(ids):
@@ -171,6 +182,7 @@ class FleetServicer:
     def _release(self, stream: ClientStream) -> None:
         if stream in self._streams:
             self._streams.remove(stream)
+            self._grid.idle_clients -= stream.idle_clients
             self._certificates.pop(stream, None)
             for client in stream.clients:
                 del self._holders[client]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from flwr.app import Message
 
+from fedtide_proto.wire import limits
 from fedtide_proto.wire.fleet_pb2 import Cancel, Close, Frame, Hello
 from fedtide_proto.wire.framing import pack
 
@@ -30,6 +31,7 @@ class ClientStream:
     def __init__(self, hello: Hello) -> None:
         self.instance = hello.instance
         self.clients = [] if hello.idle else list(hello.clients)
+        self.idle_clients = len(hello.clients) if hello.idle else 0
         self.nodes: list[int] = []
         self.heard = asyncio.Event()
         self.ended = asyncio.Event()
@@ -55,6 +57,12 @@ class ClientStream:
             self.say(Frame(cancel=Cancel(ids=ids)))
         elif not batch.open_ids:
             self._batches = deque(queued for queued in self._batches if queued is not batch)
+
+    async def send_heartbeats(self) -> None:
+        while True:
+            await asyncio.sleep(limits.HEARTBEAT_SECONDS)
+            if not self._urgent:
+                self.say(Frame())
 
     async def write(self, send: Callable[[bytes], Awaitable[None]]) -> None:
         """Send whatever is queued, until a Close frame has gone."""

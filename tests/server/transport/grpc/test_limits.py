@@ -8,10 +8,10 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from fedtide_proto import rate_limited_log
 from fedtide_proto.wire import limits
 from fedtide_proto.wire.address import Address
 from fedtide_proto.wire.fleet_pb2 import Batch, Close, Frame, Tensor, WireMessage
-from fedtide_server.monitoring.rate_limited_log import RateLimitedLog
 from fedtide_server.transport.grpc.server import SERVICE, GrpcServer
 from support import until
 from support.wire import BareStream, channel, hello, make_certs, stream
@@ -117,7 +117,7 @@ def test_idle_streams_are_limited_too(monkeypatch):
 @pytest.mark.parametrize(
     ("first", "words"),
     [
-        (hello("0", version=limits.VERSION + 1), "protocol version"),
+        (hello("0", version=limits.VERSION + 1), "Upgrade the server"),
         (hello(), "from 1 to 20,000"),
         (hello("0", "0"), "different ids"),
         (hello(*map(str, range(limits.CLIENTS_PER_STREAM + 1))), "from 1 to 20,000"),
@@ -203,14 +203,7 @@ def test_refusals_cannot_flood_the_log(caplog):
             if number % 2:  # The others leave without waiting for the answer.
                 assert "stranger" in bare.receive().close.reason
             bare.close()
-    assert len(caplog.records) == limits.REFUSALS_LOGGED + 1
-
-
-def test_the_next_minute_says_how_many_refusals_were_not_shown(caplog):
-    now = 0
-    log = RateLimitedLog(lambda: now)
-    for _ in range(limits.REFUSALS_LOGGED + 5):
-        log.warn("early")
-    now = 60
-    log.warn("late")
-    assert caplog.messages[-2:] == ["5 more refusals were not shown.", "late"]
+    rate_limited_log.flush()
+    shown = [message for message in caplog.messages if "stranger" in message]
+    assert len(shown) == rate_limited_log.SHOWN + 1
+    assert int(shown[-1].split()[0]) >= 100 - rate_limited_log.SHOWN
