@@ -79,7 +79,8 @@ services:
       - --out=/results/${RUN:-run}
       - --resume-or-start
       - --metrics=0.0.0.0:9600
-      # After the last round it keeps the final metrics up, and sends late devices home.
+      # After the last round it keeps the final metrics up, and sends late devices home. It exits only when
+      # it is stopped, so the status 3 of an incomplete run causes no restart.
       - --linger=inf
     ports: ["${SERVER_BIND:-127.0.0.1}:${SERVER_PORT:-7600}:7600"]
     volumes: [*experiment-folder, "server-certs:/certs:ro", "results:/results"]

@@ -41,6 +41,24 @@ tests:
             exp_annotations:
               summary: No round has ended for five minutes. The server's log says whom it waits for.
 
+  - name: a pause is no stall, and the time to the next round counts from its end
+    interval: 1m
+    input_series:
+      - {series: 'fedtide_last_progress_timestamp_seconds{instance="paused"}', values: 0x40}
+      - {series: 'fedtide_paused{instance="paused"}', values: 0 1x19 0x20}
+      - {series: 'fedtide_clients{instance="paused"}', values: 20x40}
+      - {series: 'fedtide_clients_starved{instance="paused"}', values: 4x40}
+    alert_rule_test:
+      - {alertname: FedtideStalled, eval_time: 19m}
+      - {alertname: FedtideRosterStarved, eval_time: 19m}
+      - {alertname: FedtideStalled, eval_time: 24m}
+      - alertname: FedtideStalled
+        eval_time: 27m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: paused}
+            exp_annotations:
+              summary: No round has ended for five minutes. The server's log says whom it waits for.
+
   - name: a growing or NaN loss is reported, but not a falling one or the last model's swings
     interval: 1m
     input_series:
@@ -50,6 +68,10 @@ tests:
       - {series: 'fedtide_loss{model="last", instance="falling"}', values: 1 5x9}
       - {series: 'fedtide_loss{model="averaged", instance="done"}', values: 1 5x9}
       - {series: 'fedtide_finished{instance="done"}', values: 1x10}
+      - {series: 'fedtide_start_timestamp_seconds{instance="growing"}', values: 7x10}
+      - {series: 'fedtide_start_timestamp_seconds{instance="nan"}', values: 7x10}
+      - {series: 'fedtide_start_timestamp_seconds{instance="falling"}', values: 7x10}
+      - {series: 'fedtide_start_timestamp_seconds{instance="done"}', values: 7x10}
     alert_rule_test:
       - {alertname: FedtideDiverging, eval_time: 3m}
       - alertname: FedtideDiverging
@@ -60,6 +82,64 @@ tests:
               summary: The loss is NaN or twice its best of the hour. Lower local.lr or the amplification.
           - exp_labels: {severity: critical, model: averaged, instance: nan}
             exp_annotations: *diverging
+
+  - name: a new run is compared with itself alone
+    interval: 1m
+    input_series:
+      - {series: 'fedtide_loss{model="averaged", instance="again"}', values: 0.1x5 stale 2.3-0.1x8 9x5}
+      - {series: 'fedtide_start_timestamp_seconds{instance="again"}', values: 7x5 stale 400x15}
+    alert_rule_test:
+      - {alertname: FedtideDiverging, eval_time: 10m}
+      - {alertname: FedtideDiverging, eval_time: 15m}
+      - alertname: FedtideDiverging
+        eval_time: 19m
+        exp_alerts:
+          - exp_labels: {severity: critical, model: averaged, instance: again}
+            exp_annotations: *diverging
+
+  - name: a fleet that is half down is reported, but not one on shifts, a short outage or a finished run
+    interval: 1m
+    input_series:
+      - {series: 'fedtide_clients{instance="half"}', values: 20x10}
+      - {series: 'fedtide_clients_connected{instance="half"}', values: 10x10}
+      - {series: 'fedtide_clients_idle{instance="half"}', values: 0x10}
+      - {series: 'fedtide_clients{instance="shifts"}', values: 20x10}
+      - {series: 'fedtide_clients_connected{instance="shifts"}', values: 4x10}
+      - {series: 'fedtide_clients_idle{instance="shifts"}', values: 16x10}
+      - {series: 'fedtide_clients{instance="brief"}', values: 20x10}
+      - {series: 'fedtide_clients_connected{instance="brief"}', values: 20x3 0x3 20x3}
+      - {series: 'fedtide_clients_idle{instance="brief"}', values: 0x10}
+      - {series: 'fedtide_clients{instance="done"}', values: 20x10}
+      - {series: 'fedtide_clients_connected{instance="done"}', values: 0x10}
+      - {series: 'fedtide_clients_idle{instance="done"}', values: 0x10}
+      - {series: 'fedtide_finished{instance="done"}', values: 1x10}
+    alert_rule_test:
+      - alertname: FedtideFleetDown
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: half}
+            exp_annotations: {summary: 50% of the roster is down. fedtide status says who.}
+
+  - name: a client that stays set aside is named, and then the incomplete run
+    interval: 1m
+    input_series:
+      - {series: 'fedtide_set_aside{instance="run", client="oslo"}', values: 1x10}
+      - {series: 'fedtide_set_aside{instance="run", client="lyon"}', values: _ _ _ 1 stale}
+      - {series: 'fedtide_finished{instance="run"}', values: 0x5 1x4}
+      - {series: 'fedtide_incomplete{instance="run"}', values: 0x5 1x4}
+    alert_rule_test:
+      - alertname: FedtideClientSetAside
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: run, client: oslo}
+            exp_annotations: {summary: Client oslo is set aside. The server's log says why.}
+      - {alertname: FedtideIncomplete, eval_time: 5m}
+      - {alertname: FedtideClientSetAside, eval_time: 7m}
+      - alertname: FedtideIncomplete
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: run}
+            exp_annotations: {summary: The run has ended with clients left out. run.json names them.}
 
   - name: a starved fifth of the roster is reported, but not one client in twenty
     interval: 1m

@@ -139,7 +139,7 @@ def test_the_compose_commands_train_resume_feed_the_dashboard_and_end(fedtide, d
 
     config = deploy / "prometheus/prometheus.yml"
     local = re.sub(r"([\w-]+):9600", lambda match: stack.metrics[match[1]], config.read_text())
-    config.write_text(re.sub(r"scrape_interval: \w+", "scrape_interval: 300ms", local))
+    config.write_text(re.sub(r"_interval: \w+", "_interval: 300ms", local))
     with prometheus(config, tmp_path / "storage") as query:
 
         def values(expression):
@@ -157,10 +157,14 @@ def test_the_compose_commands_train_resume_feed_the_dashboard_and_end(fedtide, d
         assert any(record["offline"] for record in fedtide.ledger(run))
         until(lambda: stack.healthy("device-1"))
         promtool("check", "metrics", text=get(stack.metrics["device-1"]))
-        for expression in dashboard_queries():
+        until(lambda: any(values("fedtide_clients_idle")))
+        until(lambda: values("fedtide_clients_connected + fedtide_clients_idle") == [20])
+        # Nobody is set aside in this run. tests/system/test_prometheus.py covers that series.
+        for expression in set(dashboard_queries()) - {"fedtide_set_aside"}:
             until(lambda expression=expression: any(map(math.isfinite, values(expression))), seconds=60)
-        for metric in set(re.findall(r"fedtide_\w+", (deploy / "prometheus/alerts.yml").read_text())):
-            assert query(metric), metric
+        rules = (deploy / "prometheus/alerts.yml").read_text()
+        for metric in set(re.findall(r"[\w:]*fedtide_\w+", rules)) - {"fedtide_set_aside"}:
+            until(lambda metric=metric: query(metric), seconds=60)
 
         server.signal(signal.SIGTERM)
         server.wait()
@@ -185,3 +189,25 @@ def test_the_compose_commands_train_resume_feed_the_dashboard_and_end(fedtide, d
     server.signal(signal.SIGTERM)
     # A run this short may end before every shift has had its share.
     assert server.wait() == (3 if "incomplete" in server.output else 0)
+
+
+def test_an_incomplete_run_gives_docker_nothing_to_restart(fedtide, deploy):
+    """Docker restarts a container that exits with an error by itself, and not one that it has stopped."""
+    experiment = deploy / "experiment/experiment.toml"
+    experiment.write_text(re.sub(r"(?m)^rounds = \d+", "rounds = 20", experiment.read_text()))
+    set_devices(deploy, "1")
+    compose = deploy / "compose.yaml"
+    compose.write_text(re.sub(r"--online=[^,]+", "--id=0-9", compose.read_text()))
+    stack = Stack(fedtide, deploy, ROUND_SECONDS="0.05")
+    stack.start("certs").succeeds()
+    for _ in "the run", "a second docker compose up":
+        server, device = stack.start("server"), stack.start("device-1")
+        for process in server, device:
+            process.says("final metrics stay up")
+        assert "\nfedtide_incomplete 1" in get(stack.metrics["server"])
+        assert stack.healthy("server")
+        assert len(fedtide.ledger(stack.volumes["results"] / "run")) == 20
+        for process in server, device:
+            process.signal(signal.SIGTERM)
+        device.succeeds()
+        server.ends_incomplete()
