@@ -9,7 +9,7 @@ import threading
 import time
 from contextlib import suppress
 
-from empty import Server, attend, forked, free_address, mean_round
+from empty import Server, connect, forked, free_address, mean_round
 
 import fedtide
 from fedtide.comparison.table import as_text
@@ -51,7 +51,7 @@ def link():
             free_address(),
         )
         calls = [(address, [str(n)], PARAMETERS) for n in range(CLIENTS)]
-        with server, forked(relay, [(address, server.address)]), forked(attend, calls):
+        with server, forked(relay, [(address, server.address)]), forked(connect, calls):
             lines = server.finish()
         moved, took = sum(lines[-1]["bytes"].values()), mean_round([line["time"] for line in lines])
         print(

@@ -62,11 +62,7 @@ class Spool:
     def place(self, size: int) -> Spooled | None:
         """Where to write a tensor of this size, or None if it may stay in memory."""
         with self._lock:
-            if (
-                size < SMALLEST_BYTES
-                or self._in_memory < SMALLEST_BYTES
-                or self._in_memory + size <= MEMORY_BYTES
-            ):
+            if size < SMALLEST_BYTES or max(self._in_memory + size, 3 * size) <= MEMORY_BYTES:
                 self._in_memory += size
                 return None
             room = 1 << (size - 1).bit_length()  # The file is sparse, so what is not written takes no disk.
