@@ -5,6 +5,9 @@ import copy
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import TensorDataset
+
+from fedtide import Task
 
 WIDTH = 6
 
@@ -212,6 +215,18 @@ class Sequence(nn.Module):
         return (output[0] if isinstance(output, tuple) else output).flatten(1)
 
 
+class Hooked(Layer):
+    """Reads an activation that a hook has put into a dict."""
+
+    def __init__(self):
+        super().__init__()
+        self.features = features = {}
+        self.inner.register_forward_hook(lambda _, __, output: features.update(inner=output))
+
+    def forward(self, x):
+        return self.inner(x).tanh() + self.features["inner"]
+
+
 class Centred(nn.Module):
     def forward(self, x):
         return x - x.mean(0)
@@ -269,6 +284,9 @@ LAYERS = TRACEABLE | {
     "frozen and renormalised": lambda: Words(max_norm=1.0).requires_grad_(False),
     "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(linear()),
     "spectral norm by hook": lambda: nn.utils.spectral_norm(linear()),
+    "hook": Hooked,
+    "compiled": lambda: torch.compile(normalised(), backend="eager"),
+    "lazy instance norm": lambda: Sequence(nn.LazyInstanceNorm1d()),
     "recurrent": lambda: Sequence(nn.GRU(3, 3, batch_first=True)),
     "attention": lambda: Sequence(nn.TransformerEncoderLayer(3, 1, 4, batch_first=True)),
     "batch statistics": lambda: nn.BatchNorm1d(WIDTH, track_running_stats=False),
@@ -305,3 +323,18 @@ LOSSES = {
     "ranking": ranking,
     "survival": cox,
 }
+
+
+def make_task(kinds: list[str]):
+    """A model with these kinds of layer, for whole runs."""
+
+    def points(client):
+        inputs = torch.randn(20, WIDTH, generator=torch.Generator().manual_seed(sum(client.encode())))
+        return TensorDataset(inputs, inputs[:, :3].argmax(1))
+
+    return Task(
+        model=lambda: nn.Sequential(*(LAYERS[kind]() for kind in kinds), nn.Linear(WIDTH, 3)),
+        loss=F.cross_entropy,
+        client_data=points,
+        test_data=lambda: points("test"),
+    )

@@ -5,14 +5,15 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
+
+from fedtide_client.training.watching import Watcher
 
 _MULTICLASS = (F.cross_entropy, F.nll_loss)
 _REGRESSION = (F.mse_loss, F.l1_loss, F.gaussian_nll_loss, F.poisson_nll_loss)
 _THRESHOLDS: dict[Any, float] = {F.binary_cross_entropy_with_logits: 0.0, F.binary_cross_entropy: 0.5}
 
 
-class Accuracy(TorchFunctionMode):
+class Accuracy(Watcher):
     """Watches the loss of each batch, however that wraps or reshapes its call of a classification loss."""
 
     def __init__(self) -> None:

@@ -43,8 +43,6 @@ class Splitting(NamedTuple):
     """They can be joined into the right shapes."""
     equal: bool
     """They also have the same values, apart from single numbers such as a loss."""
-    numbers_equal: bool
-    """Each of those numbers is the mean of the batches' own."""
     random: bool
     """The model or the data set draws random numbers."""
 
@@ -125,5 +123,5 @@ class BatchRunner:
             if not differing(whole.targets, targets, sizes) or random:
                 found = differing(whole.outputs, outputs, sizes)
                 equal = not any(tensor.ndim for tensor in found)
-                return Splitting(True, equal, not found, random)
-        return Splitting(False, False, False, random)
+                return Splitting(True, equal, random)
+        return Splitting(False, False, random)

@@ -5,18 +5,18 @@ from contextlib import suppress
 from typing import Any
 
 from torch import strided
-from torch.overrides import TorchFunctionMode
 
 from fedtide_client.metrics.joining import map_tensors
 from fedtide_client.training.arguments import tensors_in
 from fedtide_client.training.module_state import address
+from fedtide_client.training.watching import Watcher
 
 MOST_BYTES = 4 * 10**9
 """The most that a loss or a metric which needs all examples at once may take."""
 _SAMPLE = 1024
 
 
-class Allocations(TorchFunctionMode):
+class Allocations(Watcher):
     """Records the size in bytes of each tensor that is made."""
 
     def __init__(self) -> None:

@@ -1,7 +1,7 @@
 """Pools a function's values on several batches into its value on all of them, without keeping any output."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -48,14 +48,22 @@ def by_denominators(values: list[BatchValue]) -> float | None:
     return _pooled(means) if means and not any(v and not math.isnan(v) for v in others) else None
 
 
-def by_terms(values: list[BatchValue], function: Callable[[], Any]) -> float | None:
-    """Exact for any formula of sums and means, such as F1 or perplexity. `function` runs it on any batch."""
-    if len({tuple(denominator is None for _, denominator in batch.terms) for batch in values}) == 1:
-        pooled = [_pooled(list(term)) for term in zip(*(batch.terms for batch in values), strict=True)]
-        with suppress(Exception):
+def by_terms(values: list[BatchValue], function: Function, batches: Sequence[Any]) -> float | None:
+    """Exact for any formula of sums and means, such as F1 or perplexity.
+
+    The function runs once more with the pooled terms in place of its own. It does so on `batches` of two
+    sizes, to show that nothing else of a batch enters the formula.
+    """
+    if len({tuple(denominator is None for _, denominator in batch.terms) for batch in values}) > 1:
+        return None
+    pooled = [_pooled(list(term)) for term in zip(*(batch.terms for batch in values), strict=True)]
+    results = set()
+    with suppress(Exception):
+        for outputs, targets in batches:
             with Reductions(pooled):
-                result = function()
-            return float(result) if pooled else None
+                result = function(outputs, targets)
+            results.add(float(result))
+        return results.pop() if pooled and len(results) == 1 else None
     return None
 
 

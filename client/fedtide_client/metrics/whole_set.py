@@ -21,7 +21,7 @@ from fedtide_client.metrics.accuracy import Accuracy
 from fedtide_client.metrics.batching import BatchRunner, Footprint, Output, Splitting
 from fedtide_client.metrics.joining import differing, join, map_tensors
 from fedtide_client.metrics.pooling import BatchValue, Function
-from fedtide_client.training.arguments import scores, tensors_in
+from fedtide_client.training.arguments import own_loss, scores, tensors_in
 from fedtide_client.training.batches import chunks
 from fedtide_client.training.datasets import Rows
 from fedtide_proto.errors import InputError
@@ -82,6 +82,8 @@ class WholeSet:
             return self._functions[name](*self._kept[0][:2])
         if self._kept and (value := self._on_joined(name)) is not None:
             return value
+        if name != LOSS and self._runner.model.has_own_loss and (value := self._from_loss(name)) is not None:
+            return value
         if not self.batches[name]:
             for output in self._kept:
                 self._pool(output, [name])
@@ -126,14 +128,34 @@ class WholeSet:
             return None
         with suppress(Exception):
             value = function(*self._joined)
-            if not (self._numbers_unknown and math.isnan(value)):
+            unknown = self._numbers_unknown and any(not t.ndim for t in tensors_in(self._joined).values())
+            if not (unknown and math.isnan(value)):
                 return value
+        return None
+
+    def _from_loss(self, name: str) -> float | None:
+        """The value of a metric that depends on nothing but the model's own loss, as perplexity does."""
+
+        def given(loss: float, batch: Output) -> float:
+            own = own_loss(batch.outputs)
+            outputs = map_tensors(
+                lambda tensor: own.new_tensor(loss) if tensor is own else tensor, batch.outputs
+            )
+            return float(self._functions[name](outputs, batch.targets))
+
+        whole, parts = self._sample
+        with suppress(Exception):
+            if math.isnan(given(math.nan, whole)) and given(1.0, whole) == given(1.0, parts[0]):
+                return given(float(self.value(LOSS)), whole)
         return None
 
     @property
     def _numbers_unknown(self) -> bool:
-        """Whether the outputs hold single numbers that joining would get wrong. They become NaN."""
-        return bool(self._splitting and self._splitting.equal and not self._splitting.numbers_equal)
+        """Whether single numbers among the outputs become NaN, since a mean of them may be wrong.
+
+        Where the outputs vary anyway, no better value can be had.
+        """
+        return bool(self._splitting and self._splitting.equal)
 
     @cached_property
     def _joined(self) -> tuple[Any, Any] | None:
@@ -173,7 +195,8 @@ class WholeSet:
     def _pooling_methods(self, name: str) -> tuple[list[Method], list[Method]]:
         """Those that are right on the sample, and those for which the sample cannot tell."""
         assert self._splitting
-        by_terms = partial(pooling.by_terms, function=lambda: self._functions[name](*self._sample[0][:2]))
+        samples = self._sample[0][:2], self._sample[1][0][:2]
+        by_terms = partial(pooling.by_terms, function=self._functions[name], batches=samples)
         methods: list[Method] = [pooling.by_denominators, by_terms, pooling.by_rows]
         if name == LOSS and self._runner.model.has_own_loss:
             methods.remove(by_terms)

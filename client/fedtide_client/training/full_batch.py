@@ -7,13 +7,14 @@ import torch
 
 from fedtide_client.metrics import memory, pooling
 from fedtide_client.metrics.batching import BatchRunner, Footprint
-from fedtide_client.metrics.joining import close
+from fedtide_client.metrics.joining import close, map_tensors
 from fedtide_client.metrics.whole_set import LOSS, TooLargeError, WholeSet
 from fedtide_client.training.arguments import tensors_in
 from fedtide_client.training.batches import CHUNK_SIZE, BatchSampler
 from fedtide_client.training.datasets import Rows
 from fedtide_client.training.local_model import LocalModel
 from fedtide_client.training.module_state import copied, same
+from fedtide_client.training.reductions import Reductions
 from fedtide_proto.model_layout import ModelState
 
 
@@ -34,7 +35,7 @@ def chunk_size(model: LocalModel, state: ModelState, sampler: BatchSampler) -> i
     else:
         # Dropout would hide how a model's own loss depends on the batch.
         model.load(state, training=not model.has_own_loss)
-        if _loss_is_a_mean(runner, footprint):
+        if _loss_is_a_mean(runner, footprint) and _gradient_is_a_mean(runner):
             return CHUNK_SIZE
         cause = "the loss is not a mean over examples"
     if _bytes_for_one_batch(runner, footprint) > memory.MOST_BYTES:
@@ -74,9 +75,36 @@ def _loss_is_a_mean(runner: BatchRunner, footprint: Footprint) -> bool:
         plain = all(batch.denominator is None for batch in batches)
         if plain or all(batch.denominator is not None for batch in batches):
             pooled = pooling.by_rows(batches) if plain else pooling.by_denominators(batches)
-            tolerance = runner.model.tolerance if runner.model.tolerance > 1e-4 else 2e-6
+            tolerance = runner.model.tolerance / 4
             return pooled is not None and math.isclose(pooled, whole.value(LOSS), rel_tol=tolerance)
     return False
+
+
+@torch.enable_grad()
+def _gradient_is_a_mean(runner: BatchRunner) -> bool:
+    """Check the same for the gradient by a sample's outputs, which differs even where those are all alike."""
+    rows, (first, _) = runner.sample(CHUNK_SIZE)
+    with torch.no_grad():
+        batch = runner.run_one(rows)[:2]
+    if runner.model.has_own_loss or any(t.shape[:1] != rows.shape for t in tensors_in(batch).values()):
+        return True
+    outputs = map_tensors(lambda t: t.clone().requires_grad_(t.is_floating_point()), batch[0])
+    variables = [tensor for tensor in tensors_in(outputs).values() if tensor.requires_grad]
+    with suppress(Exception):  # The loss may need more of a batch than its tensors.
+        losses, weights = [], []
+        for part in slice(len(first)), slice(len(first), None), slice(None):
+            with Reductions() as watcher:
+                losses.append(
+                    runner.model.loss(*map_tensors(lambda t, part=part: t[part], (outputs, batch[1])))
+                )
+            denominator = watcher.denominator_of(losses[-1])
+            weights.append(len(rows[part]) if denominator is None else denominator)
+        pooled = (weights[0] * losses[0] + weights[1] * losses[1]) / (weights[0] + weights[1])
+        gradients = (
+            torch.autograd.grad(loss, variables, materialize_grads=True) for loss in (pooled, losses[2])
+        )
+        return all(map(close, *gradients))
+    return True
 
 
 def _bytes_for_one_batch(runner: BatchRunner, footprint: Footprint) -> float:

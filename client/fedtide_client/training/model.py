@@ -1,7 +1,8 @@
 """Builds the task's model and loss on a device, and calls them."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 from functools import cache, partial
 from typing import Any
@@ -19,7 +20,8 @@ from fedtide_client.training.devices import device_for
 from fedtide_client.training.modes import kept_in_eval_mode
 from fedtide_client.training.seeding import CPU, seeded
 from fedtide_client.training.trial import Findings, Subject, materialize, try_model
-from fedtide_proto.errors import InputError, listing
+from fedtide_client.training.watching import Watcher, uncompiled
+from fedtide_proto.errors import InputError, MismatchError, listing
 from fedtide_proto.model_layout import Layout
 from fedtide_proto.randomness import derive_seed
 
@@ -51,12 +53,19 @@ def restore_model(task: Task, seed: int, tensors: Mapping[str, Tensor]) -> nn.Mo
     """Build the task's model with the tensors of a run's model file. What the file lacks stays as built."""
     built = BuiltModel(task, seed, CPU)
     known = module_state.read_tensors(built.module)
-    if tensors.keys() - known.keys() and task.test_data:  # `forward` may create layers.
-        built.try_out(Examples.for_evaluation(task, seed, None))
+    if task.test_data and any(name not in known or is_lazy(known[name]) for name in tensors):
+        built.try_out(Examples.for_evaluation(task, seed, None), fully=False)
     module_state.write_tensors(built.module, tensors)
     if unknown := sorted(tensors.keys() - module_state.read_tensors(built.module).keys()):
         raise InputError(f"The task's model lacks {listing(unknown)}. Use the model that the run trained.")
     return built.module
+
+
+def lost_state(names: Sequence[str]) -> MismatchError:
+    return MismatchError(
+        f"The model's forward changes {listing(list(map(repr, names)))}, which cannot be averaged between "
+        "clients because it is not a number or a tensor of fixed shape. Keep such state in a buffer."
+    )
 
 
 class BuiltModel:
@@ -86,7 +95,7 @@ class BuiltModel:
                 self.module, self._parts, partial(self._trial_step, self._reader(examples, sizes))
             )
             try:
-                with seeded(derive_seed(self._seed, "trial"), self.device), torch.enable_grad():
+                with seeded(derive_seed(self._seed, "trial"), self.device), torch.enable_grad(), uncompiled():
                     materialize(subject)
                     self._choose_dtypes()
                     return try_model(subject) if fully else Findings(Layout.of(self.module))
@@ -94,9 +103,22 @@ class BuiltModel:
                 # Test data may not suit train mode. If the model is at fault, training reports it.
                 log.debug("The model could not be tried on %s", examples.call, exc_info=True)
                 failure = error
-        if failure and any(map(is_lazy, self.module.parameters())):
+        if failure and any(map(is_lazy, (*self.module.parameters(), *self.module.buffers()))):
             raise failure
         return Findings(Layout.of(self.module))
+
+    def shape_lazy_layers(self, layout: Layout) -> None:
+        """Without any examples, give torch's lazy layers the shapes that `layout` has for them."""
+        shapes = {name: slot.shape for slot in layout.slots for name in slot.names}
+        with seeded(derive_seed(self._seed, "trial", 0), self.device):
+            for prefix, part in self._parts().items():
+                own = (*part.named_parameters(recurse=False), *part.named_buffers(recurse=False))
+                lazy: dict[str, Any] = {prefix + name: tensor for name, tensor in own if is_lazy(tensor)}
+                kind = getattr(part, "cls_to_become", None)
+                if lazy and lazy.keys() <= shapes.keys() and kind and hasattr(kind, "reset_parameters"):
+                    for name, tensor in lazy.items():
+                        tensor.materialize(shapes[name])
+                    kind.reset_parameters(part)
 
     def set_mode(self, *, training: bool) -> None:
         self.module.train(training)
@@ -122,13 +144,20 @@ class BuiltModel:
             )
         return loss
 
-    def objective(self, inputs: Any, targets: Any) -> Tensor:
-        return self.loss(self.forward(inputs, targets), targets)
+    def objective(self, inputs: Any, targets: Any, watcher: Watcher | None = None) -> Tensor:
+        return self.outputs_and_loss(inputs, targets, watcher)[1]
+
+    def outputs_and_loss(self, inputs: Any, targets: Any, watcher: Watcher | None) -> tuple[Any, Tensor]:
+        """`watcher` sees the loss being computed, which for a model's own loss means all of `forward`."""
+        with watcher if watcher and self.has_own_loss else nullcontext():
+            outputs = self.forward(inputs, targets)
+        with watcher or nullcontext():
+            return outputs, self.loss(outputs, targets)
 
     def _choose_dtypes(self) -> None:
         dtypes = {tensor.dtype for tensor in self.module.parameters() if tensor.is_floating_point()}
         self.target_dtype = torch.float64 if torch.float64 in dtypes else torch.float32
-        self.tolerance = max([1e-4, *(4 * torch.finfo(dtype).eps for dtype in dtypes)])
+        self.tolerance = max([1e-5, *(4 * torch.finfo(dtype).eps for dtype in dtypes)])
         """The relative difference that rounding can make to a loss."""
         self.input_dtype = dtypes.pop() if len(dtypes) == 1 else None
         """What float inputs are cast to. A model of mixed precision gets them as they are."""

@@ -26,15 +26,18 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def read_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The model's `state_dict` as dense tensors, which may share the model's memory."""
-    return dense_tensors(model.state_dict())
+    tensors = dense_tensors(model.state_dict(keep_vars=True))
+    return {name: tensor if is_lazy(tensor) else tensor.detach() for name, tensor in tensors.items()}
 
 
 @torch.no_grad()
 def write_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     """The inverse of `read_tensors`. What `tensors` lacks stays as it is."""
-    state = model.state_dict()
+    state = model.state_dict(keep_vars=True)
     device = next(model.parameters()).device
     for name, tensor in tensors.items():
+        if name in state and is_lazy(state[name]):
+            state[name].materialize(tensor.shape)
         owner, attribute = (None, "") if _fits(state.get(name), tensor) else find_owner(model, name)
         if owner is not None and attribute != "_extra_state":  # A buffer that takes its shape on first use.
             owner.register_buffer(attribute, tensor.to(device, copy=True))
@@ -64,7 +67,10 @@ def attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def set_attribute(module: nn.Module, name: str, value: Any) -> None:
-    if value is not ABSENT:
+    own = vars(module).get(name)
+    if type(own) is type(value) and type(own) in (*_DICTS, *_SEQUENCES):
+        _refill(own, value)
+    elif value is not ABSENT:
         setattr(module, name, value)
     elif name in vars(module):
         delattr(module, name)
@@ -156,12 +162,7 @@ class Snapshot:
         """The modules in `keep` keep their attributes, though not the values of their earlier tensors."""
         for module, container, content in self._containers:
             if (container or content) and module not in keep:
-                # In place, because hooks and their handles refer to the container itself.
-                container.clear()
-                if isinstance(container, list | deque):
-                    container.extend(content)
-                else:
-                    container.update(content)
+                _refill(container, content)
         for module, own in self._scripted:
             for name, value in own.items():
                 setattr(module, name, value)
@@ -193,11 +194,20 @@ class Snapshot:
                 self._values.append((value, value.detach().to("cpu", copy=True)))
 
 
+def _refill(container: Any, content: Any) -> None:
+    """In place, because hooks and their handles refer to the container itself."""
+    container.clear()
+    if isinstance(container, list | deque):
+        container.extend(content)
+    else:
+        container.update(content)
+
+
 def _fits(entry: Any, tensor: Tensor) -> bool:
     """Whether `load_state_dict` can copy the tensor into this entry."""
     if not isinstance(entry, Tensor):
         return False
-    return is_lazy(entry) or (entry.shape, buffer_role(entry)) == (tensor.shape, buffer_role(tensor))
+    return (entry.shape, buffer_role(entry)) == (tensor.shape, buffer_role(tensor))
 
 
 def _rebuilt(entry: Any, name: str, tensors: Mapping[str, Tensor]) -> Any:

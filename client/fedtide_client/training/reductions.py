@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
+
+from fedtide_client.training.watching import Watcher
 
 _SUMS = {torch.sum, Tensor.sum, torch.nansum, Tensor.nansum, torch.count_nonzero, Tensor.count_nonzero}
 _MEANS = {torch.mean, Tensor.mean}
@@ -29,7 +30,7 @@ class Term(NamedTuple):
     """What a mean divided by. None for a sum."""
 
 
-class Reductions(TorchFunctionMode):
+class Reductions(Watcher):
     """Records each reduction to one number, or replaces their results in turn with `substitutes`."""
 
     def __init__(self, substitutes: Iterable[float] | None = None) -> None:
@@ -40,8 +41,8 @@ class Reductions(TorchFunctionMode):
         self._substitutes = None if substitutes is None else iter(substitutes)
 
     def denominator_of(self, result: Any) -> float | None:
-        """If `result` is itself the last mean, what that divided by."""
-        return self.terms[-1].denominator if self.terms and self.terms[-1].value is result else None
+        """If `result` is itself a mean, what that divided by."""
+        return next((term.denominator for term in self.terms if term.value is result), None)
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

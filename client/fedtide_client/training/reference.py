@@ -13,12 +13,13 @@ from fedtide_client.training.local_model import LocalModel
 from fedtide_client.training.optimizer import LocalOptimizer
 from fedtide_client.training.reductions import Reductions
 from fedtide_client.training.seeding import seeded
+from fedtide_client.training.watching import Watcher
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork, Update
 from fedtide_proto.model_layout import ModelState
 
-Objective = Callable[[Any, Any], Tensor]
-"""Maps a batch's input and target to its loss."""
+Objective = Callable[[Any, Any, Watcher | None], Tensor]
+"""Maps a batch's input and target to its loss, which it computes under the watcher."""
 Client = tuple[BatchSampler, Tensor | None]
 """What differs between the clients of a round: the batches, and SCAFFOLD's shift."""
 Gradients = list[Tensor | None]
@@ -96,10 +97,10 @@ class Backward:
             inputs, targets = self._model.to_device(batch)
             with torch.enable_grad():
                 if share == 1:
-                    return self._of_loss(objective(inputs, targets))
-                with Reductions() as watcher:
-                    loss = objective(inputs, targets)
-            denominator = watcher.denominator_of(loss)
+                    return self._of_loss(objective(inputs, targets, None))
+                watcher = Reductions()
+                loss = objective(inputs, targets, watcher)
+            denominator = watcher.denominator_of(loss) if loss.requires_grad else 0
             density = 1.0 if denominator is None else denominator / share
             first_density = first_density or density
             weight = share
@@ -150,16 +151,17 @@ class Backward:
         return gradients
 
 
-def _objective(model: LocalModel, precision: str, inputs: Any, targets: Any) -> Tensor:
+def _objective(
+    model: LocalModel, precision: str, inputs: Any, targets: Any, watcher: Watcher | None
+) -> Tensor:
     if precision != "float32":
         with torch.autocast(model.device.type, getattr(torch, precision)):
-            return _objective(model, "float32", inputs, targets)
-    outputs = model.forward(inputs, targets)
-    loss = model.loss(outputs, targets)
+            return _objective(model, "float32", inputs, targets, watcher)
+    outputs, loss = model.outputs_and_loss(inputs, targets, watcher)
     if loss.isnan() and not model.has_own_loss:
-        with Reductions() as watcher:
+        with Reductions() as reductions:
             model.loss(outputs, targets)
-        if watcher.divided_by_zero:  # A mean over no labels, written by hand. Its gradient would be NaN.
+        if reductions.divided_by_zero:  # A mean over no labels, written by hand. Its gradient would be NaN.
             return loss.detach()
     return loss
 

@@ -7,6 +7,7 @@ it overwrites, which buffers it creates, or what it remembers in plain attribute
 import math
 import pickle
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -57,7 +58,13 @@ class Findings(NamedTuple):
 
 def materialize(subject: Subject) -> None:
     """Let lazy layers create their tensors, and undo everything else that one step does."""
+    if any(map(is_lazy, subject.module.buffers())):
+        with suppress(Exception):  # In eval mode, the new buffers keep their first values.
+            _materialize(subject, training=False)
+    _materialize(subject, training=True)
 
+
+def _materialize(subject: Subject, *, training: bool) -> None:
     def created(part: nn.Module) -> list[object]:
         own = (*part.parameters(recurse=False), *part.buffers(recurse=False))
         return [*part.children(), len([*part.parameters(recurse=False)]), sum(map(is_lazy, own))]
@@ -65,7 +72,7 @@ def materialize(subject: Subject) -> None:
     before = {part: created(part) for part in subject.parts().values()}
     snapshot = Snapshot(before)
     try:
-        subject.run(0, True)
+        subject.run(0, training)
     finally:
         grown = {part for part in subject.parts().values() if created(part) != before.get(part)}
         snapshot.restore(keep=grown)
@@ -94,9 +101,12 @@ class _Trial:
         self._steps = 0
 
     def findings(self) -> Findings:
-        frozen, constants = self._checksums(), self._constants()
+        frozen, constants, objects = self._checksums(), self._constants(), self._objects()
         self._train(1)
-        if not frozen and same(*self._history) and constants == self._constants():
+        unchanged = same(
+            [self._history[0], constants, objects], [self._history[1], self._constants(), self._objects()]
+        )
+        if unchanged and not frozen:
             return Findings(self._layout)
         self._train(1)
         self._train(1)
@@ -112,6 +122,11 @@ class _Trial:
             for slot in self._layout.slots
             if slot.names[0] not in last or _fits(slot, last[slot.names[0]])
         ]
+        changed_objects = [
+            name for name, own in self._objects().items() if not same(own, objects.get(name, own))
+        ]
+        if changed_objects and not self._repeats():
+            lost += changed_objects
         known = {name for slot in slots for name in slot.names}
         slots += [_spec(name, tensor, "first use") for name, tensor in saved.items() if name not in known]
         carried, uncarried = self._needed_attributes(saved.keys())
@@ -181,6 +196,14 @@ class _Trial:
                     lost |= own - steady
         return carried, lost
 
+    def _repeats(self) -> bool:
+        """Whether a step gives the same outputs again, after all that can be restored has been."""
+        snapshot, outputs = Snapshot(self._subject.parts().values()), []
+        for _ in range(2):
+            outputs.append(copied(tensors_in(self._subject.run(self._steps, True))))
+            snapshot.restore()
+        return same(*outputs)
+
     @cached_property
     def _counters(self) -> set[str]:
         return {name for name in self._history[3] if _counts([v.get(name) for v in self._history[:4]])}
@@ -201,6 +224,13 @@ class _Trial:
         unsaved = {name: value for name, value in own.items() if name not in state}
         values: Values = copied(unsaved, self._saved_addresses()) | copied(saved)
         return values
+
+    def _objects(self) -> Values:
+        """The attributes of other objects that modules hold. These may be shared, and are never restored."""
+        parts = self._subject.parts().items()
+        own = {prefix + name: value for prefix, part in parts for name, value in attributes(part).items()}
+        others = (name for name, value in own.items() if not isinstance(value, Tensor | nn.Module))
+        return {name: copied(getattr(own[name], "__dict__", None)) for name in others}
 
     def _saved_addresses(self) -> set[int]:
         """An attribute that is a view of a saved tensor follows it, as an LSTM's list of its weights does."""

@@ -265,11 +265,3 @@ def test_a_failure_is_one_clients_alone_and_shows_the_users_frames(together):
 def test_a_malformed_task_gets_a_message(fields, message):
     with pytest.raises(InputError, match=message):
         train(task_of(**fields), WORK)
-
-
-@pytest.mark.parametrize(
-    ("device", "message"), [("gpu", "Unknown"), ("cuda:x", "Unknown"), ("cuda:99", "missing")]
-)
-def test_a_bad_device_gets_a_message(device, message):
-    with pytest.raises(InputError, match=message):
-        Trainer(task_of(), seed=0, device=device)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from fedtide_client.training.fast import operations
 from fedtide_client.training.fast.tracer import Call, Signature, Trace, Value, signature_of, trace_model
 from fedtide_client.training.local_model import LocalModel
 from fedtide_client.training.reference import Client, Engine, train_client
+from fedtide_client.training.watching import Watcher
 from fedtide_proto.messages.training import LocalWork, Update
 from fedtide_proto.model_layout import ModelState
 
@@ -29,8 +31,10 @@ class ReplayedEngine(Engine):
         [(sampler, shift)] = clients
         generator = torch.Generator().manual_seed(sampler.seed_for("training"))
 
-        def objective(*batch: Tensor) -> Tensor:
-            return _replay(self._traces[signature_of(*batch)], [*model.tensors, *batch], generator)
+        def objective(inputs: Tensor, targets: Tensor, watcher: Watcher | None) -> Tensor:
+            trace = self._traces[signature_of(inputs, targets)]
+            with watcher or nullcontext():
+                return _replay(trace, [*model.tensors, inputs, targets], generator)
 
         return [train_client(model, objective, state, work, (sampler, shift), may_write=False)]
 

@@ -17,6 +17,7 @@ from fedtide_client.training.fast import operations
 from fedtide_client.training.fast.side_effects import find_side_effect
 from fedtide_client.training.local_model import ROLES, LocalModel
 from fedtide_client.training.seeding import seeded
+from fedtide_client.training.watching import uncompiled
 from fedtide_proto.model_layout import ModelState
 
 Signature = tuple[tuple[torch.Size, torch.dtype], ...]
@@ -79,7 +80,7 @@ def trace_model(
     zeros = ModelState(*(torch.zeros(()).expand(model.layout.size(role)) for role in ROLES))
     traces, collecting = [], gc.isenabled()
     # A separate thread leaves any profiler on this one alone. A garbage collection would run other code.
-    with seeded(0, model.device), ThreadPoolExecutor(1) as thread:
+    with seeded(0, model.device), uncompiled(), ThreadPoolExecutor(1) as thread:
         gc.disable()
         try:
             for _ in range(2):
