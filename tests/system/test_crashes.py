@@ -2,8 +2,12 @@
 
 import os
 import random
+import re
 import signal
 import time
+import zlib
+from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,12 +17,18 @@ from fedtide.experiment.loading import load_experiment
 from fedtide.experiment.prepared import Prepared
 from fedtide.runtime.initial_model import initial_model
 from fedtide_client.training.trainer import Trainer
+from fedtide_server.clients.target import target_weights
+from fedtide_strategies.round import Base
 from support import bowls, until
 from support.methods import METHODS
 from support.proxy import Proxy
 
 CENTRES = [[float(n), float(-n * n)] for n in range(6)]
 ENDLESS = 10**8
+FAULTS = int(os.environ.get("FEDTIDE_FAULTS", "12"))
+IDS = [str(n) for n in range(10)]
+"""The experiment file has the first seven."""
+CHECKPOINT_EVERY = 11
 
 
 def write(folder, strategy, **tables):
@@ -84,76 +94,229 @@ def test_a_second_server_on_the_same_directory_is_refused(fedtide, tmp_path):
     fedtide("simulate", path, "--out", "run", "--resume").refuses("Another Fedtide process")
 
 
-def replay(path, ledger):
-    """The model of a run without faults in which the same clients are reachable and the same ones reply."""
+class Fleet:
+    """A server and its client processes, with a method for each kind of fault."""
+
+    def __init__(self, fedtide, path, proxy, chance):
+        self.fedtide, self.path, self.proxy, self.chance = fedtide, path, proxy, chance
+        self.members = set(IDS[:7])
+        self.roster_changes = 0
+        self.servers = []
+        self.clients = {}
+        self.kept = []
+        """The length and the checksum of each start of the ledger that a checkpoint has covered."""
+
+    def start_server(self, *more):
+        self.servers.append(self.fedtide.server(self.path, "--resume-or-start", *more))
+
+    def start_client(self, ids):
+        everybody = "--set", f"clients.count={len(IDS)}"
+        self.clients[ids] = self.fedtide(
+            "client", self.path, "--server", self.proxy.address, "--id", ids, *everybody
+        )
+
+    def supervise(self):
+        """A client process may end by itself only because it was removed."""
+        assert self.servers[-1].running, self.servers[-1].output
+        for ids in "0,3", "1,4", "2,5", *IDS[6:]:
+            if (process := self.clients.get(ids)) and not process.running:
+                assert "no longer on the roster" in self.clients.pop(ids).succeeds()
+            if ids not in self.clients and self.members & set(ids.split(",")):
+                self.start_client(ids)
+
+    def ledger_bytes(self):
+        return (self.fedtide.folder / "run/rounds.jsonl").read_bytes()
+
+    def await_rounds(self, count):
+        """A resume first cuts the ledger back, so this counts from its shortest."""
+        lengths = []
+
+        def enough():
+            self.supervise()
+            lengths.append(self.ledger_bytes().count(b"\n"))
+            return lengths[-1] >= min(lengths) + count
+
+        until(enough)
+
+    def end_server(self, number):
+        self.servers[-1].signal(number)
+        self.servers[-1].wait()
+        lines = self.ledger_bytes().splitlines(keepends=True)
+        covered = b"".join(lines[: max(0, len(lines) - 1) // CHECKPOINT_EVERY * CHECKPOINT_EVERY])
+        self.kept.append((len(covered), zlib.crc32(covered)))
+
+    def kill_server(self):
+        self.end_server(signal.SIGKILL)
+        self.start_server()
+
+    def stop_server(self):
+        self.end_server(signal.SIGTERM)
+        self.start_server()
+
+    def hang_up_on_server(self):
+        self.servers[-1].says("Listening")
+        self.servers[-1].signal(signal.SIGHUP)
+
+    def kill_client(self):
+        self.clients.pop(self.chance.choice(sorted(self.clients))).kill()
+
+    def freeze(self):
+        process = self.chance.choice([self.servers[-1], *self.clients.values()])
+        process.signal(signal.SIGSTOP)
+        time.sleep(self.chance.uniform(0, 1))
+        process.signal(signal.SIGCONT)
+
+    def slow_down_client(self):
+        switch = self.fedtide.folder / f"hang-{self.chance.choice(sorted(self.members))}"
+        switch.touch()
+        time.sleep(self.chance.uniform(0, 1))
+        switch.unlink()
+
+    def cut_connections(self):
+        self.proxy.cut()
+
+    def change_roster(self, id=None):
+        id = id or self.chance.choice([id for id in IDS if id not in self.members or len(self.members) > 4])
+        self.fedtide("roster", "remove" if id in self.members else "add", "run", "--id", id).succeeds()
+        self.members ^= {id}
+        self.roster_changes += 1
+
+    def change_roster_while_server_is_down(self):
+        self.end_server(signal.SIGKILL)
+        for _ in range(self.chance.randint(1, 3)):
+            self.change_roster()
+        self.start_server()
+
+    FAULTS = (
+        *(kill_server, kill_server, stop_server, hang_up_on_server, kill_client, kill_client, freeze),
+        *(
+            slow_down_client,
+            cut_connections,
+            change_roster,
+            change_roster,
+            change_roster_while_server_is_down,
+        ),
+    )
+
+
+def is_behind(id, ledger):
+    """Whether the round that last asked for the client's update has ended without it."""
+    for line in reversed(ledger):
+        if id in line["asked"] or id in line["weights"]:
+            return id not in line["weights"] and line["missed"].get(id, "deadline") == "deadline"
+    return False
+
+
+def replay(path, ledger, resumes):
+    """The state and the members of a run without faults, in which the same updates count in the same rounds.
+
+    It fails if a line counts an update that no open request explains, or if a request vanishes other than by
+    a resume or a removal.
+    """
     prepared = Prepared.of(load_experiment(path))
     task, algorithm = prepared.task.source, prepared.algorithm
     trainer = Trainer(task, seed=0)
-    state = algorithm.init(initial_model(task, 0, None)[1])
-    sizes = np.array([trainer.examples(str(n)) for n in range(len(CENTRES))])
-    online = set()
+    state = replace(algorithm.init(initial_model(task, 0, None)[1]), as_declared=False)
+    ids, removed, online, examples, requests = IDS[:7], set(), set(), {}, {}
     for line in ledger:
+        if state.round in resumes:
+            requests.clear()
+        changes = line.get("changes", {})
+        for id in changes.get("added", []) + changes.get("removed", []):
+            if id not in ids:
+                ids, state = [*ids, id], algorithm.grow(state, 1)
+                algorithm = replace(algorithm, clients=len(ids))
+            elif id not in removed or id in changes.get(
+                "removed", ()
+            ):  # Or it was removed and added at once.
+                state = algorithm.forget(state, ids.index(id))
+                requests.pop(id, None)
+        removed = removed - set(changes.get("added", ())) | set(changes.get("removed", ()))
+        algorithm = replace(algorithm, excluded=len(removed))
         online = online - set(line["offline"]) | set(line["online"])
-        plan = algorithm.plan(
-            state, np.array([str(n) in online for n in range(len(sizes))]), sizes / sizes.sum()
+        assert not online & removed
+        examples |= line.get("examples", {})
+        target = target_weights(
+            "examples", np.array([examples.get(id, 0.0) for id in ids], float), np.isin(ids, list(removed))
         )
-        assert [str(n) for n in plan.asked] == line["asked"]
-        updates = trainer.train(state.model, plan.work, list(line["weights"]))
-        state = algorithm.commit(
-            state, plan, dict(zip(map(int, line["weights"]), updates, strict=True))
-        ).state
-    return state.model.parameters.tolist(), state.average.parameters.tolist()
+
+        plan = algorithm.plan(
+            state, np.isin(ids, list(online)), target, [*map(ids.index, requests)], len(requests)
+        )
+        assert [ids[n] for n in plan.asked] == line["asked"], line
+        requests |= dict.fromkeys(line["asked"], (line["round"], state.model, plan.work))
+        answered = {id: requests.pop(id) for id in (*line["weights"], *line["missed"])}
+        updates, late = {}, {}
+        for id in line.get("norms", ()):
+            asked_in, model, work = answered[id]
+            [updates[ids.index(id)]] = trainer.train(model, work, [id])
+            if asked_in < line["round"]:
+                late[ids.index(id)] = Base(asked_in, model.parameters)
+        result = algorithm.commit(state, plan, updates, late=late)
+        assert {ids[n]: weight for n, weight in result.weights.items()} == line["weights"], line
+        assert {ids[n]: rounds for n, rounds in result.staleness.items()} == line.get("staleness", {}), line
+        state = result.state
+    return state, set(ids) - removed
 
 
-@pytest.mark.timeout(3600)
-def test_a_run_survives_random_faults(fedtide, tmp_path):
-    """FEDTIDE_FAULTS=200 makes it the long form."""
+@pytest.mark.timeout(400 + 10 * FAULTS)
+@pytest.mark.parametrize("waiting", [{}, {"buffer": 2}, {"late_updates": False}], ids=["late", "buffered", "deadline"])
+def test_a_run_survives_random_faults(fedtide, tmp_path, waiting):
+    """FEDTIDE_FAULTS=1000 makes it the long form, and -s shows what happened."""
     chance = random.Random(0)
-    path = write(
-        tmp_path, METHODS["auto"], server={"checkpoint_every": 11, "deadline": 0.5, "late_updates": False}
+    path = bowls.write(
+        tmp_path,
+        [[float(n), float(n * n % 7)] for n in range(len(IDS))],
+        ENDLESS,
+        task={"noise": 1.0, "sizes": [3 + 5 * n % 7 for n in range(len(IDS))], "switches": str(tmp_path)},
+        clients={"count": 7, "per_round": 3, "target": "examples"},
+        availability={"kind": "cycle", "groups": 2, "rounds_online": 3, "lost": 0.1},
+        local={"lr": 0.01},
+        strategy=METHODS["auto"],
+        evaluation={"every": 5},
+        server={"checkpoint_every": CHECKPOINT_EVERY, "deadline": 0.1, **waiting},
     )
-
-    def make_progress():
-        """Past a checkpoint. A resume first cuts the ledger back, so this counts from its shortest."""
-        lengths = []
-        until(lambda: lengths.append(len(fedtide.ledger())) or lengths[-1] > min(lengths) + 12)
-
     with Proxy(fedtide.address) as proxy:
-
-        def start(who, *more):
-            if who == "server":
-                return fedtide.server(path, "--resume-or-start", *more)
-            return fedtide("client", path, "--server", proxy.address, "--id", who)
-
-        running = {who: start(who) for who in ("server", "0,3", "1,4", "2,5")}
-        make_progress()
-        for _ in range(int(os.environ.get("FEDTIDE_FAULTS", "12"))):
-            fault = chance.choice(["kill", "kill", "pause", "cut"])
-            who = chance.choice(["server", *running])
-            assert all(process.running for process in running.values()), [p.output for p in running.values()]
-            if fault == "kill":
-                running[who].kill()
-                running[who] = start(who)
-            elif fault == "pause":
-                running[who].signal(signal.SIGSTOP)
-                time.sleep(chance.uniform(0, 1))
-                running[who].signal(signal.SIGCONT)
-            else:
-                proxy.cut()
+        fleet = Fleet(fedtide, path, proxy, chance)
+        fleet.start_server()
+        fleet.servers[0].says("Objective")
+        fleet.change_roster("6")  # From round 1 on, the fleet is then not the one that the file declares.
+        fleet.await_rounds(12)
+        faults = []
+        for _ in range(FAULTS):
+            faults = faults or chance.sample(Fleet.FAULTS, len(Fleet.FAULTS))
+            faults.pop()(fleet)
+            fleet.supervise()
             # Half the faults strike while the run is still recovering from the last.
             if chance.random() < 0.5:
-                make_progress()
-        make_progress()
-        # A later kill can undo the misses so far, and the replay below should meet at least one.
-        running["0,3"].signal(signal.SIGSTOP)
-        late = until(lambda: [line for line in fedtide.ledger() if "deadline" in line["missed"].values()])
-        running["0,3"].signal(signal.SIGCONT)
-        until(lambda: len(fedtide.ledger()) > late[0]["round"] + 12)
-        running["server"].kill()
-        rounds = len(fedtide.ledger()) + 20
-        running["server"] = start("server", "--set", f"rounds={rounds}")
-        running["server"].succeeds()
+                fleet.await_rounds(12)
 
-    lines = fedtide.ledger()
+        # A later kill can undo the slow replies so far, and the replay should meet at least one.
+        fleet.await_rounds(12)
+        slow = min(fleet.members)
+        (tmp_path / f"hanging-{slow}").unlink(missing_ok=True)
+        (tmp_path / f"hang-{slow}").touch()
+        until((tmp_path / f"hanging-{slow}").exists)
+        until(lambda: is_behind(slow, fedtide.ledger()))
+        (tmp_path / f"hang-{slow}").unlink()
+        fleet.await_rounds(24)
+        fleet.end_server(signal.SIGKILL)
+        rounds = len(fedtide.ledger()) + 20
+        fleet.start_server("--set", f"rounds={rounds}")
+        assert fleet.servers[-1].wait() in (0, 3), fleet.servers[-1].output
+
+    lines, written = fedtide.ledger(), fleet.ledger_bytes()
     assert [line["round"] for line in lines] == list(range(1, rounds + 1))
-    assert (bowls.point(tmp_path / "run"), bowls.point(tmp_path / "run", "averaged")) == replay(path, lines)
+    assert all(zlib.crc32(written[:length]) == checksum for length, checksum in fleet.kept)
+    logs = "".join(server.output for server in fleet.servers)
+    assert "Traceback" not in logs
+    state, members = replay(path, lines, set(map(int, re.findall(r"Resuming after round (\d+)", logs))))
+    assert members == fleet.members
+    assert bowls.point(tmp_path / "run") == state.model.parameters.tolist()
+    assert bowls.point(tmp_path / "run", "averaged") == state.average.parameters.tolist()
+    late_updates = sum(len(line.get("staleness", ())) for line in lines)
+    misses = Counter(reason for line in lines for reason in line["missed"].values())
+    assert late_updates if waiting.get("late_updates", True) else misses["deadline"]
+    print(f"\n{FAULTS:,} faults, {len(fleet.servers):,} servers, {fleet.roster_changes:,} roster changes")
+    updates = sum(len(line["weights"]) for line in lines)
+    print(f"{rounds:,} rounds, {updates:,} updates, {late_updates:,} of them late; missed: {dict(misses)}")
