@@ -81,8 +81,8 @@ def client(
     except InputError as unknown:
         if loaded.task.is_partitioned:
             raise
-        # The server's roster may have grown since the file was written.
-        own, doubt = split_ids(ids, where, loaded.clients.ids), unknown
+        # The server's roster may have grown since the file was written. A certificate rules out a typo.
+        own, doubt = split_ids(ids, where, loaded.clients.ids), None if certs else unknown
     counted = ClientMetrics()
     connection = connect(
         loaded,

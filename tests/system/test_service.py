@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from support import bowls, until
+from support.wire import make_certs
 
 CENTRES = [[0.0], [4.0]]
 ENDLESS = 10**8
@@ -91,3 +92,12 @@ def test_bad_input_is_a_line_of_json_too(fedtide, command):
     process.refuses()
     [line] = json_lines(process)
     assert line["exit_status"] == 2
+
+
+def test_a_site_that_was_added_later_waits_for_its_server_like_any_other(fedtide, tmp_path):
+    """Its experiment file does not list it, and exit status 2 would keep systemd from restarting it."""
+    certs = make_certs(tmp_path / "certs", "1")
+    path = bowls.write(tmp_path, CENTRES, clients={"count": 1})
+    client = fedtide.client(path, "1", "--certs", certs / "clients/1", "--give-up-after", "4")
+    assert client.wait() == 1
+    assert "No server has answered" in client.output

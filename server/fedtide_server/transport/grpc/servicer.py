@@ -161,11 +161,13 @@ class FleetServicer:
     async def _displace(self, rival: ClientStream, stream: ClientStream) -> None:
         """Drop the stream that holds one of the newcomer's ids if it is dead, or else refuse."""
         if not stream.instance or rival.instance != stream.instance:
-            rival.heard.clear()
+            rival.heard = False
+            rival.answered.clear()
             rival.say(Frame(ping=Ping()))
+            # Other frames show life only if the stream then stays: a killed process leaves some in transit.
             with suppress(TimeoutError):
-                await asyncio.wait_for(rival.heard.wait(), limits.PING_SECONDS)
-            if rival.heard.is_set() and not rival.ended.is_set():
+                await asyncio.wait_for(rival.answered.wait(), limits.PING_SECONDS)
+            if rival.heard and not rival.ended.is_set():
                 taken = [id for id in stream.clients if self._holders.get(id) is rival]
                 raise InputError(
                     f"Client {listing(taken)} is already connected from another process. "
@@ -188,13 +190,13 @@ class FleetServicer:
                 del self._holders[client]
             self._grid.unregister(stream)
         stream.ended.set()
-        stream.heard.set()
+        stream.answered.set()
 
     async def _read(self, stream: ClientStream, context: Context) -> None:
         unpacker = None
         try:
             while isinstance(data := await context.read(), bytes):
-                stream.heard.set()
+                stream.heard = True
                 self._grid.traffic.received += len(data)
                 unpacker = self._take(stream, data, unpacker)
                 del data  # An idle stream must not hold its last chunk.
@@ -208,6 +210,8 @@ class FleetServicer:
     def _take(self, stream: ClientStream, data: bytes, unpacker: Unpacker | None) -> Unpacker | None:
         """Add a frame to the reply that is under way, and deliver the reply once it is whole."""
         frame, chunks = read_frame(data)
+        if frame.HasField("ping"):
+            stream.answered.set()
         if frame.HasField("batch"):
             if unpacker or len(frame.batch.messages) != 1:
                 raise MalformedError("a batch must hold one reply, and follow a finished batch")

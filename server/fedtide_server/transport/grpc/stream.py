@@ -33,7 +33,9 @@ class ClientStream:
         self.clients = [] if hello.idle else list(hello.clients)
         self.idle_clients = len(hello.clients) if hello.idle else 0
         self.nodes: list[int] = []
-        self.heard = asyncio.Event()
+        self.heard = False
+        self.answered = asyncio.Event()
+        """Set when a Ping has come back, or never will."""
         self.ended = asyncio.Event()
         self._urgent: deque[Frame] = deque()
         self._batches: deque[QueuedBatch] = deque()

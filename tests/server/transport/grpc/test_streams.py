@@ -12,10 +12,11 @@ from fedtide_proto.flower_internals import ErrorCode
 from fedtide_proto.messages.training import read_tensors, write_tensors
 from fedtide_proto.wire import limits
 from fedtide_proto.wire.address import Address
-from fedtide_proto.wire.fleet_pb2 import Frame, Hello
+from fedtide_proto.wire.fleet_pb2 import Cancel, Frame, Hello
 from fedtide_proto.wire.framing import Unpacker, pack
 from fedtide_server.transport.grpc.server import GrpcServer
 from support import until
+from support.wire import hello, stream
 
 
 class Puppet:
@@ -106,3 +107,16 @@ def test_half_an_upload_is_a_disconnection(server):
         [reply] = until(lambda: server.grid.pull_messages([message_id]))
     assert reply.error.code == ErrorCode.NODE_UNAVAILABLE
     assert not server.grid.get_node_ids()
+
+
+def test_frames_that_a_dying_process_left_in_transit_do_not_keep_its_successor_out(server, monkeypatch):
+    monkeypatch.setattr(limits, "PING_SECONDS", 100)
+    with stream(server.address) as old, stream(server.address) as new:
+        old.send(hello("a", instance="old")).receive()
+        new.send(hello("a", instance="new"))
+        assert old.receive().HasField("ping")
+        received = server.grid.traffic.received
+        old.send(Frame(cancel=Cancel(ids=["any"])))
+        until(lambda: server.grid.traffic.received > received)
+        old.close()
+        assert new.receive().HasField("welcome")
