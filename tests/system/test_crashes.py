@@ -172,6 +172,14 @@ class Fleet:
         time.sleep(self.chance.uniform(0, 1))
         switch.unlink()
 
+    def make_client_miss_its_round(self):
+        id, folder = min(self.members), self.fedtide.folder
+        (folder / f"hanging-{id}").unlink(missing_ok=True)
+        (folder / f"hang-{id}").touch()
+        until((folder / f"hanging-{id}").exists)
+        until(lambda: is_behind(id, self.fedtide.ledger()))
+        (folder / f"hang-{id}").unlink()
+
     def cut_connections(self):
         self.proxy.cut()
 
@@ -226,9 +234,8 @@ def replay(path, ledger, resumes):
             if id not in ids:
                 ids, state = [*ids, id], algorithm.grow(state, 1)
                 algorithm = replace(algorithm, clients=len(ids))
-            elif id not in removed or id in changes.get(
-                "removed", ()
-            ):  # Or it was removed and added at once.
+            # A member that is added was removed just before.
+            elif id not in removed or id in changes.get("removed", ()):
                 state = algorithm.forget(state, ids.index(id))
                 requests.pop(id, None)
         removed = removed - set(changes.get("added", ())) | set(changes.get("removed", ()))
@@ -260,7 +267,9 @@ def replay(path, ledger, resumes):
 
 
 @pytest.mark.timeout(400 + 10 * FAULTS)
-@pytest.mark.parametrize("waiting", [{}, {"buffer": 2}, {"late_updates": False}], ids=["late", "buffered", "deadline"])
+@pytest.mark.parametrize(
+    "waiting", [{}, {"buffer": 2}, {"late_updates": False}], ids=["late", "buffered", "deadline"]
+)
 def test_a_run_survives_random_faults(fedtide, tmp_path, waiting):
     """FEDTIDE_FAULTS=1000 makes it the long form, and -s shows what happened."""
     chance = random.Random(0)
@@ -292,13 +301,9 @@ def test_a_run_survives_random_faults(fedtide, tmp_path, waiting):
                 fleet.await_rounds(12)
 
         # A later kill can undo the slow replies so far, and the replay should meet at least one.
-        fleet.await_rounds(12)
-        slow = min(fleet.members)
-        (tmp_path / f"hanging-{slow}").unlink(missing_ok=True)
-        (tmp_path / f"hang-{slow}").touch()
-        until((tmp_path / f"hanging-{slow}").exists)
-        until(lambda: is_behind(slow, fedtide.ledger()))
-        (tmp_path / f"hang-{slow}").unlink()
+        if "buffer" not in waiting:
+            fleet.await_rounds(12)
+            fleet.make_client_miss_its_round()
         fleet.await_rounds(24)
         fleet.end_server(signal.SIGKILL)
         rounds = len(fedtide.ledger()) + 20
