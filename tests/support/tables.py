@@ -37,7 +37,7 @@ def features_of(agreement):
 
 def saved_run(folder, frames, weight, **options):
     """A linear run whose averaged model has these weights, and whose last model their negatives."""
-    _, _, agreement = survey(folder, frames, model="linear", **options)
+    _, _, agreement = survey(folder, frames, model="linear", regularisation=0, **options)
     (run := folder / "run").mkdir()
     (run / "agreement.json").write_text(json.dumps(agreement))
     for name, sign in ("averaged", 1.0), ("model", -1.0):

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from fedtide.tables.words import SHORT_ANSWERS, label_key, label_text, name_key
 from fedtide.tasks.table.encoding import MAX_DEVIATIONS
+from fedtide.tasks.table.model import choose_regularisation, choose_size
 from fedtide.tasks.table.options import Options
 from fedtide.tasks.table.outliers import check_sites
 from fedtide.tasks.table.records import Agreement, ColumnSummary, Feature, Moments, Scale, Summary
@@ -87,6 +88,15 @@ def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
         f"classes {listing(classes)}" if classes else "a quantity",
         listing([feature.name for feature in features]),
     )
+    gain = 1 if classes else _gain(features, summaries.values())
+    model, hidden, regularisation = options.model, options.hidden, None
+    if options.regularisation != 0:
+        rows = sum(summary.rows for summary in summaries.values())
+        width = choose_size(options, rows, len(features))
+        model, hidden = ("mlp", width) if width else ("linear", hidden)
+        regularisation = choose_regularisation(
+            options.regularisation or 1, rows, len(features), len(classes), gain
+        )
     return Agreement(
         table_format=1,
         target=options.target,
@@ -94,10 +104,11 @@ def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
         target_scale=scale,
         features=features,
         percentages=percentages,
-        input_gain=1 if classes else _gain(features, summaries.values()),
+        input_gain=gain,
         left_out=left_out,
-        model=options.model,
-        hidden=options.hidden,
+        model=model,
+        hidden=hidden,
+        regularisation=regularisation,
         spelling=options.spelling,
         sites=list(summaries),
         accept_outliers=list(options.named("accept_outliers")),

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from fedtide.tables.column import Column, Content, Floats, Rows
 from fedtide.tables.table import Table
 from fedtide.tables.times import DAY
 from fedtide.tables.words import name_key
+from fedtide.tasks.table.model import loss, network
 from fedtide.tasks.table.options import Options
 from fedtide.tasks.table.outliers import check_rows
 from fedtide.tasks.table.records import Agreement
@@ -52,7 +52,7 @@ def build(agreement: Agreement, options: Options, files: SiteFiles) -> Task:
     scale = agreement.target_scale
     return Task(
         model=partial(network, agreement),
-        loss=functional.mse_loss if scale else functional.cross_entropy,
+        loss=loss,
         client_data=lambda client: split(client)[0],
         client_test_data=(lambda client: split(client)[1]) if options.holdout_share else None,
         test_data=partial(test_data, options.test_file) if options.test_file else None,
@@ -60,18 +60,6 @@ def build(agreement: Agreement, options: Options, files: SiteFiles) -> Task:
         if scale
         else {},
     )
-
-
-def network(agreement: Agreement) -> nn.Sequential:
-    width, outputs = sum(feature.width for feature in agreement.features), len(agreement.classes) or 1
-    if agreement.model == "linear":
-        return nn.Sequential(nn.Linear(width, outputs))
-    first = nn.Linear(width, agreement.hidden)
-    if agreement.target_scale:
-        # Torch's default makes the hidden layer's output longer than a narrow input, which undoes the gain.
-        for parameter in first.parameters():
-            nn.init.normal_(parameter, std=agreement.hidden**-0.5)
-    return nn.Sequential(first, nn.ReLU(), nn.Linear(agreement.hidden, outputs))
 
 
 def inputs(agreement: Agreement, table: Table, rows: Rows) -> Tensor:

@@ -18,6 +18,9 @@ Labels = Sequence[str | int | bool]
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """A run resumes only with the values that it recorded, and None is not recorded. A key that is added
+    therefore has the default None, and whatever is chosen from the data goes into the agreement."""
+
     clients: Sequence[str]
     seed: int
     data: Path
@@ -34,6 +37,7 @@ class Options:
     test_file: Path | None = None
     model: Model = "mlp"
     hidden: Annotated[int, Field(ge=1, le=65_536)] = 64
+    regularisation: Annotated[float, Field(ge=0)] | None = None
     min_rows: Annotated[int, Field(ge=1)] = 5
     accept_outliers: Sequence[str] | str | None = None
     decimal: DecimalMark | None = None

@@ -16,7 +16,8 @@ from safetensors.torch import load_file
 from fedtide.tables.escaping import escape_cell
 from fedtide.tables.files import frame_table, read_table
 from fedtide.tables.table import Table
-from fedtide.tasks.table.encoding import inputs, network
+from fedtide.tasks.table.encoding import inputs
+from fedtide.tasks.table.model import network
 from fedtide.tasks.table.outliers import far_columns
 from fedtide.tasks.table.records import Agreement, parse
 from fedtide_proto.errors import InputError, listing
@@ -96,7 +97,7 @@ def _load(run: Path, averaged: bool) -> tuple[Agreement, torch.nn.Module]:
         ) from None
     except (OSError, ValueError, SafetensorError, RuntimeError) as error:
         raise InputError(f"{path} is damaged or from another run: {error}") from None
-    return agreement, model
+    return agreement, model.eval()
 
 
 def _typed(labels: list[str]) -> list[Any]:

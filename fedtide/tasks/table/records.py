@@ -71,6 +71,15 @@ class Feature(_Record):
         return (1 if self.scale else len(self.categories)) + self.gaps
 
 
+class Regularisation(_Record):
+    """For each branch of the model, the factor on its output and the weight decay."""
+
+    linear_gain: PositiveFloat
+    hidden_gain: PositiveFloat
+    linear_decay: NonNegativeFloat
+    hidden_decay: NonNegativeFloat
+
+
 class Agreement(_Record):
     """Enough to turn rows into inputs, build the model, and turn its outputs into predictions."""
 
@@ -88,6 +97,8 @@ class Agreement(_Record):
     """Columns that are not features, with the reason."""
     model: Model
     hidden: PositiveInt
+    regularisation: Regularisation | None = None
+    """None for a plain linear model or MLP."""
     spelling: Spelling
     sites: list[str] = []
     """Those that sent a summary. Any other is compared with them when it joins."""

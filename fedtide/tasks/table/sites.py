@@ -43,7 +43,7 @@ class SiteFiles:
         if options.client_column and client not in owned:
             raise InputError(
                 f"{path} has no row for client {client!r} in column {options.client_column!r}, which holds "
-                f"{listing(table[options.client_column].texts)}. Use those ids in clients.names."
+                f"{listing(sorted(set(table[options.client_column].ids())))}. Use those ids in clients.names."
             )
         rows = owned[client if options.client_column else ""]
         if not len(rows):

@@ -116,7 +116,7 @@ def test_the_server_needs_only_its_test_file(tmp_path):
     assert server.agree(dict(reversed(summaries.items()))) == agreement
     built = server.build(agreement)
     inputs, targets = built.test_data().tensors
-    assert built.model()(inputs).shape == (2, 2)
+    assert built.model().eval()(inputs).shape == (2, 2)
     assert targets.tolist() == [1, 0]
     assert built.client_test_data is None
 
@@ -168,7 +168,7 @@ def test_regression_on_many_correlated_columns_is_stable_at_the_default_step(tmp
             optimizer.step()
         if client != "single":
             inputs, targets = built.client_test_data(client).tensors
-        assert built.loss(network(inputs), targets) < 0.25  # Guessing the mean gives 1.
+        assert built.loss(network.eval()(inputs), targets) < 0.25  # Guessing the mean gives 1.
 
 
 @pytest.mark.parametrize(
