@@ -12,6 +12,7 @@ from fedtide.tables.column import Column, Content, Floats, Rows
 from fedtide.tables.table import Table
 from fedtide.tables.times import DAY
 from fedtide.tables.words import name_key
+from fedtide.tasks.table.metrics import task_metrics
 from fedtide.tasks.table.model import loss, network
 from fedtide.tasks.table.options import Options
 from fedtide.tasks.table.outliers import check_rows
@@ -49,16 +50,13 @@ def build(agreement: Agreement, options: Options, files: SiteFiles) -> Task:
         check_rows(options, agreement, table, np.flatnonzero(labelled))
         return examples(table, np.flatnonzero(labelled))
 
-    scale = agreement.target_scale
     return Task(
         model=partial(network, agreement),
         loss=loss,
         client_data=lambda client: split(client)[0],
         client_test_data=(lambda client: split(client)[1]) if options.holdout_share else None,
         test_data=partial(test_data, options.test_file) if options.test_file else None,
-        metrics={name: partial(_error, scale.deviation, power) for name, power in [("mae", 1), ("mse", 2)]}
-        if scale
-        else {},
+        metrics=task_metrics(agreement, pooled=options.test_file is not None),
     )
 
 
@@ -118,8 +116,3 @@ def _check_percent(column: Column, expected: bool) -> None:
             np.nan_to_num(column.numbers) != 0,
             f"must be written {'with' if expected else 'without'} a % sign, as this run's sites write it.",
         )
-
-
-def _error(deviation: float, power: int, output: Tensor, target: Tensor) -> float:
-    """In the target's own units, while the model works in standard deviations."""
-    return float((output - target).abs().pow(power).mean()) * deviation**power
