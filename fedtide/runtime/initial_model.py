@@ -57,8 +57,8 @@ def initial_model(
     if stored is not None and _covers(Layout.parse(stored), layout):
         layout = Layout.parse(stored)
     state = read_tensors(built.module)
-    for slot in layout.deferred:
-        state.pop(slot.names[0], None)
+    for spec in layout.deferred:
+        state.pop(spec.names[0], None)
     if base and Path(base).exists():
         state |= _saved(Path(base), layout, state)
     if start_from:
@@ -75,7 +75,7 @@ def resumed(
         raise InputError(f"The task's model has changed since {run} began. Undo that.")
 
     def in_layout(weights: ModelState) -> ModelState:
-        values = {slot.names[0]: value for slot, value in stored.values(weights).items()}
+        values = {spec.names[0]: value for spec, value in stored.values(weights).items()}
         floats, integers = layout.pack_buffers({**frozen, **values})
         return ModelState(weights.parameters, floats.double(), integers)
 
@@ -83,7 +83,7 @@ def resumed(
         state = snapshot.state
         state = replace(state, model=in_layout(state.model), average=in_layout(state.average))
         snapshot = replace(snapshot, state=state)
-    return snapshot, {slot.names[0]: frozen[slot.names[0]] for slot in layout.having("frozen")}
+    return snapshot, {spec.names[0]: frozen[spec.names[0]] for spec in layout.having("frozen")}
 
 
 def _covers(layout: Layout, other: Layout) -> bool:
@@ -112,7 +112,7 @@ def _saved(path: Path, layout: Layout, built: Mapping[str, Tensor]) -> dict[str,
             f"start_from: cannot read {path} ({error}). Name a run or a .safetensors file."
         ) from None
     state = {}
-    for spec in layout.slots:
+    for spec in layout.specs:
         # Other tools save a tied tensor under one of its names only.
         found = [saved.pop(name) for name in spec.names if name in saved]
         if not found and (spec.role == "frozen" or spec.origin != "built"):

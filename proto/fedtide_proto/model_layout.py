@@ -54,7 +54,7 @@ class ModelState(NamedTuple):
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """One tensor of the model. Tied tensors share a slot, which then has several names."""
+    """One tensor of the model. Tied tensors share a spec, which then has several names."""
 
     names: tuple[str, ...]
     shape: tuple[int, ...]
@@ -79,9 +79,9 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Layout:
-    """A model's slots, in `state_dict` order, with the deferred ones last."""
+    """A model's tensor specs, in `state_dict` order, with the deferred ones last."""
 
-    slots: tuple[TensorSpec, ...]
+    specs: tuple[TensorSpec, ...]
 
     @classmethod
     def of(cls, model: nn.Module) -> Self:
@@ -108,39 +108,39 @@ class Layout:
     @classmethod
     def parse(cls, description: Sequence[str]) -> Self:
         """The inverse of `describe`."""
-        slots = []
+        specs = []
         for line in description:
             if not (match := _DESCRIPTION.fullmatch(line)):
                 raise MalformedError(f"{line!r:.100} does not describe a tensor")
             names, dtype, sizes, role, origin = match.groups("built")
             shape = tuple(int(size) for size in sizes.split(", ") if size)
             kind = cast(Role, role), cast(Origin, origin)
-            slots.append(TensorSpec(tuple(names.split("=")), shape, DTYPES[dtype], *kind))
-        return cls(tuple(slots))
+            specs.append(TensorSpec(tuple(names.split("=")), shape, DTYPES[dtype], *kind))
+        return cls(tuple(specs))
 
     def having(self, role: Role) -> list[TensorSpec]:
-        return [slot for slot in self.slots if slot.role == role]
+        return [spec for spec in self.specs if spec.role == role]
 
     @cached_property
     def deferred(self) -> list[TensorSpec]:
-        """The slots that have no value until a client has trained. Until then, they stay as built."""
-        return [slot for slot in self.slots if slot.origin != "built"]
+        """The tensors that have no value until a client has trained. Until then, they stay as built."""
+        return [spec for spec in self.specs if spec.origin != "built"]
 
     def size(self, role: Role) -> int:
         flags = len(self.deferred) if role == "int_buffers" else 0
-        return sum(slot.size for slot in self.having(role)) + flags
+        return sum(spec.size for spec in self.having(role)) + flags
 
     @cached_property
     def dtype(self) -> torch.dtype:
         """The precision in which models and updates travel. Half precision would lose small steps."""
         wide = any(
-            slot.dtype == torch.float64 and slot.role != "frozen" and slot.saved for slot in self.slots
+            spec.dtype == torch.float64 and spec.role != "frozen" and spec.saved for spec in self.specs
         )
         return torch.float64 if wide else torch.float32
 
     def describe(self) -> list[str]:
-        """A line per slot. Two models can be trained together if their descriptions are equal."""
-        return [str(slot) for slot in self.slots]
+        """A line per tensor. Two models can be trained together if their descriptions are equal."""
+        return [str(spec) for spec in self.specs]
 
     def pack(self, state: Mapping[str, Any]) -> ModelState:
         """Copy a `state_dict` into flat vectors on the CPU, in travelling precision."""
@@ -151,45 +151,45 @@ class Layout:
     def pack_buffers(self, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """The float and the integer vector of `pack`."""
         integers = self._flatten(tensors, "int_buffers", torch.int64)
-        for place, slot in enumerate(self.deferred, -len(self.deferred)):
-            integers[place] = _has_value(slot, tensors)
+        for place, spec in enumerate(self.deferred, -len(self.deferred)):
+            integers[place] = _has_value(spec, tensors)
         return self._flatten(tensors, "float_buffers", self.dtype), integers
 
     def frozen(self, state: Mapping[str, Any]) -> dict[str, Tensor]:
         """The tensors that training never changes, under the first name of each."""
-        tensors, slots = dense_tensors(state), self.having("frozen")
-        return {slot.names[0]: tensors[slot.names[0]].detach().to("cpu", slot.dtype) for slot in slots}
+        tensors, specs = dense_tensors(state), self.having("frozen")
+        return {spec.names[0]: tensors[spec.names[0]].detach().to("cpu", spec.dtype) for spec in specs}
 
     def views(self, vector: Tensor, role: Role) -> Iterator[tuple[TensorSpec, Tensor]]:
-        """Each slot of a role with its part of `vector`, shaped but neither copied nor cast."""
-        slots = self.having(role)
+        """Each tensor spec of a role with its part of `vector`, shaped but neither copied nor cast."""
+        specs = self.having(role)
         flags = len(self.deferred) if role == "int_buffers" else 0
-        for slot, part in zip(slots, vector.split([*(slot.size for slot in slots), flags]), strict=False):
-            yield slot, part.view(slot.shape)
+        for spec, part in zip(specs, vector.split([*(spec.size for spec in specs), flags]), strict=False):
+            yield spec, part.view(spec.shape)
 
-    def values(self, weights: ModelState) -> dict[TensorSpec, Tensor]:
-        """The views of all three vectors, without the deferred slots that have no value yet."""
+    def values(self, state: ModelState) -> dict[TensorSpec, Tensor]:
+        """The views of all three vectors, without the deferred tensors that have no value yet."""
         parts = {
-            **dict(self.views(weights.parameters, "parameters")),
-            **dict(self.views(weights.float_buffers, "float_buffers")),
-            **dict(self.views(weights.int_buffers, "int_buffers")),
+            **dict(self.views(state.parameters, "parameters")),
+            **dict(self.views(state.float_buffers, "float_buffers")),
+            **dict(self.views(state.int_buffers, "int_buffers")),
         }
-        for place, slot in enumerate(self.deferred, -len(self.deferred)):
-            if not weights.int_buffers[place]:
-                del parts[slot]
+        for place, spec in enumerate(self.deferred, -len(self.deferred)):
+            if not state.int_buffers[place]:
+                del parts[spec]
         return parts
 
-    def unpack(self, weights: ModelState, frozen: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def unpack(self, state: ModelState, frozen: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A `state_dict` as `dense_tensors` gives it, in the model's own dtypes, copied only where cast."""
-        parts = self.values(weights) | {slot: frozen[slot.names[0]] for slot in self.having("frozen")}
-        slots = [slot for slot in self.slots if slot.saved and slot in parts]
-        return {name: parts[slot].to(slot.dtype) for slot in slots for name in slot.names}
+        parts = self.values(state) | {spec: frozen[spec.names[0]] for spec in self.having("frozen")}
+        specs = [spec for spec in self.specs if spec.saved and spec in parts]
+        return {name: parts[spec].to(spec.dtype) for spec in specs for name in spec.names}
 
     def _flatten(self, tensors: Mapping[str, Tensor], role: Role, dtype: torch.dtype) -> Tensor:
         vector = torch.zeros(self.size(role), dtype=dtype)
-        for slot, part in self.views(vector, role):
-            if slot.origin == "built" or _has_value(slot, tensors):
-                part.copy_(tensors[slot.names[0]].detach())
+        for spec, part in self.views(vector, role):
+            if spec.origin == "built" or _has_value(spec, tensors):
+                part.copy_(tensors[spec.names[0]].detach())
         return vector
 
 
@@ -234,8 +234,8 @@ def _role(entry: Any, tensor: Tensor, is_parameter: bool) -> Role:
     return "frozen" if is_parameter or sparse else buffer_role(tensor)
 
 
-def _has_value(slot: TensorSpec, tensors: Mapping[str, Tensor]) -> bool:
-    return slot.names[0] in tensors and tensors[slot.names[0]].shape == slot.shape
+def _has_value(spec: TensorSpec, tensors: Mapping[str, Tensor]) -> bool:
+    return spec.names[0] in tensors and tensors[spec.names[0]].shape == spec.shape
 
 
 def _check_tensor(name: str, tensor: Tensor) -> None:

@@ -17,7 +17,7 @@ from fedtide_client.training.seeding import seeded
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import FedtideError
 from fedtide_proto.messages import probe, training
-from fedtide_proto.messages.probe import FEWEST_EXAMPLES, Figures, Reading, Request, Sketcher, Sketches
+from fedtide_proto.messages.probe import FEWEST_EXAMPLES, ProbeMetrics, Reading, Request, Sketcher, Sketches
 from fedtide_proto.messages.training import LocalWork
 from fedtide_proto.model_layout import ModelState
 from fedtide_proto.randomness import derive_seed, generator
@@ -67,7 +67,7 @@ class Measurement:
         smoothness = self._smoothness(rows, here, work.weight_decay)
         variance = self._variance(work)
         local, still, loss = self._local_directions(work)
-        metrics = Figures(
+        metrics = ProbeMetrics(
             loss=loss + work.weight_decay * norm(x) ** 2 / 2,
             variance=variance,
             gradient_noise=norm(first - second) ** 2 / 4,

@@ -34,5 +34,5 @@ def choose_device(name: str) -> torch.device:
 def device_for(model: nn.Module, device: torch.device) -> torch.device:
     """Apple's GPU has no float64 and few sparse operations, so a model with such tensors stays on the CPU."""
     tensors = (*model.parameters(), *model.buffers())
-    unfit = any(tensor.dtype == torch.float64 or tensor.layout != torch.strided for tensor in tensors)
-    return CPU if device.type == "mps" and unfit else device
+    unsupported = any(tensor.dtype == torch.float64 or tensor.layout != torch.strided for tensor in tensors)
+    return CPU if device.type == "mps" and unsupported else device

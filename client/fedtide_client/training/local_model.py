@@ -37,7 +37,7 @@ class LocalModel(BuiltModel):
         super().__init__(task, seed, device)
         state = self.module.state_dict(keep_vars=True)
         tensors = dense_tensors(state)
-        built = [slot.names[0] for slot in layout.slots if slot.origin == "built"] if layout else []
+        built = [spec.names[0] for spec in layout.specs if spec.origin == "built"] if layout else []
         if layout is None or check:
             own = self.try_out(examples, batch_size).layout
         else:
@@ -52,16 +52,16 @@ class LocalModel(BuiltModel):
 
         state = self.module.state_dict(keep_vars=True)
         owned = {id(t): t for t in (*self.module.parameters(), *self.module.buffers())}
-        names = [slot.names[0] for role in ROLES for slot in self.layout.having(role)]
+        names = [spec.names[0] for role in ROLES for spec in self.layout.having(role)]
         self.is_plain = not self.layout.deferred and all(id(state.get(name)) in owned for name in names)
-        """Whether each slot is a dense parameter or buffer, which `tensors` then holds."""
+        """Whether each tensor is a dense parameter or buffer, which `tensors` then holds."""
         self.tensors: list[Tensor] = [state[name] for name in names] if self.is_plain else []
         """All that training may change: the parameters, then the float buffers, then the integer buffers."""
         self.parameters: list[Tensor] = [
             state[name if name in state else name.removesuffix(".values")]
             for name in names[: len(self.layout.having("parameters"))]
         ]
-        loaded = [state[s.names[0]] for s in self.layout.slots if s.origin == "built" and s.names[0] in state]
+        loaded = [state[s.names[0]] for s in self.layout.specs if s.origin == "built" and s.names[0] in state]
         self._built = module_state.Snapshot(self._parts().values(), unsaved=loaded)
 
     @torch.no_grad()
@@ -84,8 +84,8 @@ class LocalModel(BuiltModel):
         else:
             saved = {name: v.to(s.dtype) for s, v in values.items() if s.saved for name in s.names}
             module_state.write_tensors(self.module, saved)
-            for slot in (slot for slot in values if not slot.saved):
-                self._set_attribute(slot, values[slot])
+            for spec in (spec for spec in values if not spec.saved):
+                self._set_attribute(spec, values[spec])
         self._unchecked = bool(self._checksums)
         self.set_mode(training=training)
 
@@ -107,51 +107,51 @@ class LocalModel(BuiltModel):
                 "was. Register it as a buffer, so that the change reaches the server."
             )
         self._unchecked = False
-        slots = {name: slot for slot in self.layout.slots for name in slot.names}
+        specs = {name: spec for spec in self.layout.specs for name in spec.names}
         for name, tensor in tensors.items():
-            if name not in slots or (tensor.shape != slots[name].shape and tensor.numel() > 1):
+            if name not in specs or (tensor.shape != specs[name].shape and tensor.numel() > 1):
                 raise MismatchError(
                     f"Training gave the model's {name!r} the shape {list(tensor.shape)}, which the trial "
                     "before round 1 did not. Give it its final shape when the model is built."
                 )
-        for slot in (slot for slot in self.layout.deferred if not slot.saved):
-            value = getattr(*self._owner(slot), None)
+        for spec in (spec for spec in self.layout.deferred if not spec.saved):
+            value = getattr(*self._owner(spec), None)
             if isinstance(value, Tensor | int | float):
-                tensors |= dense_tensors({slot.names[0]: value})
+                tensors |= dense_tensors({spec.names[0]: value})
         return tensors
 
     def _frozen_checksums(self, tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:
-        names = (slot.names[0] for slot in self.layout.having("frozen"))
+        names = (spec.names[0] for spec in self.layout.having("frozen"))
         return {name: module_state.checksum(tensors[name]) for name in names}
 
-    def _owner(self, slot: TensorSpec) -> tuple[nn.Module, str]:
-        path, dot, attribute = slot.names[0].rpartition(".")
+    def _owner(self, spec: TensorSpec) -> tuple[nn.Module, str]:
+        path, dot, attribute = spec.names[0].rpartition(".")
         return self._parts()[path + dot], attribute
 
-    def _set_attribute(self, slot: TensorSpec, value: Tensor) -> None:
-        value = value.to(slot.dtype, copy=True)
-        setattr(*self._owner(slot), value.item() if slot.origin == "number" else value.to(self.device))
+    def _set_attribute(self, spec: TensorSpec, value: Tensor) -> None:
+        value = value.to(spec.dtype, copy=True)
+        setattr(*self._owner(spec), value.item() if spec.origin == "number" else value.to(self.device))
 
 
 def check_layout(own: Layout, servers: Layout) -> None:
     """The server may carry more than this process has seen `forward` change, but never less."""
-    theirs = {slot.names: slot for slot in servers.slots}
-    for slot in own.slots:
-        other = theirs.get(slot.names)
-        unseen = slot.origin != "built" and (other is None or other.origin == "built")
-        if unseen or (other and other.role == "frozen" and slot.role not in ("frozen", "parameters")):
+    theirs = {spec.names: spec for spec in servers.specs}
+    for spec in own.specs:
+        other = theirs.get(spec.names)
+        unseen = spec.origin != "built" and (other is None or other.origin == "built")
+        if unseen or (other and other.role == "frozen" and spec.role not in ("frozen", "parameters")):
             raise MismatchError(
-                f"Its model changes {slot.names[0]!r} in forward, and the server has not seen that happen. "
+                f"Its model changes {spec.names[0]!r} in forward, and the server has not seen that happen. "
                 "Give the task `test_data` on which the server can try the model, or make that a "
                 "persistent buffer of its final shape."
             )
-    deferred = {slot.names for slot in servers.deferred}
-    mine = [slot for slot in own.slots if slot.names not in deferred]
-    built = [slot for slot in servers.slots if slot.origin == "built"]
-    for slot, other in zip_longest(mine, built):
-        carried = slot and other and slot.role == "frozen" and other.role != "parameters"
-        if slot is None or other is None or (replace(slot, role=other.role) if carried else slot) != other:
+    deferred = {spec.names for spec in servers.deferred}
+    mine = [spec for spec in own.specs if spec.names not in deferred]
+    built = [spec for spec in servers.specs if spec.origin == "built"]
+    for spec, other in zip_longest(mine, built):
+        carried = spec and other and spec.role == "frozen" and other.role != "parameters"
+        if spec is None or other is None or (replace(spec, role=other.role) if carried else spec) != other:
             raise MismatchError(
-                f"Its model differs from the server's: it has {slot or 'nothing more'} where the server has "
+                f"Its model differs from the server's: it has {spec or 'nothing more'} where the server has "
                 f"{other or 'nothing more'}. Give both the same [task] and the same task code."
             )

@@ -109,7 +109,7 @@ class BuiltModel:
 
     def shape_lazy_layers(self, layout: Layout) -> None:
         """Without any examples, give torch's lazy layers the shapes that `layout` has for them."""
-        shapes = {name: slot.shape for slot in layout.slots for name in slot.names}
+        shapes = {name: spec.shape for spec in layout.specs for name in spec.names}
         with seeded(derive_seed(self._seed, "trial", 0), self.device):
             for prefix, part in self._parts().items():
                 own = (*part.named_parameters(recurse=False), *part.named_buffers(recurse=False))

@@ -116,23 +116,23 @@ class _Trial:
         last, saved = self._history[-1], read_tensors(self._module)
         lost = [name for name in saved if name in last and not self._is_steady(name)]
         lost += [name for name, value in self._constants().items() if value != constants.get(name)]
-        changed = {slot for slot, sums in self._checksums().items() if sums != frozen[slot]}
-        slots = [
-            replace(slot, role=buffer_role(saved[slot.names[0]])) if slot in changed else slot
-            for slot in self._layout.slots
-            if slot.names[0] not in last or _fits(slot, last[slot.names[0]])
+        changed = {spec for spec, sums in self._checksums().items() if sums != frozen[spec]}
+        specs = [
+            replace(spec, role=buffer_role(saved[spec.names[0]])) if spec in changed else spec
+            for spec in self._layout.specs
+            if spec.names[0] not in last or _fits(spec, last[spec.names[0]])
         ]
         changed_objects = [
             name for name, own in self._objects().items() if not same(own, objects.get(name, own))
         ]
         if changed_objects and not self._repeats():
             lost += changed_objects
-        known = {name for slot in slots for name in slot.names}
-        slots += [_spec(name, tensor, "first use") for name, tensor in saved.items() if name not in known]
+        known = {name for spec in specs for name in spec.names}
+        specs += [_spec(name, tensor, "first use") for name, tensor in saved.items() if name not in known]
         carried, uncarried = self._needed_attributes(saved.keys())
         for name, tensor in dense_tensors({name: last[name] for name in sorted(carried)}).items():
-            slots.append(_spec(name, tensor, "attribute" if isinstance(last[name], Tensor) else "number"))
-        return Findings(Layout(tuple(slots)), [*lost, *sorted(uncarried)])
+            specs.append(_spec(name, tensor, "attribute" if isinstance(last[name], Tensor) else "number"))
+        return Findings(Layout(tuple(specs)), [*lost, *sorted(uncarried)])
 
     def _train(self, steps: int) -> None:
         with torch.no_grad():
@@ -240,7 +240,7 @@ class _Trial:
 
     def _checksums(self) -> dict[TensorSpec, list[int]]:
         tensors = read_tensors(self._module)
-        return {slot: checksum(tensors[slot.names[0]]) for slot in self._layout.having("frozen")}
+        return {spec: checksum(tensors[spec.names[0]]) for spec in self._layout.having("frozen")}
 
     def _constants(self) -> dict[str, bytes]:
         """What the `state_dict` holds besides tensors and numbers."""
@@ -265,8 +265,8 @@ def _is_dense(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided and value.dtype in DTYPES.values()
 
 
-def _fits(slot: TensorSpec, tensor: Tensor) -> bool:
-    return (slot.shape, slot.dtype.is_floating_point) == (tensor.shape, tensor.is_floating_point())
+def _fits(spec: TensorSpec, tensor: Tensor) -> bool:
+    return (spec.shape, spec.dtype.is_floating_point) == (tensor.shape, tensor.is_floating_point())
 
 
 def _spec(name: str, tensor: Tensor, origin: Origin) -> TensorSpec:

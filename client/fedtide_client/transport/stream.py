@@ -6,7 +6,7 @@ from queue import Empty, SimpleQueue
 
 from flwr.app import Context, Message
 
-from fedtide_client.transport.worker import Job, Worker
+from fedtide_client.transport.worker import PendingRequest, Worker
 from fedtide_proto.errors import MalformedError
 from fedtide_proto.wire import limits
 from fedtide_proto.wire.fleet_pb2 import Frame, Hello
@@ -19,7 +19,7 @@ class Stream:
         self._worker = worker
         self._contexts = contexts
         self._by_node: dict[int, Context] = {}
-        self._jobs: dict[str, Job] = {}
+        self._pending: dict[str, PendingRequest] = {}
         self._unpacker: Unpacker | None = None
         self._cancelled: set[str] = set()
         """Requests of the batch that is still arriving."""
@@ -58,7 +58,7 @@ class Stream:
                 self._cancelled.clear()
 
     def close(self) -> None:
-        self._cancel(list(self._jobs))
+        self._cancel(list(self._pending))
         self._outbox.put(None)
 
     def _accept(self, request: Message) -> None:
@@ -69,17 +69,17 @@ class Stream:
         def answer(reply: Message, held_seconds: float) -> None:
             self._outbox.put(self._upload(request_id, reply, held_seconds))
 
-        self._jobs[request_id] = job = Job(request, context, answer, time.monotonic())
-        self._worker.add(job)
+        self._pending[request_id] = pending = PendingRequest(request, context, answer, time.monotonic())
+        self._worker.add(pending)
 
     def _upload(self, request_id: str, reply: Message, held_seconds: float) -> Iterator[bytes]:
         """Nothing, if the request has been cancelled by the time the line is free."""
-        if self._jobs.pop(request_id, None):
+        if self._pending.pop(request_id, None):
             yield from pack([reply], held_seconds)
 
     def _cancel(self, ids: Iterable[str]) -> None:
         for request_id in ids:
-            if job := self._jobs.pop(request_id, None):
-                job.request = None
+            if pending := self._pending.pop(request_id, None):
+                pending.request = None
             elif self._unpacker:
                 self._cancelled.add(request_id)

@@ -14,7 +14,7 @@ from fedtide_client.failures import Failures
 
 
 @dataclass
-class Job:
+class PendingRequest:
     request: Message | None
     """None once cancelled, so that a slow client keeps no backlog of models."""
     context: Context
@@ -26,33 +26,33 @@ class Worker:
     def __init__(self, app: ClientApp) -> None:
         self._app = app
         self._failures = Failures()
-        self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self._pending: SimpleQueue[PendingRequest | None] = SimpleQueue()
         # A daemon, so that a process can end while a user's training step is stuck.
         self._thread = threading.Thread(target=self._work, name="fedtide-worker", daemon=True)
         self._thread.start()
 
-    def add(self, job: Job) -> None:
-        self._jobs.put(job)
+    def add(self, pending: PendingRequest) -> None:
+        self._pending.put(pending)
 
     def close(self) -> None:
-        self._jobs.put(None)
+        self._pending.put(None)
         self._thread.join(timeout=1)
 
     def _work(self) -> None:
-        while job := self._jobs.get():
-            self._do(job)
-            del job
+        while pending := self._pending.get():
+            self._answer(pending)
+            del pending
 
-    def _do(self, job: Job) -> None:
-        if (request := job.request) is None:
+    def _answer(self, pending: PendingRequest) -> None:
+        if (request := pending.request) is None:
             return
         try:
-            reply = self._app(request, job.context)
+            reply = self._app(request, pending.context)
             if not isinstance(reply, Message):
                 raise TypeError(f"The ClientApp returned {type(reply).__name__}, not a Message.")
         except BaseException as error:  # Even sys.exit() in a task must not silence this thread.
             reply = Message(
-                self._failures.report(str(job.context.node_config[CLIENT_ID]), error), reply_to=request
+                self._failures.report(str(pending.context.node_config[CLIENT_ID]), error), reply_to=request
             )
-        if job.request is not None:
-            job.answer(reply, time.monotonic() - job.received_at)
+        if pending.request is not None:
+            pending.answer(reply, time.monotonic() - pending.received_at)

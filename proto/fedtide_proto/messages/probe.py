@@ -44,7 +44,7 @@ class Sketches(NamedTuple):
     """The same turn's direction had the model not moved."""
 
 
-class Figures(NamedTuple):
+class ProbeMetrics(NamedTuple):
     loss: float
     variance: float
     """Of one sample's gradient."""
@@ -57,7 +57,7 @@ class Figures(NamedTuple):
 
 class Reading(NamedTuple):
     sketches: Sketches
-    figures: Figures
+    metrics: ProbeMetrics
 
 
 class Sketcher:
@@ -83,20 +83,20 @@ def read_request(content: RecordDict) -> Request:
 
 
 def write_reading(reading: Reading) -> RecordDict:
-    figures = MetricRecord({name: float(value) for name, value in reading.figures._asdict().items()})
-    return RecordDict({"sketches": training.write_tensors(reading.sketches._asdict()), "figures": figures})
+    metrics = MetricRecord({name: float(value) for name, value in reading.metrics._asdict().items()})
+    return RecordDict({"sketches": training.write_tensors(reading.sketches._asdict()), "metrics": metrics})
 
 
 def read_reading(content: RecordDict, parameters: int) -> Reading:
     try:
         sketches = Sketches(**training.read_tensors(content, "sketches"))
-        numbers: dict[str, Any] = dict(content["figures"])
-        figures = Figures(**numbers)
+        numbers: dict[str, Any] = dict(content["metrics"])
+        metrics = ProbeMetrics(**numbers)
     except (KeyError, TypeError) as error:
         raise MalformedError("the reply is not a probe's reading") from error
     shape = (min(SKETCH, parameters),)
     if not all(s.dtype == torch.float64 and s.shape == shape and s.abs().max() < _LARGEST for s in sketches):
         raise MalformedError("a sketch has the wrong shape or is not finite")
-    if not all(isinstance(f, float) and abs(f) < _LARGEST for f in figures) or min(figures[1:]) < 0:
-        raise MalformedError("a figure is negative or not finite")
-    return Reading(sketches, figures)
+    if not all(isinstance(f, float) and abs(f) < _LARGEST for f in metrics) or min(metrics[1:]) < 0:
+        raise MalformedError("a metric is negative or not finite")
+    return Reading(sketches, metrics)

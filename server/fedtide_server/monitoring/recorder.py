@@ -125,7 +125,7 @@ class Recorder:
     def save_model(self, name: str, model: ModelState) -> None:
         layout, frozen = self._config.layout, self._config.frozen
         if isinstance(frozen, str):
-            trained = Layout(tuple(spec for spec in layout.slots if spec.role != "frozen"))
+            trained = Layout(tuple(spec for spec in layout.specs if spec.role != "frozen"))
             self._directory.save_model(name, trained.unpack(model, {}), {"frozen": frozen})
         else:
             self._directory.save_model(name, layout.unpack(model, frozen))

@@ -35,7 +35,7 @@ class Sample:
             [[sketch.numpy() for sketch in reading.sketches] for reading in ordered]
         ).swapaxes(0, 1)
         self._loss, self._variance, self._noise, self._smoothness, _ = np.array(
-            [r.figures for r in ordered]
+            [r.metrics for r in ordered]
         ).T
         self._apart = _distances(self._gradient) - self._noise - self._noise[:, None]
         np.fill_diagonal(self._apart, 0)

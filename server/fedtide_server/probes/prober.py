@@ -98,7 +98,7 @@ class Prober:
         record.seconds["probe"] = round(time.monotonic() - began, 6)
         open.seconds += record.seconds["probe"]
         if done:
-            gradients = int(sum(reading.figures.evaluations for reading in open.readings.values()))
+            gradients = int(sum(reading.metrics.evaluations for reading in open.readings.values()))
             cost = {"seconds": round(open.seconds, 6), "bytes": open.bytes, "gradients": gradients}
             record.probe, self._open = entry | {"cost": cost}, None
 

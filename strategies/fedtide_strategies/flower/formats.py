@@ -62,7 +62,7 @@ class StockFormat:
         return ArrayRecord({name: Array(tensor.numpy()) for name, tensor in state.items()})
 
     def read_model(self, arrays: ArrayRecord) -> ModelState:
-        specs = {spec.names[0]: spec for spec in self._layout.slots}
+        specs = {spec.names[0]: spec for spec in self._layout.specs}
         if missing := [name for name in specs if name not in arrays]:
             raise MalformedError(f"its arrays lack {listing(missing)}")
         if extra := [f"{name!r:.60}" for name in arrays if name not in specs]:

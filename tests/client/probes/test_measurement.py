@@ -72,7 +72,7 @@ def test_a_layer_with_no_second_derivative_is_measured_by_differences():
         client_data=lambda _: data,
     )
     # The first word is in three of four examples, and y² has curvature 2.
-    assert ask(task).figures.smoothness == pytest.approx(2 * 3 / 4, rel=0.01)
+    assert ask(task).metrics.smoothness == pytest.approx(2 * 3 / 4, rel=0.01)
 
 
 def test_nothing_that_is_sent_is_one_examples_gradient():
@@ -99,7 +99,7 @@ def test_the_count_of_gradients_is_what_the_loss_saw():
         seen.append(len(target))
         return cross_entropy(output, target)
 
-    assert ask(classifier(50, loss)).figures.evaluations == sum(seen)
+    assert ask(classifier(50, loss)).metrics.evaluations == sum(seen)
 
 
 def test_a_probe_does_not_change_later_training():

@@ -284,7 +284,7 @@ def odd_model():
 
 
 def parameters(arrays, trainable):
-    return [slot.names[0] for slot in layout_of(arrays, trainable, averaged_alike=False).having("parameters")]
+    return [spec.names[0] for spec in layout_of(arrays, trainable, averaged_alike=False).having("parameters")]
 
 
 def test_the_model_tells_which_arrays_are_trainable_by_name_or_position():

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedtide_proto.messages.probe import Figures, Reading, Sketches
+from fedtide_proto.messages.probe import ProbeMetrics, Reading, Sketches
 from fedtide_server.probes.estimates import Given, Sample
 
 
@@ -14,7 +14,7 @@ def sample(gradients, clients, target, local=None):
     local = gradients if local is None else local
     readings = {
         n: Reading(
-            Sketches(*map(torch.tensor, (gradients[n], local[n], gradients[n]))), Figures(0, 0, 0, 1, 0)
+            Sketches(*map(torch.tensor, (gradients[n], local[n], gradients[n]))), ProbeMetrics(0, 0, 0, 1, 0)
         )
         for n in clients
     }

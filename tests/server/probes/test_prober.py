@@ -183,7 +183,7 @@ def test_probes_change_no_bit_of_training_even_across_a_resume(tmp_path, strateg
 
 def replaced(name, value):
     def spoil(reply):
-        reply["figures"][name] = value
+        reply["metrics"][name] = value
         return reply
 
     return spoil
@@ -200,7 +200,7 @@ def with_sketch(tensor):
 def test_bad_replies_are_left_out_and_are_no_misses(tmp_path, monkeypatch):
     spoilers = [
         lambda reply: 1 / 0,
-        lambda reply: RecordDict({"figures": reply["figures"]}),
+        lambda reply: RecordDict({"metrics": reply["metrics"]}),
         replaced("variance", float("nan")),
         replaced("smoothness", -1.0),
         replaced("loss", [1.0]),
