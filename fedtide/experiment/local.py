@@ -17,6 +17,7 @@ class Local(Section):
     """Unused if `epochs` is given."""
     epochs: Annotated[int, Field(ge=1, le=10**7)] | None = None
     batch_size: BatchSize = 32
+    shuffle: bool | None = None
     accumulate: Annotated[int, Field(ge=1, le=10**5)] | None = None
     lr: Positive = 0.05
     lr_warmup: Whole | None = None

@@ -9,7 +9,15 @@ from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalSchedule, LocalWork
 from fedtide_strategies.round import Need
 
-_OF_THE_BUILT_IN_LOOP = ("optimizer", "momentum", "weight_decay", "clip", "accumulate", "precision")
+_OF_THE_BUILT_IN_LOOP = (
+    "optimizer",
+    "momentum",
+    "weight_decay",
+    "clip",
+    "accumulate",
+    "precision",
+    "shuffle",
+)
 
 
 def local_schedule(experiment: Experiment) -> LocalSchedule:

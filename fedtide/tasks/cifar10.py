@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 import torch
+from pydantic import PositiveFloat
 from torch import Tensor
 
 from fedtide.tasks.images import Images, Split, download, image_task
@@ -35,16 +36,21 @@ def make_task(
     examples_per_client: int | None = None,
     augment: bool = True,
     data_dir: Path | None = None,
+    zero_biases: bool | None = None,
+    deviation: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None,
 ) -> Task:
-    build = partial(classifier, model, (3, 32, 32), channels=(32, 64), widths=(512, 128))
-    load, transform = partial(_load, data_dir), crop_and_flip if augment else None
+    build = partial(classifier, model, (3, 32, 32), (32, 64), (512, 128), bool(zero_biases))
+    load = partial(_load, data_dir, deviation or DEVIATION)
+    transform = partial(crop_and_flip, deviation=deviation or DEVIATION) if augment else None
     return image_task(load, build, clients, seed, partition, alpha, examples_per_client, transform)
 
 
-def crop_and_flip(images: Tensor, generator: torch.Generator) -> Tensor:
+def crop_and_flip(
+    images: Tensor, generator: torch.Generator, deviation: Sequence[float] = DEVIATION
+) -> Tensor:
     """Cut each image at random from within a black border, and mirror half of them."""
     count, channels, height, width = images.shape
-    black = -torch.tensor(MEAN) / torch.tensor(DEVIATION)
+    black = -torch.tensor(MEAN) / torch.tensor(deviation)
     padded = black.view(channels, 1, 1).repeat(count, 1, height + 2 * PADDING, width + 2 * PADDING)
     padded[..., PADDING:-PADDING, PADDING:-PADDING] = images
     top, left = torch.randint(2 * PADDING + 1, (2, count), generator=generator)
@@ -54,7 +60,7 @@ def crop_and_flip(images: Tensor, generator: torch.Generator) -> Tensor:
 
 
 @cache
-def _load(data_dir: Path | None, split: Split) -> Images:
+def _load(data_dir: Path | None, deviation: tuple[float, ...], split: Split) -> Images:
     source = _find(data_dir, FILES[split][0]) if data_dir else download(URL, SHA256)
     try:
         records = np.concatenate([np.frombuffer(content, RECORD) for content in _read(source, FILES[split])])
@@ -62,7 +68,7 @@ def _load(data_dir: Path | None, split: Split) -> Images:
             raise ValueError("a label is above 9")
     except (OSError, EOFError, ValueError, tarfile.TarError, zlib.error) as error:
         raise InputError(f"{source} cannot be read as CIFAR-10 ({error}). Fetch {URL} again.") from None
-    return Images(records["pixels"], records["label"], MEAN, DEVIATION)
+    return Images(records["pixels"], records["label"], MEAN, deviation)
 
 
 def _find(data_dir: Path, name: str) -> Path:

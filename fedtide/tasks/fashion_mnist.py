@@ -35,8 +35,9 @@ def make_task(
     alpha: float = 0.5,
     examples_per_client: int | None = None,
     data_dir: Path | None = None,
+    zero_biases: bool | None = None,
 ) -> Task:
-    build = partial(classifier, model, (1, 28, 28))
+    build = partial(classifier, model, (1, 28, 28), zero_biases=bool(zero_biases))
     return image_task(partial(_load, data_dir), build, clients, seed, partition, alpha, examples_per_client)
 
 

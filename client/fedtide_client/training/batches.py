@@ -130,7 +130,7 @@ class BatchSampler:
 
     def draws_rows(self, work: LocalWork) -> bool:
         """Whether each step is one minibatch of `work.batch_size`, drawn with replacement."""
-        plain = work.batch_size != "full" and not work.epochs and work.accumulate == 1
+        plain = work.batch_size != "full" and not (work.epochs or work.shuffle) and work.accumulate == 1
         return plain and not isinstance(self.examples.data, DataLoader)
 
     def steps(self, work: LocalWork) -> Iterator[Step]:
@@ -145,7 +145,7 @@ class BatchSampler:
                     self._epoch(work.batch_size, epoch), work.accumulate, f"{epoch}:"
                 )
         else:
-            groups = self._minibatch_rows(work.steps * work.accumulate, work.batch_size)
+            groups = self._minibatch_rows(work.steps * work.accumulate, work.batch_size, work.shuffle)
             yield from self._accumulated(groups, work.accumulate, "")
 
     def batch_sizes(self, work: LocalWork) -> set[int]:
@@ -154,7 +154,7 @@ class BatchSampler:
             return set(map(len, chunks(np.arange(self.examples.count), self.chunk_size)))
         if work.epochs or isinstance(self.examples.data, DataLoader):
             return set(map(len, self._epoch(work.batch_size, 0)))
-        return {work.batch_size}
+        return {min(work.batch_size, self.examples.count) if work.shuffle else work.batch_size}
 
     def chunked(self, rows: Rows, step: int = 0) -> Step:
         """Read any number of rows as one step, a chunk at a time."""
@@ -222,8 +222,12 @@ class BatchSampler:
             groups[-2:] = [np.concatenate(groups[-2:])]
         return groups
 
-    def _minibatch_rows(self, batches: int, size: int) -> list[Rows]:
+    def _minibatch_rows(self, batches: int, size: int, shuffle: bool) -> list[Rows]:
         if not isinstance(self.examples.data, DataLoader):
+            if shuffle:
+                whole = max(1, self.examples.count // size)
+                passes = (rows[:size] for epoch in count() for rows in self._epoch(size, epoch)[:whole])
+                return list(islice(passes, batches))
             return list(self.examples.source_rows(self.draw_rows(batches, size)))
         # Each round starts where the last one ended, or a loader that does not shuffle would repeat itself.
         start = (self.round - 1) * batches % len(self._epoch(size, 0))

@@ -54,6 +54,8 @@ class LocalWork:
     """The minibatches that make up one step."""
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
     """The dtype of autocast. With float32, the model computes in its own dtypes."""
+    shuffle: bool = False
+    """Whether `steps` draw from shuffled passes, not with replacement."""
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,13 @@ def rows_of(data, work, client="a"):
     return [[targets.tolist() for _, (_, targets) in step] for step in steps]
 
 
+def test_shuffled_steps_take_whole_batches_and_repeat_no_example_within_a_pass():
+    batches = [batch for [batch] in rows_of(NUMBERED, replace(STEPS, steps=4, shuffle=True))]
+    assert list(map(len, batches)) == [4] * 4
+    assert len({*batches[0], *batches[1]}) == len({*batches[2], *batches[3]}) == 8
+    assert batches[:2] != batches[2:]
+
+
 def test_an_epoch_takes_each_example_once_in_an_order_of_its_own():
     orders = set()
     for client, round in ("a", 1), ("a", 2), ("b", 1):

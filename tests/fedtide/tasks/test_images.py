@@ -182,3 +182,10 @@ def test_bad_cifar10_files_get_a_message(cifar, content, message):
 def test_an_option_out_of_range_gets_a_message(option):
     with pytest.raises(InputError, match=next(iter(option))):
         digits.make_task(**ROSTER, **option)
+
+
+@pytest.mark.parametrize(("task", "zeroed"), [(fashion_mnist, 3), (cifar10, 4)])
+def test_zero_biases_leaves_only_the_last_layer_a_bias(task, zeroed):
+    model = task.make_task(**ROSTER, model="cnn", zero_biases=True).model()
+    biases = [bool(bias.any()) for name, bias in model.named_parameters() if name.endswith("bias")]
+    assert biases == [False] * zeroed + [True]
