@@ -10,16 +10,16 @@ import numpy as np
 from fedtide.experiment import code
 from fedtide.experiment.local_work import check_local, local_schedule
 from fedtide.experiment.options import as_written, bind, find_recipe
-from fedtide.experiment.privacy import covered_recipe, terms_of
-from fedtide.experiment.schema import DEFAULT_STRATEGY, FROM_PYTHON, Experiment, StrategySection
+from fedtide.experiment.schema import FROM_PYTHON, Experiment, StrategySection
 from fedtide_proto.errors import InputError, listing, suggestion
 from fedtide_proto.model_layout import Layout
 from fedtide_server.clients.availability import Schedule
 from fedtide_server.clients.target import target_weights
 from fedtide_strategies.algorithm import Algorithm
-from fedtide_strategies.privacy.recipes import private_auto
+from fedtide_strategies.periods.windows import SPAN_ABSENCES
 from fedtide_strategies.recipes import Recipe
 from fedtide_strategies.round import Declared, Need, Stage
+from fedtide_strategies.stages.auto import StandIns
 from fedtide_strategies.stages.model_average import RunningAverage
 from fedtide_strategies.stages.screening import Screening
 from fedtide_strategies.stages.selection import SELECTIONS, Selection
@@ -41,8 +41,6 @@ def build_recipe(
     recipe, filled = (
         (recipe, section.model_copy()) if recipe else _named_recipe(section, experiment.option_folder(""))
     )
-    if section.name == DEFAULT_STRATEGY and terms_of(experiment).unit == "client":
-        recipe = private_auto()
     # A run's own file names the recipe's selection, which needs no loading.
     if selection is None and section.selection not in (None, _name_of(recipe.stages["selection"])):
         known = SELECTIONS.get(str(section.selection))
@@ -57,8 +55,7 @@ def build_recipe(
         screening = Screening() if section.screen is True else Screening(section.screen)
         recipe = recipe.replace(screening=screening if section.screen else None)
     changes = {"selection": selection, "weighting": weighting, "period": section.period}
-    recipe = recipe.replace(**{slot: given for slot, given in changes.items() if given})
-    return covered_recipe(experiment, recipe), filled
+    return recipe.replace(**{slot: given for slot, given in changes.items() if given}), filled
 
 
 def build_algorithm(experiment: Experiment, recipe: Recipe, schedule: Schedule) -> Algorithm:
@@ -97,19 +94,29 @@ def build_algorithm(experiment: Experiment, recipe: Recipe, schedule: Schedule) 
 
 def within_budget(algorithm: Algorithm, layout: Layout, experiment: Experiment) -> Algorithm:
     """The algorithm for this model: in its precision, and remembering no more than the server may hold."""
-    algorithm = replace(algorithm, dtype=layout.dtype)
-    vectors = algorithm.recipe.vectors_per_client * algorithm.clients
-    needed, budget = (
-        vectors * layout.size("parameters") * layout.dtype.itemsize / 1e9,
-        experiment.server.memory_budget_gb,
+    recipe, name, budget = algorithm.recipe, experiment.strategy.name, experiment.server.memory_budget_gb
+    if isinstance(recipe.stages["aggregation"], StandIns) and recipe.period == "auto":
+        recipe = recipe.replace(period=SPAN_ABSENCES)  # Learning the cycle gains it no accuracy.
+    members = algorithm.clients - algorithm.excluded
+    gigabytes = layout.size("parameters") * layout.dtype.itemsize / 1e9
+    needed = _vectors(recipe, algorithm.clients, members) * gigabytes
+    if needed > budget:
+        cause = f"needs {needed:,.3g} GB to remember its clients, over server.memory_budget_gb = {budget:g}"
+        if recipe.fallback is None:
+            raise InputError(f"{name} {cause}. Raise that, or use auto.")
+        recipe, outcome = recipe.fallback, "use its fallback"
+        if isinstance(stage := recipe.stages["aggregation"], StandIns):
+            stage = stage.within(budget, gigabytes)
+            recipe, outcome = recipe.replace(aggregation=stage), f"remember {stage.copies} means of cohorts"
+        log.warning("%s %s, so it will %s.", name, cause, outcome)
+    return replace(algorithm, recipe=recipe, dtype=layout.dtype)
+
+
+def _vectors(recipe: Recipe, clients: int, members: int) -> int:
+    return sum(
+        stage.vectors(members) if isinstance(stage, StandIns) else stage.vectors_per_client * clients
+        for stage in recipe.stages.values()
     )
-    if needed <= budget:
-        return algorithm
-    cause = f"needs {needed:,.3g} GB to remember every client, over server.memory_budget_gb = {budget:g}"
-    if algorithm.recipe.fallback is None:
-        raise InputError(f"{experiment.strategy.name} {cause}. Raise that, or use auto.")
-    log.warning("%s %s, so it will do without remembered updates.", experiment.strategy.name, cause)
-    return replace(algorithm, recipe=algorithm.recipe.fallback)
 
 
 def _named_recipe(section: StrategySection, folder: Path) -> tuple[Recipe, StrategySection]:

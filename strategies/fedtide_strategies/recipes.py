@@ -11,10 +11,12 @@ from fedtide_proto.errors import InputError
 from fedtide_strategies.periods.windows import Period
 from fedtide_strategies.round import Need, Stage
 from fedtide_strategies.stages.aggregation import Aggregation, BufferMean, WeightedSum
-from fedtide_strategies.stages.auto import BlendedWeights, DecayingUpdates, InverseCount
+from fedtide_strategies.stages.auto import StandIns
+from fedtide_strategies.stages.cohorts import FEW_CLIENTS, UsualGap
 from fedtide_strategies.stages.control_variates import ControlVariates, Proximal
 from fedtide_strategies.stages.memory import LastUpdates
-from fedtide_strategies.stages.model_average import RunningAverage
+from fedtide_strategies.stages.model_average import AverageOverAbsences, RunningAverage
+from fedtide_strategies.stages.remembered_buffers import RememberedBuffers
 from fedtide_strategies.stages.screening import Screening
 from fedtide_strategies.stages.selection import Balanced, Selection, Uniform
 from fedtide_strategies.stages.server_optimizer import Adam, HeldWindow, Momentum, Window, Yogi
@@ -180,16 +182,23 @@ def fedbuff(server_lr: Positive = 1.0) -> Recipe:
 
 
 def auto() -> Recipe:
-    """The default: remembered updates that decay. It is told nothing about availability."""
-    bounded = Recipe(
-        selection=Balanced(),
-        weighting=InverseCount(),
-        screening=Screening(),
-        period="auto",
-        uses_schedule=False,
-        late_updates=True,
-    )
-    return bounded.replace(weighting=BlendedWeights(), aggregation=DecayingUpdates(), fallback=bounded)
+    """The default: stored updates stand in for absent clients. It is told nothing about availability."""
+
+    def form(few_clients: int, fallback: Recipe | None) -> Recipe:
+        return Recipe(
+            selection=Balanced(),
+            screening=Screening(),
+            weighting=UsualGap(few_clients),
+            aggregation=StandIns(few_clients),
+            buffers=RememberedBuffers(few_clients),
+            average=AverageOverAbsences(),
+            period="auto",
+            fallback=fallback,
+            uses_schedule=False,
+            late_updates=True,
+        )
+
+    return form(FEW_CLIENTS, fallback=form(0, None))
 
 
 RECIPES: dict[str, Callable[..., Recipe]] = {

@@ -25,7 +25,6 @@ _CAUSES = {
     Missed.SURPLUS: "others always replied first",
     Missed.TOO_FEW: "its rounds had fewer than server.min_replies",
     Missed.ERROR: "it raised errors",
-    Missed.BUDGET_SPENT: "its privacy budget was spent",
 }
 
 

@@ -1,14 +1,18 @@
 """When windows open and close, and how evenly the weights fell in each."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from fedtide_strategies.periods import history
-from fedtide_strategies.round import Floats, Phase, Stage, StageState, Step, changed
+from fedtide_strategies.periods.absences import usual_absence
+from fedtide_strategies.round import Floats, Phase, Round, Stage, StageState, Step, changed
 
 Period = int | Literal["auto"]
+SPAN_ABSENCES = -1
+"""As a period: long enough for the absent to come back, with no search for a cycle."""
 
 
 def imbalance(mean_weights: Floats, target: Floats) -> float:
@@ -39,7 +43,7 @@ class WindowSchedule(Stage):
     def apply(self, state: StageState, step: Step) -> StageState:
         round, counted = step.round, step.counted
         sums = changed(state["sums"], counted, state["sums"][counted] + step.weights)
-        learner = history.observe(state["learner"], round.reachable) if self.period == "auto" else {}
+        learner = self._observed(state["learner"], round)
         if not round.closes_window:
             return {**state, "sums": sums, "learner": learner}
         steps = 1 if round.holds_model else round.window_end - round.window_start + 1
@@ -50,6 +54,11 @@ class WindowSchedule(Stage):
         """The cycle is learnt anew, because its sketches depend on the size of the roster."""
         return {**super().grow(state, added), "learner": self.init(len(state["sums"]) + added)["learner"]}
 
+    def _observed(self, learner: StageState, round: Round) -> StageState:
+        if self.period == SPAN_ABSENCES:
+            return {"absence": usual_absence(learner.get("absence", 0.0), round)}
+        return history.observe(learner, round.reachable) if self.period == "auto" else {}
+
     def _cycle(self, learner: StageState) -> int | None:
         return history.learnt(learner) if self.period == "auto" else None
 
@@ -58,6 +67,8 @@ class WindowSchedule(Stage):
             # Whole cycles, and enough of them for everybody to have a turn.
             cycle = self._cycle(learner) or 1
             length = cycle * -(-self.sweep // cycle)
+        elif self.period == SPAN_ABSENCES:
+            length = max(self.sweep, math.ceil(2 * learner.get("absence", 0.0)))
         else:
             length = self.period
         end = start + length - 1

@@ -1,132 +1,250 @@
-"""The stages of `auto`: every client's last update stands in for it, and decays as the model follows it.
+"""The rule of `auto`: stored updates stand in for absent clients, and respond to where the model goes.
 
-With p renormalised over the clients heard from so far, and x_n the model at which h_n was computed:
+With h_k a stored update, x_k the model at which it was computed, and w_k the share of the target that it
+stands in for:
 
-    a_n = ⟨h_n, x − x_n⟩ / |h_n|²         how many times the model has taken the step h_n since
-    g_n = max(0, 1 − λ a_n) h_n           what is left of it
-    d   = η (Σ_all p_n g_n + Σ_S q_n (Δ_n − g_n))
+    a_k(y) = ⟨h_k, y − x_k⟩ / |h_k|²          how many times the model has taken the step h_k since
+    g_k(y) = max(0, 1 − λ a_k(y)) h_k         the update that those clients would send at y
+    d      = η (f Σ_S q_n Δ_n + Σ_k w_k g_k(x + d))
 
-λ is the least-squares fit of Δ_n ≈ (1 − λ a_n) h_n over recent replies. On a quadratic it is the share of the
-way to its own optimum that a client goes in a round, and g_n is then the update it would send now.
+f = 1 − Σ w is the share that the round's own updates carry. d is on both sides: the absent answer the step
+before it is taken, which keeps a large η stable. docs/auto.md has the reasons and the measurements.
 """
 
-from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from fedtide_strategies.round import Floats, Indices, Round, StageState, changed
-from fedtide_strategies.stages.aggregation import Aggregation, dot, weighted_sum
-from fedtide_strategies.stages.memory import ClientVectors
-from fedtide_strategies.stages.weighting import Weighting
+from fedtide_strategies.round import Floats, Indices, Mask, Need, StageState, Step, changed
+from fedtide_strategies.stages.aggregation import WeightedSum, dot, norm, weighted_sum
+from fedtide_strategies.stages.cohorts import FEW_CLIENTS, represented
+from fedtide_strategies.stages.stored_updates import SHARED, StoredUpdates
 
-FRESH_WEIGHT = 0.3
-"""How far q goes from p toward FedAvg's weights. More follows whoever is online; less reacts slowly."""
+LARGEST_STEP = 4.0
+"""The limit of η."""
 BOOST = 0.5
-"""The step grows by up to this share when d averages over many more clients than replied."""
-FULL_STEP_SHARE = 0.1
-"""Below this, steps are damped: the few clients that are online at night must not steer the model."""
-FORGETTING = 0.98
-SAMPLED = 16
-"""The absent clients whose decay is measured in a round, which keeps its cost independent of the roster."""
+"""The limit of η f is 1 + BOOST × the share of the target that did not reply."""
+LARGEST_FRESH_SHARE = 1 / 3
+"""Of the target, for a cohort that is only a sample. Stored updates smooth out its sampling noise."""
+LEAST_DECAY, LEAST_DECAY_OF_ADAM = 0.4, 0.05
+"""The floor of λ in many dimensions. Adam's updates keep their length as the gradient shrinks."""
+RECENCY = 5
+"""A stand-in weighs the update of step t by t to this power, so it spans the last fifth or so of a run."""
+EARLIER_STAYS = 0.5
+"""What a client's earlier stays still count for when it returns."""
+NOT_DRAWN = 0.1
+"""What a cohort's mean counts for in the stand-in of a client that was reachable but not in it."""
+FIT_FORGETTING = 0.95
+SPARE_COPIES = 16
+"""Stored updates beyond one for each client, on a small roster."""
+LEAST_COPIES, NEGLIGIBLE_GIGABYTES = 12, 0.05
+"""Under any budget this many cohort means are kept, as long as they take no more than that."""
+FULL_ROUND_STRIDE = 8
+"""While nobody is absent the memory is not used, and only one round in this many is stored."""
 
 
-def known_target(round: Round, counted: Indices) -> Floats:
-    """p over the clients heard from, so that one who joins late starts with just its share."""
-    known = round.target * changed(round.history.times_counted > 0, counted, True)
-    return known / (float(known.sum()) or 1.0)
+@dataclass(frozen=True)
+class StandIns(WeightedSum):
+    """Up to `few_clients`, each client has its own stored updates. Beyond, they are `copies` cohort means."""
 
-
-def damping(round: Round, counted: Indices, target: Floats) -> float:
-    """From Σ_S p_n × (rounds since n was last heard), which averages 1 as long as all keep coming back."""
-    share = (target[counted] * (round.number - round.history.last_counted[counted])).sum()
-    return min(1.0, float(share) / FULL_STEP_SHARE)
-
-
-class BlendedWeights(Weighting):
-    """Between MIFA's q_n = p_n and FedAvg's. No weight is above 1, and none needs a probability."""
-
-    def weigh(self, state: StageState, round: Round, counted: Indices) -> Floats:
-        target = known_target(round, counted)[counted]
-        return (1 - FRESH_WEIGHT) * target + FRESH_WEIGHT * target / (float(target.sum()) or 1.0)
-
-
-class InverseCount(Weighting):
-    """For doing without memory: q_n ∝ p_n / (n's replies so far), summing to at most 1."""
-
-    def weigh(self, state: StageState, round: Round, counted: Indices) -> Floats:
-        target = known_target(round, counted)
-        weights = target[counted] / (round.history.times_counted[counted] + 1)
-        return weights * (damping(round, counted, target) / (float(weights.sum()) or 1.0))
-
-
-class DecayingUpdates(Aggregation):
     vectors_per_client = 1
-    per_client = ("along", "square")
+    """At most. `vectors` has the real number."""
+    per_client = ("mass", "present", "barred")
+
+    few_clients: int = FEW_CLIENTS
+    copies: int = 24
+
+    @property
+    def needs(self) -> Need:  # type: ignore[override]
+        return Need.SINGLE_UPDATES if self.few_clients else Need.NOTHING
+
+    def vectors(self, members: int) -> int:
+        """How many model-sized vectors it keeps for a roster of this size."""
+        return max(self.copies, members + SPARE_COPIES) if members <= self.few_clients else self.copies
+
+    def within(self, budget: float, size: float) -> Self:
+        """With as many cohort means as fit a budget, for a model of `size`. Both are in gigabytes."""
+        least = min(LEAST_COPIES, NEGLIGIBLE_GIGABYTES / size)
+        return replace(self, copies=int(np.clip(max(budget / size, least), 1, self.copies)))
 
     def init(self, clients: int) -> StageState:
         return {
-            "table": {},
-            "along": np.zeros(clients),  # ⟨h_n, x_n⟩
-            "square": np.zeros(clients),  # |h_n|²
-            "fit": np.zeros(2),  # λ's numerator and denominator
+            "stored": StoredUpdates.empty(clients).to_state(),
+            "mass": np.zeros(clients),  # How many rounds each client's stand-in averages over.
+            "present": np.zeros(clients, bool),  # In the last step.
+            "barred": np.zeros(clients, bool),  # Forgotten, and not counted since.
+            "steps": 0,
+            "fit": np.zeros(4),
+            "lr": 0.0,
         }
 
-    def direction(
-        self, state: StageState, round: Round, weights: Floats, deltas: Mapping[int, Tensor]
-    ) -> tuple[Tensor, StageState]:
-        counted = np.array(list(deltas))
-        target, square = known_target(round, counted), state["square"]
-        # x, counted from where the run began.
-        position = state["position"] if "position" in state else torch.zeros_like(deltas[counted[0]])
-        numerator, denominator = state["fit"]
-        decay = min(1.0, max(0.0, numerator / denominator)) if denominator else 1.0
-
-        def remembered(client: int) -> tuple[Tensor, float, float]:
-            """h_n, a_n, and the share of h_n that is left."""
-            row: Tensor = state["table"]["rows"][str(client)]
-            taken = (dot(row, position) - state["along"][client]) / square[client]
-            return row, taken, max(0.0, 1 - decay * taken)
-
-        # The table's total has p_n Δ_n for those who replied and p_n h_n for the rest; these turn it into d.
-        table = ClientVectors(**state["table"]).replaced(round, deltas)
-        extra = weights - target[counted]
-        terms, fit = list(zip(extra, deltas.values(), strict=True)), FORGETTING * state["fit"]
-        for client, share in zip(deltas, extra, strict=True):
-            if square[client]:
-                row, taken, left = remembered(client)
-                terms.append((-share * left, row))
-                fit += taken * (square[client] - dot(deltas[client], row)), taken**2 * square[client]
-        for client, share in _sample(round, changed(target * (square > 0), counted, 0)):
-            row, _, left = remembered(client)
-            terms.append((share * (left - 1), row))
-
-        known = float(round.target[target > 0].sum()) or 1.0
-        direction = weighted_sum(*zip(*terms, strict=True)).add_(table.mean(round), alpha=1 / known)
-        direction *= (1 + BOOST * (1 - float(target[counted].sum()))) * damping(round, counted, target)
-        return direction, {
-            "table": table._asdict(),
-            "position": position + direction,
-            "along": changed(state["along"], counted, [dot(delta, position) for delta in deltas.values()]),
-            "square": changed(square, counted, [dot(delta, delta) for delta in deltas.values()]),
-            "fit": fit,
-        }
+    def grow(self, state: StageState, added: int) -> StageState:
+        shares = np.pad(state["stored"]["shares"], ((0, 0), (0, added)))
+        return {**super().grow(state, added), "stored": {**state["stored"], "shares": shares}}
 
     def forget(self, state: StageState, client: int) -> StageState:
+        stored = StoredUpdates.from_state(state["stored"])
+        stored.forget(client)
         return {
-            **super().forget(state, client),
-            "table": ClientVectors(**state["table"]).without(client)._asdict(),
+            **state,
+            "stored": stored.to_state(),
+            "mass": state["mass"] * stored.shares.any(0),
+            "present": changed(state["present"], np.array([client]), False),
+            "barred": changed(state["barred"], np.array([client]), True),
+        }
+
+    def apply(self, state: StageState, step: Step) -> StageState:
+        round, counted = step.round, step.counted
+        if not round.target[counted].any():
+            return state
+        own = round.members <= self.few_clients
+        barred = changed(state["barred"], counted, False)
+        present, has_stand_in = represented(step, barred, own), state["mass"] > 0
+        target = round.target * (present | has_stand_in)
+        target /= target.sum()
+        missing = float(changed(target, counted, 0).sum())
+        stride = min(FULL_ROUND_STRIDE, 1 + round.number // 10)
+        if not (missing or step.late) and round.number % stride and state["present"][counted].all():
+            return super().apply(state, step)
+
+        stored, fit, work = StoredUpdates.from_state(state["stored"]), state["fit"], step.plan.work
+        if work.lr and state["lr"] and work.lr != state["lr"]:
+            stored.rescale(work.lr / state["lr"])
+            fit = fit * [work.lr / state["lr"], 1, 1, 1]
+        view = _View(stored, step, own)
+        share_present = float(target[present].sum())
+        fit = FIT_FORGETTING**share_present * fit + share_present * view.fit_terms()
+
+        absent = _absent_shares(target, counted, present, has_stand_in)
+        # Clients that are merely not drawn will soon correct their stand-ins, so those need no floor.
+        away = float(absent[~present].sum() / (absent.sum() or 1.0))
+        decay = _decay(fit, away * (LEAST_DECAY if work.optimizer == "sgd" else LEAST_DECAY_OF_ADAM))
+        fresh_share = max(1 - float(absent.sum()), 1e-12)
+        size = min(LARGEST_STEP, (1 + BOOST * missing) / fresh_share)
+        step.direction = view.direction(size * fresh_share, size * stored.weights(absent), decay)
+        step.update_norm = norm(step.direction)
+
+        steps = state["steps"] + 1
+        added = changed(present * NOT_DRAWN, counted, 1.0)
+        kept = (1 - 1 / steps) ** RECENCY * np.where(state["present"], 1, EARLIER_STAYS)
+        mass = np.where(present, state["mass"] * kept + added, state["mass"])
+        stored.assign(added / mass.clip(NOT_DRAWN), target, self.vectors(round.members))
+        return {
+            "stored": stored.to_state(),
+            "mass": mass,
+            "present": present,
+            "barred": barred,
+            "steps": steps,
+            "fit": fit,
+            "lr": work.lr or state["lr"],
         }
 
 
-def _sample(round: Round, shares: Floats) -> list[tuple[int, float]]:
-    """Clients with shares whose sums are unbiased for `shares`: all of them, or a systematic sample."""
-    clients = np.flatnonzero(shares)
-    if len(clients) <= SAMPLED:
-        return list(zip(clients.tolist(), shares[clients].tolist(), strict=True))
-    random = round.random("wear")
-    clients = random.permutation(clients)
-    ends = np.cumsum(shares[clients])
-    picks = np.searchsorted(ends, (np.arange(SAMPLED) + random.random()) / SAMPLED * ends[-1])
-    return [(client, ends[-1] / SAMPLED) for client in clients[picks].tolist()]
+class _View:
+    """The stored updates and the round's own, which it appends to them, as seen from the round's model."""
+
+    def __init__(self, stored: StoredUpdates, step: Step, own: bool) -> None:
+        self._stored, self._step, self._own = stored, step, own
+        self._model = step.round.model.parameters.to(step.round.dtype)
+        self._new = np.arange(len(stored), len(stored) + (len(step.updates) if own else 1))
+        counted = step.counted
+        bases = [step.late[n].parameters if n in step.late else self._model for n in step.updates]
+        if own:
+            vectors = list(step.deltas.values())
+            anchors = [dot(delta, base) for delta, base in zip(vectors, bases, strict=True)]
+            stored.append(vectors, np.array(anchors), counted, list(counted[:, None]))
+            late = [n in step.late for n in step.updates]
+        else:
+            mean = weighted_sum(step.weights, step.deltas.values())
+            late = [any(n in step.late for n in step.updates)]
+            base = weighted_sum(step.weights / step.weights.sum(), bases) if late[0] else self._model
+            stored.append([mean], np.array([dot(mean, base)]), np.array([SHARED]), [counted])
+        self._moved = {k: 0.0 for k, is_late in zip(self._new.tolist(), late, strict=True) if not is_late}
+
+    def taken(self, chosen: Indices, squares: Floats) -> Floats:
+        """a_k(x)."""
+        for k in chosen.tolist():
+            if k not in self._moved:
+                self._moved[k] = self._stored.product_with(k, self._model) - self._stored.anchors[k]
+        return _over(np.array([self._moved[k] for k in chosen.tolist()]), squares)
+
+    def fit_terms(self) -> Floats:
+        """From the new updates and their stand-ins: λ's numerator and denominator, sin² of the angle, 1."""
+        step, terms = self._step, np.zeros(4)
+        mixes = self._stored.shares[:, step.counted].astype(np.float64)
+        mixes = mixes.T if self._own else (mixes * step.weights).sum(1)[None]
+        for new, mix in zip(self._new, mixes, strict=True):
+            if not (mix > 0).any():
+                continue
+            chosen = np.append(np.flatnonzero(mix > 0), new)
+            products = self._stored.products(chosen)
+            stand_in = np.append(mix[mix > 0] / mix[mix > 0].sum(), 0)
+            # Σ mix_k (1 − λ a_k) h_k should equal (1 − λ a) Δ.
+            error = changed(stand_in, np.array([-1]), -1)
+            slope = error * self.taken(chosen, products.diagonal())
+            lengths = stand_in @ products @ stand_in * products[-1, -1]
+            cosine = (stand_in @ products[-1]) ** 2 / lengths if lengths > 0 else 1
+            terms += slope @ products @ error, slope @ products @ slope, 1 - cosine, 1
+        return terms / len(self._new)
+
+    def direction(self, fresh: float, weights: Floats, decay: float) -> Tensor:
+        """Solve d = fresh × Σ q Δ + Σ weights_k g_k(x + d). A late update has decayed like a stored one."""
+        stored, new = self._stored, self._new
+        factors = fresh * (self._step.weights if self._own else np.ones(1))
+        if self._step.late:
+            squares = np.array([stored.products(k)[0, 0] for k in new[:, None]])
+            factors *= (1 - decay * self.taken(new, squares)).clip(0, 1)
+        direction = weighted_sum(factors, (stored.vectors[k] for k in new))
+        acting = np.flatnonzero(weights > 1e-9)
+        products = stored.products(acting)
+        squares = products.diagonal()
+        ahead = np.array([stored.product_with(k, direction) for k in acting.tolist()])
+        taken = self.taken(acting, squares) + _over(ahead, squares)
+        for k, factor in zip(acting, respond(products, weights[acting], taken, decay), strict=True):
+            if factor:
+                direction.add_(stored.vectors[k], alpha=factor * stored.gains[k])
+        return direction
+
+
+def respond(products: Floats, weights: Floats, taken: Floats, decay: float) -> Floats:
+    """The factors u_k = weights_k max(0, 1 − λ (taken_k + ⟨h_k, Σ u h⟩ / |h_k|²)).
+
+    In scaled form this is a linear complementarity problem with a positive definite matrix, so it has one
+    solution, and pivoting finds it (Júdice and Pires, 1994).
+    """
+    lengths, roots = np.sqrt(products.diagonal()), np.sqrt(weights)
+    scale = _over(roots, lengths)
+    matrix = np.eye(len(weights)) + decay * products * scale * scale[:, None]
+    wanted = roots * lengths * (1 - decay * taken)
+    active = wanted > 0
+    for attempt in range(10 + 4 * len(weights)):
+        solution = np.zeros(len(weights))
+        solution[active] = np.linalg.solve(matrix[active][:, active], wanted[active])
+        wrong = np.flatnonzero(np.where(active, solution < 0, matrix @ solution < wanted))
+        if not len(wrong):
+            break
+        # Changing all that are wrong is faster, but can go round in circles.
+        active[wrong if attempt < 10 else wrong[-1]] ^= True
+    return np.asarray(solution.clip(0) * scale)
+
+
+def _over(numerators: Floats, denominators: Floats) -> Floats:
+    """The quotients, with 0 for a stored update of length 0."""
+    return np.asarray(numerators / np.where(denominators > 0, denominators, np.inf))
+
+
+def _absent_shares(target: Floats, counted: Indices, present: Mask, has_stand_in: Mask) -> Floats:
+    """The part of each client's share that stored updates carry in this round."""
+    absent = changed(target * has_stand_in, counted, 0)
+    undrawn = absent * present
+    room = LARGEST_FRESH_SHARE - float(target[counted].sum())
+    return absent - undrawn * min(1.0, max(0.0, room) / (float(undrawn.sum()) or 1.0))
+
+
+def _decay(fit: Floats, least: float) -> float:
+    """λ: the least-squares fit, with a floor unless updates stay parallel to their stand-ins."""
+    if fit[1] <= 0:
+        return 1.0
+    return float(np.clip(fit[0] / fit[1], min(least, 4 * max(0.0, fit[2]) / (fit[3] or 1)), 1))

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from fedtide_proto.model_layout import ModelState
+from fedtide_strategies.periods.absences import usual_absence
 from fedtide_strategies.round import Phase, Stage, StageState, Step
 from fedtide_strategies.stages.aggregation import convex_sum
 
@@ -21,15 +23,46 @@ class RunningAverage(Stage):
     rate: float | None = None
 
     def apply(self, state: StageState, step: Step) -> StageState:
-        round, model, average = step.round, step.model, step.average
+        round = step.round
         horizon = max(1.0, round.number / 20, round.declared.cycle or 0, round.learnt_cycle or 0)
-        rate = self.rate or 1 / min(horizon, round.number)
-        if rate < 1:
-            old = average.parameters
-            out = old if old is not model.parameters and step.reusable(old) else None
-            model = model._replace(parameters=torch.lerp(old, model.parameters, rate, out=out))
-        if rate < 1 and model.float_buffers.numel():
-            buffers = convex_sum([1 - rate, rate], [average.float_buffers, model.float_buffers])
-            model = model._replace(float_buffers=buffers)
-        step.average = model
+        step.average = _moved(step, step.average, step.model, self.rate or 1 / min(horizon, round.number))
         return state
+
+
+class AverageOverAbsences(Stage):
+    """Looks back over a twentieth of the rounds done, and further if clients stay away for longer.
+
+    It then averages twice in a row, which evens out a long cycle with less lag than one longer look.
+    """
+
+    phase = Phase.AVERAGE
+    in_warmup = True
+    per_client = ()
+
+    def apply(self, state: StageState, step: Step) -> StageState:
+        number, model = step.round.number, step.model
+        absence = usual_absence(state.get("absence", 0.0), step.round)
+        # The limit keeps one long outage from holding the average back.
+        span = min(0.55 * absence, number / 8)
+        after: dict[str, object] = {"absence": absence}
+        if span > max(1.0, number / 40):
+            first = (
+                ModelState(**state["first"])
+                if "first" in state
+                else ModelState(*map(torch.clone, step.average))
+            )
+            model = _moved(step, first, model, 1 / span)
+            after["first"] = model._asdict()
+        step.average = _moved(step, step.average, model, 1 / max(1.0, number / 20, span))
+        return after
+
+
+def _moved(step: Step, average: ModelState, model: ModelState, rate: float) -> ModelState:
+    if rate < 1:
+        old = average.parameters
+        out = old if old is not model.parameters and step.reusable(old) else None
+        model = model._replace(parameters=torch.lerp(old, model.parameters, rate, out=out))
+    if rate < 1 and model.float_buffers.numel():
+        buffers = convex_sum([1 - rate, rate], [average.float_buffers, model.float_buffers])
+        model = model._replace(float_buffers=buffers)
+    return model
