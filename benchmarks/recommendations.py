@@ -15,7 +15,8 @@ import numpy as np
 
 import fedtide
 from fedtide.analysis.diagnosis import diagnose_run
-from fedtide.analysis.run_log import RunLog, StoredRun
+from fedtide.analysis.run_log import RunLog
+from fedtide.analysis.stored_run import StoredRun
 from fedtide.experiment.loading import parse_settings
 
 EXPERIMENT = {

@@ -59,6 +59,10 @@ def compare(
         )
     typer.echo(as_text(result.rows))
     typer.echo("\nMeans over the last tenth of the rounds, ± the standard deviation over seeds.")
+    if len(result.rows) > 1 and any(row["rank"] for row in result.rows):
+        timed = all(row["clock"] == "simulated" for row in result.rows if row["rank"])
+        basis = "the running average" + (" after the same simulated time" if timed else "")
+        typer.echo(f"The rank is by {basis}. A row has one only if all its runs finished.")
     typer.echo(f"Table: {result.directory / 'compare.csv'}")
     if result.report:
         typer.echo(f"Report: {result.report}")

@@ -22,7 +22,8 @@ def diagnose(
     """Show which clients the model learnt from, what limits it, and what to change."""
     from fedtide.analysis.diagnosis import diagnose_run, diagnose_trace
     from fedtide.analysis.diagnosis.terminal import as_text, set_options
-    from fedtide.analysis.run_log import RunLog, StoredRun
+    from fedtide.analysis.run_log import RunLog
+    from fedtide.analysis.stored_run import StoredRun
     from fedtide_proto.errors import InputError
     from fedtide_server.storage.file_names import EXPERIMENT, LEDGER, METADATA
 
@@ -49,3 +50,9 @@ def diagnose(
         command = "fedtide compare EXP --strategies fedavg,auto"
         options = set_options(f"availability.{key}" for key in keys)
         typer.echo(f"\nTo compare strategies on {trace}:\n  {command} {options}", err=as_json)
+        if diagnosis.log and diagnosis.log.run.roster.changed:
+            typer.echo(
+                "The roster changed during the run. In the trace, a client is offline while it is not on the "
+                "roster. To replay all of them, list them under clients.names in EXP.",
+                err=as_json,
+            )

@@ -80,7 +80,7 @@ def compare(
         log.info("%d/%d: %s", len(trials), len(entries), outcome)
     ordered = [trials[entry.label, entry.seed] for entry in entries]
 
-    rows = summarise(ordered)
+    rows = summarise(ordered, equal_time=budget == "seconds")
     write_csv(directory / "compare.csv", rows)
     write_csv(directory / "runs.csv", [trial.row() for trial in ordered])
     started = [

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedtide.analysis.redaction import is_hidden_in_label
+from fedtide.analysis.stored_run import by_key, has_simulated_clock
 from fedtide.comparison.inputs import fingerprint
 from fedtide.experiment.loading import Source, flatten, load_experiment
 from fedtide.experiment.options import strategy_keys
@@ -62,6 +64,7 @@ def plan_entries(
     _check(grid, overrides, variants, seeds, amount)
 
     entries: dict[tuple[str, int], Entry] = {}
+    simulated_clock: dict[bool, str] = {}
     for name, variant in variants.items():
         strategy = variant["strategy.name"]
         axes = {key: values for key, values in grid.items() if _takes(strategy, key)}
@@ -69,13 +72,26 @@ def plan_entries(
             point = dict(zip(axes, values, strict=True))
             changes = {key: value for key, value in overrides.items() if _takes(strategy, key)} | point
             changes.pop("strategy.name", None)  # It is the default of the variants that name none.
-            changes |= _budget_settings(budget, amount, base, load_experiment(source, changes, variant))
+            own = load_experiment(source, changes, variant)
+            changes |= _budget_settings(budget, amount, base, own)
+            simulated_clock[has_simulated_clock(own)] = name
             filled = Prepared.of(load_experiment(source, changes, variant)).experiment.to_dict()
-            label = " ".join([name, *(f"{key}={value}" for key, value in point.items())])
+            label = " ".join([name, *(_label_part(key, point[key], axes[key], filled) for key in point)])
             inputs = fingerprint(filled)
             for seed in range(base.seed, base.seed + seeds):
                 entries[label, seed] = Entry(label, seed, filled | {"seed": seed}, inputs)
+    if budget == "seconds" and len(simulated_clock) > 1:
+        raise InputError(
+            f"Runs of {simulated_clock[True]} would count simulated seconds, and runs of "
+            f"{simulated_clock[False]} real ones. Give all of them availability.seconds."
+        )
     return list(entries.values())
+
+
+def _label_part(key: str, value: Any, axis: Sequence[Any], experiment: dict[str, Any]) -> str:
+    """A value that could be a secret is named by its place in the grid, counted from 1."""
+    hidden = is_hidden_in_label(key, by_key(experiment) | {key: value})
+    return f"{key}=hidden-{list(axis).index(value) + 1}" if hidden else f"{key}={value}"
 
 
 def _variant(name: str, table: Compare, base: Experiment, source: Source) -> dict[str, Any]:
@@ -126,9 +142,24 @@ def _budget_settings(budget: str, amount: float | None, base: Experiment, own: E
         case "rounds":
             return {"rounds": math.ceil(amount)} if amount else {}
         case "steps":
-            steps = amount or base.rounds * base.clients.cohort * base.local.steps
-            return {"rounds": max(1, round(steps / (own.clients.cohort * own.local.steps)))}
+            if bool(own.local.epochs) != bool(base.local.epochs) or (amount and own.local.epochs):
+                raise InputError(
+                    "The steps of an epoch depend on each client's data, so --budget steps needs "
+                    "local.steps. It also works if all runs use local.epochs and there is no --amount."
+                )
+            return {"rounds": max(1, round((amount or base.rounds * _work(base)) / _work(own)))}
         case "seconds":
+            if own.local.schedule in ("cosine", "linear"):
+                raise InputError(
+                    f"The {own.local.schedule} schedule needs the number of rounds, which --budget seconds "
+                    "leaves open. Use local.lr_decay in its place, or another budget."
+                )
             limit = amount or base.time_limit or DEFAULT_SECONDS
             return {"rounds": _UNLIMITED, "time_limit": limit, "evaluation.every": own.evaluation.every}
     raise InputError(f"Unknown budget {budget!r}. Choose from: rounds, steps, seconds.")
+
+
+def _work(experiment: Experiment) -> int:
+    """The local steps, or epochs, that go into one round."""
+    updates = experiment.server.buffer or experiment.clients.cohort
+    return updates * (experiment.local.epochs or experiment.local.steps)

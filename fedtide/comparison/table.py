@@ -1,6 +1,7 @@
 """A comparison's results over seeds, as rows, as CSV and as text."""
 
 import csv
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
@@ -8,31 +9,70 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from fedtide.analysis.diagnosis.terminal import format_table
+import numpy as np
+
+from fedtide.analysis.formatting import format_epsilon, format_table
+from fedtide.analysis.run_log import RANKING_METRICS
 from fedtide.comparison.trial import FINISHED, Trial
 from fedtide.tables.escaping import escape_cell
 from fedtide_server.storage.atomic import replacing
 
 Row = dict[str, Any]
 
+SAME_TIME = 0.02
 
-def summarise(trials: Sequence[Trial]) -> list[Row]:
-    """Means and sample standard deviations over the seeds that finished."""
-    rows = []
-    for label, group in groupby(trials, lambda trial: trial.label):
-        own = list(group)
-        finished = [trial for trial in own if trial.status == FINISHED]
-        failures = Counter(trial.status for trial in own if trial.status != FINISHED)
-        status = ", ".join(f"{how} ({count} of {len(own)})" for how, count in failures.items()) or FINISHED
-        row: Row = {"strategy": label, "seeds": len(own), "status": status}
-        for cost in "rounds", "steps", "bytes":
-            row[cost] = round(fmean(getattr(trial, cost) for trial in finished or own))
-        row["seconds"] = round(fmean(trial.seconds for trial in finished or own), 3)
-        for name in dict.fromkeys(name for trial in finished for name in trial.metrics):
-            values = [trial.metrics[name] for trial in finished if name in trial.metrics]
-            row[name], row[f"{name}_std"] = fmean(values), stdev(values) if len(values) > 1 else None
-        rows.append(row)
+
+def summarise(trials: Sequence[Trial], *, equal_time: bool = False) -> list[Row]:
+    """Means and sample standard deviations over the seeds that reached their end."""
+    groups = [list(group) for _, group in groupby(trials, lambda trial: trial.label)]
+    rows = [_row(group) for group in groups]
+    metric = _ranking_metric(rows)
+    ranked = [(row, own) for row, own in zip(rows, groups, strict=True) if _can_rank(row, own, metric)]
+    if not (metric and ranked):
+        return rows
+    scores = [row[metric] for row, _ in ranked]
+    # Runs that took unequal simulated times are not ranked by where they ended.
+    if not equal_time and all(row["clock"] == "simulated" for row, _ in ranked):
+        seconds = [trial.seconds for _, own in ranked for trial in own]
+        if min(seconds) < (1 - SAME_TIME) * max(seconds):
+            for row, own in ranked:
+                row["ranked_at_seconds"] = min(seconds)
+                row["ranked_value"] = fmean(_value_at(trial, metric, min(seconds)) for trial in own)
+            scores = [row["ranked_value"] for row, _ in ranked]
+    keys = [-RANKING_METRICS[metric] * score for score in scores]
+    order = sorted(keys)
+    for (row, _), key in zip(ranked, keys, strict=True):
+        row["rank"] = bisect_left(order, key) + 1
     return rows
+
+
+def _row(own: Sequence[Trial]) -> Row:
+    ended = [trial for trial in own if trial.ended]
+    failures = Counter(trial.status for trial in own if trial.status != FINISHED)
+    status = ", ".join(f"{how} ({count} of {len(own)})" for how, count in failures.items()) or FINISHED
+    row: Row = {"strategy": own[0].label, "seeds": len(own), "status": status}
+    for cost in "rounds", "steps", "bytes":
+        row[cost] = round(fmean(getattr(trial, cost) for trial in ended or own))
+    row["seconds"] = round(fmean(trial.seconds for trial in ended or own), 3)
+    row |= {"clock": (ended or own)[0].clock, "rank": None}
+    for name in dict.fromkeys(name for trial in ended for name in trial.metrics):
+        values = [trial.metrics[name] for trial in ended if name in trial.metrics]
+        row[name], row[f"{name}_std"] = fmean(values), stdev(values) if len(values) > 1 else None
+    return row
+
+
+def _ranking_metric(rows: Sequence[Row]) -> str | None:
+    return next((name for name in RANKING_METRICS if any(name in row for row in rows)), None)
+
+
+def _can_rank(row: Row, own: Sequence[Trial], metric: str | None) -> bool:
+    return row["status"] == FINISHED and all(metric in trial.metrics for trial in own)
+
+
+def _value_at(trial: Trial, metric: str, seconds: float) -> float:
+    """The mean over the last tenth of that time, interpolated between the evaluations."""
+    times, values = trial.curves[metric].T
+    return float(np.interp(np.linspace(0.9 * seconds, seconds, 20), times, values).mean())
 
 
 def write_csv(path: Path, rows: Sequence[Row]) -> None:
@@ -50,12 +90,31 @@ def as_text(rows: Sequence[Row]) -> str:
     def cell(row: Row, key: str) -> str:
         if key not in row:
             return "-"
-        spread = "" if row[f"{key}_std"] is None else f" ± {row[f'{key}_std'] * scale:{form}}"
+        spread = "" if row.get(f"{key}_std") is None else f" ± {row[f'{key}_std'] * scale:{form}}"
         return f"{row[key] * scale:{form}}{spread}"
 
-    lines = [["Strategy", f"Last {name}{unit}", f"Averaged{unit}", "Rounds", "Local steps", "MB"]]
-    for row in rows:
-        costs = f"{row['rounds']:,}", f"{row['steps']:,}", f"{row['bytes'] / 1e6:,.1f}"
-        lines.append([row["strategy"], cell(row, name), cell(row, f"averaged_{name}"), *costs])
+    columns = {
+        "Strategy": [row["strategy"] for row in rows],
+        f"Last {name}{unit}": [cell(row, name) for row in rows],
+        f"Averaged{unit}": [cell(row, f"averaged_{name}") for row in rows],
+        "Rounds": [f"{row['rounds']:,}" for row in rows],
+        "Local steps": [f"{row['steps']:,}" for row in rows],
+        "MB": [f"{row['bytes'] / 1e6:,.1f}" for row in rows],
+    }
+    if any(row["clock"] == "simulated" for row in rows):
+        columns["Simulated s"] = [
+            _seconds(row["seconds"] if row["clock"] == "simulated" else None) for row in rows
+        ]
+    if times := [row["ranked_at_seconds"] for row in rows if "ranked_at_seconds" in row]:
+        columns[f"Averaged{unit} at {_seconds(times[0])} s"] = [cell(row, "ranked_value") for row in rows]
+    if any("epsilon" in row for row in rows):
+        columns["ε"] = [format_epsilon(row["epsilon"]) if "epsilon" in row else "-" for row in rows]
+    if len(rows) > 1 and any(row["rank"] for row in rows):
+        columns["Rank"] = [str(row["rank"] or "-") for row in rows]
+    lines = format_table([list(columns), *zip(*columns.values(), strict=True)], indent="")
     notes = ["", *("" if row["status"] == FINISHED else f"  {row['status']}" for row in rows)]
-    return "\n".join(line + note for line, note in zip(format_table(lines, indent=""), notes, strict=True))
+    return "\n".join(line + note for line, note in zip(lines, notes, strict=True))
+
+
+def _seconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds:,.1f}"

@@ -4,7 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedtide.analysis.run_log import RunLog, StoredRun
+from fedtide.analysis.diagnosis.problems import by_reason
+from fedtide.analysis.redaction import without_secrets
+from fedtide.analysis.run_log import RANKING_METRICS, RunLog
+from fedtide.analysis.stored_run import StoredRun, by_key
 from fedtide.comparison.entries import Entry
 from fedtide.experiment.loading import load_experiment
 from fedtide.experiment.prepared import Prepared
@@ -14,10 +17,13 @@ from fedtide_proto.errors import DivergenceError, FedtideError, InputError
 from fedtide_server.storage.atomic import replacing, writing
 from fedtide_server.storage.file_names import LEDGER, MODEL
 from fedtide_server.storage.run_directory import RunDirectory
+from fedtide_strategies.round import Floats
 
 FINISHED = "finished"
+INCOMPLETE = "incomplete"
 DIVERGED = "diverged"
 FAILED = "failed"
+MOST_POINTS = 500
 
 
 @dataclass
@@ -30,32 +36,55 @@ class Trial:
     steps: int = 0
     bytes: int = 0
     seconds: float = 0.0
+    clock: str = "wall"
+    """Or "simulated"."""
     metrics: dict[str, float] = field(default_factory=dict)
-    """Means over the last tenth of the rounds, if the run finished."""
+    """If the run reached its end: means over the last tenth of the rounds, its best evaluation, and ε."""
+    curves: dict[str, Floats] = field(default_factory=dict, repr=False)
+    """For each metric that can rank runs, rows of time and value."""
+
+    @property
+    def ended(self) -> bool:
+        return self.status in (FINISHED, INCOMPLETE)
 
     def row(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "metrics"} | self.metrics
+        plain = {key: value for key, value in vars(self).items() if key not in ("metrics", "curves")}
+        return plain | self.metrics
 
 
 def run_trial(entry: Entry, directory: Path, device: str, workers: int) -> Trial:
-    run = RunDirectory(directory / entry.folder, "either")
+    run, settings = RunDirectory(directory / entry.folder, "either"), by_key(entry.experiment)
     trial = Trial(entry.label, entry.seed, FINISHED)
     _record_inputs(run.path, entry.inputs)
     try:
-        Runner(Prepared.of(load_experiment(entry.experiment)), run, device, progress=Silence()).simulate(
-            workers
-        )
+        prepared = Prepared.of(load_experiment(entry.experiment))
+        result = Runner(prepared, run, device, progress=Silence()).simulate(workers)
+        if result.verdict == INCOMPLETE:
+            trial.status, trial.reason = INCOMPLETE, f"It left out {by_reason(result.left_out)}."
     except DivergenceError:
         trial.status = DIVERGED
     except InputError:
         raise
     except FedtideError as error:
-        trial.status, trial.reason = FAILED, str(error)
+        trial.status, trial.reason = FAILED, without_secrets(str(error), settings)
     if (run.path / LEDGER).exists():
-        log = RunLog(StoredRun(run.path, load_experiment(entry.experiment), {}))
-        trial.rounds, trial.steps, trial.bytes, trial.seconds = log.rounds, log.steps, log.bytes, log.elapsed
-        trial.metrics = log.late_metrics if trial.status == FINISHED else {}
+        _add_results(trial, RunLog(StoredRun.open(run.path)))
     return trial
+
+
+def _add_results(trial: Trial, log: RunLog) -> None:
+    trial.rounds, trial.steps, trial.bytes, trial.seconds = log.rounds, log.steps, log.bytes, log.elapsed
+    trial.clock = "simulated" if log.run.simulated_clock else "wall"
+    if not trial.ended:
+        return
+    trial.metrics = log.late_metrics
+    if (best := log.run.metadata.get("best")) and best["value"] is not None:
+        trial.metrics[f"best_{best['metric']}"] = best["value"]
+    if log.run.privacy:
+        trial.metrics["epsilon"] = log.run.privacy["epsilon"]
+    for name in RANKING_METRICS.keys() & log.curves.keys():
+        points = log.curves[name][:, 2:]
+        trial.curves[name] = points[:: -(1 + len(points) // MOST_POINTS)][::-1].copy()
 
 
 def _record_inputs(folder: Path, inputs: str) -> None:
@@ -68,5 +97,5 @@ def _record_inputs(folder: Path, inputs: str) -> None:
         )
     with writing(mark):
         folder.mkdir(parents=True, exist_ok=True)
-    with replacing(mark) as scratch:
+    with replacing(mark, private=True) as scratch:
         scratch.write_text(inputs)

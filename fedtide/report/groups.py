@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedtide.analysis.run_log import StoredRun, find_runs
+from fedtide.analysis.redaction import is_hidden_in_label
+from fedtide.analysis.stored_run import StoredRun, find_runs
 
 
 @dataclass
@@ -24,19 +25,26 @@ def group_runs(paths: Sequence[Path]) -> list[SeedGroup]:
     folders = []
     for path, given in found.items():
         run = StoredRun.open(given)
-        transport = run.metadata.get("carrier")
-        settings = json.dumps(run.experiment.to_dict() | {"seed": transport}, sort_keys=True)
+        history = run.metadata.get("carrier"), list(run.roster.changes.items())
+        settings = json.dumps(run.settings | {"seed": history}, sort_keys=True, default=str)
         parent = path.parent if re.fullmatch(r"seed-\d+", path.name) else None
         # A second run with the same seed starts another group, or it would look like agreement between seeds.
         seen[settings, parent, run.experiment.seed] += 1
         key = settings, parent, seen[settings, parent, run.experiment.seed]
         if key not in alike:
-            folders.append(parent or path)
+            folders.append(_without_secrets(parent or path, run))
         alike.setdefault(key, []).append(run)
     return [
         SeedGroup(_label(place, folders), sorted(runs, key=lambda run: run.experiment.seed))
         for place, runs in enumerate(alike.values())
     ]
+
+
+def _without_secrets(folder: Path, run: StoredRun) -> Path:
+    """A folder of a comparison may be named after a value of the grid that must stay hidden."""
+    keys = [re.escape(key) for key in run.settings if is_hidden_in_label(key, run.settings)]
+    pattern = f"({'|'.join(keys)})=(?!hidden-).*"
+    return Path(*(re.sub(pattern, r"\1=hidden", part) for part in folder.parts)) if keys else folder
 
 
 def _label(place: int, folders: Sequence[Path]) -> str:

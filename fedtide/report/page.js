@@ -1,17 +1,14 @@
 // The page's switches, and the charts that each redraws.
 "use strict";
 
-const report = JSON.parse(document.getElementById("data").textContent);
-const byId = (id) => document.getElementById(id);
-const count = (number) => number.toLocaleString("en");
 const SPANS = { whole: "Whole run", close: "Last rounds" };
-const view = { metric: report.metrics[0], x: "round", span: "whole", hidden: new Set() };
-
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
+const view = { metric: report.metrics[0] ?? "", x: "round", span: "whole", hidden: new Set(), group: null, picture: "whole", values: 0 };
+const zooms = {
+  curves: new Zoom(["last", "averaged"], showCurves),
+  picture: new Zoom(["picture"], showPicture),
+  values: new Zoom(["values"], showValues),
+  weights: new Zoom(["weights"], () => drawWeights(view.group, zooms.weights)),
+};
 
 function choose(buttons, chosen, onChoice) {
   const press = (place) => buttons.forEach((button, at) => button.setAttribute("aria-pressed", at === place));
@@ -19,78 +16,115 @@ function choose(buttons, chosen, onChoice) {
   press(chosen);
 }
 
-function switcher(options, chosen, onChoice) {
-  const keys = Object.keys(options), buttons = keys.map((key) => element("button", { type: "button" }, options[key]));
-  choose(buttons, keys.indexOf(chosen), (place) => onChoice(keys[place]));
-  return element("span", { className: "switch", hidden: keys.length < 2 }, ...buttons);
-}
-
-function showKey(id, colours) {
-  byId(id).replaceChildren(...colours.map(([name, colour]) => element("span", {}, element("i", { style: `background: ${colour}` }), name)));
+// Buttons that set one key of `view`. What they show then has other axes, so its zoom ends.
+function switcher(options, key, zoom) {
+  const keys = Object.keys(options), buttons = keys.map((own) => element("button", { type: "button" }, options[own]));
+  choose(buttons, keys.indexOf(String(view[key])), (place) => { view[key] = keys[place]; zoom.set({}); });
+  return element("span", { className: "switch", hidden: keys.length < 2 && key !== "values" }, ...buttons);
 }
 
 function showCurves() {
-  const thinned = report.groups.some((group) => group.curves[view.metric]?.close && group.curves[view.metric].whole.width > 1);
-  const span = thinned ? view.span : "whole";
+  const { metric } = view, shown = report.groups.filter((group) => !view.hidden.has(group));
+  const thinned = report.groups.some((group) => group.curves[metric]?.close && group.curves[metric].whole.width > 1);
+  const span = thinned ? view.span : "whole", x = span === "close" ? "round" : view.x;
   spans.hidden = !thinned;
   // The same rounds lie far apart in time and steps for different runs.
   axes.hidden = span === "close";
-  const [last, averaged] = [view.metric, `averaged_${view.metric}`].map((name) => report.groups
-    .map((group) => ({ group, series: group.curves[name]?.[span] }))
-    .filter(({ group, series }) => series && !view.hidden.has(group)));
-  byId("averaged").parentElement.hidden = !averaged.length;
-  byId("last-caption").textContent = view.metric === "train_loss" ? "On the clients that replied" : "Last model";
-  const yaxis = valueAxis(view.metric ?? "", [...last, ...averaged].map(({ series }) => series));
-  for (const [id, lines] of Object.entries(averaged.length ? { last, averaged } : { last })) {
-    drawCurves(id, lines, span === "close" ? "round" : view.x, yaxis).then(Plotly.Plots.resize);
-  }
-  const width = Math.max(1, ...last.map(({ series }) => series.width));
-  const over = [last.some(({ group }) => group.seeds > 1) && "the seeds", width > 1 && `spans of up to ${count(width)} rounds`].filter(Boolean);
-  byId("curve-note").textContent = over.length
-    ? `Each point is the mean over ${over.join(" and ")}. The band reaches from the lowest value to the highest.` : "";
+  const charts = Object.entries({ last: metric, averaged: `averaged_${metric}` })
+    .filter(([id, name]) => id === "last" || report.groups.some((group) => group.curves[name]))
+    .map(([id, name]) => ({
+      id,
+      lines: shown.map((group) => ({ group, series: group.curves[name]?.[span] })).filter(({ series }) => series),
+      missing: shown.filter((group) => !group.curves[name]?.[span]),
+    }));
+  byId("averaged").parentElement.hidden = charts.length < 2;
+  byId("last-caption").textContent = metric === "train_loss" ? "On the clients that replied" : "Last model";
+  const lines = charts.flatMap((chart) => chart.lines);
+  const width = greatest([1, ...lines.map(({ series }) => series.width)]);
+  const over = [lines.some(({ group }) => group.seeds > 1) && "the seeds", width > 1 && `spans of up to ${count(width)} rounds`].filter(Boolean);
+  const changes = x !== "round" ? [] : shown.flatMap((group) => (group.changes ?? [])
+    .map(({ round, text }) => ({ round, text: report.groups.length > 1 ? `${text} (${group.label})` : text })));
+  byId("curve-note").textContent = [
+    over.length ? `Each point is the mean over ${over.join(" and ")}. The band reaches from the lowest value to the highest.` : "",
+    changes.length ? "A dotted line marks a change of the roster or of settings." : "",
+  ].join(" ").trim();
+  const xaxis = { title: title(axisTitle(x, lines)), range: spanOf(lines, x) }, yaxis = valueAxis(metric, lines.map(({ series }) => series));
+  // Hiding a curve must not turn a logarithmic axis into a linear one under the zoom.
+  view.valueAxis = zooms.curves.ranges.yaxis ? view.valueAxis : yaxis;
+  return Promise.all(charts.map(({ id, lines, missing }) => drawCurves(id, lines, { metric, x, xaxis, yaxis: view.valueAxis, changes, missing }, zooms.curves)));
 }
 
-function showPicture(group, span) {
-  const picture = group.pictures[span];
+function showPicture() {
+  const { group } = view, picture = group.pictures[view.picture], codes = new Set(cellsOf(picture));
+  const states = [...Object.keys(SHADED_STATES), ...report.other_states.filter((_, place) => codes.has(report.levels ** 3 + place))];
+  byId("picture-key").replaceChildren(...states.map((state) => element("span", {}, element("i", { style: `background: var(${stateColour(state)})` }), state)));
   const blends = [picture.width > 1 && `${count(picture.width)} rounds`, group.clients_a_row > 1 && `${count(group.clients_a_row)} clients`].filter(Boolean);
-  byId("picture-note").textContent = blends.length ? `Each cell averages ${blends.join(" and ")}. The darkest were asked most.` : "";
-  drawPicture(group, picture, report.levels);
+  byId("picture-note").textContent = blends.length ? `Each cell averages ${blends.join(" and ")}. Those in the strongest colour were asked most.` : "";
+  return drawPicture(group, picture, zooms.picture);
+}
+
+function showValues() {
+  const { group } = view, chosen = group.values[view.values];
+  byId("values").parentElement.hidden = !chosen;
+  if (!chosen) return null;
+  byId("values-note").textContent = [
+    chosen[0].startsWith("held-out") ? "The ledger has this only for the clients with the highest loss." : "",
+    / (age|delay) /.test(chosen[0]) ? "In rounds." : "",
+    group.clients_a_row > 1 ? `A point is the largest of ${count(group.clients_a_row)} clients.` : "",
+  ].join(" ").trim();
+  return drawValues(group, chosen, zooms.values);
 }
 
 function showGroup(place) {
-  const group = report.groups[place];
+  const group = report.groups[place], { close, whole } = group.pictures;
+  const measurement = group.values.findIndex(([name]) => name === view.group?.values[view.values]?.[0]);
+  Object.assign(view, { group, values: Math.max(measurement, 0), picture: close && group.cycle && whole.width >= group.cycle ? "close" : "whole" });
   document.querySelectorAll(".diagnosis").forEach((part, at) => { part.hidden = at !== place; });
-  const blurred = group.pictures.close && group.cycle && group.pictures.whole.width >= group.cycle;
-  const span = blurred ? "close" : "whole";
-  byId("picture-controls").replaceChildren(...(group.pictures.close ? [switcher(SPANS, span, (chosen) => showPicture(group, chosen))] : []));
-  showPicture(group, span);
+  byId("picture-controls").replaceChildren(...(close ? [switcher(SPANS, "picture", zooms.picture)] : []));
+  byId("values-controls").replaceChildren(switcher({ ...group.values.map(([name]) => name) }, "values", zooms.values));
   byId("weights-note").textContent = [
     group.memory ? "Each client's share of all steps, through its replies and what the server remembers of them." : "Each client's share of all the weight that moved the model.",
     group.clients_a_row > 1 ? `A bar is the mean of ${count(group.clients_a_row)} clients.` : "",
   ].join(" ");
-  drawWeights(group);
+  [zooms.picture, zooms.values, zooms.weights].forEach((zoom) => zoom.set({}));
   drawImbalance(group);
 }
 
-const setting = (key) => (value) => { view[key] = value; showCurves(); };
-const axes = switcher({ round: "by round", steps: "by local steps", time: "by time" }, view.x, setting("x"));
-const spans = switcher(SPANS, view.span, setting("span"));
+const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+const isDark = () => (document.documentElement.style.colorScheme || (prefersDark.matches ? "dark" : "light")) === "dark";
+const labelThemeButton = () => { byId("theme").textContent = isDark() ? "Light theme" : "Dark theme"; };
+
+function redrawAll() {
+  labelThemeButton();
+  Object.values(zooms).forEach((zoom) => zoom.redraw());
+  drawImbalance(view.group);
+}
+
+const axes = switcher({ round: "by round", steps: "by local steps", time: "by time" }, "x", zooms.curves);
+const spans = switcher(SPANS, "span", zooms.curves);
 const metrics = Object.fromEntries(report.metrics.map((metric) => [metric, metricLabel(metric)]));
-byId("curve-controls").append(switcher(metrics, view.metric, setting("metric")), spans, axes);
+byId("curve-controls").append(switcher(metrics, "metric", zooms.curves), spans, axes, zooms.curves.controls);
 [...byId("legend").children].forEach((button, place) => button.addEventListener("click", () => {
   const group = report.groups[place], shown = view.hidden.delete(group);
   if (!shown) view.hidden.add(group);
   button.setAttribute("aria-pressed", shown);
   showCurves();
 }));
-showCurves();
+// A run under privacy may have no curve at all.
+byId("curves").hidden = !report.metrics.length;
+if (report.metrics.length) showCurves();
+else delete zooms.curves;
 
+for (const id of ["picture", "values", "weights"]) byId(id).parentElement.querySelector("figcaption").append(zooms[id].controls);
+leaveSwipesToPage("imbalance");
 const started = report.groups.filter((group) => group.pictures);
 const first = report.groups.indexOf(started.find((group) => group.advised) ?? started[0]);
-showKey("picture-key", Object.entries(STATES).map(([state, colour]) => [state, rgb(colour)]));
 choose([...byId("tabs").children], first, showGroup);
 showGroup(first);
 
-const phases = Object.keys(PHASES).filter((phase) => started.some((group) => group.seconds[phase] > 0));
-showKey("time-key", phases.map((phase) => [phase, PHASES[phase]]));
-drawTime(started, phases);
+labelThemeButton();
+prefersDark.addEventListener("change", redrawAll);
+byId("theme").addEventListener("click", () => {
+  document.documentElement.style.colorScheme = isDark() ? "light" : "dark";
+  redrawAll();
+});

@@ -14,6 +14,8 @@ CELLS_IN_ALL = 1_500_000
 MOST_ROWS, MOST_COLUMNS = 256, 600
 LEVELS = 6
 """Shades each of online, asked and missed, so that a cell fits in a byte."""
+OTHER_STATES = ("at work", "set aside", "not on the roster")
+"""A cell that is mostly in one of these states has a code of its own, after those of the shades."""
 
 
 class Rows:
@@ -26,6 +28,10 @@ class Rows:
             ids[start] if size == 1 else f"{ids[start]} to {ids[start + size - 1]}"
             for start, size in zip(self.starts.tolist(), self.sizes.tolist(), strict=True)
         ]
+
+    def largest(self, values: Floats) -> Floats:
+        largest: Floats = np.fmax.reduceat(values, self.starts)
+        return largest
 
     def means(self, values: Floats) -> Floats:
         means: Floats = np.add.reduceat(values, self.starts, axis=-1) / self.sizes
@@ -61,22 +67,28 @@ class _Picture:
         # Part of a cycle would show as a difference between clients, so every column is full.
         columns = max((last - first + 1) // width, 1)
         self._first = last - columns * width + 1
-        self._shares = np.zeros((3, columns, len(rows.names)))
+        self._shares = np.zeros((3 + len(OTHER_STATES), columns, len(rows.names)))
 
     def add(self, chunk: Chunk) -> None:
         if chunk.rounds[-1] < self._first:
             return
         chunk = chunk.since(self._first)
-        planes = np.stack([chunk.online, chunk.counted, chunk.missed])
+        outside = np.broadcast_to(~chunk.interval.members, chunk.online.shape)
+        planes = chunk.online, chunk.counted, chunk.missed, chunk.working, chunk.set_aside, outside
+        used = [place for place, plane in enumerate(planes) if place < 3 or plane.any()]
         columns, starts = np.unique((chunk.rounds - self._first) // self._width, return_index=True)
-        for column, part in zip(columns, np.split(planes, starts[1:], axis=1), strict=True):
-            self._shares[:, column] += self._rows.means(part.sum(1)) / self._width
+        parts = np.split(np.stack([planes[place] for place in used]), starts[1:], axis=1)
+        for column, part in zip(columns, parts, strict=True):
+            self._shares[used, column] += self._rows.means(part.sum(1)) / self._width
 
     def to_json(self) -> dict[str, Any]:
-        online, counted, missed = self._shares
+        online, counted, missed, working, set_aside, outside = self._shares
         asked = counted + missed
         shares = online, asked / (asked.max() or 1), missed / np.where(asked > 0, asked, 1)
         # Whatever happened at all gets at least the palest shade.
         levels = [np.maximum((share * (LEVELS - 1)).round(), share > 0) for share in shares]
-        cells = (levels[0] + LEVELS * levels[1] + LEVELS**2 * levels[2]).T.astype(np.uint8)
+        codes = levels[0] + LEVELS * levels[1] + LEVELS**2 * levels[2]
+        for code, share in enumerate((working * (asked == 0), set_aside, outside), LEVELS**3):
+            codes[share > 0.5] = code
+        cells = codes.T.astype(np.uint8)
         return {"first": self._first, "width": self._width, "cells": b64encode(cells.tobytes()).decode()}

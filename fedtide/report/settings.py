@@ -1,50 +1,70 @@
-"""The experiments' settings as a reader needs them: what the runs share, and what sets each apart."""
+"""The runs' settings as a reader needs them: what the runs share, and what sets each apart."""
 
 from collections.abc import Sequence
-from pathlib import Path
-from textwrap import shorten
+from typing import Any
 
-from fedtide.experiment.schema import Experiment
+from fedtide.analysis.redaction import HIDDEN, is_hidden, shown
+from fedtide.analysis.stored_run import StoredRun, by_key
+from fedtide.report.abbreviation import short_names, shorten
 
-
-def shared_and_own(experiments: Sequence[Experiment]) -> tuple[dict[str, str], list[dict[str, str]]]:
-    every = [_settings(experiment) for experiment in experiments]
-    shared = {key: value for key, value in every[0].items() if all(own.get(key) == value for own in every)}
-    return shared, [{key: value for key, value in own.items() if key not in shared} for own in every]
+ALWAYS_SHOWN = ("local.steps", "local.batch_size", "local.lr", "strategy.name")
+LONGEST = 80
 
 
-def subtitle(experiments: Sequence[Experiment]) -> str:
+def shared_and_own(runs: Sequence[StoredRun]) -> tuple[dict[str, str], list[dict[str, str]]]:
+    """A shared setting is left out if it is at its default. One that differs is given for every run."""
+    notable = {key for run in runs for key in _not_at_default(run)} | {*ALWAYS_SHOWN}
+    shared: dict[str, str] = {}
+    own: list[dict[str, str]] = [{} for _ in runs]
+    for key in dict.fromkeys(key for run in runs for key in run.settings if key != "seed"):
+        values: list[Any] = []
+        for run in runs:
+            values += [] if run.settings.get(key) in values else [run.settings.get(key)]
+        texts = _texts(values, hidden=any(is_hidden(key, run.settings) for run in runs))
+        if len(values) > 1:
+            for settings, run in zip(own, runs, strict=True):
+                settings[key] = texts[values.index(run.settings.get(key))]
+        elif key in notable:
+            shared[key] = texts[0]
+    return shared, own
+
+
+def subtitle(runs: Sequence[StoredRun]) -> str:
     """One line of what every run has in common."""
     phrases = [
         (
-            _text(own.task.name),
-            f"{len(own.clients.ids):,} clients",
-            f"{own.clients.cohort:,} a round",
-            "" if own.availability.kind == "always" else f"availability: {own.availability.kind}",
+            shown(run.experiment.task.name),
+            f"{run.roster.size:,} clients",
+            f"{run.roster.cohort:,} a round",
+            "" if (kind := run.experiment.availability.kind) == "always" else f"availability: {kind}",
         )
-        for own in experiments
+        for run in runs
     ]
     return " · ".join(alike[0] for alike in zip(*phrases, strict=True) if alike[0] and len(set(alike)) == 1)
 
 
-def _settings(experiment: Experiment) -> dict[str, str]:
-    """The settings that are not at their defaults, and a few that always matter."""
-    always = experiment.model_dump(include={"local": {"steps", "batch_size", "lr"}, "strategy": {"name"}})
-    tables = experiment.model_dump(mode="json", exclude_defaults=True, exclude={"seed"})
-    tables |= {name: table | tables.get(name, {}) for name, table in always.items()}
-    settings: dict[str, str] = {}
-    for name, table in tables.items():
-        if isinstance(table, dict):
-            settings |= {f"{name}.{key}": _text(value) for key, value in table.items()}
-        else:
-            settings[name] = _text(table)
-    return settings
+def _not_at_default(run: StoredRun) -> set[str]:
+    at_default = by_key(run.experiment.to_dict()).keys() - by_key(
+        run.experiment.model_dump(exclude_defaults=True)
+    )
+    return run.settings.keys() - at_default
 
 
-def _text(value: object) -> str:
-    # A report gets shared, so it must not show the folders of its author's machine.
-    if isinstance(value, str):
-        return Path(value).name if Path(value).is_absolute() else value
-    if isinstance(value, list):
-        return shorten(", ".join(map(_text, value[:50])), 80, placeholder=" …")
-    return str(value)
+def _texts(values: Sequence[Any], *, hidden: bool) -> list[str]:
+    """A different text for each of these different values."""
+    if hidden:
+        texts = [shown(None) if value is None else HIDDEN for value in values]
+    elif any(isinstance(value, list) for value in values):
+        items = [
+            [shown(item) for item in value] if type(value) is list else [shown(value)] for value in values
+        ]
+        texts = [
+            text + (f" ({len(own):,} values)" if text != ", ".join(own) else "")
+            for text, own in zip(shorten(items, LONGEST, ", "), items, strict=True)
+        ]
+    else:
+        texts = short_names([shown(value) for value in values], LONGEST)
+    return [
+        f"{text} #{texts[: place + 1].count(text)}" if texts.count(text) > 1 else text
+        for place, text in enumerate(texts)
+    ]

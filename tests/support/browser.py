@@ -37,22 +37,70 @@ class Browser:
 
     def __init__(self, process):
         self._process, self._unread, self._calls, self._session = process, b"", 0, None
-        self._events = []
+        self._events, self._target = [], None
 
-    def open(self, path, width=1280):
+    def open(self, path, width=1280, theme="light"):
+        """A narrow page is shown as on a phone, with a touch screen."""
         self._session = None
-        target = self.call("Target.createTarget", url="about:blank")["targetId"]
+        if self._target:
+            self.call("Target.closeTarget", targetId=self._target)
+        self._target = target = self.call("Target.createTarget", url="about:blank")["targetId"]
         self._session = self.call("Target.attachToTarget", targetId=target, flatten=True)["sessionId"]
         for domain in "Page", "Runtime", "Log", "Network":
             self.call(f"{domain}.enable")
         self.call(
             "Emulation.setDeviceMetricsOverride", width=width, height=900, deviceScaleFactor=1, mobile=False
         )
+        self.call("Emulation.setTouchEmulationEnabled", enabled=width < 600)
+        self.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": theme}])
         self._events, self._url = [], path.as_uri()
         self.call("Page.navigate", url=self._url)
         while not self._seen("Page.loadEventFired"):
             self._receive()
+        self.next_frame()
+
+    def next_frame(self):
         self.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
+
+    def texts(self, selector):
+        found = f"[...document.querySelectorAll({json.dumps(selector)})]"
+        return self.evaluate(f"{found}.filter(e => e.checkVisibility()).map(e => e.textContent.trim())")
+
+    def point(self, selector, across=0.5, down=0.5, text=None):
+        """Where a point of the element is on the screen, after scrolling to it."""
+        return self.evaluate(f"""(() => {{
+            const found = [...document.querySelectorAll({json.dumps(selector)})]
+                .find(e => [null, e.textContent.trim()].includes({json.dumps(text)}));
+            found.scrollIntoView({{block: "center"}});
+            const box = found.getBoundingClientRect();
+            return {{x: box.left + {across} * box.width, y: box.top + {down} * box.height}};
+        }})()""")
+
+    def click(self, selector, text=None):
+        point = self.point(selector, text=text)
+        for kind in "mousePressed", "mouseReleased":
+            self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **point)
+        self.next_frame()
+
+    def hover(self, selector, across, down):
+        self.call("Input.dispatchMouseEvent", type="mouseMoved", **self.point(selector, across, down))
+        self.next_frame()
+
+    def drag(self, selector, start, end, touch=False):
+        """From one point of the element to another, with the mouse or with a finger."""
+        first, last = (self.point(selector, *shares) for shares in (start, end))
+        path = [
+            {axis: first[axis] + (last[axis] - first[axis]) * step / 4 for axis in "xy"} for step in range(5)
+        ]
+        for place, point in enumerate([*path, last]):
+            stage = (place > 0) + (place == len(path))
+            if touch:
+                kind = ("touchStart", "touchMove", "touchEnd")[stage]
+                self.call("Input.dispatchTouchEvent", type=kind, touchPoints=[point][: 2 - stage])
+            else:
+                kind = ("mousePressed", "mouseMoved", "mouseReleased")[stage]
+                self.call("Input.dispatchMouseEvent", type=kind, button="left", buttons=1, **point)
+        self.next_frame()
 
     def evaluate(self, script):
         answer = self.call("Runtime.evaluate", expression=script, awaitPromise=True, returnByValue=True)

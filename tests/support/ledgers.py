@@ -1,4 +1,4 @@
-"""StoredRun directories written without training, for whatever reads them."""
+"""Run directories written without training, for whatever reads them."""
 
 import json
 
@@ -6,7 +6,9 @@ import numpy as np
 import tomli_w
 
 from fedtide.analysis.diagnosis import diagnose_run
-from fedtide.analysis.run_log import RunLog, StoredRun
+from fedtide.analysis.diagnosis.terminal import as_text
+from fedtide.analysis.run_log import RunLog
+from fedtide.analysis.stored_run import StoredRun
 
 
 def shifts(rounds, clients, groups, rounds_online):
@@ -14,7 +16,7 @@ def shifts(rounds, clients, groups, rounds_online):
     return np.arange(clients) * groups // clients == (np.arange(rounds) // rounds_online % groups)[:, None]
 
 
-def write_run(folder, online, per_round=None, seed=0, tables=(), fields=lambda record: {}):
+def write_run(folder, online, per_round=None, seed=0, tables=(), fields=lambda record: {}, metadata=()):
     """FedAvg with uniform selection on these rows of who is online. `fields` changes each round's record."""
     rounds, count = np.shape(online)
     tables = dict(tables)
@@ -24,7 +26,7 @@ def write_run(folder, online, per_round=None, seed=0, tables=(), fields=lambda r
     experiment |= {"strategy": {"name": "fedavg"}} | tables
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "experiment.toml").write_text(tomli_w.dumps(experiment), encoding="utf-8")
-    (folder / "run.json").write_text('{"format": 1, "remembers_clients": false}')
+    (folder / "run.json").write_text(json.dumps({"format": 1, "remembers_clients": False, **dict(metadata)}))
     random, before = np.random.default_rng(seed), np.zeros(count, bool)
     with (folder / "rounds.jsonl").open("w") as ledger:
         for number, now in enumerate(np.asarray(online, bool), 1):
@@ -34,6 +36,7 @@ def write_run(folder, online, per_round=None, seed=0, tables=(), fields=lambda r
                 "asked": asked,
                 "weights": {id: 1 / len(asked) for id in asked},
                 "missed": {},
+                "reachable": int(now.sum()),
                 "online": ids[now & ~before].tolist(),
                 "offline": ids[before & ~now].tolist(),
                 "steps": 5,
@@ -51,3 +54,22 @@ def read_ledger(folder):
 
 def diagnosed(folder):
     return diagnose_run(RunLog(StoredRun.open(folder))).to_json()
+
+
+def problems(diagnosis):
+    return [problem["kind"] for problem in diagnosis["problems"]]
+
+
+def advised(diagnosis):
+    return [setting for advice in diagnosis["recommendations"] for setting in advice["set"]]
+
+
+def printed(folder):
+    """The text of the diagnosis, on one line."""
+    return " ".join(as_text(diagnose_run(RunLog(StoredRun.open(folder))), "run").split())
+
+
+def learning_well(record):
+    """The fields of a round in a run whose loss falls and then settles."""
+    loss = 0.2 + 2 / record["round"]
+    return {"train_loss": loss, "metrics": {"loss": loss, "averaged_loss": loss}}

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fedtide.analysis.bounds.formulas import Problem
-from fedtide.analysis.run_log import RECORD_ERRORS, StoredRun
-from fedtide.experiment.schema import Experiment
+from fedtide.analysis.redaction import shown
+from fedtide.analysis.stored_run import RECORD_ERRORS, StoredRun
 from fedtide_proto.errors import InputError, listing
 
 SMALLEST, LARGEST, MOST = 1e-30, 1e30, 10**12
@@ -94,11 +94,15 @@ def _option(name: str) -> str:
 
 def _from_run(run: StoredRun, given: Mapping[str, Any]) -> dict[str, Any]:
     experiment, probed = run.experiment, dict[str, float]()
-    largest_squares, irregular = 0.0, 0
+    largest_squares, irregular, late, steps, rounds = 0.0, 0, False, 0, 0
+    members = set(experiment.clients.ids)
     for record in run.records():
         try:
             largest_squares = max(largest_squares, sum(q * q for q in record["weights"].values()))
-            irregular += bool(record["missed"]) or record["reachable"] < len(run.ids)
+            members.update(record.get("changes", {}).get("added", ()))
+            members.difference_update(record.get("changes", {}).get("removed", ()))
+            irregular += bool(record["missed"]) or record["reachable"] < len(members)
+            late, steps, rounds = late or "staleness" in record, max(steps, record["steps"]), record["round"]
             if "loss" in (probe := record.get("probe", ())):
                 if probe["round"] == 0:
                     probed["gap"] = float(probe["loss"])
@@ -107,15 +111,16 @@ def _from_run(run: StoredRun, given: Mapping[str, Any]) -> dict[str, Any]:
                     probed[name] = max(probed.get(name, 0.0), probe[name] if probe[name] >= SMALLEST else 0.0)
         except RECORD_ERRORS as error:
             raise run.damaged(record["round"], error) from None
+    local, ended_early = experiment.local, rounds and (run.verdict or experiment.time_limit)
     values: dict[str, Any] = {
-        "clients": len(run.ids),
-        "per_round": experiment.clients.cohort,
-        "steps": experiment.local.steps,
-        "batch_size": experiment.local.batch_size,
-        "lr": experiment.local.lr,
-        "rounds": experiment.rounds,
+        "clients": run.roster.size,
+        "per_round": experiment.server.buffer or run.roster.cohort,
+        "steps": steps if local.epochs else local.steps,
+        "batch_size": "full" if local.batch_size == "full" else local.batch_size * (local.accumulate or 1),
+        "lr": local.lr,
+        "rounds": rounds if ended_early else experiment.rounds,
         "largest_squares": None if "per_round" in given else largest_squares,
-        "outside": _outside(experiment, irregular),
+        "outside": _outside(run, irregular, late),
         "estimated": [name for name in probed if name not in given],
     }
     strategy = experiment.strategy
@@ -125,23 +130,34 @@ def _from_run(run: StoredRun, given: Mapping[str, Any]) -> dict[str, Any]:
     return probed | values
 
 
-def _outside(experiment: Experiment, irregular: int) -> list[str]:
+def _outside(run: StoredRun, irregular: int, late: bool) -> list[str]:
+    experiment, changes = run.experiment, run.roster.changes.values()
+    changed = sorted({key for change in changes for key in change.get("settings", ())})
     clients, local, strategy = experiment.clients, experiment.local, experiment.strategy
-    sampled = clients.cohort < len(clients.ids)
+    sampled = run.roster.cohort < run.roster.size
     equal = clients.target == "uniform" or (
         isinstance(clients.target, list) and len(set(clients.target)) == 1
     )
     reasons = {
-        f"the strategy is {strategy.name}, not fedavg": strategy.name != "fedavg",
+        f"the strategy is {shown(strategy.name)}, not fedavg": strategy.name != "fedavg",
         "the weighting is the experiment's own": strategy.weighting,
-        f"selection is {strategy.selection}, not uniform": sampled
+        f"selection is {shown(strategy.selection)}, not uniform": sampled
         and strategy.selection not in (None, "uniform"),
         f"some clients were offline or missed a request in {irregular:,} rounds": irregular,
         "the objective weights clients unequally": not equal,
+        "the roster changed": run.roster.changed,
+        f"settings changed during the run: {listing(changed)}": changed,
+        "some updates were computed at an older model": late or experiment.server.buffer,
+        "clients train for epochs, so their steps differ and are drawn without replacement": local.epochs,
         "the optimizer is Adam": local.optimizer == "adam",
+        "the optimizer is AdamW": local.optimizer == "adamw",
         "local steps have momentum": local.momentum,
         "gradients are clipped": local.clip,
-        "the step size decays": local.lr_decay < 1,
+        "the step size decays": local.lr_decay < 1 or local.schedule in ("cosine", "linear"),
+        "the step size rises at the start": local.lr_warmup,
+        "gradients are computed in half precision": local.precision in ("bfloat16", "float16"),
+        "messages are compressed, which adds noise": run.settings.get("server.compression"),
+        "privacy clips the updates and adds noise": "privacy.unit" in run.settings,
         "there is a warm-up": experiment.warmup.rounds,
     }
     return [reason for reason, applies in reasons.items() if applies]

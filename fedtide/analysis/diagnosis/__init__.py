@@ -1,21 +1,28 @@
 """The diagnosis of a run or a trace: what was measured, what the probes found, and what to change."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedtide.analysis.diagnosis.learning import Learning, judge_learning
 from fedtide.analysis.diagnosis.probes import ProbeFindings, explain_probes
-from fedtide.analysis.diagnosis.recommendations import Recommendation, recommend
+from fedtide.analysis.diagnosis.problems import Problem, find_problems
+from fedtide.analysis.diagnosis.recommendations import Recommendation, recommend, recommend_for_trace
 from fedtide.analysis.participation import Participation
 from fedtide.analysis.participation.chunks import Chunk, chunks_of_run, chunks_of_trace
 from fedtide.analysis.participation.effective_weights import UpdateRule
 from fedtide.analysis.run_log import RunLog
+from fedtide.analysis.stored_run import StoredRun
 from fedtide_proto.errors import InputError
 from fedtide_strategies.periods.history import cycle_of
+from fedtide_strategies.round import Floats
+
+if TYPE_CHECKING:
+    from fedtide.analysis.diagnosis.exposure import Exposure
 
 MOST_TRACE_ROUNDS = 1_000_000
 MOST_TRACE_CELLS = 2 * 10**9
@@ -26,18 +33,45 @@ class Diagnosis:
     participation: Participation
     log: RunLog | None
     """None for a trace, whose weights are those that FedAvg would give."""
-    probes: ProbeFindings | None
+    problems: list[Problem]
     recommendations: list[Recommendation]
+    learning: Learning | None = None
+    probes: ProbeFindings | None = None
+    exposure: "Exposure | None" = None
+    """Only under secure aggregation."""
+
+    @property
+    def columns(self) -> dict[str, Floats]:
+        """Each measurement for all clients, with NaN where there is none."""
+        measured, counts = self.participation, self.participation.counts
+        columns = {
+            "target": measured.target,
+            "realised": measured.realised,
+            "replied": measured.replied,
+            "online": counts.online_share,
+            "counted": counts.counted,
+            "missed": counts.missed,
+            "staleness": counts.staleness,
+            "age": counts.age,
+        }
+        if self.log:
+            updates = self.log.updates
+            norms = updates.norms.summary()
+            columns |= {"norm": norms["mean"], "largest_norm": norms["largest"]}
+            columns |= {"loss": updates.losses.summary()["latest"], "delay": updates.delays.summary()["mean"]}
+        return columns  # type: ignore[return-value]
 
     def to_json(self) -> dict[str, Any]:
         measured, log = self.participation, self.log
         return {
             "source": "run" if log else "trace",
+            "problems": [vars(problem) for problem in self.problems],
+            **({"learning": self.learning.status} if self.learning else {}),
             "rounds": measured.counts.last_round,
             "first_round": measured.rule.first_round,
             "strategy": measured.rule.name,
             "remembers_clients": measured.rule.memory > 0,
-            "cycle_rounds": measured.cycle,
+            "cycle_rounds": log.cycle if log else measured.cycle,
             "biased": measured.bias.found,
             "misplaced_weight": measured.misplaced,
             "lasting_imbalance": measured.bias.lasting,
@@ -50,8 +84,9 @@ class Diagnosis:
             "starved": {measured.ids[client]: cause for client, cause in measured.starved.items()},
             **(_run_totals(log) if log else {}),
             "probes": self.probes.to_json() if self.probes else None,
+            "exposure": vars(self.exposure) if self.exposure else None,
             "recommendations": [advice.to_json() for advice in self.recommendations],
-            "clients": _clients(measured),
+            "clients": _by_client(measured.ids, self.columns),
         }
 
 
@@ -59,11 +94,34 @@ def diagnose_run(log: RunLog, chunks: Iterable[Chunk] | None = None) -> Diagnosi
     """A caller that also uses the run's chunks passes them in, which saves a pass over the ledger."""
     run = log.run
     if not log.rounds:
-        raise InputError(f"No round has finished in {run.path} yet. Try again when one has.")
-    chunks = chunks or chunks_of_run(run, log.rounds)
-    participation = Participation(chunks, run.ids, log.target, UpdateRule.of(log), log.rounds, log.cycle)
+        raise no_rounds(run)
+    rule, learning, exposure = UpdateRule.of(log), judge_learning(log), None
+    measured = Participation(
+        chunks or chunks_of_run(log),
+        run.ids,
+        log.mean_target(rule.first_round),
+        rule,
+        log.rounds,
+        log.cycle or log.declared_cycle,
+        excused=run.roster.mask([*log.updates.first_set_aside, *log.updates.outliers, *run.roster.revoked]),
+        statistics=run.has_running_statistics,
+    )
+    if run.secure_aggregation:
+        from fedtide.analysis.diagnosis.exposure import find_exposure  # SciPy is slow to import
+
+        exposure = find_exposure(run)
+    problems = find_problems(measured, log, learning, exposure)
+    advice = recommend(measured, log, learning, problems)
     probes = explain_probes(log.probes, run.experiment)
-    return Diagnosis(participation, log, probes, recommend(participation, log))
+    return Diagnosis(measured, log, problems, advice, learning, probes, exposure)
+
+
+def no_rounds(run: StoredRun) -> InputError:
+    if run.stopped_as_diverged:
+        remedy = "Lower local.lr, or check the data for NaN and for very large values."
+        remedy = f"Check the data of client {run.culprit}." if run.culprit else remedy
+        return InputError(f"{run.path} diverged in its first round, so there is nothing to examine. {remedy}")
+    return InputError(f"No round has finished in {run.path} yet. Try again when one has.")
 
 
 def diagnose_trace(path: Path, round_seconds: float) -> Diagnosis:
@@ -77,13 +135,22 @@ def diagnose_trace(path: Path, round_seconds: float) -> Diagnosis:
             f"diagnosed for {clients:,} clients. Raise --round-seconds."
         )
     cycle = cycle_of(map(trace.online, range(1, trace.rounds + 1)))
-    chunks, target = chunks_of_trace(trace.online, clients, trace.rounds), np.full(clients, 1 / clients)
-    participation = Participation(chunks, trace.clients, target, UpdateRule(), trace.rounds, cycle)
-    return Diagnosis(participation, None, None, recommend(participation, None))
+    target = np.full(clients, 1 / clients)
+    chunks = chunks_of_trace(trace.online, target, trace.rounds)
+    measured = Participation(chunks, trace.clients, target, UpdateRule(), trace.rounds, cycle)
+    return Diagnosis(measured, None, find_problems(measured, None, None, None), recommend_for_trace(measured))
 
 
 def _run_totals(log: RunLog) -> dict[str, Any]:
+    run = log.run
     return {
+        "verdict": run.verdict,
+        "left_out": run.left_out,
+        "set_aside": log.updates.set_aside,
+        "removed": list(run.roster.removed),
+        "privacy": run.privacy,
+        "best": run.metadata.get("best"),
+        "clock": "simulated" if run.simulated_clock else "wall",
         "finished": log.finished,
         "metrics": log.metrics,
         "seconds": log.seconds,
@@ -92,20 +159,9 @@ def _run_totals(log: RunLog) -> dict[str, Any]:
     }
 
 
-def _clients(measured: Participation) -> dict[str, dict[str, float | None]]:
-    counts = measured.counts
-    columns = {
-        "target": measured.target,
-        "realised": measured.realised,
-        "replied": measured.replied,
-        "online": counts.online / counts.rounds,
-        "counted": counts.counted,
-        "missed": counts.missed,
-        "staleness": counts.staleness,
-        "age": counts.age,
-    }
+def _by_client(ids: Sequence[str], columns: dict[str, Floats]) -> dict[str, dict[str, float | None]]:
     rows = zip(*(column.tolist() for column in columns.values()), strict=True)
     return {
         id: {name: None if math.isnan(value) else value for name, value in zip(columns, row, strict=True)}
-        for id, row in zip(measured.ids, rows, strict=True)
+        for id, row in zip(ids, rows, strict=True)
     }

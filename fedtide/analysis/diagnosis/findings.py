@@ -1,12 +1,17 @@
 """A diagnosis in sentences, the same for the terminal and for the report."""
 
 from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from fedtide.analysis.diagnosis import Diagnosis
+from fedtide.analysis.diagnosis.problems import UNDECIDED, by_reason
+from fedtide.analysis.formatting import format_duration, format_epsilon, format_metric
 from fedtide.analysis.participation import Participation
 from fedtide.analysis.participation.bias import NEGLIGIBLE
+from fedtide.analysis.redaction import HIDDEN, is_hidden, shown
 from fedtide.analysis.run_log import RunLog
 from fedtide_proto.errors import listing
 
@@ -22,51 +27,139 @@ PHASES = {
     "probe": "probes",
     "other": "other",
 }
+CHANGES_SHOWN = 8
 
 
 def findings(diagnosis: Diagnosis) -> dict[str, list[str]]:
     """The lines to show, by topic."""
     measured, log = diagnosis.participation, diagnosis.log
     topics = {
+        "Verdict": [problem.text for problem in diagnosis.problems] or ["No problem found."],
+        "Model": _model(diagnosis, log) if log else [],
+        "Run": _run(log) if log else [],
+        "Changes": _changes(log) if log else [],
+        "Privacy": _privacy(diagnosis, log) if log else [],
         "Weights": _weights(measured, log),
         "Starved": _starved(measured),
+        "Clients": _clients(diagnosis, log) if log else [],
         "Cycle": _cycle(measured, log),
-        "Staleness": _staleness(measured) if measured.rule.memory else [],
+        "Staleness": _staleness(measured) + (_delays(log) if log else []),
         "Cohort": _cohort(measured, log),
-        "Model": _model(log) if log else [],
         "Time": _time(log) if log else [],
         "Probes": diagnosis.probes.lines() if diagnosis.probes else [],
     }
     return {topic: lines for topic, lines in topics.items() if lines}
 
 
-def verdict(measured: Participation) -> str:
-    if not measured.bias.found and _follows_cycle(measured):
-        return "follow the cycle"
-    return {True: "biased", False: "no bias found", None: "too short to tell"}[measured.bias.found]
+def no_advice(diagnosis: Diagnosis) -> str:
+    """What to say in place of recommendations."""
+    kinds = [problem.kind for problem in diagnosis.problems]
+    if "skewed" in kinds[:1] or kinds[:1] == ["too-short"]:
+        return "Too short to tell. Run more rounds, and diagnose again."
+    if kinds:
+        told = "says what is missing" if kinds[0] in UNDECIDED else "says what is wrong"
+        return f"No single setting fixes this. The verdict {told}."
+    if diagnosis.learning and diagnosis.learning.still_falling:
+        return "The loss was still falling at the end, so more rounds would help."
+    return (
+        "Nothing to change."
+        if diagnosis.log is None or diagnosis.log.finished
+        else "Nothing to change so far."
+    )
 
 
-def no_advice(measured: Participation) -> str:
-    if measured.starved or (measured.bias.found and not measured.counts.counted.all()):
-        return "No setting makes up for clients that do not reply. Get them online and replying."
-    if measured.bias.found:
-        return "Nothing to change in the settings. More replies from the rarest clients would help."
-    return "Nothing to change so far." if measured.bias.found is None else "Nothing to change."
+def describe_change(changes: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
+    """One entry of the ledger's `changes`."""
+    verbs = {
+        "added": "added client",
+        "removed": "removed client",
+        "revoked": "revoked the certificate of client",
+    }
+    parts = [f"{verb} {listing(changes[kind])}" for kind, verb in verbs.items() if changes.get(kind)]
+    for key, values in changes.get("settings", {}).items():
+        old, new = (HIDDEN if is_hidden(key, {**settings, key: own}) else shown(own)[:40] for own in values)
+        parts.append(f"{key} from {old} to {new}")
+    return "; ".join(parts)
 
 
-def format_duration(seconds: float) -> str:
-    for unit, length in ("days", 86400), ("h", 3600), ("min", 60):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.1f} {unit}"
-    return f"{seconds:.3g} s"
+def format_privacy(spent: Mapping[str, Any]) -> str:
+    return f"ε = {format_epsilon(spent['epsilon'])} at δ = {spent.get('delta', 0):g}"
 
 
-def format_metric(name: str, value: float) -> str:
-    return f"{value:.1%}" if name.endswith("accuracy") else f"{value:.4g}"
+def _run(log: RunLog) -> list[str]:
+    run = log.run
+    if not log.finished:
+        limit = run.experiment.time_limit
+        planned = f"{format_duration(log.elapsed)} of {format_duration(limit)}" if limit else ""
+        return [f"Unfinished, after {planned or f'round {log.rounds:,} of {run.experiment.rounds:,}'}."]
+    lines = [f"It ended after round {log.rounds:,}" + (f", and is {run.verdict}." if run.verdict else ".")]
+    if run.left_out and run.verdict != "incomplete":
+        lines.append(f"It left out {by_reason(run.left_out)}.")
+    return lines
 
 
-def _follows_cycle(measured: Participation) -> bool:
-    return measured.follows_cycle and not measured.rule.memory and not measured.rule.holds_model
+def _changes(log: RunLog) -> list[str]:
+    run, changes = log.run, list(log.run.roster.changes.items())
+    lines = [f"Before round {round:,}: {describe_change(own, run.settings)}." for round, own in changes]
+    if len(lines) > CHANGES_SHOWN:
+        lines = [
+            f"{len(lines) - CHANGES_SHOWN:,} earlier changes are in the ledger.",
+            *lines[-CHANGES_SHOWN:],
+        ]
+    if recounted := sorted({client for counts in log.recounts.values() for client in counts}):
+        lines.append(f"The number of examples changed for client {listing([run.ids[n] for n in recounted])}.")
+    if pending := sorted(run.roster.to_remove - run.roster.removed.keys()):
+        lines.append(f"Client {listing(pending)} was removed after the last round.")
+    if run.roster.changed or (recounted and run.experiment.clients.target == "examples"):
+        lines.append("Each round is judged by the targets that applied in it.")
+    return lines
+
+
+def _privacy(diagnosis: Diagnosis, log: RunLog) -> list[str]:
+    spent, exposure, lines = log.run.privacy, diagnosis.exposure, []
+    if spent:
+        lines.append(f"{format_privacy(spent)} is spent, for each {spent.get('unit')}.")
+    if exposure:
+        rounds = f"the last {exposure.cohorts:,} different cohorts" if exposure.cohorts else "all rounds"
+        found = f"{len(exposure.clients):,} of the clients" if exposure.clients else "no client"
+        lines.append(f"Under secure aggregation, the sums of {rounds} together single out {found}.")
+        if exposure.cohorts:
+            lines.append("The run is too large to examine whole. More of its sums could single out more.")
+    if lines and not log.updates.has_norms:
+        lines.append("The clients' norms and losses are withheld, so outlying clients cannot be named.")
+    return lines
+
+
+def _clients(diagnosis: Diagnosis, log: RunLog) -> list[str]:
+    ids, columns, updates, lines = log.run.ids, diagnosis.columns, log.updates, []
+    members = ~log.run.roster.mask(log.run.roster.removed)
+    for key, name in ("norm", "mean update norm"), ("loss", "latest training loss"):
+        values = np.where(members, columns[key], np.nan)
+        if np.isfinite(values).sum() > 1:
+            top = int(np.nanargmax(values))
+            lines.append(
+                f"Client {ids[top]} has the highest {name}, {values[top]:.3g}. "
+                f"The median is {np.nanmedian(values):.3g}."
+            )
+    if log.worst:
+        id, metrics = next(iter(log.worst.items()))
+        scores = ", ".join(f"{name} {format_metric(name, value)}" for name, value in metrics.items())
+        lines.append(f"On its own held-out data, client {id} does worst: {scores}.")
+    removed = log.run.roster.removed
+    if back := [id for id in updates.first_set_aside if id not in updates.set_aside and id not in removed]:
+        lines.append(f"Client {listing(back)} was set aside for a time.")
+    return lines
+
+
+def _delays(log: RunLog) -> list[str]:
+    delays = log.updates.delays.summary()
+    if not (late := delays["count"].sum()):
+        return []
+    mean, slowest = np.nansum(delays["mean"] * delays["count"]) / late, int(np.nanargmax(delays["mean"]))
+    return [
+        f"{late:,.0f} updates came late, by {mean:,.1f} rounds on average and by "
+        f"{delays['mean'][slowest]:,.1f} for the slowest client, {log.run.ids[slowest]}."
+    ]
 
 
 def _weights(measured: Participation, log: RunLog | None) -> list[str]:
@@ -82,19 +175,21 @@ def _weights(measured: Participation, log: RunLog | None) -> list[str]:
             f"and client {measured.ids[wanted[ratio.argmin()]]} {ratio.min():.2g} times."
         ]
     elif measured.bias.found is None:
-        lines = [f"Too few rounds to tell bias from chance. So far {off} is off target."]
+        lines = [f"Too short to tell bias from chance. So far {off} is off target."]
     elif measured.misplaced < 0.0005:
         lines = ["On target: every client has its share."]
     elif measured.bias.lasting < NEGLIGIBLE and measured.misplaced < 0.05:
         lines = [f"On target: only {off} is off."]
     else:
         lines = [f"No lasting bias: {off} is off target, but not in the same way throughout."]
-    if _follows_cycle(measured):
+    if measured.follows_cycle and not rule.memory and not rule.holds_model:
         lines.append("Within a cycle, the weight goes to the clients that are online.")
     if rule.memory:
         lines.append("These are effective weights: an absent client acts through what the server remembers.")
         if rule.name == "auto":
             lines[-1] += " auto decays stale updates, so a stale client has less weight than this."
+    if measured.statistics and (measured.statistics.biased or measured.follows_cycle):
+        lines.append("That holds for the parameters. BatchNorm statistics follow each round's replies.")
     if rule.holds_model:
         lines.append("The model moves once a window, so only whole windows count.")
     if rule.first_round > 1:
@@ -132,7 +227,7 @@ def _cycle(measured: Participation, log: RunLog | None) -> list[str]:
 
 
 def _staleness(measured: Participation) -> list[str]:
-    if measured.staleness is None:
+    if not measured.rule.memory or measured.staleness is None:
         return []
     stalest, oldest = int(np.nanargmax(measured.counts.staleness)), int(np.nanargmax(measured.counts.age))
     return [
@@ -144,7 +239,8 @@ def _staleness(measured: Participation) -> list[str]:
 
 def _cohort(measured: Participation, log: RunLog | None) -> list[str]:
     counts = measured.counts
-    online = f"{counts.online.sum() / counts.rounds:,.1f} of {len(measured.ids):,} clients online on average"
+    size = f"{counts.member_rounds.sum() / counts.rounds:,.1f}".removesuffix(".0")
+    online = f"{counts.online.sum() / counts.rounds:,.1f} of {size} clients online on average"
     if empty := counts.rounds - counts.busy_rounds:
         online += f", and nobody in {empty / counts.rounds:.1%} of the rounds"
     lines = [f"{online}."]
@@ -158,16 +254,23 @@ def _cohort(measured: Participation, log: RunLog | None) -> list[str]:
     return lines
 
 
-def _model(log: RunLog) -> list[str]:
-    metrics, lines = log.metrics, []
+def _model(diagnosis: Diagnosis, log: RunLog) -> list[str]:
+    learning, metrics = diagnosis.learning, log.late_metrics
+    told = learning is None or any(problem.text == learning.text for problem in diagnosis.problems)
+    lines = [] if told or learning is None else [learning.text]
     names = [name for name in metrics if not name.startswith("averaged_")]
     for prefix, model in ("", "Last model"), ("averaged_", "Running average"):
-        shown = [
+        scores = [
             f"{name} {format_metric(name, metrics[prefix + name])}"
             for name in names
             if prefix + name in metrics
         ]
-        lines += [f"{model}: {', '.join(shown)}."] if shown else []
+        lines += [f"{model}: {', '.join(scores)}."] if scores else []
+    if names:
+        lines.append("These are means over the evaluations in the last tenth of the rounds.")
+    if (best := log.run.metadata.get("best")) and best.get("value") is not None:
+        value = format_metric(best["metric"], best["value"])
+        lines.append(f"The best evaluation was in round {best['round']:,}: {best['metric']} {value}.")
     return lines
 
 
@@ -180,4 +283,5 @@ def _time(log: RunLog) -> list[str]:
         if place < 5 or seconds.get(phase, 0) >= total / 200
     ]
     each = format_duration(total / log.rounds)
-    return [f"{format_duration(total)}, or {each} a round: {', '.join(shares)}."]
+    clock = " of simulated time" if log.run.simulated_clock else ""
+    return [f"{format_duration(total)}{clock}, or {each} a round: {', '.join(shares)}."]

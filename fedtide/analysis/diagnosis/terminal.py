@@ -2,13 +2,15 @@
 
 import shlex
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from fedtide.analysis.diagnosis import Diagnosis
 from fedtide.analysis.diagnosis.findings import findings, no_advice
+from fedtide.analysis.formatting import format_table
 from fedtide.analysis.participation import Participation
+from fedtide.analysis.redaction import shown
 
 WIDTH = 100
 CLIENTS_SHOWN = 12
@@ -20,7 +22,7 @@ def as_text(diagnosis: Diagnosis, source: str) -> str:
     parts = (
         [_heading(diagnosis, source)],
         _findings(diagnosis),
-        _clients(measured),
+        _clients(diagnosis),
         _imbalance(measured),
         _advice(diagnosis),
     )
@@ -38,11 +40,13 @@ def _printable(line: str) -> str:
 
 def _heading(diagnosis: Diagnosis, source: str) -> str:
     measured, log = diagnosis.participation, diagnosis.log
-    rounds, clients = f"{measured.counts.last_round:,}", f"{len(measured.ids):,} clients"
+    rounds = f"{measured.counts.last_round:,}"
     if log is None:
-        return f"{source}: {rounds} rounds of {clients}, weighted as by FedAvg."
-    planned = "" if log.finished else f" of {log.run.experiment.rounds:,}"
-    return f"{source}: {rounds}{planned} rounds of {log.run.experiment.strategy.name} on {clients}."
+        return f"{source}: {rounds} rounds of {len(measured.ids):,} clients, weighted as by FedAvg."
+    experiment = log.run.experiment
+    planned = "" if log.finished or experiment.time_limit else f" of {experiment.rounds:,}"
+    strategy = shown(experiment.strategy.name)
+    return f"{source}: {rounds}{planned} rounds of {strategy} on {log.run.roster.size:,} clients."
 
 
 def _findings(diagnosis: Diagnosis) -> Iterator[str]:
@@ -51,28 +55,33 @@ def _findings(diagnosis: Diagnosis) -> Iterator[str]:
         yield from (f"{'' if place else topic:<11}{line}" for place, line in enumerate(wrapped))
 
 
-def _clients(measured: Participation) -> Iterator[str]:
+def _clients(diagnosis: Diagnosis) -> Iterator[str]:
+    measured, values = diagnosis.participation, diagnosis.columns
     counts, count = measured.counts, len(measured.ids)
     ratio = np.divide(
         measured.realised, measured.target, out=np.full(count, np.nan), where=measured.target > 0
     )
-    shown = np.arange(count)
+    listed = np.arange(count)
     if count > 2 * CLIENTS_SHOWN:
         ranked = np.argsort(np.nan_to_num(ratio, nan=1), kind="stable")
-        shown = np.append(ranked[: CLIENTS_SHOWN // 2], ranked[-CLIENTS_SHOWN // 2 :])
+        listed = np.append(ranked[: CLIENTS_SHOWN // 2], ranked[-CLIENTS_SHOWN // 2 :])
         yield f"The {CLIENTS_SHOWN} clients furthest below and above their targets (--json has all):"
     columns = {
         "target": (100 * measured.target, "{:.3g}%"),
         "effective" if measured.rule.memory else "realised": (100 * measured.realised, "{:.3g}%"),
         "ratio": (ratio, "{:.2f}"),
-        "online": (counts.online / counts.rounds, "{:.1%}"),
+        "online": (counts.online_share, "{:.1%}"),
         "counted": (counts.counted, "{:,}"),
         "missed": (counts.missed, "{:,}"),
         "staleness": (counts.staleness, "{:,.1f}"),
     }
-    cells = [[measured.ids[n] for n in shown.tolist()]]
-    for values, form in columns.values():
-        cells.append(["-" if np.isnan(value) else form.format(value) for value in values[shown]])
+    for name, form in ("norm", "{:.3g}"), ("loss", "{:.3g}"), ("delay", "{:,.1f}"):
+        if name in values and not np.isnan(values[name]).all():
+            columns[name] = values[name], form
+    removed = diagnosis.log.run.roster.removed if diagnosis.log else {}
+    cells = [[id + " (removed)" * (id in removed) for id in (measured.ids[n] for n in listed.tolist())]]
+    for column, form in columns.values():
+        cells.append(["-" if np.isnan(value) else form.format(value) for value in column[listed]])
     yield from format_table([["client", *columns], *zip(*cells, strict=True)])
 
 
@@ -80,23 +89,16 @@ def _imbalance(measured: Participation) -> Iterator[str]:
     periods = list(measured.imbalance)
     if periods:
         places = np.linspace(0, len(periods) - 1, PERIODS_SHOWN - 1).round().astype(int)
-        shown = sorted({periods[place] for place in places} | ({measured.cycle or 0} & set(periods)))
+        listed = sorted({periods[place] for place in places} | ({measured.cycle or 0} & set(periods)))
         yield "How far the weights of P rounds are from their targets (0 is exact):"
-        values = [f"{measured.imbalance[period]:.3g}" for period in shown]
-        yield from format_table([["P", *(f"{period:,}" for period in shown)], ["imbalance", *values]])
-
-
-def format_table(rows: Sequence[Sequence[str]], indent: str = "  ") -> Iterator[str]:
-    """Align the first column to the left and the others to the right."""
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    for name, *cells in rows:
-        yield indent + "  ".join([name.ljust(first), *map(str.rjust, cells, widths)])
+        values = [f"{measured.imbalance[period]:.3g}" for period in listed]
+        yield from format_table([["P", *(f"{period:,}" for period in listed)], ["imbalance", *values]])
 
 
 def _advice(diagnosis: Diagnosis) -> Iterator[str]:
     yield "Recommendations"
     if not diagnosis.recommendations:
-        yield f"  {no_advice(diagnosis.participation)}"
+        yield f"  {no_advice(diagnosis)}"
     for number, advice in enumerate(diagnosis.recommendations, 1):
         yield ""
         sentences = f"{number}. {advice.action}. {advice.reason} {advice.where}:"

@@ -1,13 +1,15 @@
 """Rounds as matrices of round by client, read in chunks so that memory does not grow with the run."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedtide.analysis.run_log import RECORD_ERRORS, StoredRun
+from fedtide.analysis.roster import Interval
+from fedtide.analysis.run_log import RunLog
+from fedtide.analysis.stored_run import RECORD_ERRORS, StoredRun
 from fedtide_strategies.round import Floats, Indices, Mask
 
 CELLS = 200_000
@@ -15,34 +17,45 @@ CELLS = 200_000
 
 
 class Chunk(NamedTuple):
+    interval: Interval
+    """The roster and the objective, which are the same in all of these rounds."""
     rounds: Indices
     online: Mask
     counted: Mask
     missed: Mask
+    working: Mask
+    """Who has been asked, and is still at work when the round ends."""
+    set_aside: Mask
     weights: Floats
     closes_window: Mask
 
     def since(self, round: int) -> "Chunk":
         skipped = max(0, round - int(self.rounds[0]))
-        return Chunk._make(rows[skipped:] for rows in self)
+        return Chunk._make([self.interval, *(rows[skipped:] for rows in self[1:])])
 
 
-def chunks_of_run(run: StoredRun, rounds: int) -> Iterator[Chunk]:
-    """The first `rounds` rounds only, because a live run may have written more since they were counted."""
-    records, online = islice(run.records(), rounds), np.zeros(len(run.ids), bool)
-    for first in records:
-        chunk = _read_chunk(run, chain([first], islice(records, _length(len(run.ids)) - 1)), online)
-        online = chunk.online[-1]
-        yield chunk
+def chunks_of_run(log: RunLog) -> Iterator[Chunk]:
+    run, length = log.run, _length(len(log.run.ids))
+    records, online = run.records(), np.zeros(len(run.ids), bool)
+    if log.updates.has_late_updates:
+        records = _with_working(records)
+    for interval, following in pairwise(chain(log.intervals(), [None])):
+        assert interval is not None
+        own = islice(records, (following.first if following else log.rounds + 1) - interval.first)
+        for first in own:
+            chunk = _read_chunk(run, interval, chain([first], islice(own, length - 1)), online)
+            online = chunk.online[-1]
+            yield chunk
 
 
-def chunks_of_trace(online_in: Callable[[int], Mask], clients: int, rounds: int) -> Iterator[Chunk]:
+def chunks_of_trace(online_in: Callable[[int], Mask], target: Floats, rounds: int) -> Iterator[Chunk]:
     """One pass, with the weights that FedAvg gives on average: an equal share for each online client."""
-    for first in range(1, rounds + 1, _length(clients)):
-        numbers = np.arange(first, min(first + _length(clients), rounds + 1))
+    interval, length = Interval(1, target > 0, target, target < 0), _length(len(target))
+    for first in range(1, rounds + 1, length):
+        numbers = np.arange(first, min(first + length, rounds + 1))
         online = np.array([online_in(round) for round in numbers.tolist()])
-        weights = online / online.sum(1, keepdims=True).clip(1)
-        yield Chunk(numbers, online, online, np.zeros_like(online), weights, np.ones(len(numbers), bool))
+        weights, never = online / online.sum(1, keepdims=True).clip(1), np.zeros_like(online)
+        yield Chunk(interval, numbers, online, online, never, never, never, weights, numbers > 0)
 
 
 def accumulate(operation: np.ufunc, start: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
@@ -57,26 +70,51 @@ def _length(clients: int) -> int:
     return min(max(CELLS // clients, 4), 1024)
 
 
-def _read_chunk(run: StoredRun, records: Iterable[Mapping[str, Any]], online_before: Mask) -> Chunk:
+def _with_working(records: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """A request ends with a weight or a reason, or when its client is removed or revoked."""
+    working: set[str] = set()
+    for record in records:
+        changes = record.get("changes", {})
+        working.difference_update(changes.get("removed", ()), changes.get("revoked", ()))
+        working.update(record["asked"])
+        working.difference_update(record["weights"], record["missed"])
+        yield record | {"working": list(working)}
+
+
+def _read_chunk(
+    run: StoredRun, interval: Interval, records: Iterable[Mapping[str, Any]], online_before: Mask
+) -> Chunk:
     rounds, closes_window, values = [], [], list[float]()
     # For each ledger key: the clients that it names, and how many it names in each round.
-    named = {key: (list[int](), list[int]()) for key in ("online", "offline", "weights", "missed")}
+    keys = "online", "offline", "weights", "missed", "working", "set_aside"
+    named, position = {key: (list[int](), list[int]()) for key in keys}, run.roster.position.__getitem__
     try:
         for record in records:
             rounds.append(record["round"])
             closes_window.append("window" in record)
             values.extend(record["weights"].values())
             for key, (clients, sizes) in named.items():
-                clients.extend(map(run.position.__getitem__, record[key]))
-                sizes.append(len(record[key]))
+                if ids := record.get(key, ()):
+                    clients.extend(map(position, ids))
+                sizes.append(len(ids))
         rows = np.arange(len(rounds))
         cells = {key: (rows.repeat(sizes), np.array(clients, int)) for key, (clients, sizes) in named.items()}
         weights = np.zeros((len(rounds), len(online_before)))
         weights[cells["weights"]] = values
     except RECORD_ERRORS as error:
         raise run.damaged(rounds[-1], error) from None
-    came, went, counted, missed = masks = np.zeros((4, *weights.shape), bool)
+    came, went, counted, missed, working, set_aside = masks = np.zeros((len(keys), *weights.shape), bool)
     for mask, own in zip(masks, cells.values(), strict=True):
         mask[own] = True
     online = accumulate(np.logical_xor, online_before, came | went)
-    return Chunk(np.array(rounds), online, counted, missed, weights, np.array(closes_window))
+    return Chunk(
+        interval,
+        np.array(rounds),
+        online,
+        counted,
+        missed,
+        working,
+        set_aside,
+        weights,
+        np.array(closes_window),
+    )

@@ -1,25 +1,55 @@
 """From the weights q in a ledger to each client's weight in the steps that the model really took."""
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from fedtide.analysis.participation.chunks import Chunk, accumulate
+from fedtide.analysis.redaction import shown
 from fedtide.analysis.run_log import RunLog
+from fedtide.analysis.stored_run import StoredRun
 from fedtide_strategies.round import Floats
+
+
+class Traits(NamedTuple):
+    """What a method does with the weights, as `method` in `run.json` has it. The defaults are FedAvg."""
+
+    memory: float = 0.0
+    """The share β of a client's latest update, or control variate, that acts while it is away."""
+    variates: bool = False
+    """Whether memory acts only through the replies, as control variates do."""
+    per_window: bool = False
+    """Whether memory changes only when a window closes."""
+    holds: bool = False
+    """Whether the model stays fixed through a window."""
+    amplification: float = 1.0
+
+    @classmethod
+    def of(cls, run: StoredRun) -> Self:
+        """A run that has not recorded them is judged by its strategy's name and keys."""
+        name, keys = run.experiment.strategy.name, run.experiment.strategy.model_extra or {}
+        memory = keys.get("beta", 1.0) if name == "fedstale" else 1.0
+        factor = keys.get("amplification", 1.0)
+        by_name = cls(
+            memory=memory if run.metadata.get("remembers_clients") else 0.0,
+            variates=name in ("scaffold", "amplified-scaffold"),
+            per_window=name == "amplified-scaffold",
+            holds=name == "wait-for-all",
+            amplification=factor if isinstance(factor, int | float) else 1.0,
+        )
+        recorded = run.metadata.get("method", {})
+        return by_name._replace(**{trait: recorded[trait] for trait in cls._fields if trait in recorded})
 
 
 @dataclass(frozen=True)
 class UpdateRule:
-    """What a strategy does with the weights. The defaults are FedAvg."""
+    """A method, and how far a run has got with it."""
 
     name: str = "fedavg"
+    traits: Traits = field(default_factory=Traits)
     first_round: int = 1
     """The first after the warm-up, which is plain FedAvg and says nothing about the strategy."""
-    memory: float = 0.0
-    """The share β of a client's latest update, or control variate, that acts while it is away."""
-    amplification: float = 1.0
     period: int | None = None
     """The window's length, if the experiment gives a number."""
     windows: int = 0
@@ -31,29 +61,25 @@ class UpdateRule:
         period = experiment.strategy.period if isinstance(experiment.strategy.period, int) else None
         if log.rounds <= experiment.warmup.rounds:
             return cls(period=period)
-        keys = experiment.strategy.model_extra or {}
-        return cls(
-            experiment.strategy.name,
-            experiment.warmup.rounds + 1,
-            keys.get("beta", 1.0) if log.run.metadata.get("remembers_clients") else 0.0,
-            keys.get("amplification", 1.0),
-            period,
-            log.windows,
-            log.last_window_end,
-        )
+        name, traits = shown(experiment.strategy.name), Traits.of(log.run)
+        return cls(name, traits, experiment.warmup.rounds + 1, period, log.windows, log.last_window_end)
+
+    @property
+    def memory(self) -> float:
+        return self.traits.memory
 
     @property
     def holds_model(self) -> bool:
-        return self.name == "wait-for-all"
+        return self.traits.holds
 
 
 class EffectiveWeights:
     """Turns rounds into steps of the model. A step is a round, or a window if the model is held during it."""
 
-    def __init__(self, rule: UpdateRule, target: Floats) -> None:
-        self._rule, self._target = rule, target
-        self._pending = np.zeros(len(target))
-        self._heard = self._remembered = np.zeros(len(target), bool)
+    def __init__(self, rule: UpdateRule, clients: int) -> None:
+        self._rule = rule
+        self._pending = np.zeros(clients)
+        self._heard = self._remembered = np.zeros(clients, bool)
 
     def steps(self, chunk: Chunk) -> tuple[Floats, Floats, Floats]:
         """For each step: its amplification, the weights q on replies, and the effective weights."""
@@ -64,7 +90,8 @@ class EffectiveWeights:
             ends, replies = chunk.rounds, chunk.weights
             effective = self._with_memory(chunk) if self._rule.memory else replies
         # An unfinished last window has not been amplified.
-        return np.where(ends <= self._rule.last_window_end, self._rule.amplification, 1.0), replies, effective
+        gain = np.where(ends <= self._rule.last_window_end, self._rule.traits.amplification, 1.0)
+        return gain, replies, effective
 
     def _whole_windows(self, chunk: Chunk) -> Floats:
         sums = accumulate(np.add, self._pending, chunk.weights)
@@ -78,13 +105,20 @@ class EffectiveWeights:
         Control variates act alike, with β = 1, but only through the replies: in proportion to Σ q.
         auto divides p among the clients that have replied. Its staleness decay is not in the ledger.
         """
-        name, beta, weights = self._rule.name, self._rule.memory, chunk.weights
-        heard = accumulate(np.logical_or, self._heard, chunk.counted)
-        stores = chunk.closes_window | (name != "amplified-scaffold")
-        latest_store = np.maximum.accumulate(np.where(stores, np.arange(1, len(stores) + 1), 0))
-        remembered = np.vstack([self._remembered, heard])[np.append(0, latest_store)]
-        self._heard, self._remembered = heard[-1], remembered[-1]
-        scale = weights.sum(1) if name.endswith("scaffold") else chunk.counted.any(1)
-        if name == "auto":
-            scale = scale / np.einsum("tn,n->t", heard, self._target).clip(1e-300)
-        return np.where(remembered[:-1], np.outer(beta * scale, self._target) + (1 - beta) * weights, weights)
+        traits, weights, target = self._rule.traits, chunk.weights, chunk.interval.target
+        if chunk.rounds[0] == chunk.interval.first:
+            self._heard = self._heard & ~chunk.interval.forgotten
+            self._remembered = self._remembered & self._heard
+        heard, remembered = np.empty((2, *weights.shape), bool)
+        with_set_aside = set(np.flatnonzero(chunk.set_aside.any(1)).tolist())
+        for row, stores in enumerate(chunk.closes_window | (not traits.per_window)):
+            if row in with_set_aside:
+                self._heard = self._heard & ~chunk.set_aside[row]
+                self._remembered = self._remembered & self._heard
+            remembered[row] = self._remembered
+            self._heard = np.logical_or(self._heard, chunk.counted[row], heard[row])
+            self._remembered = self._heard if stores else self._remembered
+        beta, scale = traits.memory, weights.sum(1) if traits.variates else chunk.counted.any(1)
+        if self._rule.name == "auto":
+            scale = scale / np.einsum("tn,n->t", heard, target).clip(1e-300)
+        return np.where(remembered, np.outer(beta * scale, target) + (1 - beta) * weights, weights)

@@ -3,7 +3,9 @@ import csv
 import pytest
 
 import fedtide
+from fedtide.analysis.redaction import without_secrets
 from fedtide.comparison.entries import plan_entries
+from fedtide.comparison.table import as_text
 from fedtide.experiment.loading import PRESETS
 from support import bowls
 from support.processes import ledger
@@ -109,3 +111,69 @@ def test_runs_of_code_that_has_since_changed_are_not_reused(tmp_path):
 def test_a_run_that_fails_is_a_row(tmp_path):
     result = fedtide.compare(EXPERIMENT, grid={"server.max_update_norm": [1e-9, 9]}, out=tmp_path, jobs=1)
     assert [row["status"] for row in result.rows] == ["failed (1 of 1)", "finished"]
+
+
+def test_an_incomplete_run_is_shown_as_such_and_has_no_rank(tmp_path):
+    slow = {"availability": {"kind": "always", "seconds": [1, 1, 100]}, "clients.per_round": 3}
+    result = fedtide.compare(EXPERIMENT, ["fedavg", "auto"], overrides=slow, out=tmp_path, jobs=1)
+    assert [(row["status"], row["rank"]) for row in result.rows] == [
+        ("incomplete (1 of 1)", None),
+        ("finished", 1),
+    ]
+    assert "incomplete (1 of 1)" in as_text(result.rows).splitlines()[1]
+    assert result.rows[0]["loss"] > result.rows[1]["loss"]
+    assert "client 2 (never counted" in rows(tmp_path / "runs.csv")[0]["reason"]
+
+
+def test_runs_on_the_simulated_clock_are_ranked_at_the_same_time(tmp_path):
+    # The slow variant ends with the better model, but has hardly begun when the quick one ends.
+    variants = {
+        "slow": {"availability.seconds": 50, "local.lr": 0.02},
+        "quick": {"availability.seconds": 1, "local.lr": 0.01},
+    }
+    experiment = bowls.experiment([[9.0], [11.0]], 40, compare={"variants": variants})
+    slow, quick = fedtide.compare(experiment, out=tmp_path, jobs=1).rows
+    assert slow["averaged_loss"] < quick["averaged_loss"]
+    assert (slow["rank"], quick["rank"], slow["seconds"], slow["clock"]) == (2, 1, 2_000, "simulated")
+    assert "Simulated s  Averaged at 40.0 s  Rank" in as_text([slow, quick])
+
+
+def test_budgets_count_buffers_and_refuse_what_cannot_be_equal():
+    variants = {"all": {}, "buffered": {"server.buffer": 1}, "cosine": {"local.schedule": "cosine"}}
+    experiment = EXPERIMENT | {"compare": {"variants": variants}}
+    entries = plan_entries(experiment, ["all", "buffered"], 1, {}, {}, "steps", None)
+    assert [entry.experiment["rounds"] for entry in entries] == [40, 80]
+    for names, message in (
+        (["all", "buffered"], "simulated seconds"),
+        (["cosine"], "needs the number of rounds"),
+    ):
+        with pytest.raises(fedtide.InputError, match=message):
+            plan_entries(experiment, names, 1, {}, {}, "seconds", None)
+    with pytest.raises(fedtide.InputError, match="steps of an epoch"):
+        plan_entries(EXPERIMENT | {"local": {"epochs": 1}}, [], 1, {}, {}, "steps", 100)
+
+
+def test_a_secret_in_the_grid_is_only_in_files_for_their_owner(tmp_path, caplog):
+    (tmp_path / "task.py").write_text(
+        "from support import bowls\ndef make(db: str, model: str): return bowls.make_task([[1.0]])"
+    )
+    experiment = {"rounds": 2, "task": {"name": f"{tmp_path}/task.py:make"}, "clients": {"count": 1}}
+    grid = {
+        "task.db": ["postgres://ada:hunter22@a", "postgres://ada:hunter22@b"],
+        "task.model": ["resnet-18"],
+    }
+    caplog.set_level("INFO", "fedtide")
+    result = fedtide.compare(experiment, grid=grid, out=tmp_path / "all", jobs=1)
+    labels = [f"auto task.db=hidden-{place} task.model=resnet-18" for place in (1, 2)]
+    assert [row["strategy"] for row in result.rows] == labels
+    assert "hunter22" not in caplog.text
+    for path in result.directory.rglob("*"):
+        assert "hunter22" not in path.name
+        if path.is_file() and path.stat().st_mode & 0o044:
+            assert b"hunter22" not in path.read_bytes(), path
+
+
+def test_a_failure_does_not_quote_a_secret():
+    settings = {"task.name": "task.py:make", "task.db": "postgres://ada:hunter22@a"}
+    message = "postgres://ada:hunter22@a refused the password hunter22"
+    assert without_secrets(message, settings) == "(hidden) refused the password (hidden)"

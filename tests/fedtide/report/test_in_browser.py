@@ -1,20 +1,26 @@
 """The report in headless Chromium."""
 
+import numpy as np
 import pytest
 
 from fedtide.report import write_report
-from support import free_address
+from support import free_address, until
 from support.browser import chromium
 from support.ledgers import shifts, write_run
 
-CLIENTS = ["</script><b>x", "<a href='y'>%{y}", "&lt;<br>", "<img src=z>"]
+CLIENTS = ["</script><b>x", "<a href=y>%{y}", "&lt;<br>", "<img src=z>"]
 LABEL = "<img src=w> %{x}"
 CLICK_EVERYTHING = """(async () => {
-    for (const button of document.querySelectorAll("main .switch button, .legend button")) {
+    const clicked = new Set();
+    const buttons = () => [...document.querySelectorAll("main .switch button, .legend button")];
+    for (let button; (button = buttons().findLast((own) => !clicked.has(own))); clicked.add(button)) {
         button.click();
         await new Promise((done) => setTimeout(done));
     }
 })()"""
+
+HOSPITALS = [f"hospital-europe-{number:02}" for number in range(1, 15)]
+PLOT = "#{} .nsewdrag"
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +56,7 @@ def test_the_report_draws_names_as_text_with_no_error_and_no_request(browser, pa
     ):
         assert texts(chart), chart
     assert texts("#picture .ytick text") == texts("#weights .xtick text") == CLIENTS
-    assert texts("#time .ytick text")[0] == texts("#legend button")[0] == LABEL
+    assert texts("#time .name")[0] == texts("#legend button")[0] == LABEL
     browser.evaluate("Plotly.Fx.hover('weights', [{curveNumber: 0, pointNumber: 1}])")
     assert CLIENTS[1] in texts("#weights .hovertext")[0]
     assert texts("img, .ytick a, .hovertext a") == []
@@ -65,3 +71,149 @@ def test_the_check_sees_an_error_and_a_request(browser, tmp_path):
     browser.open(faulty)
     assert browser.requests == [url]
     assert "missing is not defined" in str(browser.errors)
+
+
+@pytest.fixture(scope="module")
+def grid(tmp_path_factory):
+    """Two runs with the same curves, a worse one, and one whose loss is far above the others'."""
+
+    def fields(scale):
+        def of_round(record):
+            number = record["round"]
+            loss = 1e6 * number if scale is None else scale * (0.05 + 3 / number)
+            scores = {"loss": loss, "accuracy": 1 / (1 + loss)}
+            added = {"metrics": scores | {f"averaged_{name}": value for name, value in scores.items()}}
+            added["norms"] = {id: int(id[-2:]) for id in record["weights"]}
+            return added | ({"changes": {"removed": HOSPITALS[-1:]}} if number == 51 else {})
+
+        return of_round
+
+    folder, online = tmp_path_factory.mktemp("grid"), np.ones((100, 14), bool)
+    online[50:, -1] = online[:, 0] = False
+    for lr, scale in (0.01, 1), (0.02, 1), (0.03, 3), (0.04, None):
+        tables = {"clients": {"names": HOSPITALS}, "local": {"lr": lr}}
+        write_run(
+            folder / f"amplified,strategy.amplification=2,local.lr={lr}",
+            online,
+            None,
+            0,
+            tables,
+            fields(scale),
+        )
+    return write_report([folder])
+
+
+def ranges(browser):
+    return browser.evaluate(
+        "['last', 'averaged'].map(id => ['xaxis', 'yaxis'].map(axis => byId(id).layout[axis].range))"
+    )
+
+
+def ticks(browser, chart="last"):
+    return [float(text.rstrip("%")) for text in browser.texts(f"#{chart} .ytick text")]
+
+
+def zoom(browser, start=(0.5, 0.7), end=(0.8, 0.9)):
+    before = ranges(browser)
+    browser.drag(PLOT.format("last"), start, end)
+    return until(lambda: (now := ranges(browser))[1] != before[1] and now)
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+@pytest.mark.parametrize("width", [390, 1280])
+def test_switching_zooming_hiding_resetting_and_swiping(browser, grid, width, theme):
+    browser.open(grid, width, theme)
+    assert all(text.endswith("%") for text in browser.texts("#last .ytick text"))
+    zoom(browser)
+    browser.click("#curve-controls button", "loss")
+    whole = ranges(browser)
+    assert browser.texts("#last .ytitle") == ["loss"]
+    assert 10 ** whole[0][1][0] < 0.08 < 9 < 10 ** whole[0][1][1] < 100
+
+    last, averaged = zoomed = zoom(browser)
+    assert last == averaged
+    assert last[0] == pytest.approx([50, 81], abs=1.5)
+    for chart in "last", "averaged":
+        assert len(numbers := ticks(browser, chart)) >= 2
+        assert 10 ** last[1][0] <= min(numbers) < max(numbers) <= 10 ** last[1][1]
+    browser.click("#legend button")
+    assert (ranges(browser), len(browser.evaluate("byId('last').data.map(line => line.mode)"))) == (zoomed, 3)
+    browser.click("#legend button")
+    zoom(browser, (0.4, 0.4), (0.6, 0.5))
+    assert len(ticks(browser)) >= 2
+    browser.click("#curve-controls .reset")
+    assert ranges(browser) == whole
+    zoom(browser)
+    # Both clicks at once, since a busy machine could take too long between them.
+    browser.evaluate("byId('averaged').emit('plotly_doubleclick')")
+    assert ranges(browser) == whole
+
+    if width < 600:
+        for chart in "last", "picture":
+            browser.point(PLOT.format(chart))
+            top = browser.evaluate("scrollY")
+            browser.drag(PLOT.format(chart), (0.4, 0.9), (0.6, 0.1), touch=True)
+            until(lambda top=top: browser.evaluate("scrollY") > top + 50)
+        assert (ranges(browser), browser.texts(".reset:enabled")) == (whole, [])
+
+    def brightness(script):
+        return np.mean(browser.evaluate(f"{script}.match(/\\d+/g).slice(0, 3).map(Number)"))
+
+    for paper in "getComputedStyle(document.body).backgroundColor", "byId('last').layout.paper_bgcolor":
+        assert (brightness(paper) < 60) == (theme == "dark")
+        assert (brightness("getComputedStyle(document.querySelector('#last .ytick text')).fill") > 128) == (
+            theme == "dark"
+        )
+    assert browser.texts("#picture .ytick text") == [f"hospital-…{id[-2:]}" for id in HOSPITALS]
+    assert browser.texts("#weights .xtick text") == browser.texts("#picture .ytick text")
+    edges = "[...document.querySelectorAll('#results :is(th, td)')].map(e => e.getBoundingClientRect().right)"
+    assert max(browser.evaluate(edges)) <= browser.evaluate("document.documentElement.scrollWidth") == width
+    assert browser.errors == []
+
+
+def test_a_finger_zooms_once_that_is_switched_on_and_the_theme_keeps_the_zoom(browser, grid):
+    browser.open(grid, 390)
+    whole = ranges(browser)
+    browser.click("#curve-controls .by-touch")
+    browser.drag(PLOT.format("last"), (0.2, 0.2), (0.7, 0.7), touch=True)
+    zoomed = until(lambda: (now := ranges(browser))[1] != whole[1] and now)
+    paper = browser.evaluate("byId('last').layout.paper_bgcolor")
+    browser.click("#theme")
+    assert browser.evaluate("byId('last').layout.paper_bgcolor") != paper
+    assert ranges(browser) == zoomed
+
+
+def test_curves_that_cannot_be_seen_are_named(browser, grid):
+    browser.open(grid)
+    browser.click("#curve-controls button", "loss")
+    (note,) = browser.texts("#last-note")
+    assert note.replace("amplified,strategy.amplification=2,", "").splitlines() == [
+        "local.lr=0.01 lies under local.lr=0.02, which is dashed.",
+        "local.lr=0.04 is above the axis, and ends at 100,000,000.",
+    ]
+    browser.click("#legend button")
+    assert "lies under" not in browser.texts("#last-note")[0]
+
+
+def test_hovers_give_the_state_and_the_target(browser, grid):
+    browser.open(grid)
+
+    def hovered(chart, across, down, words):
+        browser.hover(PLOT.format(chart), across, down)
+        return until(lambda: words in (text := "".join(browser.texts(f"#{chart} .hovertext"))) and text)
+
+    # A target is the mean of 1/14 and 1/13, and for the removed client half of 1/14.
+    assert hovered("picture", 0.105, 0.02, "europe-01").endswith("target 7.42%round 11: offline")
+    assert hovered("picture", 0.105, 0.98, "round 11: asked").endswith(
+        "target 3.57%round 11: asked and counted"
+    )
+    assert hovered("picture", 0.905, 0.98, "round 91").endswith("not on the roster")
+    assert hovered("weights", 0.98, 0.8, "europe-14").endswith("realised 3.85%, target 3.57%")
+    assert browser.evaluate("byId('values').data[0].y") == [None, *range(2, 15)]
+    assert "removed" in browser.evaluate("byId('picture').layout.annotations[0].hovertext")
+
+
+def test_a_run_with_no_curve_draws_the_rest(browser, tmp_path):
+    browser.open(write_report([write_run(tmp_path, shifts(20, 4, 2, 5))]))
+    assert browser.texts("#picture .ytick text") == list("0123")
+    assert (browser.texts("#curves"), browser.errors) == ([], [])

@@ -10,15 +10,11 @@ import fedtide
 from fedtide.experiment.loading import load_experiment, parse_settings
 from fedtide.experiment.method import build_recipe
 from support import bowls
-from support.ledgers import diagnosed, shifts, write_run
+from support.ledgers import advised, diagnosed, shifts, write_run
 
 
 def coins(rounds, rates, seed=0):
     return np.random.default_rng([seed, 1]).random((rounds, len(rates))) < rates
-
-
-def settings(diagnosis):
-    return [setting for advice in diagnosis["recommendations"] for setting in advice["set"]]
 
 
 @pytest.mark.parametrize(
@@ -37,7 +33,7 @@ def test_chance_alone_is_no_bias_no_cycle_and_nothing_to_change(tmp_path, rounds
     for seed in range(5):
         diagnosis = diagnosed(write_run(tmp_path, coins(rounds, [rate] * clients, seed), per_round, seed))
         assert not diagnosis["biased"]
-        assert (diagnosis["cycle_rounds"], diagnosis["starved"], settings(diagnosis)) == (None, {}, [])
+        assert (diagnosis["cycle_rounds"], diagnosis["starved"], advised(diagnosis)) == (None, {}, [])
 
 
 def test_uneven_rates_are_a_bias_of_the_size_that_they_imply(tmp_path):
@@ -47,7 +43,7 @@ def test_uneven_rates_are_a_bias_of_the_size_that_they_imply(tmp_path):
     assert diagnosis["lasting_imbalance"] == pytest.approx(2 * (share - 0.5) ** 2 / 0.5, rel=0.05)
     assert diagnosis["starved"] == {"1": "rarely online"}
     assert diagnosis["biased"]
-    assert settings(diagnosis) == ["strategy.name=auto"]
+    assert advised(diagnosis) == ["strategy.name=auto"]
 
 
 @pytest.mark.parametrize(("rounds", "rounds_online"), [(200, 4), (117, 7), (1_150, 100)])
@@ -55,7 +51,7 @@ def test_a_clean_cycle_is_found_exactly_and_its_unfinished_end_is_no_bias(tmp_pa
     diagnosis = diagnosed(write_run(tmp_path, shifts(rounds, 50, 5, rounds_online), 5))
     assert diagnosis["cycle_rounds"] == 5 * rounds_online
     assert (diagnosis["biased"], diagnosis["starved"]) == (False, {})
-    assert settings(diagnosis) == ["strategy.name=auto"]
+    assert advised(diagnosis) == ["strategy.name=auto"]
 
 
 def test_a_cycle_with_jitter_and_drop_outs_is_found_within_a_tenth(tmp_path):
@@ -72,18 +68,18 @@ def test_unequal_shifts_are_a_bias_within_a_few_cycles(tmp_path):
 
 def test_nights_that_everybody_shares_need_no_change(tmp_path):
     diagnosis = diagnosed(write_run(tmp_path, np.tile((np.arange(400) % 20 < 8)[:, None], 12), 3))
-    assert (diagnosis["cycle_rounds"], diagnosis["biased"], settings(diagnosis)) == (20, False, [])
+    assert (diagnosis["cycle_rounds"], diagnosis["biased"], advised(diagnosis)) == (20, False, [])
 
 
 def test_long_online_intervals_without_a_cycle_call_for_auto(tmp_path):
     online = np.logical_xor.accumulate(np.vstack([coins(1, [0.5] * 20, 1), coins(1_500, [0.01] * 20)]))
     diagnosis = diagnosed(write_run(tmp_path, online))
-    assert (diagnosis["cycle_rounds"], settings(diagnosis)) == (None, ["strategy.name=auto"])
+    assert (diagnosis["cycle_rounds"], advised(diagnosis)) == (None, ["strategy.name=auto"])
 
 
 def test_a_client_that_is_never_online_is_starved_and_no_setting_is_offered(tmp_path):
     diagnosis = diagnosed(write_run(tmp_path, coins(100, [1, 1, 1, 0]), 2))
-    assert (diagnosis["biased"], diagnosis["starved"], settings(diagnosis)) == (
+    assert (diagnosis["biased"], diagnosis["starved"], advised(diagnosis)) == (
         True,
         {"3": "never online"},
         [],
@@ -101,7 +97,7 @@ def test_late_replies_call_for_a_longer_deadline(tmp_path):
     late = {"weights": {"0": 0.5, "1": 0.5}, "missed": {"2": "deadline"}}
     diagnosis = diagnosed(write_run(tmp_path, coins(50, [1] * 3), fields=lambda _: late))
     assert diagnosis["starved"] == {"2": "replies missed"}
-    assert settings(diagnosis) == ["server.deadline=120.0"]
+    assert advised(diagnosis) == ["server.deadline=120.0"]
 
 
 @pytest.mark.parametrize(("per_round", "expected"), [(8, ["server.over_select=2"]), (20, [])])
@@ -109,18 +105,18 @@ def test_stragglers_call_for_spare_clients_if_there_are_any(tmp_path, per_round,
     def slow(record):
         return {"time": 10.0 * record["round"], "seconds": {"train": 2.0, "stragglers": 8.0}}
 
-    assert settings(diagnosed(write_run(tmp_path, coins(50, [1] * 20), per_round, fields=slow))) == expected
+    assert advised(diagnosed(write_run(tmp_path, coins(50, [1] * 20), per_round, fields=slow))) == expected
 
 
 def test_a_run_that_diverged_calls_for_a_smaller_step(tmp_path):
     with pytest.raises(fedtide.DivergenceError):
         fedtide.simulate(bowls.experiment([[1.0], [2.0]], 500, local={"lr": 1000.0}), out=tmp_path, workers=1)
-    assert settings(diagnosed(tmp_path)) == ["local.lr=100.0"]
+    assert advised(diagnosed(tmp_path)) == ["local.lr=0.1"]
 
 
 def test_a_run_in_its_warm_up_is_not_judged_by_it(tmp_path):
     run = write_run(tmp_path, shifts(100, 4, 2, 5), tables={"rounds": 900, "warmup": {"rounds": 200}})
-    assert settings(diagnosed(run)) == []
+    assert advised(diagnosed(run)) == []
 
 
 @pytest.mark.parametrize(
@@ -138,7 +134,7 @@ def test_advice_for_an_amplified_run_loads_when_pasted_or_set(tmp_path, period, 
         "local": {"lr": 0.01},
     }
     diagnosis = diagnosed(write_run(tmp_path, online, tables=tables))
-    assert settings(diagnosis) == expected
+    assert advised(diagnosis) == expected
 
     pasted = tomllib.loads((tmp_path / "experiment.toml").read_text())
     for advice in diagnosis["recommendations"]:
@@ -163,13 +159,13 @@ def test_following_the_advice_gives_a_better_model_and_ends_it(tmp_path, availab
         return result.history["loss"].tail(4).mean()
 
     before = late_loss("before", {"strategy.name": "fedavg"})
-    advice = parse_settings(settings(diagnosed(tmp_path / "before")))
+    advice = parse_settings(advised(diagnosed(tmp_path / "before")))
     assert late_loss("after", {"strategy.name": "fedavg"} | advice) < 0.8 * before
-    assert settings(diagnosed(tmp_path / "after")) == []
+    assert advised(diagnosed(tmp_path / "after")) == []
 
 
 def test_auto_without_its_memory_under_a_cycle_calls_for_a_larger_budget(tmp_path):
     run = write_run(tmp_path, shifts(100, 100, 2, 5), 5, tables={"strategy": {"name": "auto"}})
     (run / "run.json").write_text('{"parameters": 20000000, "remembers_clients": false}')
     # 100 clients × 20 million parameters × 4 bytes, and a tenth to spare.
-    assert settings(diagnosed(run)) == ["server.memory_budget_gb=9"]
+    assert advised(diagnosed(run)) == ["server.memory_budget_gb=9"]

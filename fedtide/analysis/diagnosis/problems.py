@@ -1,0 +1,207 @@
+"""What is wrong with a run, most serious first. A healthy run has no problem."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fedtide.analysis.diagnosis.learning import Learning, was_unstable
+from fedtide.analysis.participation import Participation
+from fedtide.analysis.run_log import RunLog
+from fedtide_proto.errors import listing
+
+if TYPE_CHECKING:
+    from fedtide.analysis.diagnosis.exposure import Exposure
+
+LABELS = {
+    "incomplete": "incomplete",
+    "outlier": "outlying client",
+    "set-aside": "client set aside",
+    "diverged": "diverged",
+    "no-updates": "rounds without updates",
+    "not-learnt": "did not learn",
+    "worse": "got worse",
+    "biased": "biased",
+    "skewed": "skewed so far",
+    "statistics": "biased BatchNorm",
+    "cycle": "follows who is online",
+    "starved": "clients left out",
+    "stale": "stale updates",
+    "overfits": "overfits",
+    "slow": "learns slowly",
+    "exposed": "clients exposed",
+    "too-short": "too short to tell",
+    "unknown": "cannot tell",
+}
+"""Each kind of problem in its order, with the words for a table."""
+UNDECIDED = ("too-short", "unknown")
+REASONS_SHOWN = 5
+EMPTY_SHARE = 0.9
+STALE_ROUNDS = 50
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: str
+    text: str
+    clients: Sequence[str] = ()
+
+    @property
+    def label(self) -> str:
+        return LABELS[self.kind]
+
+
+def find_problems(
+    measured: Participation, log: RunLog | None, learning: Learning | None, exposure: "Exposure | None"
+) -> list[Problem]:
+    found = [*_of_weights(measured, log), *_of_starved(measured, log)]
+    if log and learning:
+        found += [*_of_clients(log, learning), *_of_rounds(measured, log)]
+        kept_best = learning.status == "overfits" and log.run.experiment.evaluation.keep_best
+        if learning.status != "learnt" and not kept_best:
+            found.insert(0, Problem(learning.status, learning.text))
+    if exposure and exposure.clients:
+        text = (
+            f"The sums of different rounds could single out client {listing(exposure.clients)}, as far as "
+            "their updates stay alike. Secure aggregation hides a client only within one round. Keep the "
+            'cohorts the same, or add noise at the clients with privacy.unit = "example".'
+        )
+        found.append(Problem("exposed", text, exposure.clients))
+    first_of_kind = {problem.kind: problem for problem in reversed(found)}
+    if learning and learning.failed:
+        first_of_kind.pop("too-short", None)
+    if (
+        first_of_kind.keys() & {"incomplete", "set-aside", "starved"}
+        and not measured.bias_among_counted.found
+    ):
+        first_of_kind.pop("biased", None)  # It would only say again that these clients are missing.
+    return [first_of_kind[kind] for kind in LABELS if kind in first_of_kind]
+
+
+def by_reason(reasons: Mapping[str, str]) -> str:
+    """Clients, with the reason for each group of them in brackets."""
+    groups = defaultdict(list)
+    for id, reason in reasons.items():
+        groups[reason].append(id)
+    parts = [f"client {listing(ids)} ({reason})" for reason, ids in list(groups.items())[:REASONS_SHOWN]]
+    rest = sum(map(len, list(groups.values())[REASONS_SHOWN:]))
+    return "; ".join(parts) + (f"; and {rest:,} more" if rest else "")
+
+
+def _of_clients(log: RunLog, learning: Learning) -> Iterator[Problem]:
+    run, updates = log.run, log.updates
+    gone = {*run.roster.removed, *run.roster.to_remove}
+    if run.verdict == "incomplete":
+        text = f"The run is incomplete, because it left out {by_reason(run.left_out)}."
+        if removed := [id for id in run.left_out if id in gone]:
+            text += f" Client {listing(removed)} has since been removed."
+        yield Problem("incomplete", text + _remedy(log, list(run.left_out)), list(run.left_out))
+    elif aside := [id for id in updates.set_aside if id not in gone]:
+        text = f"Client {listing(aside)} is set aside, so the model does not learn from it. Check its data."
+        yield Problem("set-aside", text, aside)
+
+    outliers = updates.outliers_in_hindsight(learning.status == "learnt")
+    # One that was removed is history, unless the model has not recovered from it.
+    outliers = {id: found for id, found in outliers.items() if id not in gone or learning.failed}
+    if not 0 < len(outliers) <= len(run.ids) / 2:
+        return
+    id, first = next(iter(outliers.items()))
+    if not (learning.failed and was_unstable(log, first.round)):
+        text = (
+            f"Client {id} is an outlier: its update in round {first.round:,} was {first.ratio:,.3g} times as "
+            "large as any other client's, and was counted."
+        )
+        text += f" So is client {listing([*outliers][1:])}." if len(outliers) > 1 else ""
+        remedy = "Check the scale of its inputs and labels."
+        if gone >= outliers.keys():
+            remedy = "It has been removed, but what the model learnt from it stays. Train again."
+        yield Problem("outlier", f"{text} {remedy}", list(outliers))
+
+
+def _remedy(log: RunLog | None, ids: Sequence[str]) -> str:
+    """What to do about absent clients. Nobody that was removed, revoked or told to leave is asked back."""
+    if log is None:
+        return ""
+    roster = log.run.roster
+    ids = [id for id in ids if id not in roster.removed and id not in roster.to_remove]
+    text = ""
+    if revoked := [id for id in ids if id in roster.revoked]:
+        text += (
+            f" The certificate of client {listing(revoked)} was revoked, so take it out of the objective "
+            "with `fedtide roster remove`."
+        )
+    if aside := [id for id in ids if id in log.updates.set_aside and id not in revoked]:
+        text += f" Check the data of client {listing(aside)}."
+    explained = {*revoked, *aside, *(log.run.experiment.availability.leave or ())}
+    if not log.run.simulated and (absent := [id for id in ids if id not in explained]):
+        text += (
+            f" If client {listing(absent)} should take part, get it online and replying. If not, remove it "
+            "with `fedtide roster remove`."
+        )
+    return text
+
+
+def _of_rounds(measured: Participation, log: RunLog) -> Iterator[Problem]:
+    empty, cycle = log.rounds - log.last_update, measured.cycle or 0
+    if not log.updated_rounds:
+        return
+    if empty > max(log.rounds / 2, 2 * cycle, 10 * log.last_update / log.updated_rounds):
+        yield Problem(
+            "no-updates", f"No update was counted after round {log.last_update:,} of {log.rounds:,}."
+        )
+    elif log.updated_rounds < (1 - EMPTY_SHARE) * log.rounds and not log.run.simulated:
+        yield Problem("no-updates", f"Only {log.updated_rounds:,} of {log.rounds:,} rounds had any update.")
+
+
+def _of_starved(measured: Participation, log: RunLog | None) -> Iterator[Problem]:
+    reasons = {measured.ids[client]: cause for client, cause in measured.starved.items()}
+    if log:
+        run = log.run
+        told = {
+            *run.roster.to_remove,
+            *log.updates.set_aside,
+            *(run.left_out if run.verdict == "incomplete" else ()),
+        }
+        reasons = {id: reason for id, reason in (reasons | run.left_out).items() if id not in told}
+    if reasons:
+        text = f"The model has learnt too little from {by_reason(reasons)}."
+        yield Problem("starved", text + _remedy(log, list(reasons)), list(reasons))
+
+
+def _of_weights(measured: Participation, log: RunLog | None) -> Iterator[Problem]:
+    statistics, misplaced = measured.statistics, f"{measured.misplaced:.1%} of the weight"
+    if not measured.realised.any():
+        yield Problem("too-short", "Too short to tell: no update has moved the model yet.")
+        return
+    if measured.bias.found:
+        text = f"The weights are biased: {misplaced} {'went' if log else 'would go'} to the wrong clients."
+        also = " So are the model's BatchNorm statistics." if statistics and statistics.biased else ""
+        yield Problem("biased", text + also)
+    elif measured.bias.found is None and measured.skewed:
+        text = (
+            f"So far {misplaced} went to the wrong clients. The run is too short to tell if that evens out."
+        )
+        yield Problem("skewed", text)
+    elif measured.bias.found is None:
+        yield Problem("too-short", "Too short to tell whether the weights are biased.")
+    if statistics and statistics.biased and not measured.bias.found:
+        text = (
+            "The model's BatchNorm statistics are biased: they follow whoever replies, and "
+            f"{statistics.misplaced:.1%} of their weight went to the wrong clients."
+        )
+        yield Problem("statistics", text)
+    if measured.follows_availability:
+        span = f"in a cycle of {measured.cycle or 0:,} rounds"
+        if not measured.follows_cycle:
+            span = f"for at least {measured.uneven_interval:,} rounds at a time"
+        yield Problem("cycle", f"The model favours the clients that are online, {span}.")
+    counts = measured.counts
+    once = np.count_nonzero(counts.counted == 1) > np.count_nonzero(counts.counted > 1)
+    if measured.rule.memory and once and (age := np.nanmean(np.append(counts.age, 0))) > STALE_ROUNDS:
+        text = (
+            "Most clients that were heard at all were heard only once. Their remembered updates are "
+            f"{age:,.0f} rounds old on average, and hold the model back. Ask more clients in a round."
+        )
+        yield Problem("stale", text)

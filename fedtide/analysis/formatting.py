@@ -1,0 +1,27 @@
+"""Numbers and tables as text, the same in `diagnose`, `compare` and the report."""
+
+from collections.abc import Iterator, Sequence
+from decimal import ROUND_UP, Context
+
+
+def format_duration(seconds: float) -> str:
+    for unit, length in ("days", 86400), ("h", 3600), ("min", 60):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.3g} s"
+
+
+def format_metric(name: str, value: float) -> str:
+    return f"{value:.1%}" if name.endswith("accuracy") else f"{value:.4g}"
+
+
+def format_epsilon(epsilon: float) -> str:
+    """Rounded up, so that the figure never promises more than the run does."""
+    return f"{float(Context(3, ROUND_UP).create_decimal(f'{float(epsilon):.9g}')):g}"
+
+
+def format_table(rows: Sequence[Sequence[str]], indent: str = "  ") -> Iterator[str]:
+    """Align the first column to the left and the others to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for name, *cells in rows:
+        yield indent + "  ".join([name.ljust(first), *map(str.rjust, cells, widths)])

@@ -1,0 +1,215 @@
+"""Reads a run directory without changing it. The run may have been moved, and may still be going."""
+
+import tomllib
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from operator import getitem
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ValidationError
+from pydantic_core import from_json
+from safetensors import SafetensorError, safe_open
+
+from fedtide.analysis.roster import RosterHistory
+from fedtide.experiment.schema import Experiment
+from fedtide.experiment.validation_errors import explain
+from fedtide_proto.errors import InputError
+from fedtide_server.storage.control import read_roster_changes
+from fedtide_server.storage.file_names import AVERAGED, EXPERIMENT, LEDGER, METADATA, MODEL
+
+RECORD_ERRORS = (AttributeError, KeyError, TypeError, ValueError)
+"""What is raised by using a ledger line that is not a round of this run."""
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    path: Path
+    experiment: Experiment
+    """The latest settings, with the first roster."""
+    settings: dict[str, Any]
+    """The same by `table.key`, together with any keys that this version does not know."""
+    metadata: dict[str, Any]
+    """The contents of `run.json`."""
+    ledger_bytes: int
+    """The ledger's length when the run was opened. Every pass stops there, so all see the same rounds."""
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        """Read the settings, without importing or opening anything that they name."""
+        file = path
+        try:
+            _check_is_run(path)
+            file = path / EXPERIMENT
+            tables = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+            experiment = _known_part(tables)
+            file = path / METADATA
+            metadata = dict(from_json(file.read_bytes()))
+            settings = by_key(experiment.to_dict()) | by_key(tables)
+            return cls(path, experiment, settings, metadata, (path / LEDGER).stat().st_size)
+        except ValidationError as error:
+            raise InputError(f"{file}: {explain(error, Experiment)}") from None
+        except PermissionError:
+            why = " Only its owner may, since a task's option could be a password." * (
+                file.name == EXPERIMENT
+            )
+            raise InputError(
+                f"You may not read {file}.{why} Run this command as the user who started the run."
+            ) from None
+        except (OSError, TypeError, ValueError) as error:
+            raise InputError(f"Cannot read {file} ({error}). Restore it.") from None
+
+    @cached_property
+    def roster(self) -> RosterHistory:
+        roster = RosterHistory(self.experiment.clients, read_roster_changes(self.path))
+        for number, line in enumerate(self._lines(), 1):
+            if b'"changes"' in line and (record := self._parse(line, number)):
+                try:
+                    roster.add(record["round"], record.get("changes", {}))
+                except RECORD_ERRORS as error:
+                    raise self.damaged(number, error) from None
+        return roster
+
+    @property
+    def ids(self) -> list[str]:
+        """Every client that was ever on the roster."""
+        return self.roster.ids
+
+    @property
+    def verdict(self) -> str | None:
+        """None until the run ends, and for a run that was stored before verdicts were recorded."""
+        return self.metadata.get("verdict")
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        return dict(self.metadata.get("left_out", {}))
+
+    @property
+    def privacy(self) -> dict[str, Any] | None:
+        """The `unit`, the `epsilon` spent so far and the `delta` of a run with differential privacy."""
+        spent = self.metadata.get("privacy") or {}
+        return spent if spent.get("epsilon") is not None else None
+
+    @property
+    def secure_aggregation(self) -> bool:
+        return self.settings.get("privacy.secure_aggregation") is True
+
+    @property
+    def simulated(self) -> bool:
+        return self.metadata.get("carrier") == "simulation"
+
+    @property
+    def simulated_clock(self) -> bool:
+        """Whether the ledger's times are simulated ones."""
+        return self.simulated and has_simulated_clock(self.experiment)
+
+    @property
+    def stopped_as_diverged(self) -> bool:
+        """Only a run that diverges before its first checkpoint saves the last model without its average."""
+        only_last = (self.path / MODEL).exists() and not (self.path / AVERAGED).exists()
+        return bool(self.metadata.get("diverged")) or (only_last and not self.verdict)
+
+    @property
+    def culprit(self) -> str | None:
+        """The clients that the server blamed when it stopped the run, in a round that the ledger lacks."""
+        blamed: str | None = (self.metadata.get("diverged") or {}).get("culprit")
+        return blamed
+
+    @cached_property
+    def has_running_statistics(self) -> bool:
+        """Whether the saved model has BatchNorm statistics that training changes."""
+        last, averaged = (_running_means(self.path / name) for name in (MODEL, AVERAGED))
+        return any(values is None or values != averaged.get(name) for name, values in last.items())
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """Each finished round, from 1."""
+        for number, line in enumerate(self._lines(), 1):
+            if (record := self._parse(line, number)) is None:
+                return
+            if record["round"] != number:
+                raise self.damaged(number, ValueError(f"the line there is for round {record['round']}"))
+            yield record
+
+    def damaged(self, round: int, error: Exception) -> InputError:
+        cause = f"no such field or client: {error}" if isinstance(error, KeyError) else error
+        return InputError(
+            f"{self.path / LEDGER} is damaged at round {round:,} ({cause}). "
+            "Restore it, or work on a copy of the run whose ledger ends before that line."
+        )
+
+    def _lines(self) -> Iterator[bytes]:
+        left = self.ledger_bytes
+        try:
+            with (self.path / LEDGER).open("rb") as file:
+                while line := file.readline(left):
+                    left -= len(line)
+                    if not line.isspace():
+                        yield line
+        except OSError as error:
+            raise InputError(f"Cannot read {self.path / LEDGER}: {error.strerror}.") from None
+
+    def _parse(self, line: bytes, number: int) -> dict[str, Any] | None:
+        """None for a last line that is still being written."""
+        try:
+            record: dict[str, Any] = from_json(line)
+            int(record["round"])
+        except RECORD_ERRORS as error:
+            if line.endswith(b"\n"):
+                raise self.damaged(number, error) from None
+            return None
+        return record
+
+
+def find_runs(folder: Path) -> list[Path]:
+    """The folder if it is a run, and otherwise the runs up to three levels below it."""
+    if (folder / LEDGER).is_file():
+        return [folder]
+    return sorted(file.parent for depth in (1, 2, 3) for file in folder.glob("*/" * depth + LEDGER))
+
+
+def has_simulated_clock(experiment: Experiment) -> bool:
+    """Whether a simulation of this experiment keeps a time of its own."""
+    return experiment.availability.seconds is not None or bool(experiment.server.buffer)
+
+
+def by_key(tables: dict[str, Any]) -> dict[str, Any]:
+    """`{"local": {"lr": 1}}` as `{"local.lr": 1}`."""
+    flat: dict[str, Any] = {}
+    for name, table in tables.items():
+        flat |= {f"{name}.{key}": own for key, own in table.items()} if type(table) is dict else {name: table}
+    return flat
+
+
+def _check_is_run(path: Path) -> None:
+    if (inside := find_runs(path)) and inside != [path]:
+        raise InputError(f"{path} is a folder of runs. Give one of them, such as {inside[0]}.")
+    if missing := [name for name in (LEDGER, EXPERIMENT, METADATA) if not (path / name).is_file()]:
+        fault = f"has no {missing[0]}, so it is not a started run" if path.exists() else "does not exist"
+        raise InputError(f"{path} {fault}. Give the directory of a run, as its --out named it.")
+
+
+def _known_part(tables: dict[str, Any]) -> Experiment:
+    """A later version may have written the run, and its additional keys do not hinder reading it."""
+    try:
+        return Experiment.model_validate(tables)
+    except ValidationError as error:
+        tables = deepcopy(tables)
+        for *table, key in (found["loc"] for found in error.errors() if found["type"] == "extra_forbidden"):
+            owner: Any = reduce(getitem, map(str, table), tables)
+            del owner[key]
+        return Experiment.model_validate(tables)
+
+
+def _running_means(path: Path) -> dict[str, bytes | None]:
+    """The value is None for a type that NumPy lacks."""
+    try:
+        with safe_open(path, "numpy") as file:
+            return {
+                name: None if file.get_slice(name).get_dtype() == "BF16" else file.get_tensor(name).tobytes()
+                for name in file.keys()  # noqa: SIM118
+                if name.endswith("running_mean")
+            }
+    except (OSError, SafetensorError):
+        return {}
