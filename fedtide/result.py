@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -34,6 +34,8 @@ class Result:
     """Id to reason, for each client that the model is meant to serve and does not."""
     best_round: int | None
     """Under evaluation.keep_best or stop_after, the round with the best evaluation."""
+    privacy: dict[str, Any] | None
+    """Under [privacy], as in run.json: `unit`, the `epsilon` that was spent, and `delta`."""
     load_model: Callable[[str], nn.Module] = field(repr=False, compare=False)
 
     @property

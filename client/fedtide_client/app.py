@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from fedtide_client.failures import Failures
+from fedtide_client.privacy.protection import SitePolicy
 from fedtide_client.runtime import ClientRuntime
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_client.training.model import build_model
@@ -18,6 +19,7 @@ from fedtide_proto.errors import MismatchError
 from fedtide_proto.messages import training
 from fedtide_proto.messages.setup import Setup, check_shared, digest, read_json, write_json
 from fedtide_proto.model_layout import Layout
+from fedtide_proto.secure_aggregation.client import Participant
 
 CLIENT_ID = "client-id"
 """The key of `Context.node_config` that holds a node's roster id."""
@@ -26,7 +28,14 @@ CLIENT_ID = "client-id"
 class Handlers:
     """Each takes the roster id, the request's content and the node's state, and gives the reply's content."""
 
-    def __init__(self, source: Task | SurveyedTask, shared: Mapping[str, Any], device: str) -> None:
+    def __init__(
+        self,
+        source: Task | SurveyedTask,
+        shared: Mapping[str, Any],
+        device: str,
+        policy: SitePolicy | None = None,
+    ) -> None:
+        self._policy = policy or SitePolicy()
         self._source = source
         self._shared = shared
         self._device = device
@@ -41,27 +50,49 @@ class Handlers:
             raise MismatchError(
                 "The server's task needs a summary of the data, and this client's gives none."
             )
+        if not self._policy.terms.tells("summaries"):
+            raise MismatchError(
+                'It sends a summary of its data only if its privacy.disclose has "summaries".'
+            )
         return write_json({"client": client, "summary": self._source.describe(client)})
 
     def setup(self, client: str, request: RecordDict, state: RecordDict) -> RecordDict:
         # Flower's runtime starts a process for each message, and only the node's state lives on.
         state.clear()
-        state.update(request)
+        # Nothing else is taken, or a server could plant the keys of a secure sum.
+        state.update({name: request[name] for name in ("json", "frozen") if name in request})
         if not self._has_frozen(Setup(**read_json(state)), state):
             return write_json({"client": client, "lacks": "frozen"})
-        return write_json({"client": client, "examples": self.runtime(state).trainer.examples(client)})
+        return write_json({"client": client, "examples": self.runtime(state).examples(client)})
 
     def train(self, client: str, request: RecordDict, state: RecordDict) -> RecordDict:
         [result] = self.runtime(state).train([client], [request])
         if isinstance(result, Exception):
             raise result
-        return result
+        return self._hidden(client, result, state)
 
     def evaluate(self, client: str, request: RecordDict, state: RecordDict) -> RecordDict:
-        return self.runtime(state).evaluate(client, request)
+        return self._hidden(client, self.runtime(state).evaluate(client, request), state)
 
     def probe(self, client: str, request: RecordDict, state: RecordDict) -> RecordDict:
         return self.runtime(state).probe(client, request)
+
+    def share(self, client: str, request: RecordDict, state: RecordDict) -> RecordDict:
+        return Participant(client, state, self._policy.identity).share(request)
+
+    def mask(self, client: str, request: RecordDict, state: RecordDict) -> RecordDict:
+        return Participant(client, state).mask(request)
+
+    def unmask(self, client: str, request: RecordDict, state: RecordDict) -> RecordDict:
+        return Participant(client, state).unmask(request)
+
+    def _hidden(self, client: str, reply: RecordDict, state: RecordDict) -> RecordDict:
+        """Under secure aggregation the answer stays here, and the reply only begins a sum."""
+        terms = self.runtime(state).terms
+        if not terms.secure_aggregation:
+            return reply
+        smallest = max(2, terms.min_cohort, self._policy.terms.min_cohort)
+        return Participant(client, state, self._policy.identity).advertise(reply, smallest)
 
     def runtime(self, state: RecordDict) -> ClientRuntime:
         """The runtime for the setup in `state`, which all the clients of a process share."""
@@ -73,7 +104,10 @@ class Handlers:
                 if "frozen" in state
                 else self._frozen.get(setup.frozen)
             )
-            self._runtime = key, ClientRuntime(self._task(setup), setup, frozen or {}, self._device)
+            self._runtime = (
+                key,
+                ClientRuntime(self._task(setup), setup, frozen or {}, self._device, policy=self._policy),
+            )
         return self._runtime[1]
 
     def _task(self, setup: Setup) -> Task:
@@ -113,9 +147,8 @@ def client_app(handlers: Handlers, mods: list[Mod] | None = None) -> ClientApp:
 
         return answer
 
-    app.query("survey")(answering(handlers.survey))
-    app.query("setup")(answering(handlers.setup))
-    app.query("probe")(answering(handlers.probe))
+    for query in "survey", "setup", "probe", "share", "mask", "unmask":
+        app.query(query)(answering(getattr(handlers, query)))
     app.train()(answering(handlers.train))
     app.evaluate()(answering(handlers.evaluate))
     return app

@@ -6,6 +6,7 @@ from flwr.app import Error
 
 from fedtide_proto.errors import FedtideError, InputError, MismatchError
 from fedtide_proto.flower_internals import ErrorCode
+from fedtide_proto.messages.privacy import RefusalError
 from fedtide_proto.messages.setup import BAD_INPUT
 from fedtide_proto.rate_limited_log import RateLimitedLog
 
@@ -17,6 +18,8 @@ class Failures:
         self._log = RateLimitedLog("failure", logging.ERROR)
 
     def report(self, client: str, error: BaseException) -> Error:
+        if isinstance(error, RefusalError):
+            return Error(error.code, str(error))
         if isinstance(error, MismatchError):
             return Error(BAD_INPUT, str(error))
         if isinstance(error, FedtideError):

@@ -8,12 +8,15 @@ from flwr.app import MetricRecord, RecordDict
 from torch import Tensor
 
 from fedtide_client.evaluation import Evaluator
+from fedtide_client.privacy.protection import Protection, SitePolicy
 from fedtide_client.probes.measurement import answer_probe
 from fedtide_client.task import Task
 from fedtide_client.training.batches import NoExamplesError
 from fedtide_client.training.trainer import Trainer
+from fedtide_proto.errors import FedtideError, MismatchError
 from fedtide_proto.messages import training
 from fedtide_proto.messages.compression import CompressedFormat
+from fedtide_proto.messages.privacy import Terms
 from fedtide_proto.messages.setup import Setup
 from fedtide_proto.model_layout import Layout
 
@@ -22,11 +25,19 @@ class ClientRuntime:
     """Answers requests. The ClientApp asks for one client at a time, and the simulator for a cohort."""
 
     def __init__(
-        self, task: Task, setup: Setup, frozen: Mapping[str, Tensor], device: str, workers: int | None = None
+        self,
+        task: Task,
+        setup: Setup,
+        frozen: Mapping[str, Tensor],
+        device: str,
+        workers: int | None = None,
+        policy: SitePolicy | None = None,
     ) -> None:
         """With `workers`, a cohort may be trained together on that many cores."""
         torch.set_num_threads(setup.threads)
         layout = Layout.parse(setup.layout)
+        self.terms = Terms(**setup.privacy)
+        self._protection = Protection(self.terms, policy or SitePolicy(), task, layout)
         self.trainer = Trainer(
             task,
             seed=setup.seed,
@@ -37,6 +48,7 @@ class ClientRuntime:
             together=workers is not None,
             engine=setup.engine,
             workers=workers or 1,
+            only=self._protection.engine,
         )
         self.format = (
             CompressedFormat(layout, setup.seed) if setup.compression else training.NativeFormat(layout)
@@ -53,31 +65,47 @@ class ClientRuntime:
         )
         self._evaluator: Evaluator | None = None
 
+    def examples(self, client: str) -> int:
+        """The count that the server is told."""
+        return self._protection.examples(self.trainer, client)
+
     def train(self, clients: Sequence[str], requests: Sequence[RecordDict]) -> list[RecordDict | Exception]:
         """The requests are of one round, and so differ in their shifts alone."""
         work, shifts = training.read_work(requests[0]), None
         if "shift" in requests[0]:
             shifts = [training.read_tensors(request, "shift")["shift"] for request in requests]
-        results = self.trainer.train(
-            self.format.read_model(requests[0].get("arrays")),
-            work,
-            clients,
-            shifts,
-        )
-        return [
-            result if isinstance(result, Exception) else self.format.write_update(result, work.round, client)
-            for client, result in zip(clients, results, strict=True)
-        ]
+        sent = self.format.read_model(requests[0].get("arrays"))
+        replies: list[RecordDict | Exception] = []
+        for client, result in zip(clients, self.trainer.train(sent, work, clients, shifts), strict=True):
+            if isinstance(result, Exception):
+                replies.append(result)
+                continue
+            try:
+                replies.append(self._protection.reply(client, result, sent, work.round, self.format))
+            except FedtideError as refusal:
+                replies.append(refusal)
+        return replies
 
     def evaluate(self, client: str, request: RecordDict) -> RecordDict:
+        if not self.terms.tells("evaluations"):
+            raise MismatchError("Its evaluations are outside [privacy], so it sends none.")
+        metrics, examples = self._evaluate(client, request)
+        if self.terms.secure_aggregation:
+            return self._protection.evaluation(metrics)
+        told = examples if self.terms.tells("counts") else min(examples, 1)
+        return RecordDict({"metrics": MetricRecord({**metrics, training.EXAMPLES: told})})
+
+    def _evaluate(self, client: str, request: RecordDict) -> tuple[dict[str, float], int]:
         self._evaluator = self._evaluator or self._make_evaluator()
         try:
             last = self._evaluator.evaluate(self.format.read_model(request.get("arrays")), client)
         except NoExamplesError:  # It then does not count toward the metric's coverage.
-            return RecordDict({"metrics": MetricRecord({training.EXAMPLES: 0})})
+            return {}, 0
         averaged = self._evaluator.evaluate(self.format.read_model(request.get("averaged")), client)
         metrics = last.metrics | {f"averaged_{name}": value for name, value in averaged.metrics.items()}
-        return RecordDict({"metrics": MetricRecord({**metrics, training.EXAMPLES: last.examples})})
+        return metrics, last.examples
 
     def probe(self, client: str, request: RecordDict) -> RecordDict:
+        if self.terms.protects_updates:
+            raise MismatchError("Probes are outside [privacy], so it answers none.")
         return answer_probe(self.trainer, self.format, client, request)

@@ -19,7 +19,7 @@ Source = str | Path | Mapping[str, Any]
 
 PRESETS = Path(__file__).parent.parent / "presets"
 MOST_BYTES = 64 * 2**20
-PATH_KEYS = ("start_from", "availability.file")
+PATH_KEYS = ("start_from", "availability.file", "privacy.accounts")
 CODE_KEYS = ("task.name", "strategy.name", "strategy.selection", "strategy.weighting")
 
 

@@ -10,13 +10,15 @@ import numpy as np
 from fedtide.experiment import code
 from fedtide.experiment.local_work import check_local, local_schedule
 from fedtide.experiment.options import as_written, bind, find_recipe
-from fedtide.experiment.schema import FROM_PYTHON, Experiment, StrategySection
+from fedtide.experiment.privacy import covered_recipe, terms_of
+from fedtide.experiment.schema import DEFAULT_STRATEGY, FROM_PYTHON, Experiment, StrategySection
 from fedtide_proto.errors import InputError, listing, suggestion
 from fedtide_proto.model_layout import Layout
 from fedtide_server.clients.availability import Schedule
 from fedtide_server.clients.target import target_weights
 from fedtide_strategies.algorithm import Algorithm
 from fedtide_strategies.periods.windows import SPAN_ABSENCES
+from fedtide_strategies.privacy.recipes import private_auto
 from fedtide_strategies.recipes import Recipe
 from fedtide_strategies.round import Declared, Need, Stage
 from fedtide_strategies.stages.auto import StandIns
@@ -41,6 +43,8 @@ def build_recipe(
     recipe, filled = (
         (recipe, section.model_copy()) if recipe else _named_recipe(section, experiment.option_folder(""))
     )
+    if section.name == DEFAULT_STRATEGY and terms_of(experiment).unit == "client":
+        recipe = private_auto()
     # A run's own file names the recipe's selection, which needs no loading.
     if selection is None and section.selection not in (None, _name_of(recipe.stages["selection"])):
         known = SELECTIONS.get(str(section.selection))
@@ -55,7 +59,8 @@ def build_recipe(
         screening = Screening() if section.screen is True else Screening(section.screen)
         recipe = recipe.replace(screening=screening if section.screen else None)
     changes = {"selection": selection, "weighting": weighting, "period": section.period}
-    return recipe.replace(**{slot: given for slot, given in changes.items() if given}), filled
+    recipe = recipe.replace(**{slot: given for slot, given in changes.items() if given})
+    return covered_recipe(experiment, recipe), filled
 
 
 def build_algorithm(experiment: Experiment, recipe: Recipe, schedule: Schedule) -> Algorithm:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from fedtide.experiment.loading import CODE_KEYS, PATH_KEYS, flatten
 from fedtide.experiment.method import build_algorithm, build_recipe
+from fedtide.experiment.privacy import check_privacy
 from fedtide.experiment.schedule import build_schedule
 from fedtide.experiment.schema import FROM_PYTHON, Availability, Experiment, Probes, TaskSection
 from fedtide.experiment.task import LoadedTask, load_task
@@ -66,6 +67,7 @@ class Prepared:
         loaded = (
             load_task(experiment) if task is None else LoadedTask(task, TaskSection(name=FROM_PYTHON), {})
         )
+        check_privacy(experiment, loaded.source)
         strategy.period = algorithm.schedule.period
         filled = experiment.model_copy(update={"task": loaded.table, "strategy": strategy, "compare": None})
         return cls(filled, loaded, schedule, algorithm)

@@ -190,6 +190,35 @@ class Probes(Section):
     deadline: Seconds | None = None
 
 
+class Privacy(Section):
+    unit: Annotated[Literal["client", "example"] | None, Word] = None
+    epsilon: Annotated[float, Field(ge=1e-3, le=1e15)] | None = None
+    delta: Annotated[float, Field(ge=1e-30, lt=1)] | None = None
+    clip: Annotated[float, Field(ge=1e-12, le=1e12)] | None = None
+    rounds: Count | None = None
+    turns: Count | None = None
+    separation: Count | None = None
+    disclose: list[Annotated[Literal["counts", "evaluations", "summaries"], Word]] | None = None
+    accounts: str | None = None
+    secure_aggregation: bool = False
+    min_cohort: Annotated[int, Field(ge=2, le=limits.SECURE_COHORT)] | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        required, optional = ("epsilon", "delta", "clip"), ("rounds", "turns", "separation", "disclose")
+        if self.unit and (missing := [key for key in required if getattr(self, key) is None]):
+            raise ValueError(f'unit = "{self.unit}" needs {listing(missing)}')
+        if not self.unit and (stray := [key for key in (*required, *optional) if getattr(self, key)]):
+            raise ValueError(f'{listing(stray)} would protect nothing; add unit = "client" or "example"')
+        if self.unit == "example" and self.separation:
+            raise ValueError('unit = "example" does not take `separation`; remove it')
+        if self.min_cohort and not self.secure_aggregation:
+            raise ValueError("`min_cohort` needs secure_aggregation = true")
+        if self.secure_aggregation:
+            self.min_cohort = self.min_cohort or 3  # Of two clients, each could work out the other's update.
+        return self
+
+
 class Compare(Section):
     """What `fedtide compare` runs when its command line does not say."""
 
@@ -213,6 +242,7 @@ class Experiment(Section):
     server: Server = Field(default_factory=Server)
     evaluation: EvaluationSection = Field(default_factory=EvaluationSection)
     probes: Probes | None = None
+    privacy: Privacy | None = None
     compare: Compare | None = None
 
     _option_folders: dict[str, Path] = PrivateAttr(default_factory=dict)

@@ -1,5 +1,6 @@
 """The ClientApp that takes part in an experiment under `flwr run`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from flwr.app import Context, Error, Message
@@ -7,6 +8,7 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
 from fedtide.experiment.loading import flatten, load_experiment, parse_settings
+from fedtide.experiment.privacy import site_policy
 from fedtide.experiment.schema import Experiment
 from fedtide.experiment.task import load_task
 from fedtide.flower.logs import show_logs
@@ -45,18 +47,25 @@ class _ExperimentClient(ClientApp):
             # Flower would send the server the exception's text, which can quote the data.
             return Message(Failures().report(f"on node {context.node_id}", error), reply_to=message)
         context.node_config[CLIENT_ID] = client
-        handlers = Handlers(task.source, task.shared, str(context.node_config.get("device", "auto")))
+        # The app's folder is no place for an account, since whoever runs the app can replace it.
+        beside = experiment.option_folder("") if "experiment" in context.node_config else None
+        policy = site_policy(experiment, beside)
+        if not (beside or "privacy.accounts" in context.node_config):
+            policy = replace(policy, accounts=None)
+        handlers = Handlers(task.source, task.shared, str(context.node_config.get("device", "auto")), policy)
         return client_app(handlers, self._own_mods)(message, context)
 
     def _experiment(self, context: Context) -> Experiment:
         """A site with a file of its own takes nothing from the run config."""
-        own = {key: value for key, value in context.node_config.items() if key.startswith("task.")}
+        own = {
+            key: value for key, value in context.node_config.items() if key.startswith(("task.", "privacy."))
+        }
         if file := context.node_config.get("experiment"):
             return load_experiment(Path(str(file)).expanduser(), own)
         config = RunConfig.read(context.run_config)
         changes = {
             key: value
             for key, value in flatten(parse_settings(config.settings)).items()
-            if key.partition(".")[0] in ("seed", "task", "clients", "availability")
+            if key.partition(".")[0] in ("seed", "task", "clients", "availability", "privacy")
         }
         return load_experiment(config.file_in(self._folder), changes | own)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from fedtide.experiment.prepared import Prepared
+from fedtide.experiment.privacy import terms_of
 from fedtide_client.task import Json, SurveyedTask, Task
 from fedtide_proto.messages.setup import Setup, seal
 from fedtide_server.clients.health import ClientHealth
@@ -82,7 +83,7 @@ class RemoteBackend(Backend):
             prepared.experiment.rounds,
             server.patience,
             server.round_seconds,
-            server.min_replies,
+            max(server.min_replies, terms_of(prepared.experiment).min_cohort),
             30 if launched else 1,
         )
         self._quorum = Quorum(grid, self.roster, self._registration, self._health, config)

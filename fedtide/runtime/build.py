@@ -13,11 +13,13 @@ from torch import Tensor
 from fedtide.experiment.local_work import batch_size, check_own_loop
 from fedtide.experiment.method import within_budget
 from fedtide.experiment.prepared import Prepared
+from fedtide.experiment.privacy import PrivacyPlan
 from fedtide.experiment.schema import Experiment
 from fedtide.runtime.backends import Backend
 from fedtide.runtime.initial_model import initial_model, loading_once, resumed
 from fedtide.runtime.memory_estimate import check_memory, check_module
 from fedtide_client.evaluation import Evaluator
+from fedtide_client.privacy.protection import check_buffers, check_no_statistics
 from fedtide_client.task import Json, SurveyedTask, Task
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.compression import CompressedFormat
@@ -25,13 +27,16 @@ from fedtide_proto.messages.setup import Setup, digest, seal
 from fedtide_proto.messages.training import NativeFormat
 from fedtide_proto.model_layout import ModelState
 from fedtide_proto.spool import Spool
+from fedtide_proto.wire.limits import SECURE_COHORT
 from fedtide_server.clients.late_updates import LateConfig, LateUpdates
 from fedtide_server.clients.membership import Membership
 from fedtide_server.divergence import DivergenceCheck
 from fedtide_server.loop import Callback, Loop, LoopConfig
 from fedtide_server.monitoring.best import Best
+from fedtide_server.monitoring.record import RoundRecord
 from fedtide_server.monitoring.recorder import Observer, Recorder, RecorderConfig
 from fedtide_server.monitoring.status import Control
+from fedtide_server.privacy.secure_rounds import SecureRounds, SimulatedSums
 from fedtide_server.probes.prober import ProbeConfig, Prober
 from fedtide_server.storage.file_names import AGREEMENT, EXPERIMENT
 from fedtide_server.storage.run_directory import Checkpoint, RunDirectory, Snapshot
@@ -58,6 +63,11 @@ def build_loop(
     """Everything that can fail on bad input comes before the directory is changed."""
     experiment, roster, grid = prepared.experiment, backend.roster, backend.grid
     checkpoint, settings = _checkpoint(prepared, directory), prepared.settings
+    spent = checkpoint.snapshot.privacy if checkpoint else {}
+    privacy = PrivacyPlan.of(experiment, spent)
+    terms, releases = privacy.terms, privacy.releases(spent, compression=bool(experiment.server.compression))
+    if terms.secure_aggregation and not backend.in_process and experiment.clients.cohort > SECURE_COHORT:
+        raise InputError(f"A secure sum takes at most {SECURE_COHORT} clients. Lower clients.per_round.")
     membership = Membership(
         directory.path, roster, grid, checkpoint.snapshot.membership if checkpoint else {}
     )
@@ -71,13 +81,15 @@ def build_loop(
         task,
         experiment.seed,
         None if checkpoint else experiment.start_from,
-        clients=roster.ids if backend.in_process else (),
+        clients=roster.ids if backend.in_process and not terms.unit else (),
         batch_size=sizes[0],
         stored=checkpoint.layout if checkpoint else None,
         base=experiment.start_from if checkpoint and not saves_frozen else None,
-        check=check_module,
+        check=_check_private_module if terms.unit else check_module,
     )
-    algorithm = within_budget(prepared.algorithm, layout, experiment)
+    if terms.unit:
+        check_buffers(layout)
+    algorithm = privacy.applied_to(within_budget(prepared.algorithm, layout, experiment))
     large = layout.size("parameters") > LARGE_PARAMETERS
     algorithm = replace(algorithm, in_place=large and layout.dtype != torch.float64)
     _check_memory(algorithm, model, frozen, simulated=backend.in_process)
@@ -93,7 +105,12 @@ def build_loop(
             )
     else:
         start = Snapshot(
-            algorithm.init(model), roster.examples.copy(), roster.connected.copy(), 0.0, settings
+            algorithm.init(model),
+            roster.examples.copy(),
+            roster.connected.copy(),
+            0.0,
+            settings,
+            privacy=releases.state if releases else {},
         )
 
     evaluator = (
@@ -128,6 +145,7 @@ def build_loop(
         bool(server.compression),
         digest(frozen),
         *sizes,
+        vars(terms) if releases else {},
     )
     metadata = backend.open(task, setup, frozen) | {
         "versions": {name: version(name) for name in ("fedtide", "flwr", "torch")},
@@ -135,6 +153,7 @@ def build_loop(
         "parameters": layout.size("parameters"),
         "remembers_clients": algorithm.recipe.vectors_per_client > 0,
         **_fixed_roster(algorithm, start.state),
+        **({"privacy": start.privacy} if releases else {}),
     }
 
     directory.begin(frozen if saves_frozen else None, checkpoint)
@@ -144,7 +163,7 @@ def build_loop(
     directory.write_metadata(metadata)
     if agreement is not None:
         directory.write_text(AGREEMENT, json.dumps(agreement, indent=2) + "\n")
-    background = not backend.in_process and not large
+    background = not (backend.in_process or large or releases)
     evaluation = experiment.evaluation
     background &= not evaluation.stop_after  # Rounds must not run ahead of the evaluation that ends them.
     recording = RecorderConfig(
@@ -156,6 +175,7 @@ def build_loop(
         bool(evaluation.keep_best),
         evaluation.stop_after,
     )
+    observers = [*observers, releases.announce] if releases else observers
     recorder = Recorder(directory, recording, divergence, observers, grid.interrupt)
     recorder.best = best
     if checkpoint:
@@ -178,7 +198,7 @@ def build_loop(
     )
     membership.fit(strategy, algorithm.per_round)
     backend.poll = lambda: membership.poll(strategy)
-    on_clients = task.test_data is None and task.client_test_data is not None
+    on_clients = task.test_data is None and task.client_test_data is not None and terms.tells("evaluations")
     config = LoopConfig(
         experiment.rounds,
         experiment.time_limit,
@@ -211,7 +231,19 @@ def build_loop(
             server.deadline, server.patience, server.min_replies, bool(server.buffer), staleness
         )
         loop.late_updates = LateUpdates(grid, strategy, roster, waiting)
+    if terms.secure_aggregation:
+        sums = SimulatedSums if backend.in_process else SecureRounds
+        loop.secure = sums(grid, strategy, roster, terms, server.deadline)
+    if releases:
+        loop.releases, loop.is_spent = releases, lambda state: privacy.is_spent(state, roster.target)
+        loop.unwritten = RoundRecord(**checkpoint.unwritten) if checkpoint and checkpoint.unwritten else None
+        privacy.announce(strategy.algorithm, layout.size("parameters"))
     return loop
+
+
+def _check_private_module(module: torch.nn.Module) -> None:
+    check_module(module)
+    check_no_statistics(module)
 
 
 def _check_memory(

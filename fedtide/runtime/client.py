@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from fedtide.experiment.privacy import site_policy
 from fedtide.experiment.schema import Experiment
 from fedtide.experiment.task import load_task
 from fedtide_client.app import Handlers, client_app
@@ -20,6 +21,7 @@ from fedtide_client.transport.prometheus import ClientMetrics
 from fedtide_client.transport.proxy import Proxy
 from fedtide_proto.errors import InputError
 from fedtide_proto.wire.address import Address
+from fedtide_proto.wire.tls import Identity
 
 
 def connect(
@@ -49,7 +51,9 @@ def connect(
         source = replace(source, describe=cache(source.describe))
         for id in ids:
             source.describe(id)
-    app = client_app(Handlers(source, loaded.shared, device), [metrics] if metrics else None)
+    identity = Identity.load(certs, "client") if certs else None
+    policy = site_policy(experiment, experiment.option_folder(""), identity)
+    app = client_app(Handlers(source, loaded.shared, device, policy), [metrics] if metrics else None)
     connection = Connection(
         app,
         server,

@@ -19,6 +19,7 @@ from fedtide_proto.errors import IncompleteError, listing
 from fedtide_proto.wire.address import Address
 from fedtide_server.monitoring.prometheus import Metrics
 from fedtide_server.monitoring.tensorboard import TensorBoard
+from fedtide_server.privacy.releases import describe_spending
 from fedtide_server.storage.file_names import AVERAGED, BEST, LEDGER, MODEL
 from fedtide_server.storage.run_directory import Start
 
@@ -92,6 +93,8 @@ def summary(prepared: Prepared, result: Result) -> str:
         rows["Left out"] = f"\n{'':18}".join(
             lines + ["and more, which run.json lists"] * (len(by_reason) > 5)
         )
+    if result.privacy and result.privacy["unit"]:
+        rows["Privacy"] = describe_spending(result.privacy)
     rows["Verdict"] = result.verdict
     rows["Results"] = f"{result.directory}: {MODEL}, {AVERAGED}, {LEDGER}"
     rows["Next"] = f"fedtide diagnose {shlex.quote(str(result.directory))}"

@@ -30,7 +30,7 @@ from fedtide_server.monitoring.prometheus import Metrics
 from fedtide_server.monitoring.recorder import Observer
 from fedtide_server.monitoring.status import Control
 from fedtide_server.storage.control import KnownIds
-from fedtide_server.storage.file_names import LEDGER, METADATA, MODEL
+from fedtide_server.storage.file_names import ACCOUNTS, LEDGER, METADATA, MODEL
 from fedtide_server.storage.run_directory import RunDirectory, Start
 from fedtide_server.transport.grpc.server import GrpcServer
 
@@ -76,7 +76,7 @@ class Runner:
     def simulate(self, workers: int | None = None) -> Result:
         workers = workers or max(1, cores() // self.prepared.experiment.local.threads)
         with self.directory:
-            return self.on(SimulatedBackend(self.prepared, self.device, workers))
+            return self.on(SimulatedBackend(self.prepared, self.device, workers, self.directory.path))
 
     def serve(
         self, address: Address, until: ExitStack, certs: Path | None = None, insecure: bool = False
@@ -100,6 +100,11 @@ class Runner:
     def run(self, processes: int | None = None, launcher: Launcher | None = None) -> Result:
         experiment = self.prepared.experiment
         count = process_count(experiment, processes)
+        if experiment.privacy and not experiment.privacy.accounts:
+            accounts = {"accounts": str((self.directory.path / ACCOUNTS).absolute())}
+            experiment = experiment.model_copy(
+                update={"privacy": experiment.privacy.model_copy(update=accounts)}
+            )
         with (
             self.directory,
             GrpcServer(
@@ -142,6 +147,7 @@ class Runner:
             dropped_out=roster.names(counted & backend.missing()),
             **vars(verdict),
             best_round=loop.recorder.best.round if loop.recorder.best else None,
+            privacy=dict(loop.snapshot.privacy) or None,
             load_model=partial(load_model, self.directory.path, self.prepared.task.source),
         )
 
@@ -166,7 +172,9 @@ class Runner:
         if done := loop.snapshot.state.round:
             say(f"Resuming after round {done} of {experiment.rounds}.")
             if self.metrics:
-                self.metrics.resume(done, loop.snapshot.elapsed, loop.recorder.metrics)
+                self.metrics.resume(done - bool(loop.unwritten), loop.snapshot.elapsed, loop.recorder.metrics)
+        if self.metrics and loop.releases and loop.releases.terms.unit:
+            self.metrics.epsilon.set(loop.releases.epsilon)
         cohort, clients = loop.strategy.algorithm.per_round, (~roster.excluded).sum()
         say(f"Strategy {experiment.strategy.name}: {cohort:,} of {clients:,} clients a round.")
         say(f"Objective: {self.prepared.objective}.")
@@ -185,6 +193,8 @@ class Runner:
                 self.progress.say(
                     f"Stopping, as {experiment.evaluation.stop_after} evaluations brought nothing better."
                 )
+            if loop.is_spent(loop.snapshot.state):
+                log.warning("Stopping, as every site has spent its privacy budget.")
         except InterruptedRunError:
             if done := loop.snapshot.state.round:
                 log.warning(

@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from flwr.app import ArrayRecord, Message, RecordDict
 from torch import Tensor
 
 from fedtide.experiment.prepared import Prepared
+from fedtide.experiment.privacy import site_policy
 from fedtide.experiment.schedule import round_times
 from fedtide.runtime.backends import Backend
 from fedtide_client.failures import Failures
@@ -87,7 +89,7 @@ class LocalGrid(EventGrid):
     ) -> list[RecordDict | Exception]:
         if kind == TRAIN:
             for client in clients:  # Data that will not load stops the run, as it would stop a real client.
-                self.runtime.trainer.examples(client)
+                self.runtime.examples(client)
             return self.runtime.train(clients, requests)
         results: list[RecordDict | Exception] = []
         for client, request in zip(clients, requests, strict=True):
@@ -151,7 +153,7 @@ class TimedGrid(LocalGrid):
 class SimulatedBackend(Backend):
     grid: LocalGrid
 
-    def __init__(self, prepared: Prepared, device: str, workers: int) -> None:
+    def __init__(self, prepared: Prepared, device: str, workers: int, run: Path) -> None:
         experiment = prepared.experiment
         race_seed = experiment.seed if experiment.server.over_select else None
         seconds = round_times(experiment)
@@ -160,13 +162,14 @@ class SimulatedBackend(Backend):
         self._prepared = prepared
         self._device = device
         self._workers = workers
+        self._policy = site_policy(experiment, run)
 
     def summaries(self, task: SurveyedTask) -> Mapping[str, Json]:
         # Through the same JSON as over the wire, so that a summary which could not travel fails here too.
         return {id: read_json(write_json(task.describe(id))) for id in self.roster.ids}
 
     def open(self, task: Task, setup: Setup, frozen: Mapping[str, Tensor]) -> dict[str, Any]:
-        self.grid.runtime = ClientRuntime(task, setup, frozen, self._device, self._workers)
+        self.grid.runtime = ClientRuntime(task, setup, frozen, self._device, self._workers, self._policy)
         trainer, algorithm, roster = self.grid.runtime.trainer, self._prepared.algorithm, self.roster
         self._admit()
         if not roster.connected.any():
@@ -192,7 +195,7 @@ class SimulatedBackend(Backend):
             roster.join(client, FIRST_NODE + client)
             if not load:
                 continue
-            if not (examples := self.grid.runtime.trainer.examples(roster.ids[client])):
+            if not (examples := self.grid.runtime.examples(roster.ids[client])):
                 log.warning("Client %s has no training examples, and is left out.", roster.ids[client])
                 roster.exclude(client, empty=True)
             elif experiment.clients.target == "examples" or roster.examples[client]:

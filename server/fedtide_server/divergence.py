@@ -79,7 +79,8 @@ class DivergenceCheck:
     def check_client_losses(self, number: int, metrics: Mapping[int, Mapping[str, float]]) -> None:
         """One client's held-out loss says more about its data than about the model, so most must agree."""
         losses = [own.get("loss", math.inf) for own in metrics.values()]
-        if self._is_most(sum(_over_limit(loss, self._first_loss) for loss in losses)):
+        first = self._first_loss or None  # Under [privacy], training losses are withheld and read as 0.
+        if self._is_most(sum(_over_limit(loss, first) for loss in losses)):
             raise DivergenceError(f"the evaluation loss was {median_low(losses):.3g} after round {number}")
 
     def check_end(self, state: State) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message
 
 from fedtide_proto.errors import DivergenceError
 from fedtide_server.clients.late_updates import LateUpdates
@@ -13,11 +13,14 @@ from fedtide_server.clients.roster import Roster
 from fedtide_server.divergence import DivergenceCheck
 from fedtide_server.monitoring.record import RoundRecord, changed_settings, describe_round
 from fedtide_server.monitoring.recorder import Recorder
+from fedtide_server.privacy.releases import Releases
+from fedtide_server.privacy.secure_rounds import SecureRounds
 from fedtide_server.storage.file_names import MODEL
 from fedtide_server.storage.run_directory import Snapshot
 from fedtide_server.transport.grid import EventGrid
 from fedtide_strategies.algorithm import RoundResult
 from fedtide_strategies.flower.strategy import RecipeStrategy
+from fedtide_strategies.state import State
 
 Callback = Callable[[RoundResult, RoundRecord], None]
 """Runs between two rounds. It may send messages of its own, and add to the round's record."""
@@ -59,6 +62,12 @@ class Loop:
     """The run after its last whole round."""
     callbacks: Sequence[Callback] = ()
     late_updates: LateUpdates | None = None
+    secure: SecureRounds | None = None
+    releases: Releases | None = None
+    is_spent: Callable[[State], bool] = lambda state: False
+    """Whether privacy budgets allow no further update."""
+    unwritten: RoundRecord | None = None
+    """Of the snapshot's round, if the last process stored it and then ended."""
 
     def run(self) -> None:
         """Run the remaining rounds. However that ends, the directory can be resumed."""
@@ -68,6 +77,8 @@ class Loop:
         self._arrays = self._last_good = self.strategy.format.write_model(self.snapshot.state.model)
         self.grid.on_save_request = self._save
         try:
+            if self.unwritten:
+                self.recorder.submit(self.unwritten, self.snapshot, evaluate=self._evaluates(self.snapshot))
             self._run_rounds()
         except DivergenceError:
             self.recorder.save_model(MODEL, self.strategy.format.read_model(self._last_good))
@@ -75,10 +86,7 @@ class Loop:
 
     def _run_rounds(self) -> None:
         try:
-            while not (
-                self.config.is_over(self.snapshot.state.round, self.snapshot.elapsed)
-                or self.recorder.stopped_improving
-            ):
+            while not (self._is_over(self.snapshot) or self.recorder.stopped_improving):
                 self._round(self.snapshot.state.round + 1)
         except BaseException as error:
             if error is self.grid.interruption:
@@ -101,66 +109,94 @@ class Loop:
         self.grid.traffic.trips.clear()
         requests = self.strategy.configure_train(number, self._arrays, ConfigRecord(), self.grid)
         seconds["plan"] = self._lap()
-        if self.late_updates:
-            replies = self.late_updates.gather(number, requests)
-        else:
-            replies = self.grid.gather(requests, self.config.deadline, self.strategy.accept)
+        replies = self._exchange(number, requests)
         exchange = self._lap()
         arrays, _ = self.strategy.aggregate_train(number, replies)
         del requests, replies
         result = self.strategy.take_result()
-        if self.divergence.check_round(result):
-            self._last_good = self._arrays
-        self._arrays = arrays
         record = describe_round(result, self.roster, self.snapshot.examples)
         changes, self.membership.changes = self.membership.changes, {}
         if self.snapshot.settings is not self.config.settings:
             changes |= changed_settings(self.snapshot.settings, self.config.settings)
         record.changes = changes or None
         seconds["aggregate"] = self._lap()
+        record.add_timing(self._lap_began - self._run_began, seconds, exchange, self.grid.traffic.trips)
 
-        elapsed = self._lap_began - self._run_began
-        record.add_timing(elapsed, seconds, exchange, self.grid.traffic.trips)
-        evaluate = number % self.config.evaluate_every == 0 or self.config.is_over(number, elapsed)
+        snapshot = self._snapshot_after(result, record)
+        if self.releases:
+            self._complete(record)
+            self.recorder.store(record, snapshot)
+        if self.divergence.check_round(result):
+            self._last_good = self._arrays
+        self._arrays = arrays
+        evaluate = self._evaluates(snapshot)
         interruption = self._after_round(result, record, arrays, evaluate)
-        carried, self._carried = self._carried, (self.grid.traffic.sent, self.grid.traffic.received)
-        record.bytes = {"sent": self._carried[0] - carried[0], "received": self._carried[1] - carried[1]}
-        examples = self.roster.examples.copy() if record.examples or changes else self.snapshot.examples
-        self.snapshot = Snapshot(
-            result.state,
-            examples,
-            self.roster.connected.copy(),
-            elapsed,
-            self.config.settings,
-            self.membership.state,
-        )
+        self._complete(record)
+        self._carried = self.grid.traffic.sent, self.grid.traffic.received
+        self.snapshot = snapshot
         del result  # It holds the old model.
-        self.recorder.submit(record, self.snapshot, evaluate=evaluate)
+        self.recorder.submit(record, snapshot, evaluate=evaluate)
         if interruption:
             raise interruption
         self._lap()
 
+    def _exchange(self, number: int, requests: list[Message]) -> list[Message]:
+        if self.secure:
+            self.secure.train(number, requests)
+            return []
+        if self.late_updates:
+            return self.late_updates.gather(number, requests)
+        return self.grid.gather(requests, self.config.deadline, self.strategy.accept)
+
+    def _snapshot_after(self, result: RoundResult, record: RoundRecord) -> Snapshot:
+        if self.releases:
+            self.releases.spend(record.round, self.strategy.reported_epsilon)
+        return Snapshot(
+            result.state,
+            self.roster.examples.copy() if record.examples or record.changes else self.snapshot.examples,
+            self.roster.connected.copy(),
+            self._lap_began - self._run_began,
+            self.config.settings,
+            self.membership.state,
+            self.releases.state if self.releases else {},
+        )
+
+    def _complete(self, record: RoundRecord) -> None:
+        """Add the round's traffic so far, and take out whatever may not be released."""
+        traffic, (sent, received) = self.grid.traffic, self._carried
+        record.bytes = {"sent": traffic.sent - sent, "received": traffic.received - received}
+        if self.releases:
+            self.releases.redact(record)
+
+    def _is_over(self, snapshot: Snapshot) -> bool:
+        return self.config.is_over(snapshot.state.round, snapshot.elapsed) or self.is_spent(snapshot.state)
+
+    def _evaluates(self, snapshot: Snapshot) -> bool:
+        return snapshot.state.round % self.config.evaluate_every == 0 or self._is_over(snapshot)
+
     def _after_round(
         self, result: RoundResult, record: RoundRecord, arrays: ArrayRecord, evaluate: bool
     ) -> BaseException | None:
-        """A round that was applied in place cannot be undone, so an interruption is returned, not raised."""
+        """A round that was stored, or applied in place, cannot be undone, so an interruption is returned."""
         try:
             if evaluate and self.config.evaluate_on_clients:
                 self._evaluate_on_clients(record, arrays)
             for callback in self.callbacks:
                 callback(result, record)
         except BaseException as error:
-            if error is not self.grid.interruption or not result.plan.round.in_place:
+            if error is not self.grid.interruption or not (result.plan.round.in_place or self.releases):
                 raise
             return error
         return None
 
     def _evaluate_on_clients(self, record: RoundRecord, arrays: ArrayRecord) -> None:
         requests = self.strategy.configure_evaluate(record.round, arrays, ConfigRecord(), self.grid)
-        replies = self.grid.gather(requests, self.config.deadline)
-        by_client = self.strategy.client_metrics(replies)
+        if self.secure:
+            by_client = self.secure.evaluate(record.round, requests)
+        else:
+            by_client = self.strategy.client_metrics(self.grid.gather(requests, self.config.deadline))
         self.divergence.check_client_losses(record.round, by_client)
-        if means := self.strategy.aggregate_evaluate(record.round, replies):
+        if means := self.strategy.mean_evaluation(by_client):
             record.add_client_metrics(means, {self.roster.ids[n]: own for n, own in by_client.items()})
         record.seconds["evaluate"] = round(self._lap(), 6)
 

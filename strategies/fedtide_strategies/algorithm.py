@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork, Update
 from fedtide_proto.model_layout import ModelState
 from fedtide_strategies.periods.windows import WindowSchedule
@@ -146,18 +147,25 @@ class Algorithm:
         updates: Mapping[int, Update],
         missed: Mapping[int, Miss] | None = None,
         late: Mapping[int, Base] | None = None,
+        shares: Mapping[int, float] | None = None,
     ) -> RoundResult:
-        """The round's result. Updates are summed in roster order, however they arrived."""
+        """The round's result. Updates are summed in roster order, however they arrived.
+
+        With `shares`, each update is the same mean, which was taken with those weights.
+        """
         round, states, late = plan.round, self._states(state), late or {}
         updates = {n: updates[n] for n in sorted(updates)}
-        reports = {n: Report(own.norm, own.loss, own.steps, own.metrics) for n, own in updates.items()}
-        step = Step(plan, round, updates, state.model, state.average, late, dict(missed or {}))
+        step = Step(plan, round, updates, state.model, state.average, late, dict(missed or {}), shares)
         if self.in_place:
             step.reusable = lambda tensor: not _holds(states, tensor)
+        reports = None
         for slot, stage in self._acting(round.number).items():
+            if reports is None and stage.phase > Phase.PROTECT:
+                reports = {n: Report(u.norm, u.loss, u.steps, u.metrics) for n, u in step.updates.items()}
             states[slot] = stage.apply(states[slot], step)
             while step.to_forget:
                 states = self._forgotten(states, step.to_forget.pop(), Phase.AGGREGATE)
+        _check_shares(step)
         counted = step.counted
         after = State(
             round=round.number,
@@ -175,7 +183,7 @@ class Algorithm:
             plan=plan,
             state=after,
             weights=dict(zip(step.updates, step.weights.tolist(), strict=True)),
-            reports=reports,
+            reports=reports or {},
             missed=dict(sorted(step.missed.items())),
             update_norm=step.update_norm,
             basis=step.basis,
@@ -184,6 +192,16 @@ class Algorithm:
             set_aside=self.set_aside(after),
             staleness={n: round.number - late[n].round for n in step.updates if n in late},
         )
+
+    def weigh(self, state: State, plan: Plan, clients: Sequence[int]) -> dict[int, float]:
+        """The weights that these clients would get if just they replied, found without their updates."""
+        blank = Update(torch.zeros(0), torch.zeros(0), torch.zeros(0), examples=1, loss=0.0)
+        step = Step(plan, plan.round, dict.fromkeys(clients, blank), state.model, state.average)
+        states = self._states(state)
+        for slot, stage in self._acting(plan.round.number).items():
+            if stage.phase == Phase.WEIGH:
+                stage.apply(states[slot], step)
+        return dict(zip(clients, step.weights.tolist(), strict=True))
 
     def set_aside(self, state: State) -> Indices:
         masks = (self.stages[slot].set_aside(own) for slot, own in self._states(state).items())
@@ -218,6 +236,17 @@ class Algorithm:
     @cached_property
     def _warmup_stages(self) -> dict[str, Stage]:
         return Recipe(**{slot: stage for slot, stage in self.stages.items() if stage.in_warmup}).stages  # type: ignore[arg-type]
+
+
+def _check_shares(step: Step) -> None:
+    if step.shares and step.updates:
+        shares = np.array([step.shares[client] for client in step.updates])
+        if not np.allclose(step.weights * shares.sum(), shares * step.weights.sum(), rtol=1e-6, atol=0):
+            raise InputError(
+                f"The weighting gave {step.weights} in round {step.round.number}, and [privacy] had averaged "
+                f"the updates in the proportions {shares}. Use a weighting in which the ratio of two "
+                "clients' weights does not depend on who else replies."
+            )
 
 
 def _holds(tree: object, tensor: torch.Tensor) -> bool:

@@ -1,7 +1,7 @@
 """What a stage sees of a round, and the protocol that every stage follows.
 
     plan:    eligible -> select -> prepare                                  [clients train]
-    commit:  screen -> weigh -> aggregate -> optimize -> step -> average
+    commit:  protect -> screen -> weigh -> aggregate -> optimize -> step -> average
 
 Stages are immutable. Whatever one remembers is in its state, a nested dict of arrays, tensors and
 numbers that a checkpoint can hold. A stage never writes into a state: it returns a new one.
@@ -138,6 +138,7 @@ class Missed(StrEnum):
     TOO_LARGE = "too-large"
     SET_ASIDE = "set-aside"
     UNCONFIRMED = "unconfirmed"
+    BUDGET_SPENT = "budget-spent"
 
 
 REJECTIONS = frozenset(
@@ -173,6 +174,8 @@ class Step:
     late: Mapping[int, Base] = field(default_factory=dict)
     """Those of `updates` that an earlier round asked for."""
     missed: dict[int, Miss] = field(default_factory=dict)
+    shares: Mapping[int, float] | None = None
+    """Set if each of `updates` is one and the same mean, taken with weights in these proportions."""
     to_forget: list[int] = field(default_factory=list)
     """Clients whose remembered updates must stop acting before this round's are aggregated."""
     reusable: Callable[[torch.Tensor], bool] = lambda tensor: False
@@ -218,6 +221,8 @@ class _Deltas(Mapping[int, "torch.Tensor"]):
 class Phase(IntEnum):
     """Stages run in this order."""
 
+    PROTECT = auto()
+    """For [privacy], which replaces the updates before any other stage can see them."""
     SELECT = auto()
     SCREEN = auto()
     WEIGH = auto()
@@ -243,6 +248,8 @@ class Need(Flag):
     """Clients that let the server change their local step."""
     PROBABILITIES = auto()
     """Each client's chance of being counted."""
+    OWN_WEIGHTS = auto()
+    """Weights that need not be in proportion to the target."""
 
 
 class Stage:

@@ -8,6 +8,7 @@ from flwr.app import Context, RecordDict
 
 from fedtide.experiment.loading import load_experiment
 from fedtide.experiment.prepared import Prepared
+from fedtide.experiment.privacy import site_policy
 from fedtide.runtime.backends import RemoteBackend
 from fedtide.runtime.run import Runner
 from fedtide_client.app import CLIENT_ID, Handlers, client_app
@@ -96,10 +97,11 @@ class ScriptedGrid(EventGrid):
 class ScriptedRun:
     """Script `grid`, then call `run`. Clients in `absent` are not connected at the start."""
 
-    def __init__(self, experiment, out, absent=(), start="new"):
-        self.prepared, self.out, self._start = Prepared.of(load_experiment(experiment)), out, start
+    def __init__(self, experiment, out, absent=(), start="new", **given):
+        self.prepared, self.out, self._start = Prepared.of(load_experiment(experiment), **given), out, start
         task = self.prepared.task
-        self.grid = ScriptedGrid(client_app(Handlers(task.source, task.shared, "cpu")))
+        policy = site_policy(self.prepared.experiment, out.parent)
+        self.grid = ScriptedGrid(client_app(Handlers(task.source, task.shared, "cpu", policy)))
         self.grid.connect(*(id for id in self.prepared.experiment.clients.ids if id not in absent))
 
     def run(self):

@@ -50,15 +50,19 @@ class Trainer:
         together: bool = False,
         engine: Literal["auto", "single"] = "auto",
         workers: int = 1,
+        only: Engine | None = None,
     ) -> None:
-        """`layout` is the server's. `batch_size` is for trying out a model that takes no other size."""
+        """`layout` is the server's. `batch_size` is for trying out a model that takes no other size.
+
+        With `only`, no other engine is ever used.
+        """
         self._task, self._seed, self._layout = task, seed, layout
         self._new_model = partial(
             LocalModel, task, seed, choose_device(device), frozen, batch_size=batch_size
         )
-        self._reference = OwnLoop(task) if task.train else REFERENCE
+        self._reference = only or (OwnLoop(task) if task.train else REFERENCE)
         self.engine = self._reference.name
-        self._together, self._fast = together, engine == "auto" and not task.train
+        self._together, self._fast = together, engine == "auto" and self._reference is REFERENCE
         self._first: Examples | None = None
         self._data: dict[str, Examples] = {}
         self._chunk_sizes: dict[str, int] = {}
@@ -153,7 +157,11 @@ class Trainer:
 
     def _sampler_for(self, client: str, work: LocalWork, state: ModelState | None) -> BatchSampler:
         sampler = self.sampler(client, work.round)
-        if work.batch_size != "full" or self._task.train or sampler.examples.count <= CHUNK_SIZE:
+        if (
+            work.batch_size != "full"
+            or self._reference is not REFERENCE
+            or sampler.examples.count <= CHUNK_SIZE
+        ):
             return sampler
         if client not in self._chunk_sizes:
             assert state is not None

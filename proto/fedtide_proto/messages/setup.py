@@ -4,7 +4,7 @@ import hashlib
 import json
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from flwr.app import ConfigRecord, RecordDict
@@ -42,6 +42,8 @@ class Setup:
     batch_size: int = 32
     """Of training. A client tries its model and sizes its evaluation batches by it."""
     evaluation_batch_size: int | None = None
+    privacy: dict[str, Any] = field(default_factory=dict)
+    """The fields of `privacy.Terms`."""
 
 
 def digest(frozen: Mapping[str, Tensor]) -> str:

@@ -11,11 +11,10 @@ from flwr.app import RecordDict
 from fedtide_proto.errors import MalformedError
 from fedtide_proto.messages.training import MOST_METRICS, read_tensors
 from fedtide_proto.secure_aggregation import primitives, records
-from fedtide_proto.secure_aggregation.encoding import Shape, Weight, Words
+from fedtide_proto.secure_aggregation.encoding import Shape, Words
 from fedtide_proto.secure_aggregation.primitives import BOX_BYTES, SEED_BYTES, Member
+from fedtide_proto.wire import limits
 
-MOST_MEMBERS = 100
-"""The server's work on the shares grows with the cube of this."""
 _CREDENTIAL_BYTES = 20_000
 _NAME_LENGTH = 200
 _ANY_KEY = primitives.private_key(b"")
@@ -36,6 +35,8 @@ class Advertisement(NamedTuple):
     member: Member
     metrics: list[str]
     """The names of those that it can add."""
+    smallest: int
+    """The fewest clients of a sum that it joins."""
 
 
 def read_advertisement(reply: RecordDict, id: str) -> Advertisement:
@@ -44,18 +45,20 @@ def read_advertisement(reply: RecordDict, id: str) -> Advertisement:
         raise MalformedError("the reply does not hold this client's public keys")
     if len(metrics) > MOST_METRICS + 2 or any(len(name) > _NAME_LENGTH for name in metrics):
         raise MalformedError(f"the reply names over {MOST_METRICS} metrics, or too long a one")
+    if len(smallest := records.read(reply, "smallest", int)) != 1 or smallest[0] > limits.SECURE_COHORT:
+        raise MalformedError("the reply names no smallest cohort that a sum could have")
     try:
         for key in members[0].cipher_key, members[0].mask_key:
             primitives.agree(_ANY_KEY, key)
     except ValueError:
         raise MalformedError("the reply holds a public key that no peer could use") from None
-    return Advertisement(members[0], metrics)
+    return Advertisement(members[0], metrics, smallest[0])
 
 
 def secure_sum(
-    members: Sequence[Member], weights: Sequence[Weight], shape: Shape, smallest: int, exchange: Exchange
+    members: Sequence[Member], weights: Sequence[float], shape: Shape, smallest: int, exchange: Exchange
 ) -> tuple[Words, list[int]]:
-    """The sum of the survivors' words, and their places among the members."""
+    """The sum of the survivors' words, and their places. `smallest` is the most that any member asks for."""
     needed, everybody = primitives.threshold(len(members), smallest), range(len(members))
     boxes: dict[int, list[bytes]] = {}
     survivors: set[int] = set()
@@ -86,7 +89,7 @@ def secure_sum(
     requests = {
         place: records.write(
             boxes=[boxes[peer][place] if peer in boxes else b"" for peer in everybody],
-            weight=list(weights[place]),
+            weight=[weights[place]],
             metrics=list(shape.metrics),
         )
         for place in boxes

@@ -25,6 +25,7 @@ _CAUSES = {
     Missed.SURPLUS: "others always replied first",
     Missed.TOO_FEW: "its rounds had fewer than server.min_replies",
     Missed.ERROR: "it raised errors",
+    Missed.BUDGET_SPENT: "its privacy budget was spent",
 }
 
 

@@ -63,6 +63,7 @@ class Metrics:
         self._accuracy = gauge("accuracy_ratio", "Accuracy at the last evaluation.", "model")
         self._train_loss = unknown("train_loss", "Mean local training loss in the last round with replies.")
         self._update_norm = unknown("update_norm", "Norm of the last round's direction.")
+        self.epsilon = unknown("privacy_epsilon", "The privacy budget spent so far.")
         self._amplifications = counter("amplifications", "Windows whose progress was amplified.")
         self._imbalance = unknown(
             "window_imbalance", "Squared distance of the last window's weights from target."
@@ -112,6 +113,8 @@ class Metrics:
         self._cohort.set(1 / squares if squares else 0)
         if record.train_loss is not None:
             self._train_loss.set(record.train_loss)
+        if record.epsilon is not None:
+            self.epsilon.set(record.epsilon)
         if window := record.window:
             self._imbalance.set(window["imbalance"])
             self._starved.set(window["starved"])

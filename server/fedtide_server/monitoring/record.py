@@ -41,6 +41,7 @@ class RoundRecord(Mapping[str, Any]):
     lr: float
     steps: int
     update_norm: float
+    epsilon: float | None = None
     train_loss: float | None = None
     train_metrics: dict[str, float] | None = None
     norms: dict[str, float] | None = None

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from fedtide_server.divergence import DivergenceCheck
 from fedtide_server.monitoring.best import Best
 from fedtide_server.monitoring.record import RoundRecord
 from fedtide_server.storage.atomic import write_error
-from fedtide_server.storage.file_names import AVERAGED, BEST, LEDGER, MODEL
+from fedtide_server.storage.file_names import AVERAGED, BEST, LEDGER, METADATA, MODEL
 from fedtide_server.storage.run_directory import RunDirectory, Snapshot
 from fedtide_strategies.state import State
 
@@ -77,6 +78,7 @@ class Recorder:
     def submit(self, record: RoundRecord, snapshot: Snapshot, *, evaluate: bool) -> None:
         every = self._config.checkpoint_every
         save = record.round % every == 0 if every else time.monotonic() >= self._next_checkpoint
+        save |= evaluate and bool(snapshot.privacy)  # A resume does not go back to this round.
         if save:
             self._next_checkpoint = math.inf
         to_evaluate, to_save = snapshot if evaluate else None, snapshot if save else None
@@ -89,6 +91,15 @@ class Recorder:
             self._holding.append(job)
             if len(self._holding) > _SNAPSHOTS_HELD:
                 self._holding.popleft().result()
+
+    def store(self, record: RoundRecord, snapshot: Snapshot) -> None:
+        """Put a round of a private run on disk, before anything about it is released."""
+        assert self._thread is None, "the ledger must be up to date"
+        self._save_checkpoint(snapshot, record.line())
+        if record.round == 1:  # With no model and no ledger, the directory would count as unused.
+            self.save_model(MODEL, snapshot.state.model)
+        if (metadata := self._directory.read_json(METADATA))["privacy"] != snapshot.privacy:
+            self._directory.write_metadata(metadata | {"privacy": snapshot.privacy})
 
     def drain(self) -> None:
         """Finish every submitted round, and raise whatever went wrong with one."""
@@ -117,8 +128,7 @@ class Recorder:
         if self._unsaved_best:
             self.save_model(BEST, self._unsaved_best)
             self._unsaved_best = None
-        config, best = self._config, self.best and vars(self.best)
-        self._directory.save_checkpoint(snapshot, config.layout.describe(), self.metrics, best or {})
+        self._save_checkpoint(snapshot)
         cost = time.monotonic() - began
         self._next_checkpoint = began + max(CHECKPOINT_SECONDS, cost / CHECKPOINT_SHARE)
 
@@ -129,6 +139,10 @@ class Recorder:
             self._directory.save_model(name, trained.unpack(model, {}), {"frozen": frozen})
         else:
             self._directory.save_model(name, layout.unpack(model, frozen))
+
+    def _save_checkpoint(self, snapshot: Snapshot, unwritten: dict[str, Any] | None = None) -> None:
+        layout, best = self._config.layout.describe(), vars(self.best) if self.best else {}
+        self._directory.save_checkpoint(snapshot, layout, self.metrics, best, unwritten)
 
     def _record_in_background(
         self, record: RoundRecord, to_evaluate: Snapshot | None, to_save: Snapshot | None

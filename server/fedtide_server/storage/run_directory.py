@@ -46,6 +46,8 @@ class Snapshot:
     """The keys of the experiment that decide the result, as they were in the last round."""
     membership: Mapping[str, Any] = field(default_factory=dict)
     """The changes that the roster has had."""
+    privacy: Mapping[str, Any] = field(default_factory=dict)
+    """A private run's plan and what it has spent. No round of such a run may be computed twice."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Checkpoint:
     metrics: dict[str, float]
     """The latest evaluation."""
     best: dict[str, Any] = field(default_factory=dict)
+    unwritten: dict[str, Any] | None = None
+    """The ledger's line for the snapshot's round, if that was stored before the line was written."""
 
 
 class RunDirectory:
@@ -120,6 +124,13 @@ class RunDirectory:
             raise InputError(f"The checkpoint {path} is damaged: {error}. {remedy}") from error
         if self._ledger_size() < tree["ledger_bytes"]:
             raise InputError(f"{self.path / LEDGER} has lost lines that the checkpoint counts on. {restart}")
+        if tree["snapshot"].get("privacy") and self._lines_after(tree["ledger_bytes"]) > bool(
+            tree["unwritten"]
+        ):
+            raise InputError(
+                f"{path} is older than the ledger. Computing a round of a private run again would break its "
+                "guarantee, so only the newest checkpoint can be resumed."
+            )
         snapshot = Snapshot(**{**tree["snapshot"], "state": State.from_tree(tree["snapshot"]["state"])})
         return Checkpoint(**{**tree, "snapshot": snapshot})
 
@@ -162,14 +173,21 @@ class RunDirectory:
         _save_tensors(self.path / name, state_dict, metadata)
 
     def save_checkpoint(
-        self, snapshot: Snapshot, layout: list[str], metrics: dict[str, float], best: dict[str, Any]
+        self,
+        snapshot: Snapshot,
+        layout: list[str],
+        metrics: dict[str, float],
+        best: dict[str, Any],
+        unwritten: dict[str, Any] | None = None,
     ) -> None:
-        """The ledger must end with the snapshot's round."""
+        """The ledger must end with the snapshot's round, unless that round's line is still `unwritten`."""
         with writing(self.path / LEDGER):
             os.fsync(self.ledger.fileno())
-        checkpoint = Checkpoint(snapshot, layout, self._ledger_size(), metrics, best)
+        checkpoint = Checkpoint(snapshot, layout, self._ledger_size(), metrics, best, unwritten)
         tree = vars(checkpoint) | {"snapshot": vars(snapshot) | {"state": snapshot.state.to_tree()}}
-        with replacing(self._latest, backup=self._previous, private=True) as scratch:
+        with replacing(
+            self._latest, backup=None if snapshot.privacy else self._previous, private=True
+        ) as scratch:
             save_tree(scratch, tree)
 
     def _check_unused(self) -> None:
@@ -187,6 +205,13 @@ class RunDirectory:
 
     def _has_rounds(self) -> bool:
         return self._ledger_size() > 0 or (self.path / MODEL).exists()
+
+    def _lines_after(self, size: int) -> int:
+        if self._ledger_size() == size:
+            return 0
+        with (self.path / LEDGER).open("rb") as ledger:
+            ledger.seek(size)
+            return sum(1 for _ in ledger)
 
     def _ledger_size(self) -> int:
         return (self.path / LEDGER).stat().st_size if (self.path / LEDGER).exists() else 0

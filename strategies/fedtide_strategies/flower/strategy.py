@@ -2,16 +2,17 @@
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from fedtide_proto.errors import MalformedError
 from fedtide_proto.flower_internals import ErrorCode
+from fedtide_proto.messages import privacy
 from fedtide_proto.messages.training import EVALUATE, TRAIN, Update, read_metrics, reply_key, request_key
 from fedtide_strategies.algorithm import Algorithm, RoundResult
 from fedtide_strategies.flower.formats import MessageFormat
@@ -25,7 +26,16 @@ _REASONS: dict[int, Missed] = {
     ErrorCode.NODE_UNAVAILABLE: Missed.DISCONNECTED,
     ErrorCode.MESSAGE_UNAVAILABLE: Missed.DEADLINE,
     ErrorCode.REPLY_MESSAGE_UNAVAILABLE: Missed.DEADLINE,
+    privacy.BUDGET_SPENT: Missed.BUDGET_SPENT,
+    privacy.NOT_FINITE: Missed.NON_FINITE,
+    privacy.TOO_LARGE: Missed.TOO_LARGE,
 }
+DEADLINE = Miss(Missed.DEADLINE, "it did not reply before the deadline")
+SURPLUS = Miss(Missed.SURPLUS, "others were first")
+
+
+def miss_of(error: Error) -> Miss:
+    return Miss(_REASONS.get(error.code, Missed.ERROR), error.reason or "no reason given")
 
 
 class RosterView(Protocol):
@@ -87,7 +97,10 @@ class RecipeStrategy(Strategy):
         self._updates: dict[int, Update] = {}
         self._missed: dict[int, Miss] = {}
         self._late: dict[int, Base] = {}
+        self._shares: Mapping[int, float] | None = None
         self._result: RoundResult | None = None
+        self.reported_epsilon = 0.0
+        """The most that any site says it has spent on DP-SGD."""
 
     def summary(self) -> None:
         log.info("%d of %d clients a round", self.algorithm.per_round, self.algorithm.clients)
@@ -142,9 +155,25 @@ class RecipeStrategy(Strategy):
                     )
         return self.has_enough
 
+    def note_epsilon(self, reply: RecordDict) -> None:
+        if "privacy" in reply:
+            self.reported_epsilon = max(self.reported_epsilon, privacy.read_epsilon(reply))
+
+    def weigh(self, clients: Sequence[int]) -> dict[int, float]:
+        assert self._plan is not None, "configure_train comes first"
+        return self.algorithm.weigh(self.state, self._plan, clients)
+
+    def accept_mean(
+        self, mean: Update | None, shares: Mapping[int, float], missed: Mapping[int, Miss]
+    ) -> None:
+        """In place of all replies: one mean of the updates of the clients in `shares`, with those weights."""
+        self.pending.clear()
+        self._updates, self._shares = dict.fromkeys(shares, mean) if mean else {}, shares
+        self._missed |= missed
+
     def give_up(self, client: int) -> None:
         del self.pending[client]
-        self._missed[client] = Miss(Missed.DEADLINE, "it did not reply before the deadline")
+        self._missed[client] = DEADLINE
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -154,7 +183,7 @@ class RecipeStrategy(Strategy):
             if not self.has_enough:
                 self.accept(reply)
         if self.has_enough and self.algorithm.over_select:
-            self._missed |= dict.fromkeys(self.pending, Miss(Missed.SURPLUS, "others were first"))
+            self._missed |= dict.fromkeys(self.pending, SURPLUS)
             self.pending.clear()
         for client in [] if self._late_updates else list(self.pending):
             self.give_up(client)
@@ -167,7 +196,8 @@ class RecipeStrategy(Strategy):
         if self._roster.target is not plan.round.target:
             plan = replace(plan, round=replace(plan.round, target=self._roster.target))
         state = replace(self.state, as_declared=False) if self.pending else self.state
-        self._result = self.algorithm.commit(state, plan, updates, missed, late)
+        shares, self._shares = self._shares, None
+        self._result = self.algorithm.commit(state, plan, updates, missed, late, shares)
         self.state = self._result.state
         return self.format.write_model(self.state.model), None
 
@@ -190,7 +220,9 @@ class RecipeStrategy(Strategy):
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         """Target-weighted means over the clients that answered, and their share of the target."""
-        metrics = self.client_metrics(replies)
+        return self.mean_evaluation(self.client_metrics(replies))
+
+    def mean_evaluation(self, metrics: Mapping[int, Mapping[str, float]]) -> MetricRecord | None:
         if not metrics:
             return None
         target = self._roster.target[list(metrics)]
@@ -207,7 +239,8 @@ class RecipeStrategy(Strategy):
     def _validate(self, client: int, reply: Message, sent: ArrayRecord) -> Update | Miss:
         """An invalid reply costs its sender the round, and nobody else anything."""
         if reply.has_error():
-            return Miss(_REASONS.get(reply.error.code, Missed.ERROR), reply.error.reason or "no reason given")
+            return miss_of(reply.error)
+        self.note_epsilon(reply.content)
         try:
             update = self.format.read_update(reply.content, sent)
             size, buffers = update.norm, update.float_buffers

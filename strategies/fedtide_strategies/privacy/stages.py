@@ -1,6 +1,9 @@
-"""The two stages that make any recipe private for clients: limits on turns, and a noisy mean."""
+"""The stages that [privacy] adds to a recipe."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -8,10 +11,12 @@ import torch
 from fedtide_proto import secret_randomness
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import Update
-from fedtide_strategies.privacy.accounting import Mechanism
-from fedtide_strategies.privacy.noise import Participation
-from fedtide_strategies.round import Mask, Need, Phase, Round, Stage, StageState, Step
+from fedtide_strategies.round import Mask, Missed, Need, Phase, Round, Stage, StageState, Step, changed
 from fedtide_strategies.stages.aggregation import norm
+
+if TYPE_CHECKING:  # They import SciPy, which other runs do without.
+    from fedtide_strategies.privacy.accounting import Mechanism
+    from fedtide_strategies.privacy.noise import Participation
 
 
 def may_take_turn(limits: Participation, round: Round) -> Mask:
@@ -41,7 +46,7 @@ class NoisyMean(Stage):
     It comes first, so every other stage sees only the noisy mean and cannot weaken the guarantee.
     """
 
-    phase = Phase.SCREEN
+    phase = Phase.PROTECT
     needs = Need.FRESH_UPDATES
     in_warmup = True
     per_client = ()
@@ -69,8 +74,27 @@ class NoisyMean(Stage):
         mean = total.div_(self.cohort * weights.sum() / round.members).to(torch.float32).to(round.dtype)
 
         # A round with no replies takes its step too, since later rounds will subtract this noise.
-        step.direction, step.update_norm, step.norms = mean, norm(mean), {}
+        step.direction, step.update_norm = mean, norm(mean)
+        step.shares = {client: weights[client] for client in step.updates}
         _, floats, integers = round.model
         step.updates = dict.fromkeys(step.updates, Update(mean, floats, integers, examples=1, loss=0.0))
         # The buffers are secret, so none is kept once no round can follow.
         return {} if round.number == limits.rounds else {str(j): S for j, S in enumerate(buffers)}
+
+
+class SiteBudgets(Stage):
+    """Stops asking a site that has said that its budget is spent. The site itself enforces the budget."""
+
+    phase = Phase.SELECT
+    in_warmup = True
+    per_client = ("spent",)
+
+    def init(self, clients: int) -> StageState:
+        return {"spent": np.zeros(clients, bool)}
+
+    def eligible(self, state: StageState, round: Round) -> Mask:
+        return np.asarray(round.reachable & ~state["spent"])
+
+    def apply(self, state: StageState, step: Step) -> StageState:
+        spent = [client for client, miss in step.missed.items() if miss.reason == Missed.BUDGET_SPENT]
+        return {"spent": changed(state["spent"], np.array(spent), True)} if spent else state

@@ -20,6 +20,7 @@ class Weighting(Stage, ABC):
     """
 
     phase = Phase.WEIGH
+    needs = Need.OWN_WEIGHTS
     probabilities: float | list[float] | None = None
     """The inclusion probabilities that the user gave, for a weighting that needs them."""
 
@@ -46,6 +47,8 @@ class Weighting(Stage, ABC):
 class Share(Weighting):
     """q_n = p_n / Σ_S p. Whoever replies most often weighs most in the end."""
 
+    needs = Need.NOTHING
+
     def weigh(self, state: StageState, round: Round, counted: Indices) -> Floats:
         target = round.target[counted]
         return target / (float(target.sum()) or 1.0)
@@ -67,12 +70,16 @@ class StalenessDiscount(Share):
 class Mean(Weighting):
     """q_n = p_n N / |S|, which realises any target when all clients have equally many turns."""
 
+    needs = Need.NOTHING
+
     def weigh(self, state: StageState, round: Round, counted: Indices) -> Floats:
         return round.target[counted] * round.members / len(counted)
 
 
 class Target(Weighting):
     """q_n = p_n, for methods in which the absent are accounted for elsewhere."""
+
+    needs = Need.NOTHING
 
     def weigh(self, state: StageState, round: Round, counted: Indices) -> Floats:
         return round.target[counted]
@@ -82,7 +89,7 @@ class Target(Weighting):
 class InverseProbability(Weighting):
     """q_n = p_n / π_n, never renormalised. π_n is the chance of being online, asked and in time."""
 
-    needs = Need.PROBABILITIES
+    needs = Need.PROBABILITIES | Need.OWN_WEIGHTS
 
     probabilities: float | list[float] | None = None
 

@@ -11,9 +11,10 @@ from fedtide.cli import app
 from fedtide_proto.errors import MalformedError, MismatchError
 from fedtide_proto.secure_aggregation import records
 from fedtide_proto.secure_aggregation.client import Participant
-from fedtide_proto.secure_aggregation.encoding import Shape, Summand, Weight, decode, encode
+from fedtide_proto.secure_aggregation.encoding import Shape, decode, encode, fits
 from fedtide_proto.secure_aggregation.records import MASK, SHARE, UNMASK
 from fedtide_proto.secure_aggregation.server import VoidSumError, read_advertisement, secure_sum
+from fedtide_proto.secure_aggregation.summands import Summand, write_summand
 from fedtide_proto.wire.tls import Identity
 
 
@@ -28,13 +29,11 @@ class Cohort:
             )
             for n in range(size)
         ]
-        self.weights = [Weight(share, 1 / size) for share in random.dirichlet([5] * size).tolist()]
-        self.shape, self._leaves, self.replies = Shape(parameters, 2, ["loss"]), leaves or {}, {}
-        self.clients = [
-            Participant(str(n), RecordDict(), smallest, identities and identities[n]) for n in range(size)
-        ]
+        self.weights = random.dirichlet([5] * size).tolist()
+        self.shape, self.leaves, self.replies = Shape(parameters, 2, ["loss"]), leaves or {}, {}
+        self.clients = [Participant(str(n), RecordDict(), identities and identities[n]) for n in range(size)]
         self.members = [
-            read_advertisement(client.advertise(summand), str(n)).member
+            read_advertisement(client.advertise(write_summand(summand), smallest), str(n)).member
             for n, (client, summand) in enumerate(zip(self.clients, self.summands, strict=True))
         ]
         self.requests = {}
@@ -43,7 +42,7 @@ class Cohort:
     def exchange(self, step, requests, take):
         self.requests[step] = requests
         for place, request in requests.items():
-            if self._leaves.get(place) != step:
+            if self.leaves.get(place) != step:
                 reply = getattr(self.clients[place], step.removeprefix("query."))(request)
                 self.replies[step, place] = reply
                 take(place, self.tamper(step, place, reply))
@@ -52,7 +51,7 @@ class Cohort:
         return secure_sum(self.members, self.weights, self.shape, 2, self.exchange)
 
     def stop_before(self, step):
-        self._leaves = dict.fromkeys(range(len(self.clients)), step)
+        self.leaves = dict.fromkeys(range(len(self.clients)), step)
         with pytest.raises(VoidSumError):
             self.sum()
         return self.requests[step][0]
@@ -69,11 +68,11 @@ def test_any_drop_outs_leave_the_exact_sum_of_the_survivors_or_none(fates):
     assert survivors == [n for n, fate in enumerate(fates) if fate in (None, UNMASK)]
     weights, summands = ([values[n] for n in survivors] for values in (cohort.weights, cohort.summands))
     assert (total == sum(encode(s, w, ["loss"]) for s, w in zip(summands, weights, strict=True))).all()
-    mean = decode(total, weights, cohort.shape)
-    expected = np.average([s.delta for s in summands], 0, [w.delta for w in weights])
+    mean = decode(total, sum(weights), cohort.shape)
+    expected = np.average([s.delta for s in summands], 0, weights)
     np.testing.assert_allclose(mean.delta, expected, atol=1e-10)
-    np.testing.assert_allclose(mean.buffers, np.mean([s.buffers for s in summands], 0), rtol=1e-12)
-    assert mean.metrics == {"loss": pytest.approx(np.mean(survivors))}
+    np.testing.assert_allclose(mean.buffers, np.average([s.buffers for s in summands], 0, weights), rtol=1e-9)
+    assert mean.metrics == {"loss": pytest.approx(np.average(survivors, weights=weights))}
 
 
 def test_every_bit_of_a_masked_vector_is_even_and_no_block_repeats():
@@ -87,13 +86,13 @@ def test_every_bit_of_a_masked_vector_is_even_and_no_block_repeats():
 
 @given(st.lists(st.floats(-4e6, 4e6), min_size=1, max_size=5), st.floats(1e-6, 1))
 def test_encoding_never_lengthens_a_delta(values, weight):
-    words = encode(Summand(np.array(values), np.zeros(0), {}), Weight(weight, 1.0), [])
+    words = encode(Summand(np.array(values), np.zeros(0), {}), weight, [])
     assert (abs(words[:-1] / 2**40) <= abs(np.array(values) * weight)).all()
 
 
 @pytest.mark.parametrize(("delta", "buffer"), [(np.nan, 0), (-5e6, 0), (0, np.inf), (0, 1e19)])
 def test_a_summand_that_would_overflow_does_not_fit(delta, buffer):
-    assert not Summand(np.array([delta]), np.array([buffer], float), {}).fits
+    assert not fits(Summand(np.array([delta]), np.array([buffer], float)))
 
 
 def test_a_wrong_share_voids_the_sum():
@@ -107,6 +106,15 @@ def test_a_wrong_share_voids_the_sum():
 def test_a_client_refuses_a_cohort_below_its_own_smallest():
     with pytest.raises(MismatchError, match="no sum of 4 clients, as it needs 5"):
         Cohort(4, smallest=5).sum()
+
+
+def test_peers_that_accept_a_smaller_sum_cannot_open_one_with_a_client_that_does_not():
+    cohort = Cohort(7, leaves={5: MASK})
+    request = cohort.clients[0].advertise(write_summand(cohort.summands[0]), smallest=7)
+    cohort.members[0] = read_advertisement(request, "0").member
+    cohort.leaves[0] = UNMASK
+    with pytest.raises(VoidSumError, match="did not cancel"):
+        cohort.sum()
 
 
 def test_a_client_masks_for_no_fewer_peers_than_the_threshold():
@@ -141,7 +149,7 @@ def test_clients_that_were_shown_different_keys_stop_before_they_mask():
         client.share(records.write_members(view))["secure"]["boxes"]
         for client, view in zip(cohort.clients, views, strict=True)
     ]
-    request = records.write(boxes=[own[0] for own in boxes[:3]] + [b""], weight=[0.1, 0.1], metrics=[])
+    request = records.write(boxes=[own[0] for own in boxes[:3]] + [b""], weight=[0.1], metrics=[])
     with pytest.raises(MalformedError, match="another sum"):
         cohort.clients[0].mask(request)
 
@@ -149,7 +157,7 @@ def test_clients_that_were_shown_different_keys_stop_before_they_mask():
 def test_a_key_that_would_fail_every_peer_costs_only_its_sender():
     member = Cohort(2).members[0]._replace(mask_key=bytes(32))
     with pytest.raises(MalformedError, match="no peer could use"):
-        read_advertisement(records.write_members([member], metrics=[]), "0")
+        read_advertisement(records.write_members([member], metrics=[], smallest=[2]), "0")
 
 
 def test_clients_with_certificates_take_only_keys_that_their_peers_signed(tmp_path, monkeypatch):

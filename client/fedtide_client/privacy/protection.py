@@ -1,0 +1,192 @@
+"""All that [privacy] changes in what a client sends. The simulator and the ClientApp both pass here."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from flwr.app import RecordDict
+from torch import nn
+
+from fedtide_client.task import Task
+from fedtide_client.training.modes import kept_in_eval_mode
+from fedtide_client.training.seeding import seeded
+from fedtide_client.training.trainer import Trainer
+from fedtide_proto.errors import InputError, MismatchError, listing
+from fedtide_proto.messages.privacy import NOT_FINITE, TOO_LARGE, RefusalError, Terms, with_epsilon
+from fedtide_proto.messages.training import NativeFormat, Update
+from fedtide_proto.model_layout import Layout, ModelState
+from fedtide_proto.secure_aggregation.encoding import fits
+from fedtide_proto.secure_aggregation.summands import Summand, summand_of, write_summand
+from fedtide_proto.wire.tls import Identity
+
+if TYPE_CHECKING:  # Opacus is an extra, and takes seconds to import.
+    from fedtide_client.privacy.account import Account
+    from fedtide_client.privacy.dp_sgd import DpSgd
+
+log = logging.getLogger("fedtide")
+
+_TRIED_EXAMPLES = 8
+
+
+@dataclass(frozen=True)
+class SitePolicy:
+    """What a client process decides for itself, whatever the server says."""
+
+    terms: Terms = field(default_factory=Terms)
+    accounts: Path | None = None
+    """The folder of its clients' privacy accounts."""
+    identity: Identity | None = None
+
+
+class Protection:
+    def __init__(self, terms: Terms, policy: SitePolicy, task: Task, layout: Layout) -> None:
+        """`terms` are the server's. They are refused if the site's own ask for more."""
+        policy.terms.check_offer(terms)
+        self.terms = terms
+        self._policy = policy
+        self._layout = layout
+        self._tried: set[str] = set()
+        self.engine: DpSgd | None = None
+        if terms.unit == "example":
+            check_example_level(task)
+            from fedtide_client.privacy import dp_sgd
+
+            budgets = [policy.terms, terms] if policy.terms.unit else [terms]
+            self.engine = dp_sgd.DpSgd(terms, budgets, self._account)
+
+    def examples(self, trainer: Trainer, client: str) -> int:
+        """The count that the server is told. The first call also checks that DP-SGD can train this client."""
+        count = trainer.examples(client)
+        if self.engine and count and client not in self._tried:
+            self._account(client).epsilon(self.terms.delta)
+            _try_single_examples(trainer, client)
+            self._tried.add(client)
+        return count if self.terms.tells("counts") else min(count, 1)
+
+    def reply(
+        self, client: str, update: Update, sent: ModelState, round: int, format: NativeFormat
+    ) -> RecordDict:
+        """Under secure aggregation this is the summand in clear, which the ClientApp keeps and masks."""
+        terms = self.terms
+        if terms.unit == "client":
+            check_buffers(
+                self._layout,
+                sent,
+                sent._replace(float_buffers=update.float_buffers, int_buffers=update.int_buffers),
+            )
+            update = _clipped(update, sent, terms.clip)
+        if not terms.tells("counts"):
+            update = replace(update, examples=1)
+        if terms.secure_aggregation:
+            reply = write_summand(self._screened(update, sent))
+        else:
+            update = replace(update, delta=update.delta.to(self._layout.dtype))
+            reply = format.write_update(update, round, client)
+        return with_epsilon(reply, self._account(client).epsilon(terms.delta)) if self.engine else reply
+
+    def evaluation(self, metrics: dict[str, float]) -> RecordDict:
+        """The summand of an evaluation. A metric that does not fit is left out."""
+        fitting = {name: value for name, value in metrics.items() if fits(Summand(metrics={name: value}))}
+        return write_summand(Summand(metrics=fitting))
+
+    def _screened(self, update: Update, sent: ModelState) -> Summand:
+        summand = summand_of(update, sent)
+        if not fits(summand):
+            raise RefusalError(
+                NOT_FINITE, "its update or its loss is not finite, or too large for a secure sum"
+            )
+        if update.norm > (bound := self.terms.max_update_norm or math.inf):
+            raise RefusalError(TOO_LARGE, f"the norm of its update is over the bound of {bound:g}")
+        return summand
+
+    def _account(self, client: str) -> "Account":
+        from fedtide_client.privacy.account import Account
+
+        if self._policy.accounts is None:
+            raise MismatchError(
+                "It has no folder for its privacy account. Give its node config a `privacy.accounts`."
+            )
+        return Account(self._policy.accounts, client)
+
+
+def check_example_level(task: Task) -> None:
+    if task.train:
+        raise InputError(
+            'privacy.unit = "example" trains with DP-SGD, and the task has its own `train`. Remove one.'
+        )
+    if not find_spec("opacus"):
+        raise InputError("""privacy.unit = "example" needs Opacus: pip install 'fedtide[privacy]'""")
+
+
+def check_no_statistics(module: nn.Module) -> None:
+    """Refuse the layers that are known to keep statistics, which can be done without any data."""
+    fixed = kept_in_eval_mode(module)
+    if names := [
+        f"{name}.running_mean".lstrip(".")
+        for name, layer in module.named_modules()
+        if getattr(layer, "track_running_stats", False) and layer not in fixed
+    ]:
+        raise _changed_buffers(names)
+
+
+def check_buffers(layout: Layout, before: ModelState | None = None, after: ModelState | None = None) -> None:
+    """Refuse a model whose `forward` keeps any state, since no noise covers that."""
+    changed = layout.deferred
+    if before and after and not changed:
+        first, second = layout.values(before), layout.values(after)
+        buffers = (spec for spec in first if spec.role != "parameters")
+        changed = [spec for spec in buffers if not torch.equal(first[spec], second[spec])]
+    if changed:
+        raise _changed_buffers([spec.names[0] for spec in changed])
+
+
+def _changed_buffers(names: Sequence[str]) -> MismatchError:
+    return MismatchError(
+        f"Training changes the model's {listing(names, 3)}, which holds statistics of the data that "
+        "[privacy] does not cover. Replace BatchNorm with GroupNorm, or keep such layers in eval mode."
+    )
+
+
+def _clipped(update: Update, sent: ModelState, clip: float) -> Update:
+    """Only the delta, in float64. One that is not finite becomes zero, as rejecting it would be a leak."""
+    delta = update.delta.double()
+    if math.isfinite(length := float(delta.norm())):
+        delta = delta * (clip / max(clip, length))
+    else:
+        _warn_of_divergence()
+        delta = torch.zeros_like(delta)
+    return Update(delta, sent.float_buffers, sent.int_buffers, update.examples, 0.0)
+
+
+@cache
+def _warn_of_divergence() -> None:
+    log.warning(
+        "An update was not finite, and zero was sent in its place. Lower local.lr, or check the data."
+    )
+
+
+def _try_single_examples(trainer: Trainer, client: str) -> None:
+    """DP-SGD skips examples that raise, so without this a broken task would train on noise alone."""
+    from fedtide_client.privacy.dp_sgd import single_gradient
+
+    model, sampler = trainer.model, trainer.sampler(client, 0)
+    state, tried = model.layout.pack(model.read()), min(sampler.examples.count, _TRIED_EXAMPLES)
+    for row in range(tried):
+        try:
+            with seeded(sampler.seed_for("trial"), model.device):
+                single_gradient(model, state, sampler.read(np.array([row]), "trial"))
+        except Exception as error:
+            if row == tried - 1:
+                raise InputError(
+                    f"DP-SGD needs the model and the loss to take a batch of one example, and got: {error}"
+                ) from error
+        else:
+            check_buffers(model.layout, state, model.layout.pack(model.read()))
+            return

@@ -1,0 +1,260 @@
+"""An experiment's privacy plan: which methods it covers, the noise and limits, and what is withheld."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from fedtide.experiment.schema import Experiment, Privacy
+from fedtide_client.privacy.protection import SitePolicy, check_example_level
+from fedtide_client.task import SurveyedTask, Task
+from fedtide_proto.errors import InputError
+from fedtide_proto.messages.privacy import Disclosure, Terms
+from fedtide_proto.wire.tls import Identity
+from fedtide_server.privacy.releases import Releases
+from fedtide_server.storage.file_names import ACCOUNTS
+from fedtide_strategies.algorithm import Algorithm
+from fedtide_strategies.privacy.stages import NoisyMean, SiteBudgets, TurnLimits
+from fedtide_strategies.recipes import Recipe
+from fedtide_strategies.round import Floats, Need
+from fedtide_strategies.state import State
+
+if TYPE_CHECKING:  # It imports SciPy, which other runs do without.
+    from fedtide_strategies.privacy.accounting import Mechanism
+
+log = logging.getLogger("fedtide")
+
+MOST_ROUNDS = 1_000_000
+"""The time to fit the noise grows with the rounds."""
+RESTING_SHARE = 0.8
+"""By default, at most this share of the roster is waiting out its separation at any time."""
+DROWNING = 0.25
+"""The noise's norm, as a share of the furthest that the updates can move the model."""
+
+_BUDGETS = "privacy budgets"
+_SECURE = "privacy.secure_aggregation"
+_UNMET = {
+    Need.SINGLE_UPDATES: "each client's own update",
+    Need.OWN_WEIGHTS: "to weigh some clients above their share",
+}
+
+
+def terms_of(experiment: Experiment) -> Terms:
+    """The [privacy] table as a client reads it. The server adds the turns."""
+    table = experiment.privacy or Privacy()
+    given = table.model_dump(include={"unit", "epsilon", "delta", "clip", "disclose"}, exclude_none=True)
+    if not table.secure_aggregation:
+        return Terms(**given)
+    smallest = max(table.min_cohort or 0, experiment.server.min_replies)
+    bound = experiment.server.max_update_norm
+    return Terms(**given, secure_aggregation=True, min_cohort=smallest, max_update_norm=bound)
+
+
+def site_policy(experiment: Experiment, beside: Path | None, identity: Identity | None = None) -> SitePolicy:
+    """A client's own table is the least that it accepts. By default its accounts go into `beside`."""
+    table = experiment.privacy or Privacy()
+    accounts = Path(table.accounts) if table.accounts else beside and beside / ACCOUNTS
+    return SitePolicy(replace(terms_of(experiment), min_cohort=table.min_cohort or 0), accounts, identity)
+
+
+def covered_recipe(experiment: Experiment, recipe: Recipe) -> Recipe:
+    """The form of a recipe that works on sums, if the server may use no more. Any other is refused."""
+    terms, server = terms_of(experiment), experiment.server
+    if not (terms.unit == "client" or terms.secure_aggregation):
+        return recipe
+    cause = _cause(terms) if terms.unit == "client" else _SECURE
+    if server.buffer or server.late_updates:
+        key = "buffer" if server.buffer else "late_updates"
+        raise InputError(f"{cause} needs a fixed cohort in each round. Remove server.{key}.")
+    if experiment.strategy.screen:
+        raise InputError(
+            f"Screening looks at single updates, which {cause} rules out. Remove strategy.screen."
+        )
+    unmet = Need.SINGLE_UPDATES | (Need.OWN_WEIGHTS if terms.unit == "client" else Need.NOTHING)
+    for form in filter(None, (recipe, recipe.fallback)):
+        # Late updates and screening are a recipe's defaults, and it is the same method without them.
+        form = form.replace(screening=None, late_updates=False, fallback=None)
+        if not form.needs & unmet:
+            return form
+    slot, need = next((slot, need) for slot, stage in form.stages.items() for need in stage.needs & unmet)
+    raise InputError(
+        f"{experiment.strategy.name} cannot run under {cause}: its `{slot}` stage needs {_UNMET[need]}. "
+        "Leave out strategy.name, or use fedavg."
+    )
+
+
+def check_privacy(experiment: Experiment, task: Task | SurveyedTask) -> None:
+    """Refuse whatever would leave a client outside the guarantee."""
+    terms, local = terms_of(experiment), experiment.local
+    if not terms.protects_updates:
+        return
+    cause = _cause(terms)
+
+    def refuse_if(condition: object, message: str) -> None:
+        if condition:
+            raise InputError(message)
+
+    def unless_disclosed(condition: object, what: Disclosure, problem: str, remedy: str) -> None:
+        refuse_if(
+            condition and not terms.tells(what),
+            f"{problem}, which {cause} does not cover. {remedy}, or accept that with "
+            f'privacy.disclose = ["{what}"].',
+        )
+
+    refuse_if(
+        experiment.probes and experiment.probes.every,
+        f"Probes send each client's gradients, which {cause} does not cover. Remove [probes].",
+    )
+    unless_disclosed(
+        experiment.clients.target == "examples",
+        "counts",
+        'clients.target = "examples" needs each client\'s number of examples',
+        "List weights that are public",
+    )
+    unless_disclosed(
+        isinstance(task, SurveyedTask),
+        "summaries",
+        "This task has each client send a summary of its data",
+        "Use a task with a fixed encoding",
+    )
+    evaluation = experiment.evaluation
+    unless_disclosed(
+        (evaluation.keep_best or evaluation.stop_after) and not (isinstance(task, Task) and task.test_data),
+        "evaluations",
+        "Without `test_data`, evaluation.keep_best and stop_after need the clients' own evaluations",
+        "Remove those keys",
+    )
+    refuse_if(
+        terms.min_cohort > experiment.clients.cohort,
+        f"A secure sum needs privacy.min_cohort = {terms.min_cohort} clients, and clients.per_round is "
+        f"{experiment.clients.cohort}. Raise the second, or lower the first.",
+    )
+    refuse_if(
+        terms.unit == "client" and experiment.server.max_update_norm,
+        "Rejecting an update would tell its norm, and privacy.clip bounds it already. "
+        "Remove server.max_update_norm.",
+    )
+    if terms.unit == "example":
+        refuse_if(
+            local.precision not in (None, "float32"), "DP-SGD does not use autocast. Remove local.precision."
+        )
+        if isinstance(task, Task):
+            check_example_level(task)
+
+
+@dataclass(frozen=True)
+class PrivacyPlan:
+    terms: Terms
+    mechanism: "Mechanism | None" = None
+    """Of client-level privacy."""
+
+    @classmethod
+    def of(cls, experiment: Experiment, stored: Mapping[str, Any]) -> Self:
+        """A run that is resumed keeps the plan that it has `stored`, whatever its roster or cohort is now."""
+        terms, table = terms_of(experiment), experiment.privacy or Privacy()
+        rounds, clients = table.rounds or experiment.rounds, len(experiment.clients.ids)
+        if terms.unit == "example":
+            chance = min(1.0, (experiment.clients.cohort + experiment.server.over_select) / clients)
+            likely = min(rounds, math.ceil(rounds * chance + 3 * math.sqrt(rounds * chance * (1 - chance))))
+            return cls(replace(terms, turns=stored["plan"]["turns"] if stored else table.turns or likely))
+        if terms.unit is None:
+            return cls(terms)
+
+        from fedtide_strategies.privacy.accounting import Mechanism
+        from fedtide_strategies.privacy.noise import Participation
+
+        if stored:
+            mechanism = Mechanism.from_json(stored["plan"])
+        elif rounds > MOST_ROUNDS:
+            raise InputError(f"[privacy] plans for at most {MOST_ROUNDS:,} rounds. Lower `rounds`.")
+        else:
+            cohort = experiment.clients.cohort
+            separation = table.separation or max(1, int(RESTING_SHARE * clients / cohort))
+            turns = min(table.turns or -(-rounds * cohort // clients), -(-rounds // separation))
+            mechanism = Mechanism.calibrated(
+                Participation(rounds, separation, turns), terms.epsilon, terms.delta
+            )
+        if experiment.rounds > (planned := mechanism.limits.rounds):
+            raise InputError(
+                f"The privacy budget is spread over {planned:,} rounds, so {experiment.rounds:,} would "
+                "overspend it. To be able to extend a run, set privacy.rounds before it starts."
+            )
+        return cls(replace(terms, turns=mechanism.limits.turns), mechanism)
+
+    def applied_to(self, algorithm: Algorithm) -> Algorithm:
+        stages: dict[str, Any] = {_BUDGETS: SiteBudgets()} if self.terms.unit == "example" else {}
+        if self.mechanism:
+            stages["privacy turns"] = TurnLimits(self.mechanism.limits)
+            stages["privacy noise"] = NoisyMean(self.mechanism, self.terms.clip, algorithm.per_round)
+        return replace(algorithm, recipe=algorithm.recipe.replace(**stages)) if stages else algorithm
+
+    def releases(self, stored: Mapping[str, Any], *, compression: bool) -> Releases | None:
+        terms, mechanism = self.terms, self.mechanism
+        if not terms.protects_updates:
+            return None
+        hides_updates = terms.unit == "client" or terms.secure_aggregation
+        withheld = {
+            "losses": True,
+            "norms": hides_updates,
+            "train_loss": terms.unit,
+            "train_metrics": terms.unit,
+            "examples": not terms.tells("counts"),
+            "worst": terms.secure_aggregation,
+            "bytes.received": terms.unit == "client"
+            and compression,  # A code's length depends on the update.
+        }
+        return Releases(
+            terms,
+            mechanism.to_json() if mechanism else {"turns": terms.turns},
+            [key for key, applies in withheld.items() if applies],
+            lambda rounds: mechanism.epsilon_after(rounds, terms.delta) if mechanism else 0.0,
+            stored.get("epsilon") or 0.0,
+        )
+
+    def is_spent(self, state: State, target: Floats) -> bool:
+        """Whether every site that counts has stopped giving updates."""
+        return _BUDGETS in state.stages and bool(state.stages[_BUDGETS]["spent"][target > 0].all())
+
+    def announce(self, algorithm: Algorithm, parameters: int) -> None:
+        """Say what the run will spend, and whether it can learn."""
+        terms = self.terms
+        budget = f"Privacy: ε = {terms.epsilon:g} at δ = {terms.delta:g} for each {terms.unit}"
+        if terms.secure_aggregation:
+            log.info(
+                "Secure aggregation: the server sees only sums of %d or more updates, and screens none.",
+                terms.min_cohort,
+            )
+        if terms.unit == "example":
+            log.info("%s. Each site trains with DP-SGD, and spreads that over %d turns.", budget, terms.turns)
+        if not self.mechanism:
+            return
+        rounds, separation, turns = self.mechanism.limits
+        log.info(
+            f"{budget}, over {rounds:,} rounds. A client takes at most {turns:,} turns, at least "
+            f"{separation:,} rounds apart."
+        )
+        members, cohort = algorithm.clients - algorithm.excluded, algorithm.per_round
+        updates = min(rounds * cohort, members * turns)
+        if updates < 0.9 * rounds * cohort:
+            log.warning(
+                "These limits leave %.0f%% of the cohorts' places empty.",
+                100 - 100 * updates / rounds / cohort,
+            )
+        share = self.mechanism.total_noise * math.sqrt(parameters) / updates
+        size = (
+            f"It adds about {self.mechanism.total_noise * terms.clip / cohort:.2g} to each parameter. Its "
+            f"norm is {share:.0%} of the furthest that the updates can move the model"
+        )
+        if share < DROWNING:
+            log.info("The noise should not drown the signal. %s.", size)
+        else:
+            log.warning(
+                'The noise will drown the signal. %s. Use more clients, a smaller model or unit = "example".',
+                size,
+            )
+
+
+def _cause(terms: Terms) -> str:
+    return f'privacy.unit = "{terms.unit}"' if terms.unit else _SECURE

@@ -1,0 +1,1 @@
+"""The server's side of [privacy]: secure sums over a Grid, and what a private run may release."""
