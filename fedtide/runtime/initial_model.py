@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fedtide_client.task import Task
 from fedtide_client.training.batches import Examples
 from fedtide_client.training.local_model import check_layout
-from fedtide_client.training.model import BuiltModel, lost_state
+from fedtide_client.training.model import BuiltModel
 from fedtide_client.training.module_state import read_tensors
 from fedtide_client.training.seeding import CPU
 from fedtide_proto.errors import InputError, MismatchError, listing
@@ -51,9 +51,9 @@ def initial_model(
     examples = _some_examples(task, seed, clients)
     if stored is not None and examples is None:
         built.shape_lazy_layers(Layout.parse(stored))
-    layout, lost = built.try_out(examples, batch_size)
-    if lost and stored is None:
-        raise lost_state(lost)
+    layout, refusal = built.try_out(examples, batch_size)
+    if refusal and stored is None:
+        raise refusal
     if stored is not None and _covers(Layout.parse(stored), layout):
         layout = Layout.parse(stored)
     state = read_tensors(built.module)

@@ -5,6 +5,7 @@ import copy
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 from fedtide import Task
@@ -232,6 +233,24 @@ class Centred(nn.Module):
         return x - x.mean(0)
 
 
+class Checkpointed(nn.Module):
+    """Its BatchNorm runs again in the backward pass, and so moves its statistics twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Sequential(linear(), nn.BatchNorm1d(WIDTH))
+
+    def forward(self, x):
+        return checkpoint(self.inner, x, use_reentrant=False)
+
+
+class Force(Layer):
+    """Returns the gradient of an energy, as physics-informed models do."""
+
+    def forward(self, x):
+        return torch.func.grad(lambda place: self.inner(place).tanh().sum())(x)
+
+
 def tied():
     first, second = linear(), linear()
     second.weight = first.weight
@@ -285,6 +304,8 @@ LAYERS = TRACEABLE | {
     "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(linear()),
     "spectral norm by hook": lambda: nn.utils.spectral_norm(linear()),
     "hook": Hooked,
+    "checkpointed": Checkpointed,
+    "gradient of its input": Force,
     "compiled": lambda: torch.compile(normalised(), backend="eager"),
     "lazy instance norm": lambda: Sequence(nn.LazyInstanceNorm1d()),
     "recurrent": lambda: Sequence(nn.GRU(3, 3, batch_first=True)),

@@ -1,6 +1,6 @@
 """Moves the server's state into a copy of the task's model, and out of it after training."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from itertools import zip_longest
 
@@ -49,6 +49,7 @@ class LocalModel(BuiltModel):
         module_state.write_tensors(self.module, self._frozen)
         self._checksums = self._frozen_checksums(module_state.read_tensors(self.module))
         self._unchecked = False
+        self._untrained = {n: p for n, p in self.module.named_parameters() if not p.requires_grad}
 
         state = self.module.state_dict(keep_vars=True)
         owned = {id(t): t for t in (*self.module.parameters(), *self.module.buffers())}
@@ -97,11 +98,18 @@ class LocalModel(BuiltModel):
         """The trainable values as dense tensors that can be written to."""
         return [p if p.layout == torch.strided else p.detach().values() for p in self.parameters]
 
+    def check_still_frozen(self, names: Collection[str] | None = None) -> None:
+        """Raise if a parameter that was built frozen now trains. `names` limits which are looked at."""
+        unfrozen = {name for name, parameter in self._untrained.items() if parameter.requires_grad}
+        if unfrozen := unfrozen if names is None else unfrozen.intersection(names):
+            raise module_state.unfrozen_error(unfrozen)
+
     def read(self) -> dict[str, Tensor]:
         """The tensors of the layout after training. Raises if training changed what cannot travel."""
         tensors = module_state.read_tensors(self.module)
         if self._checksums != (found := self._frozen_checksums(tensors)):
             changed = [name for name in found if found[name] != self._checksums[name]]
+            self.check_still_frozen(changed)
             raise MismatchError(
                 f"Training changed the frozen {listing(changed)}, which the trial before round 1 left as it "
                 "was. Register it as a buffer, so that the change reaches the server."

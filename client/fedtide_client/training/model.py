@@ -1,7 +1,7 @@
 """Builds the task's model and loss on a device, and calls them."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from copy import deepcopy
 from functools import cache, partial
@@ -21,7 +21,7 @@ from fedtide_client.training.modes import kept_in_eval_mode
 from fedtide_client.training.seeding import CPU, seeded
 from fedtide_client.training.trial import Findings, Subject, materialize, try_model
 from fedtide_client.training.watching import Watcher, uncompiled
-from fedtide_proto.errors import InputError, MismatchError, listing
+from fedtide_proto.errors import InputError, listing
 from fedtide_proto.model_layout import Layout
 from fedtide_proto.randomness import derive_seed
 
@@ -41,6 +41,7 @@ def build_model(task: Task, seed: int) -> nn.Module:
         model = task.model()
     if not isinstance(model, nn.Module):
         raise InputError(f"The task's `model` returned {type(model).__name__}. Return a torch.nn.Module.")
+    _check_modes(model)
     for tensor in (*model.parameters(), *model.buffers()):
         if not is_lazy(tensor) and tensor.is_sparse:
             tensor.data = tensor.detach().coalesce()  # Only then can its values be written to.
@@ -61,11 +62,16 @@ def restore_model(task: Task, seed: int, tensors: Mapping[str, Tensor]) -> nn.Mo
     return built.module
 
 
-def lost_state(names: Sequence[str]) -> MismatchError:
-    return MismatchError(
-        f"The model's forward changes {listing(list(map(repr, names)))}, which cannot be averaged between "
-        "clients because it is not a number or a tensor of fixed shape. Keep such state in a buffer."
-    )
+def _check_modes(model: nn.Module) -> None:
+    for part in model.modules():
+        if isinstance(part, torch.fx.GraphModule) and "train" in vars(part):
+            try:
+                part.train(part.training)
+            except NotImplementedError:
+                raise InputError(
+                    "The task's model comes from torch.export, and so cannot switch between train and eval "
+                    "mode. Return the module as it was before the export, and export the trained one."
+                ) from None
 
 
 class BuiltModel:

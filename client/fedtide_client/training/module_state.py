@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from fedtide_proto.errors import MismatchError, listing
 from fedtide_proto.model_layout import SPARSE_PARTS, buffer_role, dense_tensors
 
 ABSENT = object()
@@ -47,6 +48,18 @@ def write_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     model.load_state_dict(state, strict=False)
 
 
+def frozen_parameters(model: nn.Module) -> set[str]:
+    return {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+
+
+def unfrozen_error(names: Iterable[str]) -> MismatchError:
+    return MismatchError(
+        f"Training unfreezes {listing(sorted(map(repr, names)))}, but which parameters train is fixed before "
+        "round 1. Build the model with them trainable and detach them while they should not move, or "
+        "unfreeze them in a new run with `start_from`."
+    )
+
+
 def find_owner(model: nn.Module, name: str) -> tuple[nn.Module | None, str]:
     """Split a dotted name into its module and its last part. The module is None if there is none."""
     path, _, attribute = name.rpartition(".")
@@ -81,7 +94,10 @@ def set_attribute(module: nn.Module, name: str, value: Any) -> None:
 def address(value: Any) -> int | None:
     """Where a dense tensor's memory starts, which is the same for all its views."""
     dense = isinstance(value, Tensor) and value.layout == torch.strided and not is_lazy(value)
-    return (value.untyped_storage().data_ptr() or None) if dense else None
+    try:
+        return (value.untyped_storage().data_ptr() or None) if dense else None
+    except (NotImplementedError, RuntimeError):  # Inside torch.func's transforms, a tensor has no memory.
+        return None
 
 
 def copied(value: Any, shared: Collection[int] = ()) -> Any:

@@ -73,6 +73,7 @@ def train_client(
         optimizer.step(gradients)
         losses.append(loss)
         del gradients  # They are as large as the model, and the next step makes its own.
+    model.check_still_frozen()
     mean = torch.stack(losses).mean().item()
     if math.isnan(mean) and optimizer.delta.isfinite().all():  # Some batch had no label.
         mean = torch.stack(losses).nanmean().nan_to_num(0.0, math.inf, -math.inf).item()

@@ -25,11 +25,14 @@ from fedtide_client.training.module_state import (
     attributes,
     checksum,
     copied,
+    frozen_parameters,
     read_tensors,
     same,
     set_attribute,
+    unfrozen_error,
     write_tensors,
 )
+from fedtide_proto.errors import MismatchError, listing
 from fedtide_proto.model_layout import DTYPES, Layout, Origin, TensorSpec, buffer_role, dense_tensors, leaves
 
 MOST_STEPS = 256
@@ -52,8 +55,8 @@ class Subject(NamedTuple):
 
 class Findings(NamedTuple):
     layout: Layout
-    lost: Sequence[str] = ()
-    """The names of state that `forward` needs and that cannot travel."""
+    refusal: MismatchError | None = None
+    """Set if `forward` changes something that matters and cannot travel."""
 
 
 def materialize(subject: Subject) -> None:
@@ -70,13 +73,14 @@ def _materialize(subject: Subject, *, training: bool) -> None:
         return [*part.children(), len([*part.parameters(recurse=False)]), sum(map(is_lazy, own))]
 
     before = {part: created(part) for part in subject.parts().values()}
-    snapshot = Snapshot(before)
+    snapshot, modes = Snapshot(before), {part: part.training for part in before}
     try:
         subject.run(0, training)
     finally:
         grown = {part for part in subject.parts().values() if created(part) != before.get(part)}
         snapshot.restore(keep=grown)
         for part in grown:
+            part.training = modes.get(part, True)
             if hasattr(part, "running_mean") and callable(
                 reset := getattr(part, "reset_running_stats", None)
             ):
@@ -102,6 +106,7 @@ class _Trial:
 
     def findings(self) -> Findings:
         frozen, constants, objects = self._checksums(), self._constants(), self._objects()
+        untrained = frozen_parameters(self._module)
         self._train(1)
         unchanged = same(
             [self._history[0], constants, objects], [self._history[1], self._constants(), self._objects()]
@@ -112,6 +117,8 @@ class _Trial:
         self._train(1)
         if any(not name.endswith("num_batches_tracked") for name in self._counters):
             self._train(min(MOST_STEPS, _MOST_WORK // sum(p.numel() for p in self._module.parameters())))
+        if unfrozen := untrained - frozen_parameters(self._module):
+            return Findings(self._layout, unfrozen_error(unfrozen))
 
         last, saved = self._history[-1], read_tensors(self._module)
         lost = [name for name in saved if name in last and not self._is_steady(name)]
@@ -132,7 +139,8 @@ class _Trial:
         carried, uncarried = self._needed_attributes(saved.keys())
         for name, tensor in dense_tensors({name: last[name] for name in sorted(carried)}).items():
             specs.append(_spec(name, tensor, "attribute" if isinstance(last[name], Tensor) else "number"))
-        return Findings(Layout(tuple(specs)), [*lost, *sorted(uncarried)])
+        lost += sorted(uncarried)
+        return Findings(Layout(tuple(specs)), _lost_state_error(lost) if lost else None)
 
     def _train(self, steps: int) -> None:
         with torch.no_grad():
@@ -246,6 +254,13 @@ class _Trial:
         """What the `state_dict` holds besides tensors and numbers."""
         rest = (item for item in leaves(self._module.state_dict()) if not dense_tensors(dict([item])))
         return {name: pickle.dumps(leaf) for name, leaf in rest}
+
+
+def _lost_state_error(names: Sequence[str]) -> MismatchError:
+    return MismatchError(
+        f"The model's forward changes {listing(list(map(repr, names)))}, which cannot be averaged between "
+        "clients because it is not a number or a tensor of fixed shape. Keep it in a buffer of fixed shape."
+    )
 
 
 def _counts(values: Sequence[Any]) -> bool:

@@ -246,10 +246,9 @@ class RecipeStrategy(Strategy):
             size, buffers = update.norm, update.float_buffers
         except MalformedError as error:
             return Miss(Missed.MALFORMED, str(error))
-        # A buffer may hold an infinity by design, but only where the server's model has it too.
-        finite = (
-            not buffers.numel() or (buffers.isfinite() | (buffers == self.state.model.float_buffers)).all()
-        )
+        # A buffer may hold an infinity or NaN by design, but only where the server's model has it too.
+        own = self.state.model.float_buffers
+        finite = not len(own) or (buffers.isfinite() | (buffers == own) | buffers.isnan() & own.isnan()).all()
         if not (finite and math.isfinite(size) and math.isfinite(update.loss)):
             return Miss(Missed.NON_FINITE, "its update or its loss holds NaN or infinity")
         if size > self._max_update_norm:

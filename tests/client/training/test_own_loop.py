@@ -132,8 +132,16 @@ def test_a_model_in_half_precision_that_it_leaves_alone_does_not_move(tmp_path):
     assert norms[0] > 0 == max(norms[1:])
 
 
-def unfreezing(model, data, context):
+def overwriting(model, data, context):
     model[0].bias.data += 1
+
+
+def unfreezing(model, data, context):
+    overwriting(model.requires_grad_(True), data, context)
+
+
+def partly_frozen():
+    return nn.Sequential(nn.Linear(6, 6).requires_grad_(False), mlp())
 
 
 @pytest.mark.parametrize(
@@ -147,14 +155,8 @@ def unfreezing(model, data, context):
         ({"augment": lambda x, _: x}, {}, "would ignore `augment`"),
         ({"train": lambda model, *_: model}, {}, "returned Sequential. Train the model in place"),
         ({"train": lambda *_: {"losses": [1, 2]}}, {}, "'losses' .* is not a number"),
-        (
-            {
-                "train": unfreezing,
-                "model": lambda: nn.Sequential(nn.Linear(6, 6).requires_grad_(False), mlp()),
-            },
-            {},
-            r"changed the frozen 0\.bias",
-        ),
+        ({"train": overwriting, "model": partly_frozen}, {}, r"changed the frozen 0\.bias"),
+        ({"train": unfreezing, "model": partly_frozen}, {}, r"unfreezes '0\.bias'"),
     ],
 )
 def test_what_it_cannot_do_is_refused_by_name(fields, overrides, message, tmp_path):

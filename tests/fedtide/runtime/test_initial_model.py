@@ -168,6 +168,48 @@ def test_state_that_matters_and_cannot_be_averaged_is_refused_before_round_1(mod
     assert not (tmp_path / "rounds.jsonl").exists()
 
 
+def unfreezing(when):
+    def forward(net, x):
+        net.steps += 1
+        if when(net, x):
+            net.first.requires_grad_(True)
+        return net.body(net.first(x))
+
+    return task_of(lambda: Net(forward, steps=0, first=nn.Linear(6, 6).requires_grad_(False), body=mlp()))
+
+
+def test_a_model_that_unfreezes_a_layer_is_refused_before_round_1(tmp_path):
+    with pytest.raises(InputError, match=r"unfreezes 'first\.bias'"):
+        simulate(unfreezing(lambda net, _: net.steps == 50), tmp_path)
+    assert not (tmp_path / "rounds.jsonl").exists()
+
+
+def test_a_layer_that_is_unfrozen_after_the_trial_is_named():
+    task = unfreezing(lambda _, x: len(x) == 5)
+    trainer, state = Trainer(task, seed=0, device="cpu"), start(task, ["a"])
+    [failure], [update] = (trainer.train(state, LocalWork(1, 2, size, 0.1), ["a"]) for size in (5, 4))
+    assert "unfreezes 'first.bias'" in str(failure)
+    assert update.norm > 0
+
+
+def test_an_exported_model_is_refused_before_round_1(tmp_path):
+    task = task_of(lambda: torch.export.export(mlp(), (torch.zeros(32, 6),)).module())
+    with pytest.raises(InputError, match=r"comes from torch\.export"):
+        simulate(task, tmp_path)
+
+
+def test_a_buffer_that_holds_nan_by_design_is_not_divergence(tmp_path):
+    def model():
+        net = Net(lambda net, x: net.body(x) + net.offsets.nan_to_num(), body=mlp())
+        net.register_buffer("offsets", torch.tensor([torch.nan, 1, 2]))
+        return net
+
+    result = simulate(task_of(model), tmp_path, **{"strategy.name": "auto"})
+    assert result.verdict == "complete"
+    expected = torch.tensor([torch.nan, 1, 2])
+    torch.testing.assert_close(result.state_dict(averaged=True)["offsets"], expected, equal_nan=True)
+
+
 def test_a_client_that_sees_more_change_than_the_server_did_does_not_join():
     layout = initial_model(replace(teacher(), test_data=None), 0, None)[0]
     with pytest.raises(MismatchError, match=r"changes '0\.teacher\.weight' in forward"):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import disable_saved_tensors_hooks
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
@@ -110,7 +111,8 @@ class _Tracer(TorchFunctionMode):
         for tensor in (*self._model.tensors, *batch):
             self._add_value(tensor)
         first_result = len(self._tensors)
-        with self:
+        # A replay would keep the activations that checkpointing or offloading is there to spare.
+        with self, disable_saved_tensors_hooks("it checkpoints or offloads its activations"):
             sys.setprofile(self._check_python)
             try:
                 result = function(*batch)
