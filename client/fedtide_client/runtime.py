@@ -33,7 +33,7 @@ class ClientRuntime:
         workers: int | None = None,
         policy: SitePolicy | None = None,
     ) -> None:
-        """With `workers`, a cohort may be trained together on that many cores."""
+        """With `workers`, it simulates, and may train a cohort together on that many cores."""
         torch.set_num_threads(setup.threads)
         layout = Layout.parse(setup.layout)
         self.terms = Terms(**setup.privacy)
@@ -50,9 +50,8 @@ class ClientRuntime:
             workers=workers or 1,
             only=self._protection.engine,
         )
-        self.format = (
-            CompressedFormat(layout, setup.seed) if setup.compression else training.NativeFormat(layout)
-        )
+        exact = training.NativeFormat if workers is None else training.LocalFormat
+        self.format = CompressedFormat(layout, setup.seed) if setup.compression else exact(layout)
         self._make_evaluator = partial(
             Evaluator,
             task,

@@ -17,11 +17,9 @@ from fedtide_proto.model_layout import Layout
 from fedtide_server.clients.availability import Schedule
 from fedtide_server.clients.target import target_weights
 from fedtide_strategies.algorithm import Algorithm
-from fedtide_strategies.periods.windows import SPAN_ABSENCES
 from fedtide_strategies.privacy.recipes import private_auto
 from fedtide_strategies.recipes import Recipe
 from fedtide_strategies.round import Declared, Need, Stage
-from fedtide_strategies.stages.auto import StandIns
 from fedtide_strategies.stages.model_average import RunningAverage
 from fedtide_strategies.stages.screening import Screening
 from fedtide_strategies.stages.selection import SELECTIONS, Selection
@@ -100,28 +98,16 @@ def build_algorithm(experiment: Experiment, recipe: Recipe, schedule: Schedule) 
 def within_budget(algorithm: Algorithm, layout: Layout, experiment: Experiment) -> Algorithm:
     """The algorithm for this model: in its precision, and remembering no more than the server may hold."""
     recipe, name, budget = algorithm.recipe, experiment.strategy.name, experiment.server.memory_budget_gb
-    if isinstance(recipe.stages["aggregation"], StandIns) and recipe.period == "auto":
-        recipe = recipe.replace(period=SPAN_ABSENCES)  # Learning the cycle gains it no accuracy.
     members = algorithm.clients - algorithm.excluded
     gigabytes = layout.size("parameters") * layout.dtype.itemsize / 1e9
-    needed = _vectors(recipe, algorithm.clients, members) * gigabytes
-    if needed > budget:
+    recipe, fallback = recipe.within(budget, gigabytes), recipe.fallback
+    if (needed := recipe.vectors(members) * gigabytes) > budget:
         cause = f"needs {needed:,.3g} GB to remember its clients, over server.memory_budget_gb = {budget:g}"
-        if recipe.fallback is None:
+        if fallback is None:
             raise InputError(f"{name} {cause}. Raise that, or use auto.")
-        recipe, outcome = recipe.fallback, "use its fallback"
-        if isinstance(stage := recipe.stages["aggregation"], StandIns):
-            stage = stage.within(budget, gigabytes)
-            recipe, outcome = recipe.replace(aggregation=stage), f"remember {stage.copies} means of cohorts"
-        log.warning("%s %s, so it will %s.", name, cause, outcome)
+        recipe = fallback.within(budget, gigabytes)
+        log.warning("%s %s, so it will keep %d copies of the model.", name, cause, recipe.vectors(members))
     return replace(algorithm, recipe=recipe, dtype=layout.dtype)
-
-
-def _vectors(recipe: Recipe, clients: int, members: int) -> int:
-    return sum(
-        stage.vectors(members) if isinstance(stage, StandIns) else stage.vectors_per_client * clients
-        for stage in recipe.stages.values()
-    )
 
 
 def _named_recipe(section: StrategySection, folder: Path) -> tuple[Recipe, StrategySection]:

@@ -37,7 +37,7 @@ FREE_ON_RESUME = (
 """Keys that do not decide what a round computes."""
 CHANGEABLE = (
     *("local.lr", "local.lr_decay", "local.lr_decay_every", "local.schedule", "local.lr_warmup"),
-    *("server.compression", "evaluation.keep_best", "evaluation.better"),
+    *("server.compression", "server.memory_budget_gb", "evaluation.keep_best", "evaluation.better"),
     *("clients.per_round", "strategy.screen", "strategy.server_lr", "server.buffer", "server.late_updates"),
     *(f"availability.{key}" for key in Availability.model_fields),
 )

@@ -151,7 +151,7 @@ def build_loop(
         "versions": {name: version(name) for name in ("fedtide", "flwr", "torch")},
         "objective": prepared.objective,
         "parameters": layout.size("parameters"),
-        "remembers_clients": algorithm.recipe.vectors_per_client > 0,
+        "remembers_clients": algorithm.recipe.vectors(1) > 0,
         **_fixed_roster(algorithm, start.state),
         **({"privacy": start.privacy} if releases else {}),
     }
@@ -249,7 +249,10 @@ def _check_private_module(module: torch.nn.Module) -> None:
 def _check_memory(
     algorithm: Algorithm, model: ModelState, frozen: Mapping[str, Tensor], *, simulated: bool
 ) -> None:
-    copies, cause = algorithm.recipe.vectors_per_client * algorithm.clients, "for the strategy's memory"
+    copies, cause = (
+        algorithm.recipe.vectors(algorithm.clients - algorithm.excluded),
+        "for the strategy's memory",
+    )
     if simulated:
         copies, cause = copies + algorithm.per_round, "for the cohort's updates and the strategy's memory"
     check_memory(

@@ -21,7 +21,7 @@ from fedtide_client.task import Json, SurveyedTask, Task
 from fedtide_proto.errors import InputError
 from fedtide_proto.flower_internals import SERVER_NODE, set_id
 from fedtide_proto.messages.setup import Setup, read_json, write_json
-from fedtide_proto.messages.training import TRAIN
+from fedtide_proto.messages.training import TRAIN, LocalReply
 from fedtide_proto.randomness import derive_seed, generator
 from fedtide_server.transport.grid import EventGrid, RoundTrip
 from fedtide_strategies.round import Floats
@@ -59,10 +59,11 @@ class LocalGrid(EventGrid):
         began, first = self.clock(), messages[0].metadata
         results = self._answer(first.message_type, clients, [request.content for request in messages])
         self.traffic.trips = [RoundTrip(0.0, self.clock() - began, 0.0)]
-        replies = []
+        replies, contents = [], {id(request.content): request.content for request in messages}
+        sizes = {key: _tensor_bytes(content) for key, content in contents.items()}
         for request, client, result in zip(messages, clients, results, strict=True):
             # What the wire would carry if each client had a process of its own.
-            self.traffic.sent += _tensor_bytes(request.content)
+            self.traffic.sent += sizes[id(request.content)]
             if isinstance(result, InputError) and self.runtime.trainer.examples(client):
                 raise result
             if isinstance(result, Exception):
@@ -203,5 +204,7 @@ class SimulatedBackend(Backend):
 
 
 def _tensor_bytes(content: RecordDict) -> int:
+    if isinstance(content, LocalReply):
+        return content.held.delta.nbytes + content.held.float_buffers.nbytes + content.held.int_buffers.nbytes
     records = (record for record in content.values() if isinstance(record, ArrayRecord))
     return sum(len(array.data) for record in records for array in record.values())

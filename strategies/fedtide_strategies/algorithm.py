@@ -94,7 +94,9 @@ class Algorithm:
     @cached_property
     def schedule(self) -> WindowSchedule:
         sweep = -(-(self.clients - self.excluded) // self.per_round)
-        return WindowSchedule(self.recipe.period or self.declared.cycle or sweep, sweep, self.warmup)
+        return WindowSchedule(
+            self.recipe.period or self.declared.cycle or sweep, sweep, self.warmup, self.recipe.learns_cycle
+        )
 
     @cached_property
     def stages(self) -> dict[str, Stage]:

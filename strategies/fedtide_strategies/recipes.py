@@ -53,6 +53,7 @@ class Recipe:
     keyword adds a slot, whose stage runs in its own phase. `period` is the window's length: by default the
     declared cycle, or else the rounds it takes to ask everybody once. `fallback` is the recipe to use when
     this one would be over the memory budget. Without `uses_schedule`, stages see nothing of [availability].
+    Without `learns_cycle`, the period "auto" spans the usual absence, and no cycle is searched for.
     With `late_updates`, an update that misses its round is counted when it arrives.
 
     >>> from fedtide.stages import Balanced, Window
@@ -67,6 +68,7 @@ class Recipe:
         period: Period | None = None,
         fallback: "Recipe | None" = None,
         uses_schedule: bool = True,
+        learns_cycle: bool = True,
         late_updates: bool = False,
         **stages: Stage | None,
     ) -> None:
@@ -78,12 +80,20 @@ class Recipe:
                     f"A recipe's `{slot}` must be an instance of {kind.__name__}, not {stage!r}."
                 )
         self.period, self.fallback, self.uses_schedule = period, fallback, uses_schedule
-        self.late_updates = late_updates
+        self.learns_cycle, self.late_updates = learns_cycle, late_updates
         filled = {slot: default for slot, (_, default) in _FEDAVG.items()} | given
         self.stages: dict[str, Any] = dict(sorted(filled.items(), key=lambda item: item[1].phase))
         """By slot, in the order in which they run."""
         self.needs: Need = reduce(or_, (stage.needs for stage in filled.values()))
-        self.vectors_per_client = sum(stage.vectors_per_client for stage in filled.values())
+
+    def vectors(self, members: int) -> int:
+        """How many model-sized vectors its stages keep, for a roster of this size."""
+        return sum(stage.vectors(members) for stage in self.stages.values())
+
+    def within(self, budget: float, size: float) -> "Recipe":
+        """With each stage fitted to the memory budget, and without a fallback."""
+        fitted = {slot: stage.within(budget, size) for slot, stage in self.stages.items()}
+        return self.replace(**fitted, fallback=None)
 
     def replace(self, **changes: Any) -> "Recipe":
         """A copy with some slots or settings changed. Its fallback gets the same changes."""
@@ -92,6 +102,7 @@ class Recipe:
             "period": self.period,
             "fallback": fallback,
             "uses_schedule": self.uses_schedule,
+            "learns_cycle": self.learns_cycle,
             "late_updates": self.late_updates,
         }
         return Recipe(**{**self.stages, **settings, **changes})
@@ -195,6 +206,7 @@ def auto() -> Recipe:
             period="auto",
             fallback=fallback,
             uses_schedule=False,
+            learns_cycle=False,
             late_updates=True,
         )
 

@@ -271,6 +271,14 @@ class Stage:
         """How many model-sized vectors it keeps for each client."""
         return 0
 
+    def vectors(self, members: int) -> int:
+        """How many model-sized vectors it keeps in all, for a roster of this size."""
+        return self.vectors_per_client * members
+
+    def within(self, budget: float, size: float) -> Self:
+        """A form of it that tries to fit the memory budget, for a model of `size`. Both are in gigabytes."""
+        return self
+
     def init(self, clients: int) -> StageState:
         return {}
 

@@ -123,6 +123,14 @@ class DeferredUpdate(Update):
         return vars(self)["_load"]()  # type: ignore[no-any-return]
 
 
+class LocalReply(RecordDict):
+    """A reply that never leaves its process, and so holds the update itself."""
+
+    def __init__(self, held: Update) -> None:
+        super().__init__()
+        self.held = held
+
+
 class NativeFormat:
     """The messages of Fedtide's own ClientApp: flat vectors out, and the change in the model back."""
 
@@ -171,6 +179,8 @@ class NativeFormat:
         return write_update(update)
 
     def read_update(self, reply: RecordDict, sent: ArrayRecord) -> Update:
+        if isinstance(reply, LocalReply):
+            return reply.held
         arrays = reply.get("arrays")
         delta, rest = self._checked(arrays, "parameters"), (*self.read_buffers(arrays), *read_report(reply))
         if isinstance(delta.data, Spooled):
@@ -179,6 +189,14 @@ class NativeFormat:
 
     def evaluate_request(self, arrays: ArrayRecord, config: ConfigRecord, average: ModelState) -> RecordDict:
         return RecordDict({"arrays": arrays, "averaged": self.write_model(average)})
+
+
+class LocalFormat(NativeFormat):
+    """For simulated clients, as encoding their updates would take much of a small model's round."""
+
+    def write_update(self, update: Update, round: int, client: str) -> RecordDict:
+        # A task's own metrics are checked as they are read.
+        return write_update(update) if update.metrics else LocalReply(update)
 
 
 def write_work(work: LocalWork) -> ConfigRecord:

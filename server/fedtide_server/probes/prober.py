@@ -174,7 +174,7 @@ class Prober:
             entry["method"] = {
                 "amplification": recipe.stages["window"].amplification,
                 "holds": Need.HELD_MODEL in recipe.needs,
-                "memory": recipe.stages["aggregation"].vectors_per_client > 0,
+                "memory": recipe.stages["aggregation"].vectors(1) > 0,
                 "variates": Need.PLAIN_SGD in recipe.needs,
             }
         return entry | self._participation(sample, number)

@@ -11,8 +11,6 @@ from fedtide_strategies.periods.absences import usual_absence
 from fedtide_strategies.round import Floats, Phase, Round, Stage, StageState, Step, changed
 
 Period = int | Literal["auto"]
-SPAN_ABSENCES = -1
-"""As a period: long enough for the absent to come back, with no search for a cycle."""
 
 
 def imbalance(mean_weights: Floats, target: Floats) -> float:
@@ -33,9 +31,15 @@ class WindowSchedule(Stage):
     sweep: int
     """The rounds it takes to ask everybody once: the window until a cycle has been learnt."""
     warmup: int
+    learns_cycle: bool = True
+    """Without it, the period "auto" is long enough for the absent to come back."""
+
+    @property
+    def _searches(self) -> bool:
+        return self.period == "auto" and self.learns_cycle
 
     def init(self, clients: int) -> StageState:
-        return self._opened(1, clients, history.init(clients) if self.period == "auto" else {})
+        return self._opened(1, clients, history.init(clients) if self._searches else {})
 
     def learnt_cycle(self, state: StageState) -> int | None:
         return self._cycle(state["learner"])
@@ -55,19 +59,19 @@ class WindowSchedule(Stage):
         return {**super().grow(state, added), "learner": self.init(len(state["sums"]) + added)["learner"]}
 
     def _observed(self, learner: StageState, round: Round) -> StageState:
-        if self.period == SPAN_ABSENCES:
-            return {"absence": usual_absence(learner.get("absence", 0.0), round)}
-        return history.observe(learner, round.reachable) if self.period == "auto" else {}
+        if self._searches:
+            return history.observe(learner, round.reachable)
+        return {"absence": usual_absence(learner.get("absence", 0.0), round)} if self.period == "auto" else {}
 
     def _cycle(self, learner: StageState) -> int | None:
-        return history.learnt(learner) if self.period == "auto" else None
+        return history.learnt(learner) if self._searches else None
 
     def _opened(self, start: int, clients: int, learner: StageState) -> StageState:
-        if self.period == "auto":
+        if self._searches:
             # Whole cycles, and enough of them for everybody to have a turn.
             cycle = self._cycle(learner) or 1
             length = cycle * -(-self.sweep // cycle)
-        elif self.period == SPAN_ABSENCES:
+        elif self.period == "auto":
             length = max(self.sweep, math.ceil(2 * learner.get("absence", 0.0)))
         else:
             length = self.period

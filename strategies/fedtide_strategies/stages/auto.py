@@ -37,6 +37,8 @@ EARLIER_STAYS = 0.5
 NOT_DRAWN = 0.1
 """What a cohort's mean counts for in the stand-in of a client that was reachable but not in it."""
 FIT_FORGETTING = 0.95
+COPIES = 24
+"""The cohort means on a large roster."""
 SPARE_COPIES = 16
 """Stored updates beyond one for each client, on a small roster."""
 LEAST_COPIES, NEGLIGIBLE_GIGABYTES = 12, 0.05
@@ -47,27 +49,27 @@ FULL_ROUND_STRIDE = 8
 
 @dataclass(frozen=True)
 class StandIns(WeightedSum):
-    """Up to `few_clients`, each client has its own stored updates. Beyond, they are `copies` cohort means."""
+    """Up to `few_clients`, each client has its own stored updates. Beyond, they are cohort means."""
 
-    vectors_per_client = 1
-    """At most. `vectors` has the real number."""
     per_client = ("mass", "present", "barred")
 
     few_clients: int = FEW_CLIENTS
-    copies: int = 24
+    most: int = FEW_CLIENTS + SPARE_COPIES
+    """Of the stored updates, under the memory budget."""
 
     @property
     def needs(self) -> Need:  # type: ignore[override]
         return Need.SINGLE_UPDATES if self.few_clients else Need.NOTHING
 
     def vectors(self, members: int) -> int:
-        """How many model-sized vectors it keeps for a roster of this size."""
-        return max(self.copies, members + SPARE_COPIES) if members <= self.few_clients else self.copies
+        if members > self.few_clients:
+            return min(self.most, COPIES)
+        return max(members + 2, min(self.most, max(COPIES, members + SPARE_COPIES)))
 
     def within(self, budget: float, size: float) -> Self:
-        """With as many cohort means as fit a budget, for a model of `size`. Both are in gigabytes."""
+        """With as many stored updates as fit the budget."""
         least = min(LEAST_COPIES, NEGLIGIBLE_GIGABYTES / size)
-        return replace(self, copies=int(np.clip(max(budget / size, least), 1, self.copies)))
+        return replace(self, most=int(np.clip(max(budget / size, least), 1, self.most)))
 
     def init(self, clients: int) -> StageState:
         return {

@@ -10,7 +10,9 @@ from safetensors import safe_open
 
 import fedtide
 from fedtide.report import write_report
+from fedtide_server.storage import migrations
 from fedtide_server.storage.checkpoint import load_tree
+from fedtide_strategies.stages.auto import StandIns
 
 FOLDER = Path(__file__).parent / "stored"
 STORED = sorted(FOLDER.glob("format-*/*"))
@@ -61,13 +63,17 @@ def test_auto_keeps_each_update_of_format_1_and_how_far_it_was_followed(name, ke
 
 @pytest.mark.parametrize("name", ["auto", "auto-40-clients"])
 @pytest.mark.parametrize("budget", [4, 1e-9])
-def test_the_updates_of_format_1_act_on_in_either_form(name, budget, tmp_path):
-    run = shutil.copytree(FOLDER / "format-1" / name, tmp_path / "run")
-    fedtide.simulate(run, overrides={"rounds": 8, "server.memory_budget_gb": budget}, resume=True)
+def test_the_updates_of_format_1_act_on_in_either_form(name, budget, tmp_path, monkeypatch):
+    def resumed(folder):
+        run = shutil.copytree(FOLDER / "format-1" / name, tmp_path / folder)
+        fedtide.simulate(run, overrides={"rounds": 8, "server.memory_budget_gb": budget}, resume=True)
+        return load_tree(run / "checkpoint" / "latest.safetensors")["snapshot"]["state"]
+
     old = as_written(FOLDER / "format-1" / name / "checkpoint" / "latest.safetensors")["snapshot"]["state"]
-    new = load_tree(run / "checkpoint" / "latest.safetensors")["snapshot"]["state"]
-    # The first half of the roster is absent in round 8, and only its memory can make the model follow it.
+    new = resumed("with")
+    assert new["stages"]["aggregation"]["mass"][old["history"]["times_counted"] > 0].all()
+    monkeypatch.setattr(migrations, "_stand_ins", lambda memory, *_: StandIns().init(len(memory["along"])))
+    # The first half of the roster is absent in round 8, and only its memory can pull the model its way.
     half = len(old["memory"]["along"]) // 2
     absent = sum(row for n, row in old["memory"]["table"]["rows"].items() if int(n) < half)
-    assert absent @ (new["model"]["parameters"].numpy() - old["model"]["parameters"]) > 0
-    assert new["stages"]["aggregation"]["mass"][old["history"]["times_counted"] > 0].all()
+    assert absent @ (new["model"]["parameters"] - resumed("without")["model"]["parameters"]).numpy() > 0

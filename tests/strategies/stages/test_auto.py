@@ -272,6 +272,13 @@ def test_a_large_roster_costs_no_more_vectors_or_inner_products(monkeypatch):
     assert len(fleet.state.stages["buffers"]["rows"]) <= 24
 
 
+def test_a_few_clients_keep_their_own_stand_ins_in_two_spare_copies():
+    fleet = Fleet(OWN.within(4, 0.5), 6, 2)
+    assert fleet.errors(shifts(300, 6))[-30:].max() < 0.01
+    assert sorted(set(fleet.state.stages["aggregation"]["stored"]["owners"])) == list(range(6))
+    assert len(fleet.state.stages["aggregation"]["stored"]["vectors"]) == 8
+
+
 @pytest.mark.parametrize(
     ("budget", "size", "copies"), [(4, 0.1, 24), (4, 0.5, 8), (4, 9, 1), (1e-9, 1e-6, 12), (1e-9, 0.01, 5)]
 )
