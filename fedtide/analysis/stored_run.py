@@ -18,7 +18,7 @@ from fedtide.experiment.schema import Experiment
 from fedtide.experiment.validation_errors import explain
 from fedtide_proto.errors import InputError
 from fedtide_server.storage.control import read_roster_changes
-from fedtide_server.storage.file_names import AVERAGED, EXPERIMENT, LEDGER, METADATA, MODEL
+from fedtide_server.storage.file_names import AVERAGED, BEST, EXPERIMENT, LEDGER, METADATA, MODEL
 
 RECORD_ERRORS = (AttributeError, KeyError, TypeError, ValueError)
 """What is raised by using a ledger line that is not a round of this run."""
@@ -104,6 +104,10 @@ class StoredRun:
     def simulated_clock(self) -> bool:
         """Whether the ledger's times are simulated ones."""
         return self.simulated and has_simulated_clock(self.experiment)
+
+    @property
+    def keeps_best(self) -> bool:
+        return bool(self.experiment.evaluation.keep_best) or (self.path / BEST).exists()
 
     @property
     def stopped_as_diverged(self) -> bool:

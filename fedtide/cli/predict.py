@@ -13,15 +13,16 @@ def predict(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A new CSV file to write, in place of printing.")
     ] = None,
-    last: Annotated[
-        bool, typer.Option("--last", help="Use the last model, not the running average.")
-    ] = False,
+    averaged: Annotated[
+        bool | None,
+        typer.Option("--averaged/--last", help="Use the running average or the last model, not the best."),
+    ] = None,
 ) -> None:
     """Add a table run's predictions to new rows, as CSV."""
     from fedtide.tasks.table.prediction import table_and_predictions, write_predictions
     from fedtide_proto.errors import InputError
 
-    table, predictions = table_and_predictions(run, rows, averaged=not last)
+    table, predictions = table_and_predictions(run, rows, averaged)
     if out is None:
         write_predictions(sys.stdout, table, predictions)
         return

@@ -1,6 +1,7 @@
 """Builds the round loop for an experiment, from its start or from a checkpoint."""
 
 import json
+import math
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,6 +19,7 @@ from fedtide.experiment.schema import Experiment
 from fedtide.runtime.backends import Backend
 from fedtide.runtime.initial_model import initial_model, loading_once, resumed
 from fedtide.runtime.memory_estimate import check_memory, check_module
+from fedtide.runtime.method_traits import method_traits
 from fedtide_client.evaluation import Evaluator
 from fedtide_client.privacy.protection import check_buffers, check_no_statistics
 from fedtide_client.task import Json, SurveyedTask, Task
@@ -38,7 +40,7 @@ from fedtide_server.monitoring.recorder import Observer, Recorder, RecorderConfi
 from fedtide_server.monitoring.status import Control
 from fedtide_server.privacy.secure_rounds import SecureRounds, SimulatedSums
 from fedtide_server.probes.prober import ProbeConfig, Prober
-from fedtide_server.storage.file_names import AGREEMENT, EXPERIMENT
+from fedtide_server.storage.file_names import AGREEMENT, EXPERIMENT, METADATA
 from fedtide_server.storage.run_directory import Checkpoint, RunDirectory, Snapshot
 from fedtide_strategies.algorithm import Algorithm
 from fedtide_strategies.flower.strategy import RecipeStrategy
@@ -130,7 +132,8 @@ def build_loop(
     # Evaluating now also stops the run for missing or invalid test data before it has taken hours.
     first = evaluate(model) if evaluate else None
     divergence = DivergenceCheck(roster, layout, first["loss"] if first else None)
-    best = _best(experiment, task, first)
+    keep_best = experiment.evaluation.keep_best or _default_keep_best(experiment, agreement)
+    best = _best(experiment, task, first, keep_best)
     grid.expect_model(sum(vector.nbytes for vector in model), Spool(directory.path))
     del model
     local, server = experiment.local, experiment.server
@@ -152,6 +155,8 @@ def build_loop(
         "objective": prepared.objective,
         "parameters": layout.size("parameters"),
         "remembers_clients": algorithm.recipe.vectors(1) > 0,
+        "method": method_traits(algorithm.recipe),
+        **_first_metrics(first, directory if checkpoint else None),
         **_fixed_roster(algorithm, start.state),
         **({"privacy": start.privacy} if releases else {}),
     }
@@ -172,7 +177,7 @@ def build_loop(
         evaluate,
         server.checkpoint_every,
         background,
-        bool(evaluation.keep_best),
+        bool(keep_best),
         evaluation.stop_after,
     )
     observers = [*observers, releases.announce] if releases else observers
@@ -263,16 +268,30 @@ def _check_memory(
     )
 
 
-def _best(experiment: Experiment, task: Task, first: Mapping[str, float] | None) -> Best | None:
+def _default_keep_best(experiment: Experiment, agreement: Json | None) -> str | None:
+    """The table task's is in its agreement, so that a stored run keeps the one that it began with."""
+    return agreement.get("keep_best") if agreement and experiment.task.name == "table" else None
+
+
+def _best(
+    experiment: Experiment, task: Task, first: Mapping[str, float] | None, keep_best: str | None
+) -> Best | None:
     evaluation = experiment.evaluation
     if not (evaluation.keep_best or evaluation.stop_after):
-        return None
+        return Best(keep_best, "lower", equal_coverage=True) if keep_best else None
     if not (task.test_data or task.client_test_data):
         raise InputError("evaluation.keep_best and stop_after need the task's test_data or client_test_data.")
     best = Best.of(evaluation.keep_best or "averaged_loss", evaluation.better)
     if first:
         best.check({**first, **{f"averaged_{name}": value for name, value in first.items()}})
     return best
+
+
+def _first_metrics(first: Mapping[str, float] | None, resumed: RunDirectory | None) -> dict[str, Json]:
+    """The evaluation before round 1, from which `diagnose` measures progress."""
+    first = resumed.read_json(METADATA).get("first_metrics") if resumed else first
+    finite = {name: value for name, value in (first or {}).items() if math.isfinite(value)}
+    return {"first_metrics": finite} if finite else {}
 
 
 def _fixed_roster(algorithm: Algorithm, state: State) -> dict[str, str]:

@@ -76,7 +76,7 @@ def summary(prepared: Prepared, result: Result) -> str:
         }
     if "coverage" in metrics:
         rows["Measured on"] = f"clients' held-out data, covering {metrics['coverage']:.0%} of the objective"
-    if result.best_round and prepared.experiment.evaluation.keep_best:
+    if result.best_round and (result.directory / BEST).exists():
         rows["Best model"] = f"round {result.best_round}, in {BEST}"
     if result.worst:
         losses = (f"{id} (loss {own.get('loss', inf):.4g})" for id, own in result.worst.items())

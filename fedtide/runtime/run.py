@@ -202,6 +202,8 @@ class Runner:
                 )
             raise
         except DivergenceError as error:
+            diverged = {"diverged": {"culprit": loop.divergence.culprit}}
+            self.directory.write_metadata(self.directory.read_json(METADATA) | diverged)
             options = experiment.strategy.model_extra or {}
             step = f"local.lr = {experiment.local.lr:g}"
             step += "".join(

@@ -104,7 +104,7 @@ def diagnose_run(log: RunLog, chunks: Iterable[Chunk] | None = None) -> Diagnosi
         log.rounds,
         log.cycle or log.declared_cycle,
         excused=run.roster.mask([*log.updates.first_set_aside, *log.updates.outliers, *run.roster.revoked]),
-        statistics=run.has_running_statistics,
+        statistics=not rule.traits.remembers_buffers and run.has_running_statistics,
     )
     if run.secure_aggregation:
         from fedtide.analysis.diagnosis.exposure import find_exposure  # SciPy is slow to import

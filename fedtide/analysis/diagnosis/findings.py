@@ -184,10 +184,15 @@ def _weights(measured: Participation, log: RunLog | None) -> list[str]:
         lines = [f"No lasting bias: {off} is off target, but not in the same way throughout."]
     if measured.follows_cycle and not rule.memory and not rule.holds_model:
         lines.append("Within a cycle, the weight goes to the clients that are online.")
-    if rule.memory:
+    if rule.cohort_rates is not None:
+        lines.append(
+            "These are effective weights: an absent client's share goes to the cohorts that were drawn while "
+            "it was online."
+        )
+    elif rule.memory:
         lines.append("These are effective weights: an absent client acts through what the server remembers.")
-        if rule.name == "auto":
-            lines[-1] += " auto decays stale updates, so a stale client has less weight than this."
+    if rule.name == "auto" and rule.memory and not measured.counts.all_take_part:
+        lines.append("auto decays a stored update as the model follows it, so it only approximates a client.")
     if measured.statistics and (measured.statistics.biased or measured.follows_cycle):
         lines.append("That holds for the parameters. BatchNorm statistics follow each round's replies.")
     if rule.holds_model:
@@ -227,7 +232,7 @@ def _cycle(measured: Participation, log: RunLog | None) -> list[str]:
 
 
 def _staleness(measured: Participation) -> list[str]:
-    if not measured.rule.memory or measured.staleness is None:
+    if not measured.rule.remembers_each_client or measured.staleness is None:
         return []
     stalest, oldest = int(np.nanargmax(measured.counts.staleness)), int(np.nanargmax(measured.counts.age))
     return [

@@ -99,9 +99,10 @@ def _from_evaluations(log: RunLog, test: Floats, train: Floats) -> Learning:
     if worse := _worsening(log, test, train, end, lost if len(accuracies) else None):
         return worse
     if fell >= FLAT or gained >= CLEAR_GAIN:
-        parts = _parts(test)
-        falling = bool(parts[len(parts) // 2] - end > 0.3 * (start - end) > 0)
-        if falling and fell < 0.2 and len(test) >= 4 and not erratic:
+        middle = test[len(test) * 2 // 5 : math.ceil(len(test) * 3 / 5)].mean()
+        falling = bool(middle - end > 0.3 * (start - end) > 0)
+        steady = _fall(test.max(), start) < FLAT and not _has_spike(train)
+        if falling and fell < 0.2 and len(test) >= 4 and steady:
             return Learning(
                 "slow", f"The model learns slowly, and is far from done: {change}.", "larger", True
             )

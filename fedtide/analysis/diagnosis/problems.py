@@ -59,7 +59,7 @@ def find_problems(
     found = [*_of_weights(measured, log), *_of_starved(measured, log)]
     if log and learning:
         found += [*_of_clients(log, learning), *_of_rounds(measured, log)]
-        kept_best = learning.status == "overfits" and log.run.experiment.evaluation.keep_best
+        kept_best = learning.status == "overfits" and log.run.keeps_best
         if learning.status != "learnt" and not kept_best:
             found.insert(0, Problem(learning.status, learning.text))
     if exposure and exposure.clients:
@@ -162,6 +162,7 @@ def _of_starved(measured: Participation, log: RunLog | None) -> Iterator[Problem
         told = {
             *run.roster.to_remove,
             *log.updates.set_aside,
+            *log.updates.outliers,
             *(run.left_out if run.verdict == "incomplete" else ()),
         }
         reasons = {id: reason for id, reason in (reasons | run.left_out).items() if id not in told}
@@ -199,7 +200,8 @@ def _of_weights(measured: Participation, log: RunLog | None) -> Iterator[Problem
         yield Problem("cycle", f"The model favours the clients that are online, {span}.")
     counts = measured.counts
     once = np.count_nonzero(counts.counted == 1) > np.count_nonzero(counts.counted > 1)
-    if measured.rule.memory and once and (age := np.nanmean(np.append(counts.age, 0))) > STALE_ROUNDS:
+    age = np.nanmean(np.append(counts.age, 0))
+    if measured.rule.remembers_each_client and once and age > STALE_ROUNDS:
         text = (
             "Most clients that were heard at all were heard only once. Their remembered updates are "
             f"{age:,.0f} rounds old on average, and hold the model back. Ask more clients in a round."

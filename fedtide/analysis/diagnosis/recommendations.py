@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tomli_w
@@ -15,6 +15,7 @@ from fedtide.analysis.run_log import RunLog
 BALANCED = 0.1
 """A window whose imbalance is below this is balanced enough."""
 MOST_GIGABYTES = 256
+ENOUGH_COHORT_MEANS = 12
 LATE_SHARE = 0.05
 SLOW_ROUND_SECONDS = 1.0
 SLOW_TRANSFER_SECONDS = 0.05
@@ -86,6 +87,13 @@ def _for_learning(log: RunLog, learning: Learning, kinds: set[str]) -> list[Reco
     absences = kinds & {"no-updates", "biased", "starved", "incomplete"}
     if learning.step is None or "no-updates" in kinds or (learning.status == "worse" and absences):
         return []
+    if learning.step == "smaller" and log.run.settings.get("privacy.unit") == "client":
+        reason = (
+            "The noise on each step is in proportion to the clip, whatever the learning rate. If the model "
+            "then learns too slowly, the run needs more clients or a larger privacy.epsilon."
+        )
+        clip = _rounded((log.run.privacy or {}).get("clip", 1.0) / 10)
+        return [Recommendation("Lower the clip", reason, "privacy", {"clip": clip})]
     advice = [_change_step(log, larger=learning.step == "larger", far=learning.status != "slow")]
     if learning.step == "smaller" and not log.updates.has_norms and not _is_private(log):
         reason = (
@@ -143,9 +151,7 @@ def _for_strategy(
     rule, experiment, period = measured.rule, log.run.experiment, measured.rule.period
     factor = rule.traits.amplification
     if rule.memory == 1:
-        return []
-    if rule.name == "auto":
-        return [] if rule.memory else _more_memory(measured, log, problem)
+        return _more_memory(measured, log, problem)
     if (rule.holds_model or factor > 1) and not measured.bias_among_counted.found:
         balanced = measured.normalised_imbalance.get(period or measured.cycle or 0, 0.0) < BALANCED
         if balanced and not _oscillates(log):
@@ -153,6 +159,9 @@ def _for_strategy(
         if not balanced and measured.cycle and period and period % measured.cycle:
             return [_fit_period(measured, measured.cycle, period, experiment.clients.cohort)]
     advice = [_use_auto(problem)]
+    if rule.name == "auto":
+        reason = f"It had no room to remember the clients, so {problem}. It now needs far less memory."
+        return [replace(advice[0], action="Train again with this version's auto", reason=reason)]
     if factor > 1 and not learning.step:
         lr = _rounded(experiment.local.lr * factor)
         reason = f"The learning rate was low because each window was amplified {factor:g} times."
@@ -183,11 +192,14 @@ def _fit_period(measured: Participation, cycle: int, period: int, cohort: int) -
 
 
 def _more_memory(measured: Participation, log: RunLog, problem: str) -> list[Recommendation]:
-    # Remembered updates take four bytes a parameter.
-    needed = math.ceil(len(measured.ids) * log.run.metadata.get("parameters", 0) * 4 / 1e9 * 1.1)
+    stand_ins = measured.rule.traits.stand_ins
+    if stand_ins is None or stand_ins.copies >= ENOUGH_COHORT_MEANS:
+        return []
+    # A cohort's mean takes four bytes a parameter.
+    needed = math.ceil(ENOUGH_COHORT_MEANS * log.run.metadata.get("parameters", 0) * 4 / 1e9)
     if not log.run.experiment.server.memory_budget_gb < needed <= MOST_GIGABYTES:
         return []
-    reason = f"auto had too little memory to remember every client, so {problem}."
+    reason = f"auto had room for only {stand_ins.copies} means of cohorts, so {problem}."
     action = f"Let auto use {needed:,} GB, if the server has them"
     return [Recommendation(action, reason, "server", {"memory_budget_gb": needed})]
 

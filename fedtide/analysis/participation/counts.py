@@ -15,7 +15,7 @@ class ClientCounts:
         self._target = target
         self.rounds = self.last_round = 0
         self.online, self.counted, self.missed = np.zeros((3, len(target)), np.int64)
-        self.first_counted, self.last_counted = np.zeros((2, len(target)), np.int64)
+        self.first_counted, self.last_counted, self._last_online = np.zeros((3, len(target)), np.int64)
         """Round numbers, or 0 for never."""
         self.busy_rounds = 0
         """Rounds in which anybody was online."""
@@ -27,6 +27,8 @@ class ClientCounts:
     def add(self, chunk: Chunk) -> None:
         self.rounds, self.last_round = self.rounds + len(chunk.rounds), int(chunk.rounds[-1])
         self.online += chunk.online.sum(0)
+        latest = chunk.rounds[-1 - chunk.online[::-1].argmax(0)]
+        self._last_online = np.where(chunk.online.any(0), latest, self._last_online)
         self.missed += chunk.missed.sum(0)
         members, busy = chunk.interval.members, int(chunk.online.any(1).sum())
         self.busy_rounds += busy
@@ -86,6 +88,10 @@ class ClientCounts:
         # The chance that all of a client's updates would fall before its silence.
         early = -self.counted * np.log1p(-(age / span).clip(max=1 - 1e-12))
         silent = (age > np.maximum(span / 4, 2 * (cycle or 0))) & (early > surprising)
+        # In a large roster a client has too few updates to tell by, but it is online in many rounds.
+        away = self.last_round - self._last_online
+        gone = -self.online * np.log1p(-(away / span).clip(max=1 - 1e-12)) > surprising
+        silent |= gone & (away > np.maximum(span / 2, 2 * (cycle or 0)))
         # A client whose shift came early in a short run is silent too, but has had its share.
         silent &= (replied < 0.9 * target) & (realised < 1.1 * target)
         # Chance does not explain a client that is never online, once the others have been online many times.

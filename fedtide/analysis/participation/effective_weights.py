@@ -5,7 +5,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fedtide.analysis.participation.chunks import Chunk, accumulate
+from fedtide.analysis.participation.chunks import Chunk, accumulate, chunks_of_run
+from fedtide.analysis.participation.stand_ins import StandInReplay, StandInSettings
 from fedtide.analysis.redaction import shown
 from fedtide.analysis.run_log import RunLog
 from fedtide.analysis.stored_run import StoredRun
@@ -24,6 +25,9 @@ class Traits(NamedTuple):
     holds: bool = False
     """Whether the model stays fixed through a window."""
     amplification: float = 1.0
+    stand_ins: StandInSettings | None = None
+    """Under `auto`."""
+    remembers_buffers: bool = False
 
     @classmethod
     def of(cls, run: StoredRun) -> Self:
@@ -38,7 +42,9 @@ class Traits(NamedTuple):
             holds=name == "wait-for-all",
             amplification=factor if isinstance(factor, int | float) else 1.0,
         )
-        recorded = run.metadata.get("method", {})
+        recorded = dict(run.metadata.get("method", {}))
+        if settings := recorded.get("stand_ins"):
+            recorded["stand_ins"] = StandInSettings(*(settings[key] for key in StandInSettings._fields))
         return by_name._replace(**{trait: recorded[trait] for trait in cls._fields if trait in recorded})
 
 
@@ -54,6 +60,8 @@ class UpdateRule:
     """The window's length, if the experiment gives a number."""
     windows: int = 0
     last_window_end: int = 0
+    cohort_rates: Floats | None = None
+    """Given if cohort means stood in for clients."""
 
     @classmethod
     def of(cls, log: RunLog) -> Self:
@@ -62,11 +70,21 @@ class UpdateRule:
         if log.rounds <= experiment.warmup.rounds:
             return cls(period=period)
         name, traits = shown(experiment.strategy.name), Traits.of(log.run)
-        return cls(name, traits, experiment.warmup.rounds + 1, period, log.windows, log.last_window_end)
+        first, clients, rates = experiment.warmup.rounds + 1, len(log.run.ids), None
+        if traits.stand_ins and any(
+            interval.members.sum() > traits.stand_ins.few_clients for interval in log.intervals()
+        ):
+            chunks = (chunk.since(first) for chunk in chunks_of_run(log) if chunk.rounds[-1] >= first)
+            rates = StandInReplay(clients, traits.stand_ins).cohort_rates(chunks)
+        return cls(name, traits, first, period, log.windows, log.last_window_end, rates)
 
     @property
     def memory(self) -> float:
         return self.traits.memory
+
+    @property
+    def remembers_each_client(self) -> bool:
+        return self.memory > 0 and self.cohort_rates is None
 
     @property
     def holds_model(self) -> bool:
@@ -80,18 +98,23 @@ class EffectiveWeights:
         self._rule = rule
         self._pending = np.zeros(clients)
         self._heard = self._remembered = np.zeros(clients, bool)
+        self._stand_ins = StandInReplay(clients, rule.traits.stand_ins) if rule.traits.stand_ins else None
 
     def steps(self, chunk: Chunk) -> tuple[Floats, Floats, Floats]:
         """For each step: its amplification, the weights q on replies, and the effective weights."""
+        size: Floats | float = 1.0
         if self._rule.holds_model:
             ends = chunk.rounds[chunk.closes_window]
             replies = effective = self._whole_windows(chunk)
+        elif self._stand_ins:
+            ends, replies = chunk.rounds, chunk.weights
+            size, effective = self._stand_ins.weights(chunk, self._rule.cohort_rates)
         else:
             ends, replies = chunk.rounds, chunk.weights
             effective = self._with_memory(chunk) if self._rule.memory else replies
         # An unfinished last window has not been amplified.
         gain = np.where(ends <= self._rule.last_window_end, self._rule.traits.amplification, 1.0)
-        return gain, replies, effective
+        return gain * size, replies, effective
 
     def _whole_windows(self, chunk: Chunk) -> Floats:
         sums = accumulate(np.add, self._pending, chunk.weights)
@@ -103,7 +126,7 @@ class EffectiveWeights:
         """In d = β Σ p h + Σ q (Δ − β h), a remembered client weighs β p + (1 − β) q, and any other q.
 
         Control variates act alike, with β = 1, but only through the replies: in proportion to Σ q.
-        auto divides p among the clients that have replied. Its staleness decay is not in the ledger.
+        The auto of version 0.1 divided p among the clients that had replied.
         """
         traits, weights, target = self._rule.traits, chunk.weights, chunk.interval.target
         if chunk.rounds[0] == chunk.interval.first:

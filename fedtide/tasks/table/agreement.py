@@ -72,11 +72,8 @@ def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
     } | {options.target: {client: summary.target.percent for client, summary in summaries.items()}}
     percentages = [name for name, sites in signs.items() if _in_percent(name, sites)]
     check_sites(options, features, summaries, regression=not classes)
-    if (
-        options.holdout_share
-        and not options.test_file
-        and not any(own.holds_out for own in summaries.values())
-    ):
+    evaluates = bool(options.test_file) or any(own.holds_out for own in summaries.values())
+    if options.holdout_share and not evaluates:
         logger.warning(
             "This run will have no evaluation metrics: no site is large enough to hold out %d rows. Give a "
             "task.test_file, raise task.holdout, or lower task.min_rows if the sites may reveal more.",
@@ -112,6 +109,7 @@ def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
         spelling=options.spelling,
         sites=list(summaries),
         accept_outliers=list(options.named("accept_outliers")),
+        keep_best="averaged_loss" if evaluates else None,
     )
 
 

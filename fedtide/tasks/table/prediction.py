@@ -21,7 +21,7 @@ from fedtide.tasks.table.model import network
 from fedtide.tasks.table.outliers import far_columns
 from fedtide.tasks.table.records import Agreement, parse
 from fedtide_proto.errors import InputError, listing
-from fedtide_server.storage.file_names import AGREEMENT, AVERAGED, MODEL
+from fedtide_server.storage.file_names import AGREEMENT, AVERAGED, BEST, MODEL
 
 logger = logging.getLogger(__name__)
 
@@ -29,18 +29,21 @@ _BATCH = 65_536
 _NEGATIVE = re.compile(r"-[\d.,]+(e[+-]?\d+)?", re.IGNORECASE)
 
 
-def predict(run: Path | str, rows: Path | str | pd.DataFrame, *, averaged: bool = True) -> pd.DataFrame:
+def predict(
+    run: Path | str, rows: Path | str | pd.DataFrame, *, averaged: bool | None = None
+) -> pd.DataFrame:
     """A `table` run's predictions for a CSV file, a Parquet file or a DataFrame, whose index is kept.
 
     The columns are `prediction` and, for a classifier, `probability_<label>` for each label.
-    `averaged=False` uses the last model in place of the running average.
+    It uses the best model if the run kept one, and otherwise the running average. `averaged=True` always
+    uses the running average, and `averaged=False` the last model.
     """
     _, predictions = table_and_predictions(Path(run), rows, averaged)
     return predictions.set_axis(rows.index) if isinstance(rows, pd.DataFrame) else predictions
 
 
 def table_and_predictions(
-    run: Path, rows: Path | str | pd.DataFrame, averaged: bool
+    run: Path, rows: Path | str | pd.DataFrame, averaged: bool | None
 ) -> tuple[Table, pd.DataFrame]:
     agreement, model = _load(run, averaged)
     names = [feature.name for feature in agreement.features]
@@ -83,11 +86,13 @@ def write_predictions(file: TextIO, table: Table, predictions: pd.DataFrame) -> 
     writer.writerows(map(cell, row) for row in zip(*columns, strict=True))
 
 
-def _load(run: Path, averaged: bool) -> tuple[Agreement, torch.nn.Module]:
+def _load(run: Path, averaged: bool | None) -> tuple[Agreement, torch.nn.Module]:
     path = run / AGREEMENT
     try:
         agreement = parse(Agreement, json.loads(path.read_bytes()), str(path))
-        path = run / (AVERAGED if averaged else MODEL)
+        path = run / (MODEL if averaged is False else AVERAGED)
+        if averaged is None and (run / BEST).exists():
+            path = run / BEST
         with torch.device("meta"):  # Leaves the caller's random generator alone.
             model = network(agreement)
         model.load_state_dict(load_file(path), assign=True)

@@ -103,6 +103,8 @@ class Agreement(_Record):
     sites: list[str] = []
     """Those that sent a summary. Any other is compared with them when it joins."""
     accept_outliers: list[str] = []
+    keep_best: Literal["averaged_loss"] | None = None
+    """The default of evaluation.keep_best."""
 
 
 _R = TypeVar("_R", bound=_Record)

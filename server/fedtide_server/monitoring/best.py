@@ -19,6 +19,9 @@ class Best:
     round: int = 0
     value: float | None = None
     evaluations_since: int = 0
+    equal_coverage: bool = False
+    """Whether to start afresh when other clients evaluate, because their losses are not comparable."""
+    coverage: float = 1.0
 
     @classmethod
     def of(cls, metric: str, better: Literal["lower", "higher"] | None) -> "Best":
@@ -40,6 +43,8 @@ class Best:
 
     def after(self, round: int, metrics: Mapping[str, float]) -> "Best":
         value, sign = metrics.get(self.metric, math.nan), 1 if self.better == "lower" else -1
-        if math.isfinite(value) and (self.value is None or sign * value < sign * self.value):
-            return replace(self, round=round, value=value, evaluations_since=0)
+        coverage = metrics.get("coverage", 1.0)
+        afresh = self.equal_coverage and not math.isclose(coverage, self.coverage)
+        if math.isfinite(value) and (self.value is None or afresh or sign * value < sign * self.value):
+            return replace(self, round=round, value=value, evaluations_since=0, coverage=coverage)
         return replace(self, evaluations_since=self.evaluations_since + 1)

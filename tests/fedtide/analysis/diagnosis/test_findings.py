@@ -9,6 +9,9 @@ import tomli_w
 import fedtide
 from fedtide.experiment.loading import load_experiment, parse_settings
 from fedtide.experiment.method import build_recipe
+from fedtide.runtime.method_traits import method_traits
+from fedtide_strategies.recipes import Recipe
+from fedtide_strategies.stages.auto import StandIns
 from support import bowls
 from support.ledgers import advised, diagnosed, shifts, write_run
 
@@ -164,8 +167,21 @@ def test_following_the_advice_gives_a_better_model_and_ends_it(tmp_path, availab
     assert advised(diagnosed(tmp_path / "after")) == []
 
 
-def test_auto_without_its_memory_under_a_cycle_calls_for_a_larger_budget(tmp_path):
-    run = write_run(tmp_path, shifts(100, 100, 2, 5), 5, tables={"strategy": {"name": "auto"}})
-    (run / "run.json").write_text('{"parameters": 20000000, "remembers_clients": false}')
-    # 100 clients × 20 million parameters × 4 bytes, and a tenth to spare.
-    assert advised(diagnosed(run)) == ["server.memory_budget_gb=9"]
+def with_cohort_means(copies):
+    return method_traits(Recipe(aggregation=StandIns(few_clients=0, copies=copies)))
+
+
+@pytest.mark.parametrize(
+    ("method", "advice"),
+    [
+        # 12 means × 500 million parameters × 4 bytes.
+        (with_cohort_means(2), ["server.memory_budget_gb=24"]),
+        (with_cohort_means(24), []),
+        ({}, ["strategy.name=auto"]),  # Version 0.1 remembered nothing when it was over the budget.
+    ],
+)
+def test_auto_with_little_memory_under_a_cycle_calls_for_more(tmp_path, method, advice):
+    metadata = {"parameters": 500_000_000, "method": method}
+    tables = {"strategy": {"name": "auto"}}
+    run = write_run(tmp_path, shifts(100, 100, 2, 5), 5, tables=tables, metadata=metadata)
+    assert advised(diagnosed(run)) == advice

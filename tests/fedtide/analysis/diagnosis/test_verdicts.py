@@ -106,7 +106,7 @@ BAD = {
     "huge-server-step": (
         pixels,
         {"strategy": {"name": "fedadam", "server_lr": 10}},
-        *("not-learnt", [], "strategy.server_lr=1.0"),
+        *("worse", [], "strategy.server_lr=1.0"),
     ),
     "tiny-step": (None, {"local.lr": 1e-6}, "not-learnt", [], "local.lr=0.01"),
     "tiny-step-regression": (line, {"local.lr": 1e-7}, "not-learnt", [], "local.lr=0.01"),
@@ -116,6 +116,11 @@ BAD = {
         *("not-learnt", [], "local.lr=0.01"),
     ),
     "small-step": (None, ALWAYS | {"local.lr": 2e-3}, "slow", [], "local.lr=0.01"),
+    "drowned-in-noise": (
+        None,
+        ALWAYS | {"privacy": {"unit": "client", "epsilon": 8, "delta": 1e-5, "clip": 0.3}},
+        *("worse", [], "privacy.clip=0.03"),
+    ),
     "half-a-cycle": (None, {"rounds": 20}, "skewed", [], "strategy.name=auto"),
     "one-cycle": (None, {"rounds": 40}, "cycle", [], "strategy.name=auto"),
     "one-cycle-memory": (None, {"rounds": 40, "strategy.name": "mifa"}, "skewed", [], None),
@@ -131,6 +136,11 @@ HEALTHY = {
     "regression": (line, TWENTY),
     "settled-before-any-evaluation": (line, {"evaluation.every": 20, "rounds": 60}),
     "batchnorm": (shifted_inputs, {}),
+    "uneven-batchnorm-auto": (shifted_inputs, UNEVEN | {"rounds": 200, "strategy.name": "auto"}),
+    "large-roster-auto": (
+        four_values,
+        {"rounds": 120, "clients": {"count": 2_000, "per_round": 5}, "strategy.name": "auto"},
+    ),
     "large-roster": (
         four_values,
         {"rounds": 100, "clients": {"count": 10_000, "per_round": 10}, "local.steps": 2},

@@ -65,9 +65,33 @@ def test_realised_weight_is_the_share_of_the_models_movement(tmp_path, strategy)
     experiment["task"] = {"name": "digits"}
     fedtide.simulate(experiment, task=own_axis_task(4), out=tmp_path, workers=1)
     moved = np.array(bowls.point(tmp_path))
-    # auto also varies its damping from round to round, which the ledger does not show.
-    slack = 0.02 if strategy["name"] == "auto" else 1e-6
+    # auto decays its stand-ins for a round or two, until it has seen that these updates stay the same.
+    slack = 0.005 if strategy["name"] == "auto" else 1e-6
     assert column(diagnosed(tmp_path), "realised") == pytest.approx(moved / moved.sum(), abs=slack)
+
+
+def test_on_a_large_roster_auto_is_judged_by_the_cohorts_that_stand_in(tmp_path):
+    rows = "".join(f"{n},0,15\n" if n < 20 else f"{n},15,18\n" for n in range(40))
+    (trace := tmp_path / "shifts.csv").write_text("client,start,end\n" + rows)
+    tables = {
+        "strategy": {"name": "auto"},
+        "availability": {"kind": "trace", "file": str(trace), "round_seconds": 1},
+        "local": {"steps": 1, "lr": 0.01},
+    }
+    # With one-hot centres, the model adds up each client's influence.
+    experiment = bowls.experiment(np.eye(40).tolist(), 108, clients={"per_round": 4}, **tables)
+    model = fedtide.simulate(experiment, out=tmp_path / "run", workers=1).model(averaged=True).x.detach()
+    diagnosis, short_shift = diagnosed(tmp_path / "run"), float(model[20:].sum() / model.sum())
+    # The stand-ins also decay, which the ledger does not show. The target of 0.5 would fail this.
+    assert column(diagnosis, "realised")[20:].sum() == pytest.approx(short_shift, abs=0.08)
+    assert column(diagnosis, "replied")[20:].sum() < short_shift / 2
+
+
+def test_clients_that_left_are_named_although_they_were_seldom_asked(tmp_path):
+    online = np.ones((100, 40), bool)
+    online[30:, 30:] = False
+    starved = diagnosed(write_run(tmp_path, online, 3))["starved"]
+    assert starved.keys() == {str(n) for n in range(30, 40)}
 
 
 @pytest.mark.parametrize("name", ["fedavg", "wait-for-all"])

@@ -6,8 +6,10 @@ import pandas as pd
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import log_loss
 
 import fedtide
+from fedtide_server.monitoring.best import Best
 from support.tables import site, survey
 
 
@@ -96,3 +98,31 @@ def test_a_run_of_version_0_1_predicts_and_resumes_with_the_model_that_it_record
         folder / source, overrides={"rounds": 6}, out=folder / "run", resume=True, workers=1
     )
     assert result.metrics["loss"] == pytest.approx(0.401933, abs=1e-5)
+    assert not (folder / "run" / "best.safetensors").exists()
+
+
+def test_the_model_with_the_lowest_held_out_loss_is_kept_and_predicts(tmp_path):
+    rows = points(100, lambda x, noise: x[:, 0] + noise > 0, features=15)
+    rows[:50].to_csv(tmp_path / "a.csv", index=False)
+    (test := rows[50:]).to_csv(tmp_path / "test.csv", index=False)
+    files = {"data": str(tmp_path / "a.csv"), "test_file": str(tmp_path / "test.csv")}
+    experiment = {
+        "task": {"name": "table", "target": "y", "regularisation": 0, **files},  # So that it overfits.
+        "clients": {"count": 1},
+        "local": {"lr": 0.2},
+    }
+    result = fedtide.simulate(experiment, overrides={"rounds": 30}, out=tmp_path / "run", workers=1)
+
+    def loss(**which):
+        return log_loss(test.y, fedtide.predict(tmp_path / "run", test, **which).probability_True)
+
+    losses = result.history["averaged_loss"]
+    assert [loss(), loss(averaged=True)] == pytest.approx([losses.min(), losses.iloc[-1]], rel=1e-4)
+    assert loss() < 0.9 * loss(averaged=True)
+
+
+def test_by_default_losses_of_different_sites_are_not_compared():
+    best = Best("loss", "lower", equal_coverage=True)
+    for round, (loss, coverage) in enumerate([(0.1, 0.25), (0.6, 1), (0.5, 1), (0.7, 1)], 1):
+        best = best.after(round, {"loss": loss, "coverage": coverage})
+    assert best.round == 3
