@@ -18,7 +18,7 @@ def method_traits(recipe: Recipe) -> dict[str, Any]:
             case StandIns():
                 settings = {
                     "few_clients": stage.few_clients,
-                    "copies": stage.copies,
+                    "copies": stage.most,
                     "not_drawn": NOT_DRAWN,
                     "largest_step": LARGEST_STEP,
                     "boost": BOOST,

@@ -168,7 +168,7 @@ def test_following_the_advice_gives_a_better_model_and_ends_it(tmp_path, availab
 
 
 def with_cohort_means(copies):
-    return method_traits(Recipe(aggregation=StandIns(few_clients=0, copies=copies)))
+    return method_traits(Recipe(aggregation=StandIns(few_clients=0, most=copies)))
 
 
 @pytest.mark.parametrize(
