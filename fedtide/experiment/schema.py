@@ -205,13 +205,15 @@ class Privacy(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        required, optional = ("epsilon", "delta", "clip"), ("rounds", "turns", "separation", "disclose")
+        required, optional = ("epsilon", "delta", "clip"), ("rounds", "turns", "separation")
         if self.unit and (missing := [key for key in required if getattr(self, key) is None]):
             raise ValueError(f'unit = "{self.unit}" needs {listing(missing)}')
         if not self.unit and (stray := [key for key in (*required, *optional) if getattr(self, key)]):
             raise ValueError(f'{listing(stray)} would protect nothing; add unit = "client" or "example"')
         if self.unit == "example" and self.separation:
             raise ValueError('unit = "example" does not take `separation`; remove it')
+        if self.disclose and not (self.unit or self.secure_aggregation):
+            raise ValueError("`disclose` needs a unit or secure_aggregation = true")
         if self.min_cohort and not self.secure_aggregation:
             raise ValueError("`min_cohort` needs secure_aggregation = true")
         if self.secure_aggregation:

@@ -139,7 +139,7 @@ def check_no_statistics(module: nn.Module) -> None:
 def check_buffers(layout: Layout, before: ModelState | None = None, after: ModelState | None = None) -> None:
     """Refuse a model whose `forward` keeps any state, since no noise covers that."""
     changed = layout.deferred
-    if before and after and not changed:
+    if before and after and not (changed or all(map(torch.equal, before[1:], after[1:]))):
         first, second = layout.values(before), layout.values(after)
         buffers = (spec for spec in first if spec.role != "parameters")
         changed = [spec for spec in buffers if not torch.equal(first[spec], second[spec])]
@@ -158,7 +158,7 @@ def _clipped(update: Update, sent: ModelState, clip: float) -> Update:
     """Only the delta, in float64. One that is not finite becomes zero, as rejecting it would be a leak."""
     delta = update.delta.double()
     if math.isfinite(length := float(delta.norm())):
-        delta = delta * (clip / max(clip, length))
+        delta = delta * (clip / length) if length > clip else delta
     else:
         _warn_of_divergence()
         delta = torch.zeros_like(delta)

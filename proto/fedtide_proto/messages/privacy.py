@@ -45,7 +45,9 @@ class Terms:
         return bool(self.unit) or self.secure_aggregation
 
     def tells(self, what: Disclosure) -> bool:
-        return self.unit is None or what in self.disclose
+        """Whether a client sends this. Secure aggregation covers evaluations, which it sums."""
+        covered = what == "evaluations" and self.unit is None
+        return covered or what in self.disclose or not self.protects_updates
 
     def check_offer(self, offer: "Terms") -> None:
         """Refuse a server that promises less than these terms. DP-SGD enforces the budget for examples."""

@@ -40,7 +40,8 @@ class Releases:
             **(guarantee if terms.unit else {"epsilon": None, "delta": None}),
             "secure_aggregation": terms.secure_aggregation,
             **({"min_cohort": terms.min_cohort} if terms.secure_aggregation else {}),
-            **({"disclose": list(terms.disclose), "plan": dict(self.plan)} if terms.unit else {}),
+            "disclose": list(terms.disclose),
+            **({"plan": dict(self.plan)} if terms.unit else {}),
         }
 
     def spend(self, round: int, reported: float) -> None:

@@ -57,6 +57,7 @@ def test_each_strategy_runs_or_is_refused_by_name(name, privacy, refused, tmp_pa
     [
         ({"epsilon": 1}, {}, "would protect nothing"),
         ({"unit": "client", "epsilon": 1}, {}, "needs delta, clip"),
+        ({"disclose": ["counts"]}, {}, "needs a unit"),
         ({"min_cohort": 4}, {}, "needs secure_aggregation"),
         (SECURE, {"per_round": 2}, "min_cohort = 3"),
         (SECURE, {"server": {"buffer": 3}}, "Remove server.buffer"),
@@ -65,7 +66,7 @@ def test_each_strategy_runs_or_is_refused_by_name(name, privacy, refused, tmp_pa
         (EXAMPLE | SECURE, {"strategy": {"screen": True}}, "secure_aggregation rules out"),
         (EXAMPLE, {"local": {"precision": "bfloat16"}}, "Remove local.precision"),
         *[(mode, {"probes": {}}, r"Remove \[probes\]") for mode in (CLIENT, EXAMPLE, SECURE)],
-        *[(mode, {"clients": {"target": "examples"}}, r'\["counts"\]') for mode in (CLIENT, EXAMPLE)],
+        *[(mode, {"clients": {"target": "examples"}}, r'\["counts"\]') for mode in (CLIENT, EXAMPLE, SECURE)],
     ],
 )
 def test_what_the_guarantee_cannot_cover_is_refused(privacy, tables, message):
@@ -86,7 +87,7 @@ def test_a_users_own_stages_are_refused_by_their_traits():
         fedtide.simulate(experiment(CLIENT), weighting=Favourite())
 
 
-@pytest.mark.parametrize("privacy", [CLIENT, EXAMPLE], ids=["client", "example"])
+@pytest.mark.parametrize("privacy", [CLIENT, EXAMPLE, SECURE], ids=["client", "example", "secure"])
 def test_a_survey_runs_only_once_its_summaries_are_disclosed(privacy, tmp_path):
     asked = []
     surveyed = fedtide.SurveyedTask(
