@@ -38,7 +38,7 @@ from fedtide_server.monitoring.best import Best
 from fedtide_server.monitoring.record import RoundRecord
 from fedtide_server.monitoring.recorder import Observer, Recorder, RecorderConfig
 from fedtide_server.monitoring.status import Control
-from fedtide_server.privacy.secure_rounds import SecureRounds, SimulatedSums
+from fedtide_server.privacy.secure_rounds import SecureRounds, SimulatedSums, masked_bytes
 from fedtide_server.probes.prober import ProbeConfig, Prober
 from fedtide_server.storage.file_names import AGREEMENT, EXPERIMENT, METADATA
 from fedtide_server.storage.run_directory import Checkpoint, RunDirectory, Snapshot
@@ -134,7 +134,8 @@ def build_loop(
     divergence = DivergenceCheck(roster, layout, first["loss"] if first else None)
     keep_best = experiment.evaluation.keep_best or _default_keep_best(experiment, agreement)
     best = _best(experiment, task, first, keep_best)
-    grid.expect_model(sum(vector.nbytes for vector in model), Spool(directory.path))
+    size = masked_bytes(model) if terms.secure_aggregation else sum(vector.nbytes for vector in model)
+    grid.expect_model(size, Spool(directory.path))
     del model
     local, server = experiment.local, experiment.server
     setup = Setup(

@@ -9,6 +9,7 @@ from flwr.app import Message, RecordDict
 from fedtide_proto.errors import InputError, MalformedError
 from fedtide_proto.messages.privacy import Terms
 from fedtide_proto.messages.training import reply_key, request_key
+from fedtide_proto.model_layout import ModelState
 from fedtide_proto.secure_aggregation.encoding import Shape, Words, decode, encode
 from fedtide_proto.secure_aggregation.primitives import Member
 from fedtide_proto.secure_aggregation.server import (
@@ -26,6 +27,10 @@ from fedtide_strategies.round import Miss, Missed
 
 EVALUATION_GROUP = 10
 """Everybody evaluates, which would be too many for one sum."""
+
+
+def masked_bytes(model: ModelState) -> int:
+    return 8 * Shape(len(model.parameters), count_buffers(model), ()).words
 
 
 class SecureRounds:

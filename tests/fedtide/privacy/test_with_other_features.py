@@ -8,6 +8,7 @@ from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
 
 import fedtide
 from fedtide.flower import experiment_client, experiment_server
+from fedtide_proto.errors import IncompleteError
 from fedtide_server.transport import superlink
 from support import bowls
 from support.flower_apps import LocalGrid
@@ -46,8 +47,9 @@ def test_secure_aggregation_runs_under_flowers_runtime(unit, flwr_run):
 
 def test_a_supernodes_own_budget_holds_whatever_the_app_says(flwr_run, tmp_path):
     accounts = {"privacy.accounts": str(tmp_path / "accounts")}
-    run = flwr_run(EXAMPLE, [accounts | {"privacy.epsilon": 2}, accounts], rounds=12)
-    assert [sum(id in line["weights"] for line in ledger(run)) for id in "01"] == [3, 12]
+    with pytest.raises(IncompleteError, match="client 0 was left out"):
+        flwr_run(EXAMPLE, [accounts | {"privacy.epsilon": 3}, accounts], rounds=4)
+    assert [sum(id in line["weights"] for line in ledger(tmp_path / "run")) for id in "01"] == [2, 4]
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,17 @@
 """Turn limits and the noisy mean, and an audit that tries to tell whether one client took part."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from scipy import linalg, stats
 
 from fedtide_proto.errors import InputError
 from fedtide_strategies.privacy.accounting import Mechanism, epsilon_of
 from fedtide_strategies.privacy.noise import CorrelatedNoise, Participation
+from fedtide_strategies.privacy.recipes import CycleFilter
 from fedtide_strategies.privacy.stages import NoisyMean, TurnLimits
 from fedtide_strategies.recipes import Recipe
 from support.quadratics import algorithm, update, weights
@@ -102,3 +105,28 @@ def test_an_audit_finds_less_than_the_stated_epsilon_and_more_once_the_noise_is_
     assert mechanism.noise.decays
     assert 0.5 < audited_epsilon(mechanism) < 5
     assert audited_epsilon(replace(mechanism, deviation=mechanism.deviation / 2)) > 5
+
+
+def filtered(directions, cycle):
+    stage, state, steps = CycleFilter(lr=1.0), {}, []
+    for number, direction in enumerate(torch.tensor(directions)):
+        step, state = stage.step(state, SimpleNamespace(learnt_cycle=cycle(number)), direction)
+        steps.append(step.numpy())
+    return np.array(steps)
+
+
+@pytest.mark.parametrize("cycle", [2, 5, 40])
+def test_the_cycle_filter_removes_what_repeats_and_gives_every_round_the_same_total_weight(cycle):
+    """The first column swings about 1. Each of the others is 1 in a single round."""
+    rounds = np.arange(30 * cycle)
+    swing = 1 + 3 * np.cos(2 * np.pi * rounds / cycle + 1)
+    steps = filtered(np.c_[swing, np.eye(len(rounds), cycle)], lambda number: cycle)
+    assert steps[-cycle:, 0] == pytest.approx(1, abs=1e-6)
+    assert steps[:, 1:].sum(0) == pytest.approx(1, abs=1e-6)
+
+
+def test_the_cycle_filter_does_nothing_without_a_cycle_and_follows_one_that_changes():
+    directions = 1 + np.cos(2 * np.pi * np.arange(400) / 12)[:, None]
+    steps = filtered(directions, lambda number: None if number < 10 else 4 if number < 30 else 12)
+    assert (steps[:10] == directions[:10]).all()
+    assert steps[-12:] == pytest.approx(1, abs=1e-6)
