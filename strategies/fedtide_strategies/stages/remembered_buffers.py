@@ -14,13 +14,16 @@ from fedtide_strategies.stages.aggregation import convex_sum, weighted_sum
 from fedtide_strategies.stages.cohorts import FEW_CLIENTS, represented
 
 NONE = -1
+SOME_CLIENTS, SOME_VALUES = 256, 2**22
+"""Within both, a row for each client costs little."""
 
 
 @dataclass(frozen=True)
 class RememberedBuffers(Stage):
     """Up to `few_clients`, each client's own. Beyond, those of the last cohort that spoke for it.
 
-    At most `copies` cohort means are kept: the two neighbours in time that weigh least are merged.
+    On a roster of middling size, a cohort that spoke only for itself is kept client by client. On a large
+    one, at most `copies` cohort means are kept: the two neighbours in time that weigh least are merged.
     """
 
     per_client = ("place", "barred")
@@ -47,13 +50,17 @@ class RememberedBuffers(Stage):
             return state
 
         rows, senders = list(state["rows"].values()), list(state["senders"].values())
-        barred, own = changed(state["barred"], counted, False), round.members <= self.few_clients
-        if own:
+        barred, few = changed(state["barred"], counted, False), round.members <= self.few_clients
+        affordable = few or (
+            self.few_clients and round.members <= min(SOME_CLIENTS, SOME_VALUES / floats.numel())
+        )
+        present = represented(step, barred, few)
+        if affordable and np.count_nonzero(present) == len(counted):
             place = changed(state["place"], counted, len(rows) + np.arange(len(counted)))
             rows += [update.float_buffers for update in updates]
             senders += list(counted[:, None])
         else:
-            place = changed(state["place"], represented(step, barred, own), len(rows))
+            place = changed(state["place"], present, len(rows))
             mean = convex_sum(shares.tolist(), [update.float_buffers.double() for update in updates])
             rows.append(mean.to(round.dtype))
             senders.append(counted)
@@ -61,7 +68,7 @@ class RememberedBuffers(Stage):
         used = np.flatnonzero(weights)
         mean = convex_sum((weights[used] / weights.sum()).tolist(), [rows[k].double() for k in used])
         step.model = step.model._replace(float_buffers=mean)
-        while not own and len(used) > self.copies:
+        while not affordable and len(used) > self.copies:
             best = np.argmax(1 / weights[used[:-1]] + 1 / weights[used[1:]])
             j, k = used[best : best + 2]
             rows[j] = convex_sum((weights[[j, k]] / weights[[j, k]].sum()).tolist(), [rows[j], rows[k]])

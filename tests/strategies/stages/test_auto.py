@@ -287,3 +287,9 @@ def test_the_number_of_copies_shrinks_to_fit_the_budget(budget, size, copies):
     fleet = Fleet(COHORTS.replace(aggregation=stage), 6, 2)
     assert fleet.errors(shifts(300, 6))[-30:].max() < (0.01 if copies > 3 else 3)
     assert len(fleet.state.stages["aggregation"]["stored"]["vectors"]) == copies
+
+
+def test_buffers_are_the_targets_mean_on_a_middling_roster_with_uneven_rates():
+    fleet = Fleet(OWN, 40, 40)
+    fleet.play(np.random.default_rng(0).random((300, 40)) < np.repeat([0.1, 0.1, 0.1, 0.9], 10))
+    assert fleet.state.model.float_buffers.item() == pytest.approx(fleet.optimum()[0], abs=1e-3)
