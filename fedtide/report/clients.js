@@ -100,7 +100,7 @@ function drawImbalance(group) {
   if (group.sampling) {
     traces.push({ name: "chance, all online", x: group.periods, y: sampling, mode: "lines", line: { color: colour("--ink"), width: 1, dash: "dot" }, hoverinfo: "skip" });
   }
-  const mark = { text: `cycle: ${group.cycle}`, textposition: "end", textangle: 0, xanchor: "left", yanchor: "top", padding: 4 };
+  const mark = { text: `cycle: ${group.cycle}`, textposition: "end", textangle: 0, xanchor: group.cycle ** 2 > group.periods.at(-1) ? "right" : "left", yanchor: "top", padding: 4 };
   return draw("imbalance", traces, {
     showlegend: true,
     shapes: group.cycle ? [{ type: "line", x0: group.cycle, x1: group.cycle, yref: "paper", y0: 0, y1: 1, line: { color: soft, width: 1 }, label: mark }] : [],

@@ -1,5 +1,6 @@
 """A trace file of either form, as the intervals during which each client is online."""
 
+import logging
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -19,6 +20,8 @@ from fedtide.tables.times import DAY, parse_time
 from fedtide.tables.words import BLANK, NO, YES, name_key
 from fedtide.trace.timeline import TICKS, Intervals
 from fedtide_proto.errors import InputError, listing
+
+logger = logging.getLogger(__name__)
 
 _CLIENT = ["client", "device", "site", "node", "user"]
 _CLIENT += [*(f"{word}{tail}" for word in _CLIENT for tail in (" id", "id", " name")), "id", "name"]
@@ -171,11 +174,20 @@ class TraceFile:
         starts.refuse(np.isnan(start) & ~np.isnan(end), "gives no start. Fill it in or delete the row.")
         ends.refuse(end < start, "is before the start. Correct it, or give both times their dates and zones.")
         length = np.nanmax([start, end])
-        end[np.isnan(end)] = length
+        is_open = np.isnan(end)
+        end[is_open] = length
         client = np.array([owners.get(index, -1) for index in range(len(self.ids))])[self._row_ids]
         keep = (client >= 0) & (end > start)
         if self._find(_STATE):
             keep &= _online([self._column(_STATE)])[0]
+        latest = pd.Series(start).groupby(self._row_ids).transform("max").to_numpy()
+        if rows := list(map(str, self.table.rows[keep & is_open & (start < latest)])):
+            logger.warning(
+                "%s: row %s has no end, though its client has a later row. The client counts as online until "
+                "the trace ends. If the end was lost, fill it in.",
+                self.table.source,
+                listing(rows),
+            )
         return Intervals(client[keep], start[keep].astype(np.int64), end[keep].astype(np.int64), int(length))
 
 

@@ -11,6 +11,7 @@ from fedtide.analysis.diagnosis.problems import UNDECIDED, by_reason
 from fedtide.analysis.formatting import format_duration, format_epsilon, format_metric
 from fedtide.analysis.participation import Participation
 from fedtide.analysis.participation.bias import NEGLIGIBLE
+from fedtide.analysis.participation.counts import OFFLINE_SHARE
 from fedtide.analysis.redaction import HIDDEN, is_hidden, shown
 from fedtide.analysis.run_log import RunLog
 from fedtide_proto.errors import listing
@@ -40,7 +41,7 @@ def findings(diagnosis: Diagnosis) -> dict[str, list[str]]:
         "Changes": _changes(log) if log else [],
         "Privacy": _privacy(diagnosis, log) if log else [],
         "Weights": _weights(measured, log),
-        "Starved": _starved(measured),
+        "Starved": _starved(measured, log),
         "Clients": _clients(diagnosis, log) if log else [],
         "Cycle": _cycle(measured, log),
         "Staleness": _staleness(measured) + (_delays(log) if log else []),
@@ -172,7 +173,7 @@ def _weights(measured: Participation, log: RunLog | None) -> list[str]:
         lines = [
             f"Biased: {off} {'went' if log else 'would go'} to the wrong clients. "
             f"Client {measured.ids[wanted[ratio.argmax()]]} has {ratio.max():.3g} times its target, "
-            f"and client {measured.ids[wanted[ratio.argmin()]]} {ratio.min():.2g} times."
+            f"and client {measured.ids[wanted[ratio.argmin()]]} has {ratio.min():.2g} times."
         ]
     elif measured.bias.found is None:
         lines = [f"Too short to tell bias from chance. So far {off} is off target."]
@@ -191,7 +192,7 @@ def _weights(measured: Participation, log: RunLog | None) -> list[str]:
         )
     elif rule.memory:
         lines.append("These are effective weights: an absent client acts through what the server remembers.")
-    if rule.name == "auto" and rule.memory and not measured.counts.all_take_part:
+    if rule.name == "auto" and rule.memory and measured.counts.offline_share > OFFLINE_SHARE:
         lines.append("auto decays a stored update as the model follows it, so it only approximates a client.")
     if measured.statistics and (measured.statistics.biased or measured.follows_cycle):
         lines.append("That holds for the parameters. BatchNorm statistics follow each round's replies.")
@@ -206,10 +207,10 @@ def _weights(measured: Participation, log: RunLog | None) -> list[str]:
     return lines
 
 
-def _starved(measured: Participation) -> list[str]:
-    by_cause = defaultdict(list)
+def _starved(measured: Participation, log: RunLog | None) -> list[str]:
+    by_cause, set_aside = defaultdict(list), set(log.updates.set_aside if log else ())
     for client, cause in measured.starved.items():
-        by_cause[cause].append(client)
+        by_cause["set aside" if measured.ids[client] in set_aside else cause].append(client)
     return [
         f"{cause.capitalize()}: client {listing([measured.ids[client] for client in clients])} "
         f"({measured.target[clients].sum():.1%} of the objective)."
@@ -232,7 +233,7 @@ def _cycle(measured: Participation, log: RunLog | None) -> list[str]:
 
 
 def _staleness(measured: Participation) -> list[str]:
-    if not measured.rule.remembers_each_client or measured.staleness is None:
+    if not measured.rule.remembers_each_client or not measured.staleness:
         return []
     stalest, oldest = int(np.nanargmax(measured.counts.staleness)), int(np.nanargmax(measured.counts.age))
     return [

@@ -24,7 +24,7 @@ def choose_size(options: Options, rows: int, features: int) -> int:
 def choose_regularisation(
     strength: float, rows: int, features: int, classes: int, input_gain: float
 ) -> Regularisation:
-    """`classes` is 0 for regression. docs/tables.md says on which data the constants were chosen."""
+    """`classes` is 0 for regression. benchmarks/tables.py measures the result."""
     if classes:
         # Cross-entropy has little curvature, and less with more classes. Larger outputs act as a larger
         # learning rate, without which a linear model is far from its optimum after 600 steps.

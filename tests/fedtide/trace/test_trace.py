@@ -183,6 +183,11 @@ def test_ids_that_differ_only_in_unicode_form_are_one_client(saved):
         assert table(read_trace(path, 1, roster)) == [[1], [1]]
 
 
+def test_a_missing_end_before_a_later_row_of_the_same_client_is_named(saved, caplog):
+    read_trace(saved("client,start,end\noslo,0,n/a\nlyon,1,\noslo,4,5\n"), 1)
+    assert "row 2 has no end" in caplog.text
+
+
 def test_a_client_without_rows_is_never_online(saved, caplog):
     assert table(read_trace(saved("client,start,end\n1,0,1\n"), 1, ["0", "1"])) == [[0, 1]]
     assert "Never online" in caplog.text
