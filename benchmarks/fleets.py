@@ -97,6 +97,12 @@ def accuracies(overrides, out):
     return 100 * np.array(json.loads(saved.read_text()))
 
 
+def print_row(fleet, method, overrides, seeds, out):
+    runs = [accuracies(overrides | {"seed": seed}, out / fleet / method / str(seed)) for seed in range(seeds)]
+    (last, averaged), (_, spread) = np.mean(runs, 0), np.std(runs, 0)
+    print(f"{fleet:18}{method:12}last {last:.1f}, averaged {averaged:.1f} ± {spread:.1f}", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("fleets", nargs="*")
@@ -108,10 +114,4 @@ if __name__ == "__main__":
     known = fleets(given.out)
     for name in given.fleets or known:
         for method in given.methods.split(","):
-            overrides = settings(known[name], method)
-            runs = [
-                accuracies(overrides | {"seed": seed}, given.out / name / method / str(seed))
-                for seed in range(given.seeds)
-            ]
-            (last, averaged), (_, spread) = np.mean(runs, 0), np.std(runs, 0)
-            print(f"{name:18}{method:12}last {last:.1f}, averaged {averaged:.1f} ± {spread:.1f}", flush=True)
+            print_row(name, method, settings(known[name], method), given.seeds, given.out)

@@ -1,66 +1,52 @@
-"""What [privacy] costs in accuracy, on FashionMNIST.
+"""Accuracy against ε for both units of privacy, and under secure aggregation, on FashionMNIST.
 
-python benchmarks/privacy.py [client] [epsilon] [example] [secure]
+python benchmarks/privacy.py [--seeds N] [client] [example] [secure]
 
-Each run has one seed, and the script takes up where it was stopped.
+It keeps the runs that have finished, so it takes up where it was stopped.
 """
 
-import sys
+import argparse
+from pathlib import Path
 
-import fedtide
-from fedtide.comparison.table import as_text
-from fedtide.runtime.allocator import reuse_memory
+from fleets import print_row, shifts
 
-SHIFTS = {"availability": {"kind": "cycle", "groups": 5, "rounds_online": 20}}
-FEDAVG = {"strategy": {"name": "fedavg"}}
-FLEET = {
-    "rounds": 1000,
-    "task": {"name": "fashion-mnist", "model": "mlp"},
-    "clients": {"count": 5000, "per_round": 40},
-    "local": {"steps": 5, "batch_size": 16, "lr": 0.01},
-    "evaluation": {"every": 33},
-}
-SITES = {
-    "rounds": 40,
-    "task": {"name": "fashion-mnist", "model": "linear", "partition": "dirichlet"},
-    "clients": {"count": 5},
-    "availability": {"kind": "bernoulli", "probability": 0.7},
-    "local": {"steps": 5, "batch_size": 128, "lr": 0.1},
-    "evaluation": {"every": 2},
-}
+AVAILABILITY = {"always": {}, "shifts": shifts(20)}
+FEDAVG = {"strategy.name": "fedavg"}
 
 
-def budget(unit, epsilon, clip):
-    return {"privacy": {"unit": unit, "epsilon": epsilon, "delta": 1e-5, "clip": clip}}
-
-
-def compare(name, experiment, variants):
-    result = fedtide.compare(experiment | {"compare": {"variants": variants}}, out=f"runs/privacy/{name}", jobs=1)
-    print(as_text(result.rows), end="\n\n", flush=True)
+def private(unit, epsilon, clip):
+    return {"privacy.unit": unit, "privacy.epsilon": epsilon, "privacy.delta": 1e-5, "privacy.clip": clip}
 
 
 def client():
-    private = budget("client", 8, 0.3)
-    variants = {"shifts": SHIFTS | private, "always": private, "always-fedavg": FEDAVG}
-    compare("client", FLEET, variants | {"shifts-fedavg": SHIFTS | FEDAVG})
-
-
-def epsilon():
-    compare("epsilon", FLEET, {f"epsilon-{value}": budget("client", value, 0.3) for value in (1, 4)})
+    fleet = {"rounds": 1000, "evaluation.every": 11, "clients.count": 5000, "clients.per_round": 40}
+    methods = {"fedavg": FEDAVG, "auto": {}, "fedavg-8": FEDAVG | private("client", 8, 0.3)}
+    methods |= {f"auto-{epsilon}": private("client", epsilon, 0.3) for epsilon in (8, 2, 4, 16)}
+    return fleet, AVAILABILITY, methods
 
 
 def example():
-    variants = {f"epsilon-{value:g}": budget("example", value, 1.0) for value in (0.25, 1, 8)}
-    compare("example", SITES, {"no-privacy": {}, **variants})
+    fleet = {"rounds": 200, "evaluation.every": 3, "clients.count": 5, "clients.per_round": 5}
+    fleet |= {"task.model": "linear", "task.partition": "dirichlet", "task.alpha": 0.3}
+    fleet |= {"local.batch_size": 128, "local.lr": 0.1}
+    methods = {"fedavg": FEDAVG, "auto": {}, "fedavg-4": FEDAVG | private("example", 4, 5)}
+    methods |= {f"auto-{epsilon}": private("example", epsilon, 5) for epsilon in (0.5, 1, 2, 4)}
+    return fleet, {"always": {}, "shifts": shifts(4)}, methods
 
 
 def secure():
-    experiment = FLEET | SHIFTS | {"rounds": 2000, "clients": {"count": 250, "per_round": 10}}
-    compare("secure", experiment, {"plain": {}, "secure": {"privacy": {"secure_aggregation": True}}})
+    return {}, {"shifts": shifts(20)}, {"auto": {}, "auto-secure": {"privacy.secure_aggregation": True}}
 
 
 if __name__ == "__main__":
-    reuse_memory()
-    sections = {section.__name__: section for section in (client, epsilon, example, secure)}
-    for name in sys.argv[1:] or sections:
-        sections[name]()
+    sections = {section.__name__: section for section in (client, example, secure)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*")
+    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--out", type=Path, default=Path("runs/privacy"))
+    given = parser.parse_args()
+    for section in given.sections or sections:
+        fleet, availabilities, methods = sections[section]()
+        for name, availability in availabilities.items():
+            for method, own in methods.items():
+                print_row(f"{section}-{name}", method, fleet | availability | own, given.seeds, given.out)
