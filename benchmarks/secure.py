@@ -85,7 +85,9 @@ def flower_server(address, progress):
         while len(grid.get_node_ids()) < CLIENTS:
             time.sleep(0.05)
         start = ndarrays_to_parameters([np.zeros(PARAMETERS, np.float32)])
-        strategy = FedAvg(min_fit_clients=CLIENTS, fraction_evaluate=0, initial_parameters=start, evaluate_fn=note)
+        strategy = FedAvg(
+            min_fit_clients=CLIENTS, fraction_evaluate=0, initial_parameters=start, evaluate_fn=note
+        )
         workflow = SecAggPlusWorkflow(num_shares=1.0, reconstruction_threshold=threshold(CLIENTS, 0))
         DefaultWorkflow(workflow)(grid, LegacyContext(context, ServerConfig(ENDLESS), strategy))
 
@@ -128,4 +130,4 @@ if __name__ == "__main__":
     times = np.median(turns, axis=0)
     print(f"{PARAMETERS:,} parameters, {CLIENTS} processes")
     for name, (clock, processor), ratios in zip(contenders, times, times / times[0], strict=True):
-        print(f"  {name:<20}{clock:7.0f} ms {ratios[0]:6.1f} ×   processor {processor:7.0f} ms {ratios[1]:6.1f} ×")
+        print(f"  {name:<20}{clock:7.0f} ms {ratios[0]:6.1f} ×   CPU {processor:7.0f} ms {ratios[1]:6.1f} ×")

@@ -10,7 +10,6 @@ from fedtide_proto.messages.training import LocalSchedule, LocalWork
 from fedtide_strategies.round import Need
 
 _OF_THE_BUILT_IN_LOOP = (
-    "optimizer",
     "momentum",
     "weight_decay",
     "clip",

@@ -84,7 +84,7 @@ def test_hugging_faces_trainer_as_the_loop_gives_what_the_built_in_loop_gives(ba
             ("experiment.toml", "make_task", {"local.weight_decay": 0}),
         ]
     ]
-    torch.testing.assert_close(results[0].state_dict(), results[1].state_dict(), rtol=0, atol=2e-3)
+    torch.testing.assert_close(results[0].state_dict(), results[1].state_dict(), rtol=0, atol=1e-5)
     ledger = (results[0].directory / "rounds.jsonl").read_text()
     assert ledger.count('"steps":2,') == 4
 

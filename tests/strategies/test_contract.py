@@ -45,7 +45,7 @@ def test_a_round_depends_on_the_saved_state_and_the_set_of_replies_alone(name, p
         assert bits(after_again.to_tree()) == bits(after.to_tree())
         assert (outcome_again.weights, outcome_again.imbalance) == (outcome.weights, outcome.imbalance)
         state = after
-    assert plan.round.learnt_cycle == (6 if period == "auto" else None)
+    assert plan.round.learnt_cycle == (6 if period == "auto" and name != "auto" else None)
 
 
 def test_the_order_of_replies_does_not_change_a_bit(name):

@@ -14,6 +14,7 @@ import pytest
 
 import fedtide as api
 from fedtide.experiment.loading import load_experiment
+from fedtide.experiment.method import within_budget
 from fedtide.experiment.prepared import Prepared
 from fedtide.runtime.initial_model import initial_model
 from fedtide_client.training.trainer import Trainer
@@ -224,7 +225,9 @@ def replay(path, ledger, resumes):
     prepared = Prepared.of(load_experiment(path))
     task, algorithm = prepared.task.source, prepared.algorithm
     trainer = Trainer(task, seed=0)
-    state = replace(algorithm.init(initial_model(task, 0, None)[1]), as_declared=False)
+    layout, model = initial_model(task, 0, None)[:2]
+    algorithm = within_budget(algorithm, layout, prepared.experiment)
+    state = replace(algorithm.init(model), as_declared=False)
     ids, removed, online, examples, requests = IDS[:7], set(), set(), {}, {}
     for line in ledger:
         if state.round in resumes:

@@ -74,5 +74,9 @@ def test_a_site_keeps_to_its_own_budget_across_its_processes_and_the_servers_run
     server.says("every site has spent its privacy budget")
     server.wait()
     assert [line["missed"] for line in fedtide.ledger("second")] == [{}, {"0": "budget-spent"}]
-    assert metadata(tmp_path / "run")["privacy"]["epsilon"] < metadata(tmp_path / "second")["privacy"]["epsilon"] < 2
+    assert (
+        metadata(tmp_path / "run")["privacy"]["epsilon"]
+        < metadata(tmp_path / "second")["privacy"]["epsilon"]
+        < 2
+    )
     assert len(list((tmp_path / "site/privacy-accounts").glob("*.jsonl"))) == 1

@@ -23,6 +23,8 @@ ROUNDS_TO_FAIL = 20
 FLAT = 0.02
 """A loss that falls by less than this share has not fallen."""
 WORSE = 0.1
+FAR_WORSE = 3
+"""Times the loss of the untrained model."""
 CLEAR_GAIN = 0.05
 """In accuracy."""
 PARTS = 10
@@ -96,6 +98,9 @@ def _from_evaluations(log: RunLog, test: Floats, train: Floats) -> Learning:
             )
         change += f", and the accuracy from {format_metric('accuracy', accuracies[0])} to {shown}"
 
+    untrained = "first_metrics" in log.run.metadata and not log.run.experiment.start_from
+    if untrained and end > FAR_WORSE * start > 0:  # Noise can do this and still leave a gain in accuracy.
+        return Learning("worse", f"The model got worse: {change}.", "smaller")
     if worse := _worsening(log, test, train, end, lost if len(accuracies) else None):
         return worse
     if fell >= FLAT or gained >= CLEAR_GAIN:

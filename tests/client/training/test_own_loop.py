@@ -150,7 +150,7 @@ def partly_frozen():
         ({}, {"strategy.name": "scaffold"}, "scaffold must control the local step"),
         ({}, {"strategy.name": "fedprox", "strategy.mu": 0.1}, "fedprox must control the local step"),
         ({}, {"probes.every": 2}, r"Remove \[probes\]"),
-        ({}, {"local.optimizer": "adamw"}, r"would ignore local\.optimizer"),
+        ({}, {"local.clip": 1.0}, r"would ignore local\.clip"),
         ({}, {"local.precision": "bfloat16"}, r"would ignore local\.precision"),
         ({"augment": lambda x, _: x}, {}, "would ignore `augment`"),
         ({"train": lambda model, *_: model}, {}, "returned Sequential. Train the model in place"),

@@ -277,7 +277,9 @@ def test_no_client_goes_beyond_its_turns_through_absences_losses_and_restarts(tu
 def test_on_shifts_the_default_ends_at_the_optimum_across_a_resume_where_fedavg_swings(tmp_path):
     shifts = {"kind": "cycle", "groups": 2, "rounds_online": 4}
     privacy = NOISELESS | {"clip": 10, "rounds": 120, "turns": 120, "separation": 1}
-    tables = bowls.experiment([[0.0], [10.0]], 120, availability=shifts, privacy=privacy, clients={"per_round": 1})
+    tables = bowls.experiment(
+        [[0.0], [10.0]], 120, availability=shifts, privacy=privacy, clients={"per_round": 1}
+    )
     fedtide.simulate(tables, out=tmp_path / "fedavg")
     fedtide.simulate(tables | {"strategy": {}, "rounds": 115}, out=tmp_path / "auto")
     fedtide.simulate(tmp_path / "auto", overrides={"rounds": 120}, resume=True)

@@ -8,7 +8,6 @@ from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
 
 import fedtide
 from fedtide.flower import experiment_client, experiment_server
-from fedtide_proto.errors import IncompleteError
 from fedtide_server.transport import superlink
 from support import bowls
 from support.flower_apps import LocalGrid
@@ -47,9 +46,9 @@ def test_secure_aggregation_runs_under_flowers_runtime(unit, flwr_run):
 
 def test_a_supernodes_own_budget_holds_whatever_the_app_says(flwr_run, tmp_path):
     accounts = {"privacy.accounts": str(tmp_path / "accounts")}
-    with pytest.raises(IncompleteError, match="client 0 was left out"):
-        flwr_run(EXAMPLE, [accounts | {"privacy.epsilon": 3}, accounts], rounds=4)
-    assert [sum(id in line["weights"] for line in ledger(tmp_path / "run")) for id in "01"] == [2, 4]
+    run = flwr_run(EXAMPLE, [accounts | {"privacy.epsilon": 3}, accounts], rounds=4)
+    assert [sum(id in line["weights"] for line in ledger(run)) for id in "01"] == [2, 4]
+    assert ledger(run)[2]["missed"] == {"0": "budget-spent"}
 
 
 @pytest.mark.parametrize(
@@ -61,7 +60,9 @@ def test_the_table_task_learns(privacy, server, tmp_path):
     random = np.random.default_rng(0)
     for name in "abc":
         dose = random.normal(size=400)
-        pd.DataFrame({"dose": dose, "y": np.where(dose > 0, "yes", "no")}).to_csv(tmp_path / f"{name}.csv", index=False)
+        pd.DataFrame({"dose": dose, "y": np.where(dose > 0, "yes", "no")}).to_csv(
+            tmp_path / f"{name}.csv", index=False
+        )
     tables = {
         "rounds": 4,
         "task": {"name": "table", "data": str(tmp_path), "target": "y", "model": "linear"},

@@ -94,7 +94,7 @@ def test_a_frozen_base_travels_only_to_a_process_that_lacks_it_and_only_once(
     tmp_path, clients_base, sendings
 ):
     run, carried = ScriptedRun(experiment(6), tmp_path / "run"), set()
-    run.grid.app = ScriptedRun(experiment(task={"base": clients_base}), None).grid.app
+    run.grid.app = ScriptedRun(experiment(task={"base": clients_base}), tmp_path / "unused").grid.app
     run.grid.tamper = lambda id, request, reply: (
         carried.update([run.grid.now] * ("frozen" in request.content)) or reply
     )

@@ -154,13 +154,13 @@ def test_a_run_in_which_every_client_fails_stops_and_can_be_resumed(simulate, tm
     assert simulate(resume=True, task={"switches": str(tmp_path)}).metrics == simulate(out="whole").metrics
 
 
-def test_memory_past_the_budget_is_refused_or_done_without(simulate, caplog):
+def test_memory_past_the_budget_is_refused_or_bounded(simulate, caplog):
     tight = {"memory_budget_gb": 1e-9}
     with pytest.raises(fedtide.InputError, match="memory_budget_gb"):
         simulate(strategy={"name": "mifa"}, server=tight)
     with caplog.at_level(logging.WARNING, "fedtide"):
         result = simulate(80, strategy={"name": "auto"}, server=tight)
-    assert "do without" in caplog.text
+    assert "it will keep 12 copies of the model" in caplog.text
     assert result.state_dict()["x"].item() == pytest.approx(3, rel=0.01)
 
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import random
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch.utils.data import TensorDataset
 
 import fedtide
 from fedtide.experiment.loading import parse_settings
+from fedtide_proto import secret_randomness
 from support import bowls
 from support.ledgers import advised, diagnosed, printed, problems, read_ledger
 
@@ -150,7 +153,8 @@ HEALTHY = {
 
 
 @pytest.mark.parametrize("name", BAD)
-def test_a_bad_run_gets_the_right_first_finding(tmp_path, name):
+def test_a_bad_run_gets_the_right_first_finding(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(secret_randomness, "os", SimpleNamespace(urandom=random.Random(0).randbytes))
     task, settings, kind, clients, advice = BAD[name]
     diagnosis = train(tmp_path, task, settings)
     first = diagnosis["problems"][0]
