@@ -37,6 +37,8 @@ bench: .venv/dev-installed
 	$(BIN)/python benchmarks/rounds.py
 	$(BIN)/python benchmarks/framing.py
 	$(BIN)/python benchmarks/compression.py
+	$(BIN)/python benchmarks/secure.py
+	$(BIN)/python benchmarks/fine_tuning.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/simulator.py
 	$(BIN)/python benchmarks/growth.py
