@@ -33,6 +33,7 @@ def race(title, contenders, turns=3):
 
 def small():
     contenders = {"bare echo": peers.echo, "tuned echo": peers.tuned_echo, "Fedtide": fedtide}
+    contenders["Fedtide under auto"] = partial(fedtide, strategy="auto")
     contenders = {name: partial(run, SMALL, 10, 500) for name, run in contenders.items()}
     contenders["start_server"] = partial(peers.start_server, SMALL, 10, 100)
     race(f"{SMALL:,} parameters, 10 processes", contenders)
