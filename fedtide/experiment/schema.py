@@ -65,12 +65,6 @@ class TaskSection(Section):
     name: str
 
     @property
-    def may_hold_secrets(self) -> bool:
-        """Any text could be a password, but a built-in task takes one only inside a URL."""
-        options = json.dumps(list((self.model_extra or {}).values()), default=str)
-        return "://" in options or (":" in self.name and '"' in options)
-
-    @property
     def is_partitioned(self) -> bool:
         """Whether it is a built-in task that deals one data set out over the roster."""
         return plain_word(self.name) in ("digits", "fashion-mnist", "cifar10")
@@ -272,6 +266,15 @@ class Experiment(Section):
 
     def option_folder(self, key: str) -> Path:
         return self._option_folders.get(key) or self._option_folders.get("", Path())
+
+    @property
+    def may_hold_secrets(self) -> bool:
+        """Any text for the user's own code could be a password. Built-in code takes one only inside a URL."""
+        return any(
+            ('"' if ":" in own.name else "://")
+            in json.dumps(list((own.model_extra or {}).values()), default=str)
+            for own in (self.task, self.strategy)
+        )
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)

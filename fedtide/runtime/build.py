@@ -163,9 +163,7 @@ def build_loop(
     }
 
     directory.begin(frozen if saves_frozen else None, checkpoint)
-    directory.write_text(
-        EXPERIMENT, tomli_w.dumps(experiment.to_dict()), private=experiment.task.may_hold_secrets
-    )
+    directory.write_text(EXPERIMENT, tomli_w.dumps(experiment.to_dict()), private=experiment.may_hold_secrets)
     directory.write_metadata(metadata)
     if agreement is not None:
         directory.write_text(AGREEMENT, json.dumps(agreement, indent=2) + "\n")

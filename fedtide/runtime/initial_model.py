@@ -17,8 +17,8 @@ from fedtide_client.training.module_state import read_tensors
 from fedtide_client.training.seeding import CPU
 from fedtide_proto.errors import InputError, MismatchError, listing
 from fedtide_proto.messages.setup import digest
-from fedtide_proto.model_layout import Layout, ModelState
-from fedtide_server.storage.file_names import MODEL
+from fedtide_proto.model_layout import Layout, ModelState, TensorSpec
+from fedtide_server.storage.file_names import MODEL, attributes_of
 from fedtide_server.storage.run_directory import Checkpoint, Snapshot
 
 
@@ -101,10 +101,19 @@ def _some_examples(task: Task, seed: int, clients: Sequence[str]) -> Examples | 
     return Examples.for_evaluation(task, seed, None) if task.test_data else None
 
 
+def saved_attributes(model_file: Path) -> dict[TensorSpec, Tensor]:
+    path = model_file.with_name(attributes_of(model_file.name))
+    described = load_file(path) if path.exists() else {}
+    return dict(zip(Layout.parse(list(described)).specs, described.values(), strict=True))
+
+
 def _saved(path: Path, layout: Layout, built: Mapping[str, Tensor]) -> dict[str, Tensor]:
     path = path / MODEL if path.is_dir() else path
     try:
         saved = load_file(path)
+        saved |= {
+            spec.names[0]: value for spec, value in saved_attributes(path).items() if spec in layout.specs
+        }
         with safe_open(path, "pt") as file:
             base = (file.metadata() or {}).get("frozen")
     except (OSError, SafetensorError) as error:

@@ -176,7 +176,7 @@ class Runner:
         if self.metrics and loop.releases and loop.releases.terms.unit:
             self.metrics.epsilon.set(loop.releases.epsilon)
         cohort, clients = loop.strategy.algorithm.per_round, (~roster.excluded).sum()
-        say(f"Strategy {experiment.strategy.name}: {cohort:,} of {clients:,} clients a round.")
+        say(f"Strategy {experiment.strategy.name}: {min(cohort, clients):,} of {clients:,} clients a round.")
         say(f"Objective: {self.prepared.objective}.")
         if experiment.warmup.rounds >= experiment.rounds:
             say("Every round is one of the warm-up, and so plain FedAvg.")

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fedtide.experiment.loading import load_experiment
 from fedtide.experiment.local_work import batch_size
 from fedtide.experiment.schema import Experiment
-from fedtide.runtime.initial_model import initial_model
+from fedtide.runtime.initial_model import initial_model, saved_attributes
 from fedtide_client.evaluation import Evaluator
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_client.training.batches import Examples, NoExamplesError
@@ -33,7 +33,7 @@ def load_model(run: Path, source: Task | SurveyedTask, name: str) -> nn.Module:
     tensors = load_file(run / name)
     if experiment.save_frozen is False:
         tensors |= _read(run / name, experiment, task, ())[2]
-    return restore_model(task, experiment.seed, tensors).eval()
+    return restore_model(task, experiment.seed, tensors, saved_attributes(run / name)).eval()
 
 
 def evaluate_models(

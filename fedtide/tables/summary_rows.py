@@ -77,7 +77,9 @@ def _evidence(row: int, label: Column, word: str, end: int) -> int:
             above = np.unique(column.either_mark[0][:end][given])
             # Anybody may have the largest value of a column of 0 and 1.
             matches += 3 if column.either_mark[0][row] not in above else len(above) > 2
-    return points + matches + 3 * bool(empty_text and matches)
+    # One column's largest value and one gap may well be those of somebody called Max.
+    extreme = _STATISTICS[word] in ([np.min], [np.max])
+    return points + matches + 3 * bool(empty_text and matches > extreme)
 
 
 def _matches(values: Floats, row: int, end: int, word: str) -> bool:

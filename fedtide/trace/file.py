@@ -36,6 +36,8 @@ _TIME_STEP = re.compile(r"(t|r|h|time|round|step|slot|minute|hour|day|week)[ =-]
 _ONLINE = YES | {"1", "y", "x", "on", "online", "up", "available"}
 _OFFLINE = NO | {"0", "n", "off", "offline", "down", "unavailable"}
 _NO_DECIMALS = re.compile(r"(?<=^[01])([.,]0+)?(e\+?0+)?$")
+_DAY = re.compile(r"\b(date|(week)?day|dow)\b")
+_ZONE = re.compile(r"\b(time ?zone|tz|utc offset)\b")
 _REMARKS = re.compile(r"(note|remark|comment)s?|")
 _FORMS = (
     "A trace has a time column and a 1/0 column per client, or a client column and a 1/0 column per time, "
@@ -170,7 +172,14 @@ class TraceFile:
 
     def _long(self, owners: dict[int, int], round_seconds: float) -> Intervals:
         starts, ends = self._column(_START), self._column(_END)
+        first_day, last_day = self._find(["start date", "date", "day"]), self._find(["end date"])
+        for column in starts, ends:
+            self._refuse_parts_of(column, first_day, last_day)
+        overnight = _has_dates_for(starts, first_day) and not last_day
+        starts, ends = self._dated(starts, first_day), self._dated(ends, last_day or first_day)
         start, end = _ticks([starts, ends], round_seconds)
+        end[(end < start) & overnight] += DAY * TICKS
+        start, end = np.array([start, end]) - np.nanmin([start, end])
         starts.refuse(np.isnan(start) & ~np.isnan(end), "gives no start. Fill it in or delete the row.")
         ends.refuse(end < start, "is before the start. Correct it, or give both times their dates and zones.")
         length = np.nanmax([start, end])
@@ -189,6 +198,37 @@ class TraceFile:
                 listing(rows),
             )
         return Intervals(client[keep], start[keep].astype(np.int64), end[keep].astype(np.int64), int(length))
+
+    def _dated(self, times: Column, days: Column | None) -> Column:
+        """Times of day, joined to the dates in a column of their own."""
+        if days is None or not _has_dates_for(times, days):
+            return times
+        day, time = (np.array(column.texts, object)[column.codes] for column in (days, times))
+        cells = pa.array(np.where(times.among(BLANK), time, day + " " + time), pa.large_string())
+        return replace(self.table, names=(times.name,), cells=lambda _: cells).columns[0]
+
+    def _refuse_parts_of(self, times: Column, first_day: Column | None, last_day: Column | None) -> None:
+        """Refuse a column that holds the day or the zone of the times, and that would be skipped."""
+        parsed = next(filter(None, map(parse_time, times.texts[:20])), None)
+        joined = (first_day, last_day) if _has_dates_for(times, first_day) else ()
+        for column, key in zip(self.table.columns, self.table.keys, strict=True):
+            if not parsed or len(column.texts) < 2 or any(column is other for other in joined):
+                continue
+            gives_day = not (parsed.dated or joined) and (_DAY.search(key) or _holds_dates(column))
+            if gives_day or (_ZONE.search(key) and not parsed.zoned):
+                raise InputError(
+                    f"{self.table.source}: the column {column.name!r} seems to hold a part of the times in "
+                    f"{times.name!r}. Write each whole, as in 2024-01-31T08:00+01:00, or delete the column."
+                )
+
+
+def _holds_dates(column: Column) -> bool:
+    return any(time and time.dated for time in map(parse_time, column.texts[:20]))
+
+
+def _has_dates_for(times: Column, days: Column | None) -> bool:
+    is_clock = any(map(parse_time, times.texts[:20])) and not _holds_dates(times)
+    return is_clock and days is not None and _holds_dates(days)
 
 
 def _surely_times(column: Column) -> bool:

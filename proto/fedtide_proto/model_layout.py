@@ -185,6 +185,10 @@ class Layout:
         specs = [spec for spec in self.specs if spec.saved and spec in parts]
         return {name: parts[spec].to(spec.dtype) for spec in specs for name in spec.names}
 
+    def attributes(self, state: ModelState) -> dict[TensorSpec, Tensor]:
+        """What `unpack` leaves out, because no `state_dict` holds it."""
+        return {spec: value.to(spec.dtype) for spec, value in self.values(state).items() if not spec.saved}
+
     def _flatten(self, tensors: Mapping[str, Tensor], role: Role, dtype: torch.dtype) -> Tensor:
         vector = torch.zeros(self.size(role), dtype=dtype)
         for spec, part in self.views(vector, role):

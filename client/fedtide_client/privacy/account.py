@@ -99,7 +99,7 @@ class Account:
     @contextmanager
     def _opened(self) -> Iterator[tuple[BinaryIO, list[Turn]]]:
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)  # A turn shows the number of examples.
             with FileLock(self.path.with_name(".lock")), self.path.open("a+b") as file:
                 file.seek(0)
                 *lines, unfinished = file.read().split(b"\n")

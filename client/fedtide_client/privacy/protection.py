@@ -9,14 +9,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from flwr.app import RecordDict
 from torch import nn
 
 from fedtide_client.task import Task
 from fedtide_client.training.modes import kept_in_eval_mode
-from fedtide_client.training.seeding import seeded
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import InputError, MismatchError, listing
 from fedtide_proto.messages.privacy import NOT_FINITE, TOO_LARGE, RefusalError, Terms, with_epsilon
@@ -31,8 +29,6 @@ if TYPE_CHECKING:  # Opacus is an extra, and takes seconds to import.
     from fedtide_client.privacy.dp_sgd import DpSgd
 
 log = logging.getLogger("fedtide")
-
-_TRIED_EXAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -66,7 +62,13 @@ class Protection:
         count = trainer.examples(client)
         if self.engine and count and client not in self._tried:
             self._account(client).epsilon(self.terms.delta)
-            _try_single_examples(trainer, client)
+            from fedtide_client.privacy.trial import check_objective, try_single_examples
+
+            model, sampler = trainer.model, trainer.sampler(client, 0)
+            state = model.layout.pack(model.read())
+            try_single_examples(model, state, sampler)
+            check_buffers(model.layout, state, model.layout.pack(model.read()))
+            check_objective(model, state, sampler)
             self._tried.add(client)
         return count if self.terms.tells("counts") else min(count, 1)
 
@@ -170,23 +172,3 @@ def _warn_of_divergence() -> None:
     log.warning(
         "An update was not finite, and zero was sent in its place. Lower local.lr, or check the data."
     )
-
-
-def _try_single_examples(trainer: Trainer, client: str) -> None:
-    """DP-SGD skips examples that raise, so without this a broken task would train on noise alone."""
-    from fedtide_client.privacy.dp_sgd import single_gradient
-
-    model, sampler = trainer.model, trainer.sampler(client, 0)
-    state, tried = model.layout.pack(model.read()), min(sampler.examples.count, _TRIED_EXAMPLES)
-    for row in range(tried):
-        try:
-            with seeded(sampler.seed_for("trial"), model.device):
-                single_gradient(model, state, sampler.read(np.array([row]), "trial"))
-        except Exception as error:
-            if row == tried - 1:
-                raise InputError(
-                    f"DP-SGD needs the model and the loss to take a batch of one example, and got: {error}"
-                ) from error
-        else:
-            check_buffers(model.layout, state, model.layout.pack(model.read()))
-            return

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import zip_longest
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from fedtide_client.task import Task
@@ -13,7 +13,7 @@ from fedtide_client.training import module_state
 from fedtide_client.training.batches import Examples
 from fedtide_client.training.model import BuiltModel, build_model
 from fedtide_proto.errors import MismatchError, listing
-from fedtide_proto.model_layout import Layout, ModelState, Role, TensorSpec, dense_tensors
+from fedtide_proto.model_layout import Layout, ModelState, Role, dense_tensors
 
 ROLES: tuple[Role, ...] = ("parameters", "float_buffers", "int_buffers")
 
@@ -86,7 +86,7 @@ class LocalModel(BuiltModel):
             saved = {name: v.to(s.dtype) for s, v in values.items() if s.saved for name in s.names}
             module_state.write_tensors(self.module, saved)
             for spec in (spec for spec in values if not spec.saved):
-                self._set_attribute(spec, values[spec])
+                self.set_attribute(spec, values[spec])
         self._unchecked = bool(self._checksums)
         self.set_mode(training=training)
 
@@ -131,14 +131,6 @@ class LocalModel(BuiltModel):
     def _frozen_checksums(self, tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:
         names = (spec.names[0] for spec in self.layout.having("frozen"))
         return {name: module_state.checksum(tensors[name]) for name in names}
-
-    def _owner(self, spec: TensorSpec) -> tuple[nn.Module, str]:
-        path, dot, attribute = spec.names[0].rpartition(".")
-        return self._parts()[path + dot], attribute
-
-    def _set_attribute(self, spec: TensorSpec, value: Tensor) -> None:
-        value = value.to(spec.dtype, copy=True)
-        setattr(*self._owner(spec), value.item() if spec.origin == "number" else value.to(self.device))
 
 
 def check_layout(own: Layout, servers: Layout) -> None:

@@ -22,7 +22,7 @@ from fedtide_client.training.seeding import CPU, seeded
 from fedtide_client.training.trial import Findings, Subject, materialize, try_model
 from fedtide_client.training.watching import Watcher, uncompiled
 from fedtide_proto.errors import InputError, listing
-from fedtide_proto.model_layout import Layout
+from fedtide_proto.model_layout import Layout, TensorSpec
 from fedtide_proto.randomness import derive_seed
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,12 @@ def build_model(task: Task, seed: int) -> nn.Module:
     return model.cpu()
 
 
-def restore_model(task: Task, seed: int, tensors: Mapping[str, Tensor]) -> nn.Module:
+def restore_model(
+    task: Task,
+    seed: int,
+    tensors: Mapping[str, Tensor],
+    attributes: Mapping[TensorSpec, Tensor] | None = None,
+) -> nn.Module:
     """Build the task's model with the tensors of a run's model file. What the file lacks stays as built."""
     built = BuiltModel(task, seed, CPU)
     known = module_state.read_tensors(built.module)
@@ -59,6 +64,8 @@ def restore_model(task: Task, seed: int, tensors: Mapping[str, Tensor]) -> nn.Mo
     module_state.write_tensors(built.module, tensors)
     if unknown := sorted(tensors.keys() - module_state.read_tensors(built.module).keys()):
         raise InputError(f"The task's model lacks {listing(unknown)}. Use the model that the run trained.")
+    for spec, value in (attributes or {}).items():
+        built.set_attribute(spec, value)
     return built.module
 
 
@@ -159,6 +166,14 @@ class BuiltModel:
             outputs = self.forward(inputs, targets)
         with watcher or nullcontext():
             return outputs, self.loss(outputs, targets)
+
+    def _owner(self, spec: TensorSpec) -> tuple[nn.Module, str]:
+        path, dot, attribute = spec.names[0].rpartition(".")
+        return self._parts()[path + dot], attribute
+
+    def set_attribute(self, spec: TensorSpec, value: Tensor) -> None:
+        value = value.to(spec.dtype, copy=True)
+        setattr(*self._owner(spec), value.item() if spec.origin == "number" else value.to(self.device))
 
     def _choose_dtypes(self) -> None:
         dtypes = {tensor.dtype for tensor in self.module.parameters() if tensor.is_floating_point()}

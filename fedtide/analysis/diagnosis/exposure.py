@@ -1,8 +1,9 @@
 """Which clients the sums of secure aggregation could single out across rounds (So et al., arXiv 2106.03328).
 
 If updates change little from round to round, the server can combine the sums of different cohorts. A client
-is exposed when its unit vector lies in the row space of the participation matrix A. Its entry on the diagonal
-of the projection onto that space is then 1. The projection comes from AᵀA or AAᵀ, whichever is small.
+is exposed when its unit vector lies in or near the row space of A, the matrix of the weights. Its entry
+on the diagonal of the projection onto that space is then near 1. The projection comes from AᵀA or AAᵀ,
+whichever is small.
 """
 
 from collections import deque
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import sparse
 
 from fedtide.analysis.stored_run import StoredRun
@@ -20,7 +22,12 @@ MOST_SIDE = 1_500
 """The side of the largest matrix that is decomposed."""
 MOST_ENTRIES = 1_000_000
 """In the cohorts that are held at one time."""
+EXPOSED = 0.99
+"""Of that entry. The others' weights in the best combination then have a tenth of the client's norm."""
 _BLOCK = 1_000
+
+Cohort = tuple[Indices, Floats]
+"""Who was in a sum, and their weights as shares of the largest."""
 
 
 @dataclass(frozen=True)
@@ -31,42 +38,52 @@ class Exposure:
 
 
 def find_exposure(run: StoredRun) -> Exposure:
-    # Clients that were in just the same cohorts get the same signature. They form a group that no sum splits.
+    # Clients that always had the same weight get the same signature. They form a group that no sum splits.
     random, signatures = np.random.default_rng(0), np.zeros(len(run.ids), np.uint64)
-    latest, entries, whole = deque[Indices](), 0, True
-    for cohort in _different_cohorts(run):
-        signatures[cohort] += random.integers(1, 2**63, dtype=np.uint64)
-        latest.append(cohort)
-        entries += len(cohort)
+    latest, entries, whole = deque[Cohort](), 0, True
+    for clients, weights in _different_cohorts(run):
+        signatures[clients] += random.integers(1, 2**63, dtype=np.uint64) * _digits(weights)
+        latest.append((clients, weights))
+        entries += len(clients)
         while len(latest) > MOST_SIDE or (entries > MOST_ENTRIES and len(latest) > 1):
-            entries, whole = entries - len(latest.popleft()), False
+            entries, whole = entries - len(latest.popleft()[0]), False
     _, first, sizes = np.unique(signatures, return_index=True, return_counts=True)
     if len(first) <= MOST_SIDE:
         leverage, whole = _by_columns(_different_cohorts(run), first, len(run.ids)), True
     else:
         leverage = _by_rows(_matrix(latest, len(run.ids))[:, first])
-    exposed = np.sort(first[(sizes == 1) & (leverage > 1 - 1e-6)])
+    exposed = np.sort(first[(sizes == 1) & (leverage > EXPOSED)])
     return Exposure([run.ids[client] for client in exposed], None if whole else len(latest))
 
 
-def _different_cohorts(run: StoredRun) -> Iterator[Indices]:
+def _different_cohorts(run: StoredRun) -> Iterator[Cohort]:
     """A cohort that comes again soon adds nothing but time and rounding error."""
     seen, position = set[int](), run.roster.position.__getitem__
     for record in run.records():
-        key = hash(frozenset(record["weights"]))
-        if record["weights"] and key not in seen:
+        weights = np.fromiter(record["weights"].values(), float)
+        if not weights.any():
+            continue
+        weights /= np.abs(weights).max()
+        if (
+            key := hash(frozenset(zip(record["weights"], _digits(weights).tolist(), strict=True)))
+        ) not in seen:
             seen = seen if len(seen) < 100_000 else set()
             seen.add(key)
-            yield np.fromiter(map(position, record["weights"]), np.int64)
+            yield np.fromiter(map(position, record["weights"]), np.int64), weights
 
 
-def _matrix(cohorts: Iterable[Indices], clients: int) -> sparse.csr_array:
-    rows = [np.zeros(0, np.int64), *cohorts]
+def _digits(weights: Floats) -> NDArray[np.uint64]:
+    """Whole numbers that are the same for weights that differ only by rounding."""
+    return np.rint(weights * 1e9).astype(np.int64).view(np.uint64)
+
+
+def _matrix(cohorts: Iterable[Cohort], clients: int) -> sparse.csr_array:
+    rows, weights = zip((np.zeros(0, np.int64), np.zeros(0)), *cohorts, strict=True)
     ends = np.cumsum([len(row) for row in rows])
-    return sparse.csr_array((np.ones(ends[-1]), np.concatenate(rows), ends), (len(rows) - 1, clients))
+    return sparse.csr_array((np.concatenate(weights), np.concatenate(rows), ends), (len(rows) - 1, clients))
 
 
-def _by_columns(cohorts: Iterator[Indices], columns: Indices, clients: int) -> Floats:
+def _by_columns(cohorts: Iterator[Cohort], columns: Indices, clients: int) -> Floats:
     gram, length = np.zeros((len(columns), len(columns))), max(1, MOST_ENTRIES // clients)
     while (part := _matrix(islice(cohorts, length), clients)[:, columns]).shape[0]:
         product = (part.T @ part).tocoo()

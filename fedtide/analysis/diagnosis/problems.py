@@ -11,6 +11,7 @@ from fedtide.analysis.diagnosis.learning import Learning, was_unstable
 from fedtide.analysis.participation import Participation
 from fedtide.analysis.run_log import RunLog
 from fedtide_proto.errors import listing
+from fedtide_strategies.round import Missed
 
 if TYPE_CHECKING:
     from fedtide.analysis.diagnosis.exposure import Exposure
@@ -64,9 +65,9 @@ def find_problems(
             found.insert(0, Problem(learning.status, learning.text))
     if exposure and exposure.clients:
         text = (
-            f"The sums of different rounds could single out client {listing(exposure.clients)}, as far as "
+            f"The rounds' sums could single out client {listing(exposure.clients)}, as far as "
             "their updates stay alike. Secure aggregation hides a client only within one round. Keep the "
-            'cohorts the same, or add noise at the clients with privacy.unit = "example".'
+            'cohorts the same and the weights even, or add noise with privacy.unit = "example".'
         )
         found.append(Problem("exposed", text, exposure.clients))
     first_of_kind = {problem.kind: problem for problem in reversed(found)}
@@ -145,9 +146,13 @@ def _remedy(log: RunLog | None, ids: Sequence[str]) -> str:
 
 def _of_rounds(measured: Participation, log: RunLog) -> Iterator[Problem]:
     empty, cycle = log.rounds - log.last_update, measured.cycle or 0
-    if not log.updated_rounds:
+    if (lost := log.missed[Missed.TOO_FEW] / max(log.asked, 1)) > 0.5:
+        key = "privacy.min_cohort" if log.run.secure_aggregation else "server.min_replies"
+        text = f"{lost:.0%} of the updates were lost to rounds with too few clients."
+        yield Problem("no-updates", f"{text} Get more clients online together, or lower {key}.")
+    elif not log.updated_rounds:
         return
-    if empty > max(log.rounds / 2, 2 * cycle, 10 * log.last_update / log.updated_rounds):
+    elif empty > max(log.rounds / 2, 2 * cycle, 10 * log.last_update / log.updated_rounds):
         yield Problem(
             "no-updates", f"No update was counted after round {log.last_update:,} of {log.rounds:,}."
         )

@@ -23,7 +23,7 @@ _CAUSES = {
     Missed.DISCONNECTED: "it was not connected",
     Missed.DEADLINE: "it missed server.deadline",
     Missed.SURPLUS: "others always replied first",
-    Missed.TOO_FEW: "its rounds had fewer than server.min_replies",
+    Missed.TOO_FEW: "its rounds had fewer than server.min_replies or privacy.min_cohort",
     Missed.ERROR: "it raised errors",
     Missed.BUDGET_SPENT: "its privacy budget was spent",
 }

@@ -17,7 +17,7 @@ from fedtide_server.divergence import DivergenceCheck
 from fedtide_server.monitoring.best import Best
 from fedtide_server.monitoring.record import RoundRecord
 from fedtide_server.storage.atomic import write_error
-from fedtide_server.storage.file_names import AVERAGED, BEST, LEDGER, METADATA, MODEL
+from fedtide_server.storage.file_names import AVERAGED, BEST, LEDGER, METADATA, MODEL, attributes_of
 from fedtide_server.storage.run_directory import RunDirectory, Snapshot
 from fedtide_strategies.state import State
 
@@ -134,6 +134,9 @@ class Recorder:
 
     def save_model(self, name: str, model: ModelState) -> None:
         layout, frozen = self._config.layout, self._config.frozen
+        if attributes := layout.attributes(model):
+            described = {str(spec): value for spec, value in attributes.items()}
+            self._directory.save_model(attributes_of(name), described)
         if isinstance(frozen, str):
             trained = Layout(tuple(spec for spec in layout.specs if spec.role != "frozen"))
             self._directory.save_model(name, trained.unpack(model, {}), {"frozen": frozen})

@@ -15,3 +15,8 @@ STATUS = "status.json"
 PAUSE = ".pause"
 STOP = ".stop"
 LOCK = ".lock"
+
+
+def attributes_of(model_file: str) -> str:
+    """The file for what `forward` changes outside the `state_dict`. Its keys describe the tensors."""
+    return model_file.removesuffix(".safetensors") + ".attributes.safetensors"

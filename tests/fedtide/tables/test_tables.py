@@ -85,6 +85,7 @@ PEOPLE = "name,age,dose,ill\nAnna,41,1.5,0\nBen,52,0.25,1\nCem,67,2,1\nDora,30,1
         PEOPLE + "Max,90,3,1\nMin,20,0.1,0\n",
         "name,smoker,ill\nAnna,0,1\nBen,1,0\nMax,1,1\n",
         "name,age,ward\n" + "".join(f"p{age},{age},east\n" for age in range(30)) + "Max,29,west\n",
+        "name,age,city,ill\nAnna,41,Oslo,0\nBen,52,Lyon,1\nCem,30,Bern,0\nMax,52,,1\n",
         "dose,ill\n1,0\n2,1\n3,0\nmax,0\n",
     ],
 )

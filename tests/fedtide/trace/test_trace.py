@@ -241,3 +241,33 @@ def test_memory_follows_the_file_and_not_the_rounds(saved):
     assert np.flatnonzero(trace.online(500_000_001)).tolist() == [500]
     assert trace.rates() == pytest.approx(0.001)
     assert peak < 20e6
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "date,client,start,end\n2024-03-13,a,08:00,10:00\n2024-03-13,b,23:00,01:00\n2024-03-14,a,2:00,3:00\n",
+        "Client;Day;From;To\na;13.03.2024;8:00;10:00\nb;13.03.2024;23:00;1:00\na;14.03.2024;2:00;3:00\n",
+        "client,start date,start time,end date,end time\na,2024-03-13,08:00,2024-03-13,10:00\n"
+        "b,2024-03-13,23:00,2024-03-14,01:00\na,2024-03-14,02:00,2024-03-14,03:00\n",
+    ],
+)
+def test_dates_in_a_column_of_their_own_belong_to_the_times(saved, text):
+    expected = [[1, 0]] * 2 + [[0, 0]] * 13 + [[0, 1]] * 2 + [[0, 0], [1, 0]]
+    assert table(read_trace(saved(text), 3600)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("day", "Mon", "Tue"),
+        ("date", "1", "2"),
+        ("when", "13.03.2024", "14.03.2024"),
+        ("time zone", "CET", "EST"),
+    ],
+)
+def test_a_column_that_would_move_the_times_is_not_skipped(saved, name, first, second):
+    rows = f"client,start,end,{name}\na,08:00,10:00,{first}\nb,08:00,10:00,"
+    assert table(read_trace(saved(rows + first), 3600)) == [[1, 1]] * 2
+    with pytest.raises(InputError, match=f"'{name}' seems to hold a part of the times"):
+        read_trace(saved(rows + second), 3600)

@@ -1,5 +1,6 @@
 """Whom the sums of secure aggregation single out across rounds."""
 
+import json
 import tracemalloc
 
 import numpy as np
@@ -32,7 +33,9 @@ def test_the_exposed_are_those_whose_unit_vector_is_in_the_row_space(
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(exposure, "MOST_SIDE", 8)
         found = exposure.find_exposure(run)
-    assert (found.clients, found.cohorts) == (in_row_space(online.astype(float)), None)
+    assert found.cohorts is None
+    near = np.flatnonzero(np.diag(np.linalg.pinv(online * 1.0) @ online) > exposure.EXPOSED)
+    assert set(in_row_space(online * 1.0)) <= set(found.clients) == set(map(str, near))
 
 
 def test_one_absence_exposes_a_client_and_fixed_shifts_expose_nobody(tmp_path):
@@ -62,3 +65,21 @@ def test_a_large_run_is_examined_in_bounded_memory_and_says_how_far(tmp_path, mo
         tracemalloc.stop()
     assert (found.clients, found.cohorts) == ([str(cohorts[-2, 0])], 200)
     assert "too large to examine whole" in printed(run)
+
+
+@pytest.mark.parametrize(
+    ("sums", "exposed"),
+    [
+        ([[1, 2, 3], [2, 4, 6]], []),
+        ([[1, 1, 1], [1, 1, 2]], ["2"]),
+        ([[1e6, 1, 1]], ["0"]),
+        ([[3, 1, 1]], []),
+    ],
+)
+def test_weights_that_change_or_that_dwarf_the_others_expose_a_client(tmp_path, sums, exposed):
+    run = write_run(tmp_path, np.ones((len(sums), 3), bool), tables=SECURE)
+    lines = [json.loads(line) for line in (run / "rounds.jsonl").read_text().splitlines()]
+    for line, weights in zip(lines, sums, strict=True):
+        line["weights"] = {str(n): weight / sum(weights) for n, weight in enumerate(weights)}
+    (run / "rounds.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    assert exposure.find_exposure(StoredRun.open(run)).clients == exposed

@@ -194,3 +194,9 @@ def test_without_norms_a_spoilt_model_is_found_and_screening_advised(tmp_path, n
     (tmp_path / "rounds.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     diagnosis = diagnosed(tmp_path)
     assert (problems(diagnosis), advised(diagnosis)[0]) == ([kind], "strategy.screen=true")
+
+
+def test_secure_sums_that_are_mostly_void_are_blamed_on_the_smallest_cohort(tmp_path):
+    rare = {"kind": "bernoulli", "probability": 0.3}
+    train(tmp_path, pixels, {"privacy.secure_aggregation": True, "availability": rare})
+    assert "Get more clients online together, or lower privacy.min_cohort." in printed(tmp_path)
