@@ -62,8 +62,7 @@ class RosterHistory:
     @property
     def cohort(self) -> int:
         """At the end. A cohort of everybody follows the roster's size."""
-        everybody = self._clients.cohort == len(self._clients.ids)
-        return max(1, self.size if everybody else min(self._clients.cohort, self.size))
+        return max(1, min(self._clients.per_round or self.size, self.size))
 
     @property
     def changed(self) -> bool:

@@ -2,14 +2,18 @@
 
 import json
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fedtide.cli.arguments import RunPath
 from fedtide_proto.errors import InputError, listing
 from fedtide_server.storage.control import changing_roster, is_live, members_after, read_roster_changes
+
+if TYPE_CHECKING:
+    from fedtide.experiment.schema import Clients
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Add clients to a run, or remove them.")
 
@@ -52,12 +56,13 @@ def _change(run: Path, kind: str, text: str, weight: float | None) -> None:
         )
     try:
         with changing_roster(run) as file:
-            members = members_after(clients.ids, read_roster_changes(run))
+            members = members_after(clients.ids, changes := read_roster_changes(run))
             ids = split_ids(text, "--id", members)
             if kind == "add":
                 _check_addition(ids, members, task.name if task.is_partitioned else None)
             else:
                 _check_removal(ids, members, experiment["server"]["min_replies"])
+                _check_weight_remains({id for id in members if members[id]} - set(ids), clients, changes)
             change: dict[str, Any] = {kind: ids} | ({} if weight is None else {"weight": weight})
             file.write(json.dumps(change).encode() + b"\n")
             file.flush()
@@ -89,3 +94,13 @@ def _check_removal(ids: list[str], members: dict[str, bool], min_replies: int) -
         raise InputError(f"Client {listing(unknown)} is not on the roster.")
     if sum(members.values()) - len(ids) < min_replies:
         raise InputError(f"The run needs at least {min_replies} of its clients (server.min_replies).")
+
+
+def _check_weight_remains(
+    staying: set[str], clients: "Clients", changes: Sequence[Mapping[str, Any]]
+) -> None:
+    if isinstance(clients.target, list):
+        added = {id: change.get("weight", 1) for change in reversed(changes) for id in change.get("add", ())}
+        weights = added | dict(zip(clients.ids, clients.target, strict=True))
+        if not any(weights[id] for id in staying):
+            raise InputError("Every client that would remain has the weight 0 in clients.target.")

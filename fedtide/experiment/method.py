@@ -79,7 +79,7 @@ def build_algorithm(experiment: Experiment, recipe: Recipe, schedule: Schedule) 
     algorithm = Algorithm(
         recipe,
         clients=len(experiment.clients.ids),
-        per_round=experiment.clients.cohort,
+        per_round=min(experiment.clients.cohort, len(experiment.clients.ids)),
         work=local_schedule(experiment),
         seed=experiment.seed,
         over_select=experiment.server.over_select,

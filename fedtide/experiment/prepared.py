@@ -88,7 +88,7 @@ class Prepared:
             key: Path(value).name if _is_path(key, value) else value
             for key, value in flatten(self.experiment.to_dict()).items()
             if key not in FREE_ON_RESUME
-        }
+        } | {"clients.per_round": self.experiment.clients.cohort}
 
     def check_same_as(self, earlier: dict[str, Any], directory: Path) -> None:
         now, free = self.settings, set(CHANGEABLE)

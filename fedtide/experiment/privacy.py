@@ -163,7 +163,7 @@ class PrivacyPlan:
             return cls(terms)
 
         from fedtide_strategies.privacy.accounting import Mechanism
-        from fedtide_strategies.privacy.noise import Participation
+        from fedtide_strategies.privacy.noise import TurnBounds
 
         if stored:
             mechanism = Mechanism.from_json(stored["plan"])
@@ -174,7 +174,7 @@ class PrivacyPlan:
             separation = table.separation or max(1, int(RESTING_SHARE * clients / cohort))
             turns = min(table.turns or -(-rounds * cohort // clients), -(-rounds // separation))
             mechanism = Mechanism.calibrated(
-                Participation(rounds, separation, turns), terms.epsilon, terms.delta
+                TurnBounds(rounds, separation, turns), terms.epsilon, terms.delta
             )
         if experiment.rounds > (planned := mechanism.limits.rounds):
             raise InputError(

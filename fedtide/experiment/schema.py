@@ -79,6 +79,7 @@ class Clients(Section):
         | None
     ) = None
     per_round: Count | None = None
+    """None stands for everybody, however the roster changes."""
     target: Annotated[Literal["uniform", "examples"] | list[NonNegative], Word] = "uniform"
     own_options: list[str] | None = None
 
@@ -99,9 +100,6 @@ class Clients(Section):
             raise ValueError(
                 f"`names` has the duplicate {listing(twice)}; every client needs an id of its own"
             )
-        self.per_round = self.per_round or size
-        if self.per_round > size:
-            raise ValueError(f"per_round = {self.per_round} is above the count of {size} clients; lower it")
         if isinstance(self.target, list) and (len(self.target) != size or not sum(self.target) > 0):
             raise ValueError(f"`target` needs a weight for each of the {size} clients, and not all zero")
         return self

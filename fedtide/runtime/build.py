@@ -19,7 +19,6 @@ from fedtide.experiment.schema import Experiment
 from fedtide.runtime.backends import Backend
 from fedtide.runtime.initial_model import initial_model, loading_once, resumed
 from fedtide.runtime.memory_estimate import check_memory, check_module
-from fedtide.runtime.method_traits import method_traits
 from fedtide_client.evaluation import Evaluator
 from fedtide_client.privacy.protection import check_buffers, check_no_statistics
 from fedtide_client.task import Json, SurveyedTask, Task
@@ -40,6 +39,7 @@ from fedtide_server.monitoring.recorder import Observer, Recorder, RecorderConfi
 from fedtide_server.monitoring.status import Control
 from fedtide_server.privacy.secure_rounds import SecureRounds, SimulatedSums, masked_bytes
 from fedtide_server.probes.prober import ProbeConfig, Prober
+from fedtide_server.storage.control import read_roster_changes
 from fedtide_server.storage.file_names import AGREEMENT, EXPERIMENT, METADATA
 from fedtide_server.storage.run_directory import Checkpoint, RunDirectory, Snapshot
 from fedtide_strategies.algorithm import Algorithm
@@ -73,6 +73,10 @@ def build_loop(
     membership = Membership(
         directory.path, roster, grid, checkpoint.snapshot.membership if checkpoint else {}
     )
+    if experiment.clients.cohort > (size := len(roster.ids)) and not read_roster_changes(directory.path):
+        raise InputError(
+            f"clients.per_round = {experiment.clients.cohort} is above the count of {size} clients. Lower it."
+        )
     if checkpoint:
         roster.restore(checkpoint.snapshot.examples, checkpoint.snapshot.connected, grid.clock())
     task, agreement = _task(prepared.task.source, backend, directory if checkpoint else None)
@@ -156,7 +160,9 @@ def build_loop(
         "objective": prepared.objective,
         "parameters": layout.size("parameters"),
         "remembers_clients": algorithm.recipe.vectors(1) > 0,
-        "method": method_traits(algorithm.recipe),
+        "method": {
+            key: value for stage in algorithm.stages.values() for key, value in stage.traits().items()
+        },
         **_first_metrics(first, directory if checkpoint else None),
         **_fixed_roster(algorithm, start.state),
         **({"privacy": start.privacy} if releases else {}),
@@ -200,7 +206,7 @@ def build_loop(
         late_updates=late,
         buffer=server.buffer,
     )
-    membership.fit(strategy, algorithm.per_round)
+    membership.fit(strategy, experiment.clients.per_round)
     backend.poll = lambda: membership.poll(strategy)
     on_clients = task.test_data is None and task.client_test_data is not None and terms.tells("evaluations")
     config = LoopConfig(
@@ -222,7 +228,7 @@ def build_loop(
     def await_round(number: int) -> float:
         paused = control.hold(backend.refresh)
         backend.await_round(number)
-        return paused
+        return paused + control.hold(backend.refresh)
 
     loop = Loop(
         config, strategy, grid, roster, divergence, recorder, membership, await_round, start, callbacks
@@ -253,12 +259,10 @@ def _check_private_module(module: torch.nn.Module) -> None:
 def _check_memory(
     algorithm: Algorithm, model: ModelState, frozen: Mapping[str, Tensor], *, simulated: bool
 ) -> None:
-    copies, cause = (
-        algorithm.recipe.vectors(algorithm.clients - algorithm.excluded),
-        "for the strategy's memory",
-    )
+    copies = algorithm.recipe.vectors(algorithm.clients - algorithm.excluded)
+    cause = "the strategy's memory, which server.memory_budget_gb limits"
     if simulated:
-        copies, cause = copies + algorithm.per_round, "for the cohort's updates and the strategy's memory"
+        copies, cause = copies + algorithm.per_round, f"the cohort's updates and {cause}"
     check_memory(
         sum(vector.nbytes for vector in model),
         sum(tensor.nbytes for tensor in frozen.values()),

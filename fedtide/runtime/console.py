@@ -84,7 +84,7 @@ def summary(prepared: Prepared, result: Result) -> str:
     if result.never_counted:
         rows["Never counted"] = f"client {listing(result.never_counted)}"
     if result.dropped_out:
-        rows["Dropped out"] = f"client {listing(result.dropped_out)}"
+        rows["Away at end"] = f"client {listing(result.dropped_out)}"
     by_reason: dict[str, list[str]] = {}
     for id, reason in result.left_out.items():
         by_reason.setdefault(reason, []).append(id)

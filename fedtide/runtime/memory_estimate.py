@@ -20,7 +20,7 @@ def check_memory(trained: float, frozen: float, further_copies: float, cause: st
     """`trained` and `frozen` are bytes. `cause` says what the further copies are for."""
     needed = BASE_BYTES + (SERVER_COPIES + further_copies) * trained + 2 * frozen
     if needed > (limit := _memory_limit()):
-        more = f", and {further_copies:.0f} more {cause}" if further_copies else ""
+        more = f", and {further_copies:.0f} more for {cause}" if further_copies else ""
         raise InputError(
             f"This run needs about {needed / 1e9:.1f} GB of memory, and this process may use "
             f"{limit / 1e9:.1f} GB. The server holds up to {SERVER_COPIES} copies of the "

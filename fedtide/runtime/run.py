@@ -125,12 +125,15 @@ class Runner:
                 Control(self.directory.path, backend.grid, lambda: backend.awaited) as control,
             ):
                 control.loop = loop = self._start(backend, control)
+                if not backend.in_process:
+                    control.round_seconds = self.prepared.experiment.server.round_seconds
                 self._train(loop, backend)
         finally:
             torch.set_num_threads(threads)
         roster, state = backend.roster, loop.strategy.state
         ledger = None if state.as_declared else self.directory.path / LEDGER
-        verdict = judge(roster, loop.strategy.algorithm.set_aside(state), ledger)
+        algorithm = loop.strategy.algorithm
+        verdict = judge(roster, algorithm.set_aside(state), ledger, remembers=algorithm.recipe.vectors(1) > 0)
         best = {"best": vars(loop.recorder.best)} if loop.recorder.best else {}
         self.directory.write_metadata(self.directory.read_json(METADATA) | vars(verdict) | best)
         if self.metrics:

@@ -212,7 +212,7 @@ class Algorithm:
     def grow(self, state: State, added: int) -> State:
         """The state with more clients at the end of the roster, for an Algorithm with that many."""
         stages = {slot: self.stages[slot].grow(own, added) for slot, own in self._states(state).items()}
-        return replace(state, history=state.history.grown(added), stages=stages)
+        return replace(state, history=state.history.grown(added, state.round), stages=stages)
 
     def forget(self, state: State, client: int) -> State:
         """The state in which nothing that this client has sent goes on acting."""

@@ -50,6 +50,8 @@ class History(NamedTuple):
     last_asked: Indices
     last_counted: Indices
     times_counted: Indices
+    added_after: Indices
+    """The rounds that had finished when the client was added to the roster."""
 
     @classmethod
     def blank(cls, clients: int) -> Self:
@@ -62,10 +64,12 @@ class History(NamedTuple):
             changed(self.last_asked, asked, round),
             changed(self.last_counted, counted, round),
             changed(self.times_counted, counted, self.times_counted[counted] + 1),
+            self.added_after,
         )
 
-    def grown(self, added: int) -> History:
-        return History(*(np.pad(rounds, (0, added)) for rounds in self))
+    def grown(self, added: int, round: int) -> History:
+        new = History.blank(added)._replace(added_after=np.full(added, round))
+        return History(*map(np.append, self, new))
 
 
 @dataclass(frozen=True)
@@ -274,6 +278,10 @@ class Stage:
     def vectors(self, members: int) -> int:
         """How many model-sized vectors it keeps in all, for a roster of this size."""
         return self.vectors_per_client * members
+
+    def traits(self) -> dict[str, Any]:
+        """What it does with the ledger's weights, for `fedtide diagnose`. The keys are those of `Traits`."""
+        return {}
 
     def within(self, budget: float, size: float) -> Self:
         """A form of it that tries to fit the memory budget, for a model of `size`. Both are in gigabytes."""

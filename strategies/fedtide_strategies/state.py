@@ -12,7 +12,7 @@ _TUPLES = {"model": ModelState, "average": ModelState, "history": History}
 
 @dataclass(frozen=True)
 class State:
-    """Never written to, so another thread can evaluate or save one while the next round runs."""
+    """Another thread can evaluate or save one while the next round runs, unless that round is `in_place`."""
 
     round: int
     """Rounds finished."""

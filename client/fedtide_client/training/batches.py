@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from fedtide_client.task import Task
 from fedtide_client.training import datasets
-from fedtide_client.training.datasets import Batch, BulkDataset, Columns, Rows, Stream, UnreadableError
+from fedtide_client.training.datasets import Batch, BulkDataset, Columns, IterableRows, Rows, UnreadableError
 from fedtide_client.training.seeding import seeded
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork
@@ -99,7 +99,7 @@ class Examples:
         return inputs, targets
 
     def _examples(self, groups: Sequence[Rows]) -> Iterator[list[Any]]:
-        if isinstance(self.source, Stream):
+        if isinstance(self.source, IterableRows):
             yield from self.source.read(groups)
             return
         for rows in groups:
@@ -216,7 +216,11 @@ class BatchSampler:
                 raise InputError(f"The DataLoader of {examples.call} gives no batch. Set drop_last=False.")
         else:
             rows = np.arange(examples.count)
-            rows = rows if isinstance(examples.source, Stream) else generator(seed, "order").permutation(rows)
+            rows = (
+                rows
+                if isinstance(examples.source, IterableRows)
+                else generator(seed, "order").permutation(rows)
+            )
             groups = np.split(examples.source_rows(rows), range(size, len(rows), size))
         if len(groups) > 1 and len(groups[-1]) < self.smallest_batch:
             groups[-2:] = [np.concatenate(groups[-2:])]

@@ -61,7 +61,7 @@ class UnreadableError(InputError):
     """Fedtide cannot make batches of what the task returned."""
 
 
-class Stream:
+class IterableRows:
     """Reads rows of an IterableDataset by their position, and holds only those that were asked for."""
 
     def __init__(self, dataset: Iterable[Any], call: str) -> None:
@@ -125,7 +125,7 @@ def open_dataset(data: Any, call: str, *, unwrap: bool) -> tuple[Any, Rows | Non
     if isinstance(data, DataLoader):
         rows, data = _loader_rows(data, call), data.dataset
     if isinstance(data, IterableDataset):
-        return Stream(data, call), None
+        return IterableRows(data, call), None
     if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")) or isinstance(data, str | Tensor):
         raise UnreadableError(
             f"{call} returned {type(data).__name__}. Return a list of examples, a Dataset or a DataLoader."

@@ -63,7 +63,7 @@ class LocalModel(BuiltModel):
             for name in names[: len(self.layout.having("parameters"))]
         ]
         loaded = [state[s.names[0]] for s in self.layout.specs if s.origin == "built" and s.names[0] in state]
-        self._built = module_state.Snapshot(self._parts().values(), unsaved=loaded)
+        self._built = module_state.RestorePoint(self._parts().values(), unsaved=loaded)
 
     @torch.no_grad()
     def load(self, state: ModelState, *, training: bool) -> None:

@@ -154,7 +154,7 @@ def checksum(tensor: Tensor) -> list[int]:
     return [int(half.sum(dtype=bits.dtype)) for half in bits.tensor_split(2)]
 
 
-class Snapshot:
+class RestorePoint:
     """Puts modules back as they were: their attributes, the containers among those, and their tensors."""
 
     def __init__(self, modules: Iterable[nn.Module], unsaved: Collection[Tensor] = ()) -> None:

@@ -22,7 +22,7 @@ _BY_ELEMENT = {
 }
 
 
-class Term(NamedTuple):
+class ScalarReduction(NamedTuple):
     """A reduction to one number."""
 
     value: Tensor
@@ -35,7 +35,7 @@ class Reductions(Watcher):
 
     def __init__(self, substitutes: Iterable[float] | None = None) -> None:
         super().__init__()
-        self.terms: list[Term] = []
+        self.terms: list[ScalarReduction] = []
         self.divided_by_zero = False
         """Whether a count of labels, as opposed to anything that the model computed, was 0."""
         self._substitutes = None if substitutes is None else iter(substitutes)
@@ -57,7 +57,7 @@ class Reductions(Watcher):
             return result
         if self._substitutes is not None:
             return result.new_tensor(next(self._substitutes))
-        self.terms.append(Term(result, _denominator(func, args, kwargs)))
+        self.terms.append(ScalarReduction(result, _denominator(func, args, kwargs)))
         return result
 
 

@@ -20,7 +20,7 @@ from torch.nn.parameter import is_lazy
 from fedtide_client.training.arguments import tensors_in
 from fedtide_client.training.module_state import (
     ABSENT,
-    Snapshot,
+    RestorePoint,
     address,
     attributes,
     checksum,
@@ -73,7 +73,7 @@ def _materialize(subject: Subject, *, training: bool) -> None:
         return [*part.children(), len([*part.parameters(recurse=False)]), sum(map(is_lazy, own))]
 
     before = {part: created(part) for part in subject.parts().values()}
-    snapshot, modes = Snapshot(before), {part: part.training for part in before}
+    snapshot, modes = RestorePoint(before), {part: part.training for part in before}
     try:
         subject.run(0, training)
     finally:
@@ -89,7 +89,7 @@ def _materialize(subject: Subject, *, training: bool) -> None:
 
 def try_model(subject: Subject) -> Findings:
     """Return the layout that also holds whatever `forward` changes. The model is left as it was."""
-    snapshot = Snapshot(subject.parts().values())
+    snapshot = RestorePoint(subject.parts().values())
     try:
         return _Trial(subject, snapshot).findings()
     finally:
@@ -97,7 +97,7 @@ def try_model(subject: Subject) -> Findings:
 
 
 class _Trial:
-    def __init__(self, subject: Subject, built: Snapshot) -> None:
+    def __init__(self, subject: Subject, built: RestorePoint) -> None:
         self._subject, self._module, self._built = subject, subject.module, built
         self._layout = Layout.of(subject.module)
         self._history = [self._values()]
@@ -165,7 +165,7 @@ class _Trial:
             return set(), set()
         parts = self._subject.parts()
         extra_state = {name: value for name, value in later[-1].items() if "_extra_state" in name}
-        trained = Snapshot(parts.values())
+        trained = RestorePoint(parts.values())
         self._built.restore()
         write_tensors(self._module, extra_state)
         fresh, shared = self._values(), self._saved_addresses()
@@ -206,7 +206,7 @@ class _Trial:
 
     def _repeats(self) -> bool:
         """Whether a step gives the same outputs again, after all that can be restored has been."""
-        snapshot, outputs = Snapshot(self._subject.parts().values()), []
+        snapshot, outputs = RestorePoint(self._subject.parts().values()), []
         for _ in range(2):
             outputs.append(copied(tensors_in(self._subject.run(self._steps, True))))
             snapshot.restore()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 
 @dataclass(frozen=True)
-class Problem:
+class Assumptions:
     smoothness: float
     """L, which must hold for every client's loss."""
     zeta_squared: float
@@ -70,7 +70,7 @@ class Bound:
         return lr
 
 
-def error_floor(problem: Problem) -> Bound:
+def error_floor(problem: Assumptions) -> Bound:
     """The error term A, which both of the general bounds share."""
     L, steps, zeta = problem.smoothness, problem.steps, problem.zeta_squared
     noise = problem.sigma_squared / problem.batch_size
@@ -83,7 +83,7 @@ def error_floor(problem: Problem) -> Bound:
     return Bound(terms, 1 / (8 * L * steps))
 
 
-def stationarity(problem: Problem) -> Bound:
+def stationarity(problem: Assumptions) -> Bound:
     """On the mean of E|∇f|² over the rounds: 4D/(γ I T) + 4A, or for one step the tighter drift-free form."""
     floor = error_floor(problem)
     if problem.steps == 1:
@@ -97,7 +97,7 @@ def stationarity(problem: Problem) -> Bound:
 class StronglyConvex:
     """E[f(x_T) − f*] ≤ r^T D + (2A/μ)(1 − r^T), with r = 1 − γ I μ/2."""
 
-    problem: Problem
+    problem: Assumptions
     mu: float
     lr: float
 
@@ -139,7 +139,7 @@ class Condition(NamedTuple):
         return _at_most(self.value, self.limit)
 
 
-def amplification_conditions(problem: Problem, lr: float, period: int, factor: float) -> list[Condition]:
+def amplification_conditions(problem: Assumptions, lr: float, period: int, factor: float) -> list[Condition]:
     scale = problem.smoothness * problem.steps * period
     return [
         Condition("γ ≤ 1/(12 L I P)", lr, 1 / (12 * scale)),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from fedtide.analysis.bounds.formulas import Problem
+from fedtide.analysis.bounds.formulas import Assumptions
 from fedtide.analysis.redaction import shown
 from fedtide.analysis.stored_run import RECORD_ERRORS, StoredRun
 from fedtide_proto.errors import InputError, listing
@@ -19,7 +19,7 @@ COUNTS = ("clients", "per_round", "steps", "rounds", "period")
 
 @dataclass(frozen=True)
 class BoundInputs:
-    problem: Problem
+    problem: Assumptions
     lr: float | None = None
     mu: float | None = None
     target: float | None = None
@@ -34,10 +34,10 @@ class BoundInputs:
 
 
 def collect_inputs(options: Mapping[str, Any], run: Path | None = None) -> BoundInputs:
-    """`options` are named like the fields of `Problem` and `BoundInputs`, and replace the run's values."""
+    """`options`, named like the fields of `Assumptions` and `BoundInputs`, replace the run's values."""
     given = {name: value for name, value in options.items() if value is not None}
     values = (_from_run(StoredRun.open(run), given) if run else {}) | given
-    names = [field.name for field in fields(Problem)]
+    names = [field.name for field in fields(Assumptions)]
     if missing := [_option(name) for name in names if name not in values]:
         remedy = (
             f"{run} has no probe that measured them. Give each, or run with --set probes.every=100."
@@ -49,7 +49,7 @@ def collect_inputs(options: Mapping[str, Any], run: Path | None = None) -> Bound
     _check(values, given)
     if values.get("amplification", 1) != 1:
         values["outside"] = [*values.get("outside", ()), "progress is amplified"]
-    return BoundInputs(Problem(**{name: values.pop(name) for name in names}), **values)
+    return BoundInputs(Assumptions(**{name: values.pop(name) for name in names}), **values)
 
 
 def _check(values: Mapping[str, Any], given: Mapping[str, Any]) -> None:

@@ -23,6 +23,8 @@ ROUNDS_TO_FAIL = 20
 FLAT = 0.02
 """A loss that falls by less than this share has not fallen."""
 WORSE = 0.1
+MOVED = 0.25
+"""A change in the clients' own losses that their batches do not explain."""
 FAR_WORSE = 3
 """Times the loss of the untrained model."""
 CLEAR_GAIN = 0.05
@@ -183,6 +185,8 @@ def _is_flat(log: RunLog, parts: Floats) -> bool:
     change = _change_for_each_client(log)
     if change is not None and abs(change[0]) + 2 * change[1] < FLAT:
         return True
+    if change is not None and max(abs(change[0]), change[1]) > MOVED:  # It settled within the first part.
+        return False
     return len(parts) > 1 and _fall(parts.max(), parts.min()) < 2 * FLAT
 
 

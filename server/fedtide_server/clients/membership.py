@@ -27,7 +27,6 @@ class Membership:
         self._run = run
         self._roster = roster
         self._grid = grid
-        self._first_size = len(roster.ids)
         self._bytes_read = 0
         for id, weight in self.state["added"].items():
             roster.add([id], weight)
@@ -35,11 +34,11 @@ class Membership:
             roster.exclude(roster.position[id])
         grid.certificates = self.state["certificates"] | grid.certificates
 
-    def fit(self, strategy: RecipeStrategy, per_round: int) -> None:
-        """Size the strategy's algorithm to the roster. A cohort of everybody stays one of everybody."""
+    def fit(self, strategy: RecipeStrategy, per_round: int | None) -> None:
+        """Size the strategy's algorithm to the roster. With no `per_round`, the cohort is everybody."""
         self._per_round = per_round
         size, excluded = len(self._roster.ids), len(self.state["removed"])
-        cohort = size - excluded if per_round == self._first_size else min(per_round, size - excluded)
+        cohort = min(per_round or size, size - excluded)
         strategy.algorithm = replace(strategy.algorithm, clients=size, excluded=excluded, per_round=cohort)
 
     def poll(self, strategy: RecipeStrategy) -> bool:

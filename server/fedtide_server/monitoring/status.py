@@ -28,6 +28,8 @@ class Control:
 
     def __init__(self, run: Path, grid: EventGrid, awaited: Callable[[], int]) -> None:
         self.loop: Loop | None = None
+        self.round_seconds: float | None = None
+        """Of a paced run."""
         self.paused = False
         self._run = run
         self._grid = grid
@@ -86,13 +88,10 @@ class Control:
         done, roster, state = loop.snapshot.state.round, loop.roster, loop.snapshot.state
         self._progress.append((time.monotonic(), done))
         (then, before), (now, _) = self._progress[0], self._progress[-1]
-        pace = (
-            (now - then) / (done - before)
-            if done - before > 2
-            else loop.snapshot.elapsed / done
-            if done
-            else None
-        )
+        pace = loop.snapshot.elapsed / done if done else None
+        if done - before > 2:
+            pace = (now - then) / (done - before)
+        pace = max(pace or 0, self.round_seconds or 0) or None
         left = None if pace is None else pace * (loop.config.rounds - done)
         if left is not None and loop.config.time_limit:
             left = min(left, max(0.0, loop.config.time_limit - loop.snapshot.elapsed))

@@ -20,6 +20,7 @@ def _from_format_1(tree: Tree) -> Tree:
     state = tree["snapshot"]["state"]
     for name in "model", "average":
         state[name] = {_ROLES.get(role, role): vector for role, vector in state[name].items()}
+    state["history"]["added_after"] = np.zeros_like(state["history"]["last_counted"])
     slots = {"calendar": "window schedule", "memory": "aggregation"}
     names = "calendar", "selection", "weighting", "memory", "correction", "window"
     state["stages"] = {slots.get(name, name): own for name in names if (own := state.pop(name))}

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from scipy.special import log_ndtr
 
-from fedtide_strategies.privacy.noise import CorrelatedNoise, Participation, fit
+from fedtide_strategies.privacy.noise import CorrelatedNoise, TurnBounds, fit
 from fedtide_strategies.round import Floats
 
 
@@ -19,13 +19,13 @@ from fedtide_strategies.round import Floats
 class Mechanism:
     """All that decides a run's guarantee. Neighbouring runs differ by zeroing one client's updates."""
 
-    limits: Participation
+    limits: TurnBounds
     noise: CorrelatedNoise
     deviation: float
     """Of the independent noise z, in clip norms."""
 
     @classmethod
-    def calibrated(cls, limits: Participation, epsilon: float, delta: float) -> Self:
+    def calibrated(cls, limits: TurnBounds, epsilon: float, delta: float) -> Self:
         noise = fit(limits)
         # The margin is for the rounding of clipped updates, and of this very arithmetic.
         return cls(limits, noise, float(noise.sensitivities(limits)[-1]) / mu_of(epsilon, delta) * (1 + 1e-6))
@@ -45,7 +45,7 @@ class Mechanism:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        limits = Participation(*(stored[name] for name in Participation._fields))
+        limits = TurnBounds(*(stored[name] for name in TurnBounds._fields))
         return cls(
             limits, CorrelatedNoise(tuple(stored["decays"]), tuple(stored["scales"])), stored["deviation"]
         )

@@ -2,7 +2,7 @@
 
 C is lower-triangular Toeplitz, with c₀ = 1 and c_t = Σ_j ω_j θ_j^(t−1). The rounds release x + C⁻¹z, where x
 holds their sums and z is independent noise, so later noise takes most of the earlier noise back out. The
-guarantee needs no random sampling of clients. Its only premise is `Participation`, which the server enforces.
+guarantee needs no random sampling of clients. Its only premise is `TurnBounds`, which the server enforces.
 """
 
 import math
@@ -23,7 +23,7 @@ WORTH_A_BUFFER = 0.97
 """A buffer is as large as the model, so a further one must cut the error to this share."""
 
 
-class Participation(NamedTuple):
+class TurnBounds(NamedTuple):
     """Over `rounds` rounds, no client takes more than `turns` turns, nor two less than `separation` apart."""
 
     rounds: int
@@ -46,7 +46,7 @@ class CorrelatedNoise:
         positive = all(0 < decay <= 1 for decay in self.decays) and all(scale > 0 for scale in self.scales)
         return positive and sum(self.scales) <= 1
 
-    def sensitivities(self, limits: Participation) -> Floats:
+    def sensitivities(self, limits: TurnBounds) -> Floats:
         """For the first 1, 2, … rounds: the most that one client can change Cx, in clip norms.
 
         The worst case is a client that starts in round 1 and takes each turn as early as it may.
@@ -55,7 +55,7 @@ class CorrelatedNoise:
             raise ValueError(f"The sensitivity of {self} is not known.")
         return _sensitivities(_coefficients(self.decays, self.scales, limits.rounds), limits)
 
-    def error(self, limits: Participation) -> float:
+    def error(self, limits: TurnBounds) -> float:
         """The deviation of the noise in the sum of all rounds, in clip norms, for μ = 1."""
         # C⁻¹ has the same form, and its decays are the eigenvalues of the recurrence in `step`.
         decays, scales = np.array(self.decays), np.array(self.scales)
@@ -73,7 +73,7 @@ class CorrelatedNoise:
 
 
 @cache
-def fit(limits: Participation) -> CorrelatedNoise:
+def fit(limits: TurnBounds) -> CorrelatedNoise:
     """The noise with the least error under these limits."""
     best = CorrelatedNoise()
     for buffers in range(1, MOST_BUFFERS + 1):
@@ -84,7 +84,7 @@ def fit(limits: Participation) -> CorrelatedNoise:
     return best
 
 
-def _fit(buffers: int, limits: Participation) -> CorrelatedNoise:
+def _fit(buffers: int, limits: TurnBounds) -> CorrelatedNoise:
     def interlaced(free: Floats) -> tuple[Floats, Floats]:
         """1 > θ₁ > θ̂₁ > θ₂ > θ̂₂ > … > 0, which makes every ω positive."""
         falling = np.cumprod(expit(free))
@@ -103,7 +103,7 @@ def _fit(buffers: int, limits: Participation) -> CorrelatedNoise:
     return CorrelatedNoise(tuple(decays.tolist()), tuple(_scales(decays, inverse).tolist()))
 
 
-def _error(decays: Floats, inverse: Floats, limits: Participation) -> float:
+def _error(decays: Floats, inverse: Floats, limits: TurnBounds) -> float:
     forward = _coefficients(decays, _scales(decays, inverse), limits.rounds)
     backward = _coefficients(inverse, _scales(inverse, decays), limits.rounds)
     return float(_sensitivities(forward, limits)[-1] * np.sqrt(np.square(backward.cumsum()).sum()))
@@ -123,7 +123,7 @@ def _coefficients(decays: Sequence[float] | Floats, scales: Sequence[float] | Fl
     return coefficients
 
 
-def _sensitivities(coefficients: Floats, limits: Participation) -> Floats:
+def _sensitivities(coefficients: Floats, limits: TurnBounds) -> Floats:
     """The roots of the running sums of v_t², where v_t = Σ_{i<k} c_(t−ib)."""
     rounds, separation = limits.rounds, min(limits.separation, limits.rounds)
     unlimited = np.pad(coefficients, (0, -rounds % separation)).reshape(-1, separation).cumsum(0)

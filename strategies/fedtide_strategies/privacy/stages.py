@@ -16,10 +16,10 @@ from fedtide_strategies.stages.aggregation import norm
 
 if TYPE_CHECKING:  # They import SciPy, which other runs do without.
     from fedtide_strategies.privacy.accounting import Mechanism
-    from fedtide_strategies.privacy.noise import Participation
+    from fedtide_strategies.privacy.noise import TurnBounds
 
 
-def may_take_turn(limits: Participation, round: Round) -> Mask:
+def may_take_turn(limits: TurnBounds, round: Round) -> Mask:
     """It reads the history, which no stage can change and which outlasts a client's removal."""
     turns, last = round.history.times_counted, round.history.last_counted
     rested: Mask = (last == 0) | (round.number - last >= limits.separation)
@@ -33,7 +33,7 @@ class TurnLimits(Stage):
     phase = Phase.SELECT
     in_warmup = True
 
-    limits: Participation
+    limits: TurnBounds
 
     def eligible(self, state: StageState, round: Round) -> Mask:
         return round.reachable & may_take_turn(self.limits, round)

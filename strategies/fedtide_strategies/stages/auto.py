@@ -12,7 +12,7 @@ before it is taken, which keeps a large η stable. docs/auto.md has the reasons 
 """
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
@@ -65,6 +65,17 @@ class StandIns(WeightedSum):
         if members > self.few_clients:
             return min(self.most, COPIES)
         return max(members + 2, min(self.most, max(COPIES, members + SPARE_COPIES)))
+
+    def traits(self) -> dict[str, Any]:
+        settings = {
+            "few_clients": self.few_clients,
+            "copies": self.most,
+            "not_drawn": NOT_DRAWN,
+            "largest_step": LARGEST_STEP,
+            "boost": BOOST,
+            "largest_fresh_share": LARGEST_FRESH_SHARE,
+        }
+        return {"memory": 1.0, "stand_ins": settings}
 
     def within(self, budget: float, size: float) -> Self:
         """With as many stored updates as fit the budget."""

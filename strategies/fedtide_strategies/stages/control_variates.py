@@ -1,6 +1,7 @@
 """What is added to each client's gradient. Control variates stay on the server, so clients hold no state."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from fedtide_strategies.round import Need, Plan, Stage, StageState, Step
 from fedtide_strategies.stages.memory import ClientVectors
@@ -33,6 +34,9 @@ class ControlVariates(Stage):
     @property
     def vectors_per_client(self) -> int:
         return 2 if self.per_window else 1
+
+    def traits(self) -> dict[str, Any]:
+        return {"memory": 1.0, "variates": True, "per_window": self.per_window}
 
     def init(self, clients: int) -> StageState:
         return {"variates": {}, "sums": {}, "turns": {}}

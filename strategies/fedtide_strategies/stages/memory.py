@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -57,6 +57,9 @@ class LastUpdates(Aggregation):
     per_client = ()
 
     beta: float = 1.0
+
+    def traits(self) -> dict[str, Any]:
+        return {"memory": self.beta}
 
     def direction(
         self, state: StageState, round: Round, weights: Floats, deltas: Mapping[int, Tensor]

@@ -5,6 +5,7 @@ over its earlier replies would lag many times as far behind the model.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -34,6 +35,9 @@ class RememberedBuffers(Stage):
     @property
     def needs(self) -> Need:  # type: ignore[override]
         return Need.SINGLE_UPDATES if self.few_clients else Need.NOTHING
+
+    def traits(self) -> dict[str, Any]:
+        return {"remembers_buffers": True}
 
     def init(self, clients: int) -> StageState:
         return {"rows": {}, "senders": {}, "place": np.full(clients, NONE), "barred": np.zeros(clients, bool)}

@@ -103,7 +103,10 @@ class Screening(Stage):
         alone = np.isfinite(latest[:, 3]).sum() <= 1 and len(heard[0]) <= 1 < np.count_nonzero(
             step.round.target
         )
-        if alone and 0 < self.ratio * norm(step.round.model.parameters) < step.updates[client].norm:
+        size = norm(step.round.model.parameters) if alone else 0.0
+        # A model of zeros gives no scale, so there even a reply of zeros must do as a comparison.
+        company = len(step.updates) > 1 or step.round.history.times_counted.any()
+        if alone and (size or not company) and self.ratio * size < step.updates[client].norm:
             return Miss(
                 Missed.UNCONFIRMED,
                 f"its update is over {self.ratio:g} times as large as the model, and no other client has yet "

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -93,6 +94,9 @@ class Window(Stage):
     def __post_init__(self) -> None:
         if self.amplification != 1:
             object.__setattr__(self, "needs", self.needs | Need.FRESH_UPDATES)
+
+    def traits(self) -> dict[str, Any]:
+        return {"amplification": self.amplification, "holds": Need.HELD_MODEL in self.needs}
 
     def apply(self, state: StageState, step: Step) -> StageState:
         before = step.model.parameters

@@ -98,7 +98,7 @@ class InverseProbability(Weighting):
             round.declared.inclusion_probability if self.probabilities is None else self.probabilities
         )
         # Gaps between replies add up to the round of the last one, and their mean estimates 1 / π.
-        gaps = _mean_gap(round.history.last_counted[counted], round.history.times_counted[counted])
+        gaps = _mean_gap(round, round.history.last_counted, round.history.times_counted, counted)
         weights = round.target[counted] * gaps
         if probability is not None:
             chances = (
@@ -128,12 +128,14 @@ class MeanGap(Weighting):
         return {"last_end": np.zeros(clients, np.int64), "gaps": np.zeros(clients, np.int64)}
 
     def weigh(self, state: StageState, round: Round, counted: Indices) -> Floats:
-        return round.target[counted] * _mean_gap(state["last_end"][counted], state["gaps"][counted])
+        return round.target[counted] * _mean_gap(round, state["last_end"], state["gaps"], counted)
 
     def update(self, state: StageState, round: Round, asked: Indices, counted: Indices) -> StageState:
-        ends = changed(round.number - state["last_end"] >= (self.cutoff or np.inf), counted, True)
+        began = np.maximum(state["last_end"], round.history.added_after)
+        ends = changed(round.number - began >= (self.cutoff or np.inf), counted, True)
         return {"last_end": changed(state["last_end"], ends, round.number), "gaps": state["gaps"] + ends}
 
 
-def _mean_gap(total: Indices, gaps: Indices) -> Floats:
-    return np.where(gaps > 0, total / np.maximum(gaps, 1), 1.0)
+def _mean_gap(round: Round, last_end: Indices, gaps: Indices, clients: Indices) -> Floats:
+    total = last_end[clients] - round.history.added_after[clients]
+    return np.where(gaps[clients] > 0, total / np.maximum(gaps[clients], 1), 1.0)

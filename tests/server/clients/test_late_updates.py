@@ -98,7 +98,8 @@ def test_a_buffered_run_waits_rather_than_let_an_update_get_too_stale(tmp_path):
 
 def test_equally_fast_clients_share_a_buffered_run_equally(tmp_path):
     simulated(tmp_path, 1, buffer=1, rounds=80)
-    assert set(Counter(id for line in ledger(tmp_path) for id in line["weights"]).values()) == {20}
+    replies = Counter(id for line in ledger(tmp_path) for id in (*line["weights"], *line["missed"]))
+    assert set(replies.values()) == {20}
 
 
 def test_time_the_deadline_and_the_time_limit_run_on_the_simulated_clock(tmp_path):

@@ -122,3 +122,27 @@ def test_a_stage_or_a_task_that_cannot_follow_is_named(tmp_path):
     for run, name in ("own", "Opaque"), ("demo", "digits"):
         with pytest.raises(fedtide.InputError, match=name):
             roster.add(tmp_path / run, "new")
+
+
+@pytest.mark.parametrize("name", ["fedau", "horvitz-thompson", "fedstale"])
+def test_the_rounds_before_a_client_was_added_are_no_absence(tmp_path, name):
+    fedtide.simulate(experiment(40, name), out=tmp_path)
+    roster.add(tmp_path, "3")
+    fedtide.simulate(tmp_path, overrides={"rounds": 45}, resume=True)
+    assert [line["weights"]["3"] for line in ledger(tmp_path)[40:]] == [0.25] * 5
+
+
+@pytest.mark.parametrize("per_round", [2, 3])
+def test_a_new_cohort_size_is_taken_as_given_on_a_grown_roster(tmp_path, per_round):
+    fedtide.simulate(experiment(2, count=2, clients={"per_round": 1}), out=tmp_path)
+    roster.add(tmp_path, "2,3")
+    fedtide.simulate(tmp_path, overrides={"rounds": 4, "clients.per_round": per_round}, resume=True)
+    assert len(ledger(tmp_path)[-1]["asked"]) == per_round
+
+
+def test_the_last_client_with_any_weight_cannot_be_removed(tmp_path):
+    fedtide.simulate(experiment(2, clients={"target": [0, 0, 1]}), out=tmp_path)
+    with pytest.raises(fedtide.InputError, match="weight 0"):
+        roster.remove(tmp_path, "2")
+    roster.add(tmp_path, "3")
+    roster.remove(tmp_path, "2")

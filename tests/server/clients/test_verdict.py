@@ -101,3 +101,33 @@ def test_a_client_that_holds_nearly_all_examples_is_named_at_the_start(tmp_path,
         bowls.experiment([[0.0]] * 2, 1, {"sizes": [2, 98]}, clients={"target": "examples"}), out=tmp_path
     )
     assert "Client 1 holds 98.0% of the examples" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "leavers", "leave", "left_out"),
+    [
+        ("fedavg", "23", 30, "23"),
+        ("fedavg", "23", 38, ""),
+        ("auto", "23", 30, ""),
+        ("auto", "0123", 25, "0123"),
+    ],
+)
+def test_a_late_absence_counts_if_the_model_drifts_or_stalls(tmp_path, name, leavers, leave, left_out):
+    run = scripted(tmp_path, strategy={"name": name})
+    run.grid.at(leave, lambda: run.grid.disconnect(*leavers))
+    assert "".join(run.run().left_out) == left_out
+
+
+def test_a_run_may_end_in_one_of_its_usual_nights(tmp_path):
+    run = scripted(tmp_path, strategy={"name": "fedavg"})
+    for start in 0, 20:
+        run.grid.at(start + 8, lambda: run.grid.disconnect(*"0123"))
+    run.grid.at(19.5, lambda: run.grid.connect(*"0123"))
+    assert run.run().left_out == {}
+
+
+def test_a_client_is_left_out_however_late_its_certificate_is_revoked(tmp_path):
+    run, revoked = scripted(tmp_path), []
+    run.grid.revoked_clients = lambda: [revoked.pop()] if revoked else []
+    run.grid.at(35.5, lambda: (revoked.append("3"), run.grid.disconnect("3")))
+    assert run.run().left_out == {"3": "its certificate is revoked"}

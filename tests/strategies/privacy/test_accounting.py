@@ -14,13 +14,13 @@ from scipy import linalg, stats
 from fedtide_proto import secret_randomness
 from fedtide_strategies.privacy import noise as blt
 from fedtide_strategies.privacy.accounting import Mechanism, epsilon_of, mu_of
-from fedtide_strategies.privacy.noise import CorrelatedNoise, Participation, fit
+from fedtide_strategies.privacy.noise import CorrelatedNoise, TurnBounds, fit
 
 GOOGLES = CorrelatedNoise(
     (0.9999999999921251, 0.9944453083640997, 0.8985923474607591, 0.4912001418098778),
     (0.0070314825502323835, 0.10613806907600574, 0.1898159060327625, 0.1966594748073734),
 )
-LIMITS = st.builds(Participation, st.integers(1, 11), st.integers(1, 12), st.integers(1, 5))
+LIMITS = st.builds(TurnBounds, st.integers(1, 11), st.integers(1, 12), st.integers(1, 5))
 
 
 def matrix(noise, rounds):
@@ -36,13 +36,11 @@ def test_epsilon_and_mu_have_the_known_values(epsilon, mu):
 
 
 def test_the_sensitivity_is_the_one_that_google_publishes():
-    assert GOOGLES.sensitivities(Participation(100, 50, 2))[-1] ** 2 / 2 == pytest.approx(
-        3.17226586, abs=1e-8
-    )
+    assert GOOGLES.sensitivities(TurnBounds(100, 50, 2))[-1] ** 2 / 2 == pytest.approx(3.17226586, abs=1e-8)
 
 
 def test_the_fit_reaches_the_known_errors():
-    limits = Participation(2052, 342, 6)
+    limits = TurnBounds(2052, 342, 6)
     assert CorrelatedNoise().error(limits) == pytest.approx(111.0, abs=0.05)
     assert blt._fit(1, limits).error(limits) == pytest.approx(11.57, abs=0.005)
     assert fit(limits).error(limits) == pytest.approx(10.81, abs=0.005)
@@ -50,12 +48,12 @@ def test_the_fit_reaches_the_known_errors():
 
 
 def test_clients_that_may_take_every_turn_get_independent_noise():
-    assert fit(Participation(200, 1, 200)) == CorrelatedNoise()
+    assert fit(TurnBounds(200, 1, 200)) == CorrelatedNoise()
 
 
 @given(st.floats(0.01, 200), st.floats(1e-12, 0.01))
 def test_a_calibrated_run_spends_its_budget_and_no_more_by_dp_accounting(epsilon, delta):
-    limits = Participation(30, 7, 3)
+    limits = TurnBounds(30, 7, 3)
     mechanism = Mechanism.calibrated(limits, epsilon, delta)
     worst = matrix(mechanism.noise, 30)[:, [0, 7, 14]].sum(1)
     for rounds in 1, 8, 30:
@@ -66,7 +64,7 @@ def test_a_calibrated_run_spends_its_budget_and_no_more_by_dp_accounting(epsilon
 
 
 def test_independent_noise_agrees_with_composing_each_turn_in_dp_accounting():
-    mechanism = Mechanism(Participation(50, 1, 12), CorrelatedNoise(), deviation=4.0)
+    mechanism = Mechanism(TurnBounds(50, 1, 12), CorrelatedNoise(), deviation=4.0)
     theirs = PLDAccountant(value_discretization_interval=1e-3).compose(GaussianDpEvent(4.0), 12)
     assert mechanism.epsilon_after(50, 1e-5) == pytest.approx(theirs.get_epsilon(1e-5), abs=1e-3)
 
@@ -88,7 +86,7 @@ def test_no_pattern_of_turns_exceeds_the_sensitivity_and_one_reaches_it(limits):
 @pytest.mark.parametrize("noise", [CorrelatedNoise((0.9,), (-0.1,)), CorrelatedNoise((0.9, 0.5), (0.6, 0.6))])
 def test_noise_whose_worst_case_is_not_known_is_refused(noise):
     with pytest.raises(ValueError, match="not known"):
-        noise.sensitivities(Participation(5, 1, 2))
+        noise.sensitivities(TurnBounds(5, 1, 2))
 
 
 @pytest.mark.parametrize("noise", [CorrelatedNoise(), GOOGLES])
@@ -99,7 +97,7 @@ def test_the_buffers_apply_the_inverse_of_the_matrix(noise):
         released.append(value.numpy())
     inverse = np.linalg.inv(matrix(noise, 20))
     np.testing.assert_allclose(released, inverse, atol=1e-12)
-    mechanism = Mechanism(Participation(20, 5, 2), noise, deviation=3.0)
+    mechanism = Mechanism(TurnBounds(20, 5, 2), noise, deviation=3.0)
     assert mechanism.total_noise == pytest.approx(3 * np.linalg.norm(inverse.sum(0)))
 
 

@@ -10,7 +10,7 @@ from scipy import linalg, stats
 
 from fedtide_proto.errors import InputError
 from fedtide_strategies.privacy.accounting import Mechanism, epsilon_of
-from fedtide_strategies.privacy.noise import CorrelatedNoise, Participation
+from fedtide_strategies.privacy.noise import CorrelatedNoise, TurnBounds
 from fedtide_strategies.privacy.recipes import CycleFilter
 from fedtide_strategies.privacy.stages import NoisyMean, TurnLimits
 from fedtide_strategies.recipes import Recipe
@@ -23,7 +23,7 @@ def private(mechanism, clients, cohort, clip=1.0):
 
 
 def noiseless(rounds=5, separation=1, turns=5):
-    return Mechanism(Participation(rounds, separation, turns), CorrelatedNoise(), 0.0)
+    return Mechanism(TurnBounds(rounds, separation, turns), CorrelatedNoise(), 0.0)
 
 
 def play(method, state, deltas, target=None):
@@ -71,7 +71,7 @@ def test_the_noisy_mean_releases_nothing_beyond_the_limits_whoever_was_asked(lim
 
 
 def test_the_secret_buffers_go_with_the_last_round():
-    method = private(Mechanism(Participation(2, 1, 1), CorrelatedNoise((0.9,), (0.5,)), 1.0), 1, 1)
+    method = private(Mechanism(TurnBounds(2, 1, 1), CorrelatedNoise((0.9,), (0.5,)), 1.0), 1, 1)
     first = play(method, method.init(weights([0])), {}).state
     assert first.stages["noise"]
     assert not play(method, first, {}).state.stages["noise"]
@@ -101,7 +101,7 @@ def audited_epsilon(mechanism, runs=700, confidence=1 - 1e-6):
 
 
 def test_an_audit_finds_less_than_the_stated_epsilon_and_more_once_the_noise_is_halved():
-    mechanism = Mechanism.calibrated(Participation(5, 2, 2), epsilon=5, delta=1e-5)
+    mechanism = Mechanism.calibrated(TurnBounds(5, 2, 2), epsilon=5, delta=1e-5)
     assert mechanism.noise.decays
     assert 0.5 < audited_epsilon(mechanism) < 5
     assert audited_epsilon(replace(mechanism, deviation=mechanism.deviation / 2)) > 5

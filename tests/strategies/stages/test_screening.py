@@ -69,8 +69,9 @@ def test_a_larger_ratio_lets_a_far_client_in():
     assert path(play([1, 2, 3, 498], 0, np.ones((80, 4)), ratio=1000))[-1] == pytest.approx(126)
 
 
-def test_a_far_client_that_is_first_and_alone_does_not_reach_the_model():
-    played = play([1e4, 1, 2, 3], 0.5, np.tile(np.eye(4), (30, 1)).repeat(2, 0), "fedavg")
+@pytest.mark.parametrize("start", [0, 0.5])
+def test_a_far_client_that_is_first_and_alone_does_not_reach_the_model(start):
+    played = play([1e4, 1, 2, 3], start, np.tile(np.eye(4), (30, 1)).repeat(2, 0), "fedavg")
     assert played[0][1].missed[0].reason == Missed.UNCONFIRMED
     assert aside(played)[-1] == [0]
     assert abs(path(played)).max() < 3

@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 from fedtide_client.training.fast import operations
-from fedtide_client.training.fast.tracer import Call, Signature, Trace, Value, signature_of, trace_model
+from fedtide_client.training.fast.tracer import (
+    Call,
+    RecordedCalls,
+    Signature,
+    Value,
+    signature_of,
+    trace_model,
+)
 from fedtide_client.training.local_model import LocalModel
 from fedtide_client.training.reference import Client, Engine, train_client
 from fedtide_client.training.watching import Watcher
@@ -22,7 +29,7 @@ class ReplayedEngine(Engine):
 
     name = "replayed"
 
-    def __init__(self, traces: Sequence[Trace]) -> None:
+    def __init__(self, traces: Sequence[RecordedCalls]) -> None:
         self._traces = {trace.signature: _pool_before_relu(trace) for trace in traces}
 
     def train(
@@ -44,7 +51,7 @@ class ReplayedForward:
 
     def __init__(self, model: LocalModel) -> None:
         self._model, self._traceable = model, True
-        self._traces: dict[Signature, Trace] = {}
+        self._traces: dict[Signature, RecordedCalls] = {}
 
     def __call__(self, inputs: Any, targets: Any, state: ModelState) -> Any:
         """`state` is what the model holds. Tracing overwrites it, so it is loaded again afterwards."""
@@ -65,7 +72,7 @@ class ReplayedForward:
         return _replay(self._traces[signature], [*model.tensors, inputs], generator)
 
 
-def _replay(trace: Trace, values: list[Tensor], generator: torch.Generator) -> Tensor:
+def _replay(trace: RecordedCalls, values: list[Tensor], generator: torch.Generator) -> Tensor:
     for call in trace.calls:
         args, kwargs = call.bind(values)
         if call.name in operations.RESHAPES:
@@ -82,7 +89,7 @@ def _replay(trace: Trace, values: list[Tensor], generator: torch.Generator) -> T
     return values[-1]
 
 
-def _pool_before_relu(trace: Trace) -> Trace:
+def _pool_before_relu(trace: RecordedCalls) -> RecordedCalls:
     """Swap each ReLU with a max-pool after it. The two commute, and the ReLU then has less to do."""
     calls = list(trace.calls)
     uses = Counter(value for call in calls for value in call.inputs())

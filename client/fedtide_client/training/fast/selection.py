@@ -10,7 +10,7 @@ import torch
 from fedtide_client.training.batches import BatchSampler
 from fedtide_client.training.fast.replayed import ReplayedEngine
 from fedtide_client.training.fast.stacked import StackedEngine, find_mlp_layers, max_block_size
-from fedtide_client.training.fast.tracer import Signature, Trace, signature_of, trace_model
+from fedtide_client.training.fast.tracer import RecordedCalls, Signature, signature_of, trace_model
 from fedtide_client.training.local_model import LocalModel
 from fedtide_client.training.reference import REFERENCE, Engine
 from fedtide_proto.messages.training import LocalWork
@@ -39,7 +39,7 @@ class EngineSelector:
         signatures = (tuple((torch.Size([n, *shape[1:]]), dtype) for shape, dtype in parts) for n in sizes)
         return self._engine_for(*signatures, stackable=sampler.draws_rows(work))
 
-    def _trace(self, signature: Signature) -> Trace:
+    def _trace(self, signature: Signature) -> RecordedCalls:
         return trace_model(self._model, self._model.objective, signature, training=True)
 
     def _build_engine(self, *signatures: Signature, stackable: bool) -> Engine:

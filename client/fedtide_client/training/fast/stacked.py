@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedtide_client.training.batches import move, stacked_minibatches
 from fedtide_client.training.fast import operations
-from fedtide_client.training.fast.tracer import Call, Trace, Untraceable, Value
+from fedtide_client.training.fast.tracer import Call, RecordedCalls, Untraceable, Value
 from fedtide_client.training.local_model import ROLES, LocalModel
 from fedtide_client.training.optimizer import FactoredGradient, LocalOptimizer
 from fedtide_client.training.reference import Client, Engine
@@ -43,7 +43,7 @@ class StackedEngine(Engine):
 
     name = "stacked"
 
-    def __init__(self, trace: Trace, layers: list[Layer] | None, block_size: int) -> None:
+    def __init__(self, trace: RecordedCalls, layers: list[Layer] | None, block_size: int) -> None:
         self._trace, self._layers, self.block_size = trace, layers, block_size
 
     @torch.no_grad()
@@ -87,7 +87,7 @@ class StackedEngine(Engine):
         return list(map(Update, deltas, floats, ints, examples, means, [work.steps] * count))
 
 
-def max_block_size(model: LocalModel, trace: Trace) -> int:
+def max_block_size(model: LocalModel, trace: RecordedCalls) -> int:
     """Return how many clients to stack. Below 2, the model is better trained one client at a time."""
     hooked = any(p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters)
     if hooked or not all(call.name in operations.STACKABLE and call.inputs() for call in trace.calls):
@@ -103,7 +103,10 @@ def _flatten(buffers: list[Tensor], count: int, dtype: torch.dtype) -> Tensor:
 
 @torch.enable_grad()
 def _autograd(
-    trace: Trace, parameters: list[Tensor], other_inputs: list[Tensor], generators: list[torch.Generator]
+    trace: RecordedCalls,
+    parameters: list[Tensor],
+    other_inputs: list[Tensor],
+    generators: list[torch.Generator],
 ) -> tuple[Tensor, Sequence[Tensor | None]]:
     """Compute each client's loss and gradients by running the trace on the whole stack."""
     values = [parameter.requires_grad_() for parameter in parameters] + other_inputs
@@ -148,7 +151,7 @@ def _is_mean_cross_entropy(call: Call) -> bool:
     return call.name == "cross_entropy" and unweighted and call.kwargs["reduction"] == "mean"
 
 
-def find_mlp_layers(trace: Trace, parameter_count: int) -> list[Layer] | None:
+def find_mlp_layers(trace: RecordedCalls, parameter_count: int) -> list[Layer] | None:
     """Return the layers if the trace is an MLP with a plain cross-entropy that uses each parameter once."""
     *calls, loss = trace.calls
     hidden, targets = Value(trace.first_result - 2), Value(trace.first_result - 1)

@@ -55,7 +55,7 @@ class Call(NamedTuple):
         return found
 
 
-class Trace(NamedTuple):
+class RecordedCalls(NamedTuple):
     """The calls for one signature. The last one gives the result."""
 
     signature: Signature
@@ -72,7 +72,7 @@ def signature_of(*batch: Any) -> Signature:
 
 def trace_model(
     model: LocalModel, function: Callable[..., Tensor], signature: Signature, *, training: bool
-) -> Trace:
+) -> RecordedCalls:
     """Trace the calls that `function` makes on the model. This overwrites the model's state."""
     if model.input_dtype not in (torch.float32, torch.float64):
         raise Untraceable("it has half or mixed precision")
@@ -106,7 +106,7 @@ class _Tracer(TorchFunctionMode):
         self._in_torch = False
         self._refusal: str | None = None
 
-    def run(self, function: Callable[..., Tensor], signature: Signature) -> Trace:
+    def run(self, function: Callable[..., Tensor], signature: Signature) -> RecordedCalls:
         batch = [torch.zeros(shape, dtype=dtype, device=self._model.device) for shape, dtype in signature]
         for tensor in (*self._model.tensors, *batch):
             self._add_value(tensor)
@@ -120,7 +120,7 @@ class _Tracer(TorchFunctionMode):
                 sys.setprofile(None)
         if self._refusal or not self._calls or result is not self._tensors[-1]:
             self._refuse("its result is not that of its last torch call")
-        return Trace(signature, first_result, tuple(self._calls))
+        return RecordedCalls(signature, first_result, tuple(self._calls))
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

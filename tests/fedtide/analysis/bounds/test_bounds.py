@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from fedtide import InputError, simulate
-from fedtide.analysis.bounds.formulas import Problem, StronglyConvex, error_floor, stationarity
+from fedtide.analysis.bounds.formulas import Assumptions, StronglyConvex, error_floor, stationarity
 from fedtide.cli import app
 from fedtide_strategies.recipes import fedavg
 from support import bowls, quadratics
 
-PROBLEM = Problem(2.0, 1.0, 4.0, 3.0, clients=11, per_round=1, steps=5, batch_size=16, rounds=1000)
+PROBLEM = Assumptions(2.0, 1.0, 4.0, 3.0, clients=11, per_round=1, steps=5, batch_size=16, rounds=1000)
 
 
 def arguments(**changes):
@@ -90,7 +90,7 @@ def test_fedavg_converges_within_both_bounds(seed, steps, wave):
     random = np.random.default_rng(seed)
     clients = int(random.integers(1, 9))
     waves, start = Waves(random, clients, wave), random.normal(size=2) * random.choice([0.01, 3])
-    problem = Problem(
+    problem = Assumptions(
         smoothness=waves.curvature.max() + wave,
         zeta_squared=waves.tilts.var(0).sum(),
         sigma_squared=waves.sigma_squared,
@@ -116,7 +116,7 @@ def test_the_bound_for_one_step_is_reached_by_the_hardest_quadratic():
     bowl = quadratics.Quadratics(random.normal(size=(6, 2)), np.ones(6))
     algorithm = quadratics.algorithm(fedavg(), 6, 2, steps=1, lr=lr)
     path = quadratics.path(bowl.rounds(algorithm, bowl.centres.mean(0), np.ones((1000, 6))))
-    problem = Problem(1.0, bowl.centres.var(0).sum(), 0.0, 0.0, 6, 2, 1, math.inf, 1000)
+    problem = Assumptions(1.0, bowl.centres.var(0).sum(), 0.0, 0.0, 6, 2, 1, math.inf, 1000)
     measured = ((path - bowl.centres.mean(0)) ** 2).sum(1).mean()
     assert measured == pytest.approx(stationarity(problem).total(lr), rel=0.1)
 
@@ -136,7 +136,7 @@ or_zero = st.just(0.0) | magnitudes
 
 @given(magnitudes, or_zero, or_zero, magnitudes, st.sampled_from([1, 2, 50]), st.integers(1, 11))
 def test_no_step_of_a_numerical_search_beats_the_best(smoothness, zeta, sigma, gap, steps, cohort):
-    curve = stationarity(Problem(smoothness, zeta, sigma, gap, 11, cohort, steps, 16, 1000))
+    curve = stationarity(Assumptions(smoothness, zeta, sigma, gap, 11, cohort, steps, 16, 1000))
     grid = curve.limit * np.logspace(-16, 0, 40001)
     values, best = curve.total(grid), curve.best_step()
     assert best == pytest.approx(grid[values.argmin()], rel=1e-3)
@@ -269,7 +269,7 @@ def test_a_probed_run_gives_its_constants_as_estimates(tmp_path):
     simulate(bowls.experiment([[-1.0], [0.0], [1.0]], 4, **tables), out=tmp_path)
     result = json.loads(printed(tmp_path, "--json", "--rounds", 50))
     assert result["constants"] == pytest.approx(
-        vars(Problem(2, 8 / 3, 0, 9 + 2 / 3, 3, 2, 2, 4, 50)) | {"chi": 1 / 4}, rel=1e-5
+        vars(Assumptions(2, 8 / 3, 0, 9 + 2 / 3, 3, 2, 2, 4, 50)) | {"chi": 1 / 4}, rel=1e-5
     )
     assert (result["non_convex"]["lr"], result["outside_assumptions"]) == (0.05, [])
     assert "This is an estimate" in printed(tmp_path)

@@ -9,8 +9,6 @@ import tomli_w
 import fedtide
 from fedtide.experiment.loading import load_experiment, parse_settings
 from fedtide.experiment.method import build_recipe
-from fedtide.runtime.method_traits import method_traits
-from fedtide_strategies.recipes import Recipe
 from fedtide_strategies.stages.auto import StandIns
 from support import bowls
 from support.ledgers import advised, diagnosed, shifts, write_run
@@ -168,7 +166,7 @@ def test_following_the_advice_gives_a_better_model_and_ends_it(tmp_path, availab
 
 
 def with_cohort_means(copies):
-    return method_traits(Recipe(aggregation=StandIns(few_clients=0, most=copies)))
+    return StandIns(few_clients=0, most=copies).traits()
 
 
 @pytest.mark.parametrize(
