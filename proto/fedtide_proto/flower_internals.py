@@ -1,17 +1,34 @@
 """The only module that touches Flower's internals, which is why Flower's version is pinned."""
 
 import time
+from typing import Any, TypeVar
 
-from flwr.app import Error, Message, Metadata, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, Metadata, MetricRecord, RecordDict
 from flwr.app.constants import DEFAULT_TTL
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-__all__ = ["RUN_ID", "SERVER_NODE", "ErrorCode", "Run", "allow_messages", "rebuild", "set_id"]
+from fedtide_proto.spool import Spooled
+
+__all__ = [
+    "RUN_ID",
+    "SERVER_NODE",
+    "ErrorCode",
+    "Run",
+    "allow_messages",
+    "array",
+    "entries",
+    "rebuild",
+    "record",
+    "set_id",
+]
 
 RUN_ID = 1
 SERVER_NODE: int = SUPERLINK_NODE_ID
+
+_Record = TypeVar("_Record", RecordDict, ArrayRecord, ConfigRecord, MetricRecord)
+_BLANKS = {kind: vars(kind()) for kind in (RecordDict, ArrayRecord, ConfigRecord, MetricRecord)}
 
 
 def allow_messages() -> None:
@@ -32,3 +49,24 @@ def rebuild(body: RecordDict | Error, *, id: str, reply_to: str, node: int, type
     source, destination = (node, SERVER_NODE) if reply_to else (SERVER_NODE, node)
     metadata = Metadata(RUN_ID, id, source, destination, reply_to, group, time.time(), DEFAULT_TTL, type)
     return Message(body, metadata=metadata)  # type: ignore[call-overload, no-any-return]
+
+
+def record(kind: type[_Record], items: dict[str, Any]) -> _Record:
+    """A record of items that are valid already.
+
+    This, `entries` and `array` skip Flower's checks and copies, which took 6% of an empty networked round.
+    """
+    made = object.__new__(kind)
+    made.__dict__.update(_BLANKS[kind], _data=items)
+    return made
+
+
+def entries(record: _Record) -> dict[str, Any]:
+    return record.__dict__["_data"]  # type: ignore[no-any-return]
+
+
+def array(dtype: str, shape: tuple[int, ...], stype: str, data: bytes | memoryview | Spooled) -> Array:
+    """An Array that shares `data`. Its constructor takes only `bytes`."""
+    made = object.__new__(Array)
+    made.__dict__.update(_is_dirty=True, dtype=dtype, shape=shape, stype=stype, data=data)
+    return made

@@ -16,6 +16,7 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from torch import Tensor
 
+from fedtide_proto import flower_internals
 from fedtide_proto.errors import MalformedError
 from fedtide_proto.model_layout import DTYPES, Layout, ModelState
 from fedtide_proto.spool import Spooled
@@ -207,15 +208,17 @@ def write_work(work: LocalWork) -> ConfigRecord:
 
 
 def read_work(content: RecordDict) -> LocalWork:
-    fields: dict[str, Any] = dict(content["config"].items())
+    fields: dict[str, Any] = flower_internals.entries(content["config"])
     return LocalWork(**fields)
 
 
 def write_update(update: Update) -> RecordDict:
     vectors = zip(ModelState._fields, (update.delta, update.float_buffers, update.int_buffers), strict=True)
     arrays = write_tensors({role: vector for role, vector in vectors if vector.numel()})
-    metrics = MetricRecord({EXAMPLES: update.examples, "loss": update.loss, "steps": update.steps})
-    reply = RecordDict({"arrays": arrays, "metrics": metrics})
+    metrics = flower_internals.record(
+        MetricRecord, {EXAMPLES: update.examples, "loss": update.loss, "steps": update.steps}
+    )
+    reply = flower_internals.record(RecordDict, {"arrays": arrays, "metrics": metrics})
     if update.metrics:
         reply["own-metrics"] = MetricRecord(dict(update.metrics))
     return reply
@@ -264,10 +267,7 @@ def reply_key(reply: Message) -> str | int:
 
 
 def write_tensors(tensors: Mapping[str, Tensor]) -> ArrayRecord:
-    record = ArrayRecord()  # Its constructor would copy the bytes.
-    for name, tensor in tensors.items():
-        record[name] = to_array(tensor)
-    return record
+    return flower_internals.record(ArrayRecord, {name: to_array(tensor) for name, tensor in tensors.items()})
 
 
 def read_tensors(content: RecordDict, name: str) -> dict[str, Tensor]:
@@ -277,17 +277,10 @@ def read_tensors(content: RecordDict, name: str) -> dict[str, Tensor]:
     return {key: to_tensor(array) for key, array in record.items()}
 
 
-def array_of(dtype: str, shape: tuple[int, ...], stype: str, data: bytes | memoryview | Spooled) -> Array:
-    """An Array that shares `data`. Its constructor takes only `bytes`, which would cost a copy."""
-    array = Array(dtype, shape, stype, b"")
-    array.data = data  # type: ignore[assignment]
-    return array
-
-
 def to_array(tensor: Tensor) -> Array:
     """It shares the tensor's memory, so the tensor must not be written to afterwards."""
     plain = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor  # NumPy has no bfloat16.
-    return array_of(
+    return flower_internals.array(
         _NAMES[tensor.dtype], tuple(tensor.shape), RAW, plain.numpy(force=True).ravel().view(np.uint8).data
     )
 

@@ -7,8 +7,9 @@ import numpy as np
 from flwr.app import Array, Message
 from google.protobuf.message import DecodeError
 
+from fedtide_proto import flower_internals
 from fedtide_proto.errors import MalformedError
-from fedtide_proto.messages.training import RAW, array_of
+from fedtide_proto.messages.training import RAW
 from fedtide_proto.spool import Spool, Spooled
 from fedtide_proto.wire import limits
 from fedtide_proto.wire.fleet_pb2 import Batch, Frame
@@ -147,7 +148,7 @@ class Unpacker:
     def messages(self) -> list[Message]:
         arrays = [
             # Other people's code gets the `bytes` that Flower promises it.
-            array_of(
+            flower_internals.array(
                 t.dtype,
                 tuple(t.shape),
                 t.stype,

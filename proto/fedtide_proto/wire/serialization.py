@@ -28,15 +28,15 @@ def write_message(wire: WireMessage, message: Message, index_of: Callable[[Array
         reason = (message.error.reason or "")[: limits.REASON_LENGTH]
         wire.failure.reason = reason.encode(errors="replace").decode()
         return
-    for name, record in message.content.items():
+    for name, record in flower_internals.entries(message.content).items():
         if isinstance(record, ArrayRecord):
             entries = wire.records.add(name=name, kind=Record.ARRAYS).entries
-            for key, array in record.items():
+            for key, array in flower_internals.entries(record).items():
                 entries.add(key=key, tensor=index_of(array))
         else:
             kind = Record.METRICS if isinstance(record, MetricRecord) else Record.CONFIG
             entries = wire.records.add(name=name, kind=kind).entries
-            for key, value in record.items():
+            for key, value in flower_internals.entries(record).items():
                 fields = _entry_fields(value)
                 if "blobs" in fields:
                     fields |= _blob_fields(fields["blobs"], index_of)
@@ -50,7 +50,7 @@ def read_message(wire: WireMessage, arrays: Sequence[Array]) -> Message:
             body = Error(wire.failure.code, wire.failure.reason[: limits.REASON_LENGTH])
         else:
             records = {record.name: _read_record(record, arrays) for record in wire.records}
-            body = RecordDict(records)
+            body = flower_internals.record(RecordDict, records)
         return flower_internals.rebuild(
             body,
             id=wire.id,
@@ -85,12 +85,14 @@ def _blob_fields(blobs: Sequence[bytes], index_of: Callable[[Array], int]) -> di
 
 def _read_record(record: Record, arrays: Sequence[Array]) -> ArrayRecord | MetricRecord | ConfigRecord:
     if record.kind == Record.ARRAYS:
-        named = ArrayRecord()  # Its constructor would copy the bytes.
-        named.update({entry.key: arrays[entry.tensor] for entry in record.entries})
-        return named
+        return flower_internals.record(
+            ArrayRecord, {entry.key: arrays[entry.tensor] for entry in record.entries}
+        )
     if record.kind in (Record.METRICS, Record.CONFIG):
         values = {entry.key: _read_value(entry, arrays) for entry in record.entries}
-        return MetricRecord(values) if record.kind == Record.METRICS else ConfigRecord(values)
+        if record.kind == Record.METRICS:
+            return MetricRecord(values)  # It checks that they are numbers.
+        return flower_internals.record(ConfigRecord, values)
     raise ValueError(f"unknown record kind {record.kind}")
 
 
