@@ -61,7 +61,7 @@ def record(kind: type[_Record], items: dict[str, Any]) -> _Record:
     return made
 
 
-def entries(record: _Record) -> dict[str, Any]:
+def entries(record: RecordDict | ArrayRecord | ConfigRecord | MetricRecord) -> dict[str, Any]:
     return record.__dict__["_data"]  # type: ignore[no-any-return]
 
 
