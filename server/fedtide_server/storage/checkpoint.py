@@ -22,18 +22,7 @@ class DamagedError(Exception):
 
 def save_tree(path: Path, tree: Mapping[str, Any]) -> None:
     arrays: dict[str, NDArray[Any]] = {}
-
-    def describe(node: object) -> list[Any]:
-        if isinstance(node, Mapping):
-            if not all(isinstance(key, str) for key in node):
-                raise InputError(f"A stage's state must have text keys, not {list(node)!s:.80}.")
-            return ["dict", {key: describe(value) for key, value in node.items()}]
-        if isinstance(node, torch.Tensor | np.ndarray):
-            arrays[name := str(len(arrays))] = np.asarray(node, order="C")
-            return ["tensor" if isinstance(node, torch.Tensor) else "array", name]
-        return ["value", node.item() if isinstance(node, np.generic) else node]
-
-    outline = json.dumps(describe(tree))
+    outline = json.dumps(_describe(tree, arrays))
     metadata = {"format": str(FORMAT), "outline": outline, "checksum": _checksum(outline, arrays)}
     save_file(arrays, path, metadata)
 
@@ -50,14 +39,28 @@ def load_tree(path: Path) -> dict[str, Any]:
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise DamagedError(f"it cannot be read ({error})") from error
 
-    def build(kind: str, content: Any) -> Any:
-        if kind == "dict":
-            return {key: build(*value) for key, value in content.items()}
-        if kind == "value":
-            return content
-        return torch.from_numpy(arrays[content]) if kind == "tensor" else arrays[content]
+    return migrate(_build(json.loads(metadata["outline"]), arrays), int(metadata["format"]))
 
-    return migrate(build(*json.loads(metadata["outline"])), int(metadata["format"]))
+
+# As closures, these two would refer to themselves, and keep every array alive until a garbage collection.
+def _describe(node: object, arrays: dict[str, NDArray[Any]]) -> list[Any]:
+    if isinstance(node, Mapping):
+        if not all(isinstance(key, str) for key in node):
+            raise InputError(f"A stage's state must have text keys, not {list(node)!s:.80}.")
+        return ["dict", {key: _describe(value, arrays) for key, value in node.items()}]
+    if isinstance(node, torch.Tensor | np.ndarray):
+        arrays[name := str(len(arrays))] = np.asarray(node, order="C")
+        return ["tensor" if isinstance(node, torch.Tensor) else "array", name]
+    return ["value", node.item() if isinstance(node, np.generic) else node]
+
+
+def _build(node: list[Any], arrays: Mapping[str, NDArray[Any]]) -> Any:
+    kind, content = node
+    if kind == "dict":
+        return {key: _build(value, arrays) for key, value in content.items()}
+    if kind == "value":
+        return content
+    return torch.from_numpy(arrays[content]) if kind == "tensor" else arrays[content]
 
 
 def _checksum(outline: str, arrays: Mapping[str, NDArray[Any]]) -> str:

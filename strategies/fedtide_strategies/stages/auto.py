@@ -123,6 +123,8 @@ class StandIns(WeightedSum):
             return super().apply(state, step)
 
         stored, fit, work = StoredUpdates.from_state(state["stored"]), state["fit"], step.plan.work
+        if round.in_place:  # Each stored update is then freed as soon as it is merged.
+            state["stored"]["vectors"].clear()
         if work.lr and state["lr"] and work.lr != state["lr"]:
             stored.rescale(work.lr / state["lr"])
             fit = fit * [work.lr / state["lr"], 1, 1, 1]
@@ -165,9 +167,8 @@ class _View:
         counted = step.counted
         bases = [step.late[n].parameters if n in step.late else self._model for n in step.updates]
         if own:
-            vectors = list(step.deltas.values())
-            anchors = [dot(delta, base) for delta, base in zip(vectors, bases, strict=True)]
-            stored.append(vectors, np.array(anchors), counted, list(counted[:, None]))
+            anchors = list(map(dot, step.deltas.values(), bases))
+            stored.append(list(step.updates.values()), np.array(anchors), counted, list(counted[:, None]))
             late = [n in step.late for n in step.updates]
         else:
             mean = weighted_sum(step.weights, step.deltas.values())
@@ -209,7 +210,7 @@ class _View:
         if self._step.late:
             squares = np.array([stored.products(k)[0, 0] for k in new[:, None]])
             factors *= (1 - decay * self.taken(new, squares)).clip(0, 1)
-        direction = weighted_sum(factors, (stored.vectors[k] for k in new))
+        direction = weighted_sum(factors, map(stored.vector, new.tolist()))
         acting = np.flatnonzero(weights > 1e-9)
         products = stored.products(acting)
         squares = products.diagonal()
@@ -217,7 +218,7 @@ class _View:
         taken = self.taken(acting, squares) + _over(ahead, squares)
         for k, factor in zip(acting, respond(products, weights[acting], taken, decay), strict=True):
             if factor:
-                direction.add_(stored.vectors[k], alpha=factor * stored.gains[k])
+                direction.add_(stored.vector(k), alpha=factor * stored.gains[k])
         return direction
 
 

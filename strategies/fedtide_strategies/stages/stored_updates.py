@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedtide_proto.messages.training import Update
 from fedtide_strategies.round import Floats, Indices, StageState
 from fedtide_strategies.stages.aggregation import dot, weighted_sum
 
@@ -23,7 +24,8 @@ SHARED = -1
 class StoredUpdates:
     """A round's working copy of the state. Methods replace its arrays, and never write into the state's."""
 
-    vectors: list[Tensor]
+    vectors: list[Tensor | Update]
+    """A round's own stay updates until they are merged or kept, because large ones wait on disk."""
     gains: Floats
     """h_k is gains[k] × vectors[k], so that a change of the step size touches no vector."""
     anchors: Floats
@@ -48,10 +50,11 @@ class StoredUpdates:
         return cls(**{**state, **lists, "known_products": state["known_products"].copy()})
 
     def to_state(self) -> StageState:
-        tables = {
-            key: {str(k): v for k, v in enumerate(getattr(self, key))} for key in ("vectors", "senders")
-        }
-        return vars(self) | tables
+        vectors = {str(k): self.vector(k) for k in range(len(self))}
+        return vars(self) | {"vectors": vectors, "senders": {str(k): v for k, v in enumerate(self.senders)}}
+
+    def vector(self, k: int) -> Tensor:
+        return held.delta if isinstance(held := self.vectors[k], Update) else held
 
     def __len__(self) -> int:
         return len(self.vectors)
@@ -64,7 +67,7 @@ class StoredUpdates:
         return self.known_products[block]
 
     def product_with(self, k: int, vector: Tensor) -> float:
-        return float(self.gains[k]) * dot(self.vectors[k], vector)
+        return float(self.gains[k]) * dot(self.vector(k), vector)
 
     def weights(self, of_clients: Floats) -> Floats:
         """What each stored update weighs, if each client's stand-in has the given weight."""
@@ -76,7 +79,7 @@ class StoredUpdates:
         self.known_products *= ratio**2
 
     def append(
-        self, vectors: Sequence[Tensor], anchors: Floats, owners: Indices, senders: list[Indices]
+        self, vectors: Sequence[Tensor | Update], anchors: Floats, owners: Indices, senders: list[Indices]
     ) -> None:
         """Add updates that stand in for nobody until `assign` is called."""
         old, size = len(self), len(self) + len(vectors)
@@ -109,7 +112,7 @@ class StoredUpdates:
     def _compute(self, rows: Indices, columns: Indices) -> None:
         for j, k in zip(rows.tolist(), columns.tolist(), strict=True):
             if j <= k:
-                product = self.gains[j] * self.product_with(k, self.vectors[j])
+                product = self.gains[j] * self.product_with(k, self.vector(j))
                 self.known_products[j, k] = self.known_products[k, j] = product
 
     def _merge_down(self, weights: Floats, limit: int) -> None:
@@ -135,7 +138,7 @@ class StoredUpdates:
     def _merge(self, j: int, k: int, part: float) -> None:
         """Put the mean in place j, and the last stored update in place k. `assign` has copied the arrays."""
         pair, mix, products = [j, k], np.array([1 - part, part]), self.known_products
-        self.vectors[j] = weighted_sum(mix * self.gains[pair], (self.vectors[j], self.vectors[k]))
+        self.vectors[j] = weighted_sum(mix * self.gains[pair], map(self.vector, pair))
         self.gains[j], self.anchors[j] = 1, (mix * self.anchors[pair]).sum()
         self.senders[j] = np.union1d(self.senders[j], self.senders[k])
         self.shares[j] += self.shares[k]
