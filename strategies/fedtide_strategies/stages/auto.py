@@ -216,7 +216,7 @@ class _View:
         squares = products.diagonal()
         ahead = np.array([stored.product_with(k, direction) for k in acting.tolist()])
         taken = self.taken(acting, squares) + _over(ahead, squares)
-        for k, factor in zip(acting, respond(products, weights[acting], taken, decay), strict=True):
+        for k, factor in zip(acting.tolist(), respond(products, weights[acting], taken, decay), strict=True):
             if factor:
                 direction.add_(stored.vector(k), alpha=factor * stored.gains[k])
         return direction

@@ -104,10 +104,12 @@ class StoredUpdates:
 
     def forget(self, client: int) -> None:
         """Discard whatever holds the client's updates. The rest take over from what was discarded."""
-        self._keep([k for k, senders in enumerate(self.senders) if client not in senders])
+        holding = np.array([client in senders for senders in self.senders], bool)
+        affected = self.shares[holding].any(0)
+        self._keep(np.flatnonzero(~holding).tolist())
         self.shares[:, client] = 0
         totals = self.shares.sum(0)
-        np.divide(self.shares, totals, out=self.shares, where=totals > 0)
+        np.divide(self.shares, totals, out=self.shares, where=affected & (totals > 0))
 
     def _compute(self, rows: Indices, columns: Indices) -> None:
         for j, k in zip(rows.tolist(), columns.tolist(), strict=True):
