@@ -18,7 +18,8 @@ from fedtide_client.training.trainer import Trainer
 from fedtide_proto.messages.training import LocalWork
 from fedtide_proto.model_layout import ModelState, dense_tensors
 from fedtide_proto.randomness import derive_seed
-from support.layers import LAYERS, LOSSES, TRACEABLE, WIDTH
+from support.layers import LAYERS, TRACEABLE, WIDTH
+from support.losses import LOSSES
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR", "ignore:`torch.jit.script`")
 

@@ -18,7 +18,7 @@ from fedtide_client.metrics.memory import Allocations
 from fedtide_client.training.model import build_model
 from fedtide_proto.errors import InputError
 from fedtide_proto.model_layout import Layout
-from support.layers import LOSSES
+from support.losses import LOSSES
 from support.training import Net, mlp, points, start, task_of
 
 

@@ -15,7 +15,7 @@ from fedtide_client.training import datasets
 from fedtide_client.training.batches import BatchSampler, Examples
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork
-from support.layers import LOSSES
+from support.losses import LOSSES
 from support.training import bits, distance, mlp, points, start, task_of, train
 
 STEPS, EPOCHS = LocalWork(1, 3, 4, 0.1), LocalWork(1, 0, 4, 0.1, epochs=2)

@@ -14,7 +14,8 @@ from fedtide_client.training.model import BuiltModel, build_model
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork
-from support.layers import LOSSES, Centred
+from support.layers import Centred
+from support.losses import LOSSES
 from support.training import Net, distance, mlp, points, task_of, train
 
 FULL = LocalWork(1, 1, "full", 0.1)
