@@ -98,8 +98,8 @@ def flower(rounds):
     address = free_address()
     with (
         tempfile.TemporaryDirectory() as folder,
-        forked(flower_server, [(address, progress := Path(folder, "rounds"))]) as server,
         forked(flower_client, [(address, n) for n in range(CLIENTS)]) as clients,
+        forked(flower_server, [(address, progress := Path(folder, "rounds"))]) as server,
     ):
         return measure([*server, *clients], progress, rounds)
 

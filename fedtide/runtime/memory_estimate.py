@@ -11,7 +11,7 @@ from fedtide_proto.errors import InputError
 
 BASE_BYTES = 0.4e9
 """Python and its libraries."""
-SERVER_COPIES = 10
+SERVER_COPIES = 12
 """Of what training changes: four for the model and its average in float64, the rest for a round's work."""
 _LIMIT_FILES = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
