@@ -1,6 +1,6 @@
 """What one server can bear.
 
-python benchmarks/endurance.py [model] [churn] [streams] [silence] [outage]
+python benchmarks/endurance.py [churn] [streams] [silence] [outage]
 
 `silence` takes ten minutes and `outage` three, nearly all of it idle.
 """
@@ -13,7 +13,7 @@ from urllib.request import urlopen
 
 import grpc
 import psutil
-from empty import Idle, Server, connect, fork, forked, mean_round, time_rounds
+from empty import Idle, Server, connect, fork, forked, mean_round
 from flwr.app import Context, RecordDict
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -39,17 +39,6 @@ def until(condition):
         assert time.monotonic() - began < 600, "the condition never came true"
         time.sleep(0.01)
     return time.monotonic() - began
-
-
-def model():
-    size = 600_000_000
-    _, floor = time_rounds(1, 2, 5)
-    for cohort in 2, 4:
-        milliseconds, peak = time_rounds(size // 4, 2, 5, clients=cohort)
-        print(
-            f"600 MB model, cohort {cohort}: {milliseconds / 1000:.1f} s a round, peak {peak / 1e9:.2f} GB, "
-            f"which is {floor / 1e9:.2f} GB + (cohort + {(peak - floor) / size - cohort:.1f}) × model"
-        )
 
 
 def churn():
@@ -151,6 +140,6 @@ def outage():
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (model, churn, streams, silence, outage)}
+    sections = {section.__name__: section for section in (churn, streams, silence, outage)}
     for name in sys.argv[1:] or sections:
         sections[name]()
