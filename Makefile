@@ -34,6 +34,7 @@ stubs: .venv/dev-installed
 
 bench: .venv/dev-installed
 	$(PIP) pfl==0.6.0
+	rm .venv/dev-installed  # pfl takes an older dp-accounting than the tests need.
 	$(BIN)/python benchmarks/rounds.py
 	$(BIN)/python benchmarks/framing.py
 	$(BIN)/python benchmarks/compression.py
