@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
@@ -54,6 +55,11 @@ class Column:
     def codes(self) -> NDArray[np.int32]:
         """Each row's index into `texts`."""
         return np.asarray(self._encoded.indices)
+
+    def with_cells(self, texts: NDArray[np.object_]) -> "Column":
+        """A column with the same name and place, and these texts in its rows."""
+        cells = pa.array(texts, pa.large_string())
+        return Column(replace(self.table, cells=lambda _: cells), self.position)
 
     def among(self, words: Collection[str]) -> Mask:
         """Whether the cell is one of these lower-case words."""

@@ -18,6 +18,7 @@ from fedtide.tables.numbers import is_number
 from fedtide.tables.table import Spelling
 from fedtide.tables.times import DAY, parse_time
 from fedtide.tables.words import BLANK, NO, YES, name_key
+from fedtide.trace.compact_times import check_seconds, expand_dates
 from fedtide.trace.timeline import TICKS, Intervals
 from fedtide_proto.errors import InputError, listing
 
@@ -142,7 +143,7 @@ class TraceFile:
         return self.table[column.name]  # Refuses a name that two columns have.
 
     def _wide(self, owners: dict[int, int], round_seconds: float) -> Intervals:
-        column = self._header_times() if self.transposed else self._first
+        column = _expanded(self._header_times() if self.transposed else self._first)
         column.refuse(column.among(BLANK), "gives no time. Fill it in or delete the row.")
         ticks = _ticks([column], round_seconds)[0].astype(np.int64)
         first = parse_time(column.texts[0])
@@ -171,12 +172,13 @@ class TraceFile:
         return Intervals(clients[client[::2]], times[edge[::2]], times[edge[1::2]], int(times[-1]))
 
     def _long(self, owners: dict[int, int], round_seconds: float) -> Intervals:
-        starts, ends = self._column(_START), self._column(_END)
-        first_day, last_day = self._find(["start date", "date", "day"]), self._find(["end date"])
+        starts, ends = _expanded(self._column(_START)), _expanded(self._column(_END))
+        days = self._find(["start date", "date", "day"]), self._find(["end date"])
+        first_day, last_day = (_expanded(column) if column else None for column in days)
         for column in starts, ends:
             self._refuse_parts_of(column, first_day, last_day)
         overnight = _has_dates_for(starts, first_day) and not last_day
-        starts, ends = self._dated(starts, first_day), self._dated(ends, last_day or first_day)
+        starts, ends = _dated(starts, first_day), _dated(ends, last_day or first_day)
         start, end = _ticks([starts, ends], round_seconds)
         end[(end < start) & overnight] += DAY * TICKS
         start, end = np.array([start, end]) - np.nanmin([start, end])
@@ -199,27 +201,37 @@ class TraceFile:
             )
         return Intervals(client[keep], start[keep].astype(np.int64), end[keep].astype(np.int64), int(length))
 
-    def _dated(self, times: Column, days: Column | None) -> Column:
-        """Times of day, joined to the dates in a column of their own."""
-        if days is None or not _has_dates_for(times, days):
-            return times
-        day, time = (np.array(column.texts, object)[column.codes] for column in (days, times))
-        cells = pa.array(np.where(times.among(BLANK), time, day + " " + time), pa.large_string())
-        return replace(self.table, names=(times.name,), cells=lambda _: cells).columns[0]
-
     def _refuse_parts_of(self, times: Column, first_day: Column | None, last_day: Column | None) -> None:
         """Refuse a column that holds the day or the zone of the times, and that would be skipped."""
         parsed = next(filter(None, map(parse_time, times.texts[:20])), None)
-        joined = (first_day, last_day) if _has_dates_for(times, first_day) else ()
+        joined = [day.position for day in (first_day, last_day) if day and _has_dates_for(times, first_day)]
         for column, key in zip(self.table.columns, self.table.keys, strict=True):
-            if not parsed or len(column.texts) < 2 or any(column is other for other in joined):
+            if not parsed or len(column.texts) < 2 or column.position in joined:
                 continue
-            gives_day = not (parsed.dated or joined) and (_DAY.search(key) or _holds_dates(column))
+            gives_day = not (parsed.dated or joined) and (_DAY.search(key) or _holds_dates(_expanded(column)))
             if gives_day or (_ZONE.search(key) and not parsed.zoned):
                 raise InputError(
                     f"{self.table.source}: the column {column.name!r} seems to hold a part of the times in "
                     f"{times.name!r}. Write each whole, as in 2024-01-31T08:00+01:00, or delete the column."
                 )
+
+
+def _names_unit(column: Column) -> bool:
+    """Whether its name says what it counts. A column named "hour" or "day" may also hold 0800 or a date."""
+    key = name_key(column.name)
+    return key == "round" or bool(_UNIT.search(key) and not key.endswith(("hour", "day")))
+
+
+def _expanded(column: Column) -> Column:
+    return column if _names_unit(column) else expand_dates(column)
+
+
+def _dated(times: Column, days: Column | None) -> Column:
+    """Times of day, joined to the dates in a column of their own."""
+    if days is None or not _has_dates_for(times, days):
+        return times
+    day, time = (np.array(column.texts, object)[column.codes] for column in (days, times))
+    return times.with_cells(np.where(times.among(BLANK), time, day + " " + time))
 
 
 def _holds_dates(column: Column) -> bool:
@@ -255,6 +267,7 @@ def _ticks(columns: Sequence[Column], round_seconds: float) -> Floats:
     if any(parse_time(text) for column in columns for text in column.texts[:20]):
         seconds = timestamps(columns, BLANK, _TIME_ADVICE, elapsed=True)
     else:
+        check_seconds([column for column in columns if not _names_unit(column)])
         seconds = np.array([_counted_seconds(column, round_seconds) for column in columns])
     if np.isnan(seconds).all():
         raise columns[0].error(0, f"gives no time, nor does any other row. {_TIME_ADVICE}")

@@ -54,6 +54,10 @@ def test_rows_hold_until_the_next_and_the_last_as_long_as_the_one_before(saved):
         wide(["01.02.2024 22:00", "01.02.2024 23:00", "02.02.2024 00:00", "02.02.2024 01:00"]),
         wide([f"2024-03-31T{t}" for t in ["00:00+01:00", "01:00+01:00", "03:00+02:00", "02:00Z"]]),
         wide([f"27 Oct 2024 {t}" for t in ["01:00 CEST", "02:00 CEST", "02:00 CET", "03:00 UTC+1"]]),
+        wide([202401312200, 202401312300, 202402010000, 202402010100]),
+        wide([20240131220000, 20240131230000, 20240201000000, 20240201010000]),
+        wide(["20240131 2200", "20240131 23:00", "20240201_0000", "20240201T010000"]),
+        wide(["20240331T0000+0100", "20240331T0100+01:00", "20240331T0300 CEST", "20240331T020000Z"]),
         "time,oslo,lyon\n7200,0,1\n0,1,0\n10800,0,0\n3600,1,1\n0,1,0\n",
         "oslo,lyon,Time\nTRUE,no,0\nYes,1.0,3600\nFALSE,online,7200\n0,0,10800\n",
         "time,oslo,lyon,Remarks\n0,1E+00,0,checked\n3600,1,1,\n7200,0.00,1,\n10800,0,0,\n",
@@ -72,6 +76,43 @@ def test_every_spelling_gives_the_same_rounds(saved, text):
     trace = read_trace(saved(text), 3600)
     assert trace.clients == ("oslo", "lyon")
     assert table(trace) == HOURS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        wide([20240130, 20240131, 20240201, 20240202]),
+        wide([20240228, 20240229, 20240301, 20240302], "day"),
+        "client,20240130,20240131,20240201,20240202\noslo,1,1,0,0\nlyon,0,1,1,0\n",
+        "client,start,end\noslo,20240130,20240201.0\nlyon,20240131,20240202.0\nlyon,20240203,\n",
+    ],
+)
+def test_dates_without_separators_are_dates(saved, text):
+    assert table(read_trace(saved(text), 86_400)) == HOURS
+
+
+@pytest.mark.parametrize(
+    ("header", "first", "step", "form"),
+    [
+        ("time", 0, 800, "{}"),
+        ("time", 800, 800, "{}"),
+        ("time", 86_400, 86_400, "{}"),
+        ("time", 1_706_601_600, 3600, "{}"),
+        ("time", 0, 3600, "{:05}"),
+        ("time (s)", 800, 100, "{:04}"),
+        ("seconds", 20_240_101, 1, "{}"),
+    ],
+)
+def test_seconds_are_not_taken_for_dates_or_times_of_day(saved, caplog, header, first, step, form):
+    path = saved(wide([form.format(first + n * step) for n in range(4)], header))
+    assert table(read_trace(path, step)) == HOURS
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("times", [[800, 830, 900, 930], [1300, 1400, 1500, 1600], [0, 800, 1600, 2300]])
+def test_seconds_that_could_be_times_of_day_get_a_warning(saved, caplog, times):
+    assert read_trace(saved(wide(times)), 1).rounds == 2 * times[3] - times[2] - times[0]
+    assert "not read as times of day" in caplog.text
 
 
 def test_parquet_keeps_zones_and_durations(tmp_path):
@@ -116,6 +157,15 @@ def test_an_interval_without_an_end_lasts_to_the_end_and_one_without_times_is_no
         ("time,a\n2024-01-01 00:00Z,1\n2024-01-01 01:00,0\n", "row 3.*has no zone"),
         ("time,a\n2024-01-01 00:00,1\n01:00,0\n", "row 3.*has no date"),
         ("time,a\n23:00,1\n00:00,0\n", "row 3.*their dates"),
+        ("time,a\n0800,1\n0900,0\n1000,1\n", r"row 2.*'0800' looks like a time of day.*time \(s\)"),
+        ("hour,a\n2300,1\n0000,0\n", "row 3.*'0000' looks like a time of day"),
+        ("time,a\n080000,1\n093000,0\n", "row 2.*looks like a time of day"),
+        ("client,0800,0900\na,1,0\n", "header of column 2.*time of day.*client/seconds"),
+        ("date,client,start,end\n2024-01-30,a,2200,0600\n", "column 'end'.*looks like a time of day"),
+        ("time,a\n240130,1\n240131,0\n", "row 2.*looks like a date"),
+        ("time,a\n31012024,1\n01022024,0\n", "row 2.*looks like a date"),
+        ("time,a\n2024013008,1\n2024013009,0\n", "row 2.*looks like a date"),
+        ("time,a\n20240130,1\n20240131,0\n20240132,1\n", "row 4.*'20240132' is not a date"),
         ("time,a\n45352.25,1\n45452.5,0\n", "count of days"),
         ("time,a\n1700000000000,1\n1700000060000,0\n", "milliseconds"),
         ("time,client,online\n0,0,1\n60,1,1\n", "or the columns client, start and end"),
@@ -247,6 +297,7 @@ def test_memory_follows_the_file_and_not_the_rounds(saved):
     "text",
     [
         "date,client,start,end\n2024-03-13,a,08:00,10:00\n2024-03-13,b,23:00,01:00\n2024-03-14,a,2:00,3:00\n",
+        "date,client,start,end\n20240313,a,08:00,10:00\n20240313,b,23:00,01:00\n20240314,a,2:00,3:00\n",
         "Client;Day;From;To\na;13.03.2024;8:00;10:00\nb;13.03.2024;23:00;1:00\na;14.03.2024;2:00;3:00\n",
         "client,start date,start time,end date,end time\na,2024-03-13,08:00,2024-03-13,10:00\n"
         "b,2024-03-13,23:00,2024-03-14,01:00\na,2024-03-14,02:00,2024-03-14,03:00\n",
@@ -263,6 +314,7 @@ def test_dates_in_a_column_of_their_own_belong_to_the_times(saved, text):
         ("day", "Mon", "Tue"),
         ("date", "1", "2"),
         ("when", "13.03.2024", "14.03.2024"),
+        ("when", "20240313", "20240314"),
         ("time zone", "CET", "EST"),
     ],
 )
