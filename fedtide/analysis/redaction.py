@@ -1,4 +1,4 @@
-"""Keeps passwords, and the folders of their author's machine, out of what gets shared."""
+"""Hides passwords and local paths in reports, labels and messages, which users may share."""
 
 import re
 from collections.abc import Iterator, Mapping

@@ -1,6 +1,6 @@
 """Who was on a run's roster in each round, and with which target weight."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,7 +61,7 @@ class RosterHistory:
 
     @property
     def cohort(self) -> int:
-        """At the end. A cohort of everybody follows the roster's size."""
+        """The number of clients asked in a round, at the end of the run."""
         return max(1, min(self._clients.per_round or self.size, self.size))
 
     @property
@@ -81,7 +81,7 @@ class RosterHistory:
                 round, members, target_weights(self._target, examples, ~members), removed | revoked
             )
 
-    def mask(self, ids: Any) -> Mask:
+    def mask(self, ids: Iterable[str]) -> Mask:
         mask = np.zeros(len(self.ids), bool)
         mask[[self.position[id] for id in ids if id in self.position]] = True
         return mask

@@ -44,7 +44,7 @@ class StoredRun:
             _check_is_run(path)
             file = path / EXPERIMENT
             tables = tomllib.loads(file.read_text(encoding="utf-8-sig"))
-            experiment = _known_part(tables)
+            experiment = _without_unknown_keys(tables)
             file = path / METADATA
             metadata = dict(from_json(file.read_bytes()))
             settings = by_key(experiment.to_dict()) | by_key(tables)
@@ -52,9 +52,8 @@ class StoredRun:
         except ValidationError as error:
             raise InputError(f"{file}: {explain(error, Experiment)}") from None
         except PermissionError:
-            why = " Only its owner may, since a task's option could be a password." * (
-                file.name == EXPERIMENT
-            )
+            private = file.name == EXPERIMENT
+            why = " Only its owner may, since a task's option could be a password." if private else ""
             raise InputError(
                 f"You may not read {file}.{why} Run this command as the user who started the run."
             ) from None
@@ -194,8 +193,8 @@ def _check_is_run(path: Path) -> None:
         raise InputError(f"{path} {fault}. Give the directory of a run, as its --out named it.")
 
 
-def _known_part(tables: dict[str, Any]) -> Experiment:
-    """A later version may have written the run, and its additional keys do not hinder reading it."""
+def _without_unknown_keys(tables: dict[str, Any]) -> Experiment:
+    """Validate the settings, without any keys that a later version of Fedtide has added."""
     try:
         return Experiment.model_validate(tables)
     except ValidationError as error:
@@ -207,7 +206,7 @@ def _known_part(tables: dict[str, Any]) -> Experiment:
 
 
 def _running_means(path: Path) -> dict[str, bytes | None]:
-    """The value is None for a type that NumPy lacks."""
+    """The bytes of each BatchNorm mean in a saved model, or None for bfloat16, which NumPy lacks."""
     try:
         with safe_open(path, "numpy") as file:
             return {

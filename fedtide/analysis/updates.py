@@ -63,7 +63,7 @@ class ClientUpdates:
         self.norms, self.losses, self.delays = (ClientValues(run.roster.position) for _ in range(3))
         self.outliers: dict[str, Outlier] = {}
         self.set_aside: list[str] = []
-        """After the last round."""
+        """The clients that are set aside after the last round."""
         self.first_set_aside: dict[str, int] = {}
         self.has_norms = self.has_late_updates = False
         screen = run.experiment.strategy.screen
@@ -71,7 +71,7 @@ class ClientUpdates:
         self._examples = examples if run.experiment.local.epochs else None
         self._position = run.roster.position
         self._usual = self._usual_per_work = 0.0
-        """The largest norm that did not stand out, as it was and for a unit of step size and local work."""
+        """The largest norm that was no outlier: as it is, and divided by the step size and local work."""
 
     def add(self, record: Mapping[str, Any]) -> None:
         if norms := record.get("norms"):
@@ -88,7 +88,7 @@ class ClientUpdates:
             self.first_set_aside.setdefault(id, record["round"])
 
     def outliers_in_hindsight(self, model_learnt: bool) -> dict[str, Outlier]:
-        """Without those that merely came before the others' equally large updates, and did no harm."""
+        """The outliers, except harmless ones whose size other clients' updates reached later."""
         return {
             id: found
             for id, found in self.outliers.items()
@@ -96,7 +96,7 @@ class ClientUpdates:
         }
 
     def _find_outliers(self, record: Mapping[str, Any], norms: Mapping[str, float]) -> None:
-        """As screening does: smallest first, so that each normal update raises the bound for the next."""
+        """Check the updates from the smallest up, as screening does. Each normal one raises the bound."""
         lr, examples = record.get("lr") or 1.0, self._examples
         if examples is None and max(norms.values()) <= min(self._usual, self._usual_per_work * lr):
             return
@@ -113,7 +113,5 @@ class ClientUpdates:
                 found = Outlier(record["round"], float(min(ratio, 1e300)), len(sizes) == 1, norm)
                 self.outliers.setdefault(id, found)
             elif id not in self.outliers:
-                self._usual, self._usual_per_work = (
-                    max(self._usual, norm),
-                    max(self._usual_per_work, per_work),
-                )
+                self._usual = max(self._usual, norm)
+                self._usual_per_work = max(self._usual_per_work, per_work)

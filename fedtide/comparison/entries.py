@@ -131,7 +131,7 @@ def _check(
             raise InputError(f"None of the strategies takes {key}. {suggestion(key, sorted(known))}")
     runs = len(variants) * seeds * math.prod(map(len, grid.values()))
     if not 1 <= runs <= MOST_RUNS:
-        raise InputError(f"That makes {runs:,} runs, and a comparison has from 1 to {MOST_RUNS:,}.")
+        raise InputError(f"That makes {runs:,} runs. Change --seeds or --grid to get 1 to {MOST_RUNS:,}.")
     if amount is not None and not 0 < amount < math.inf:
         raise InputError(f"--amount {amount:g} must be above 0.")
 

@@ -19,7 +19,7 @@ from fedtide.report.abbreviation import short_names
 from fedtide.report.curves import curves_of, rounded
 from fedtide.report.groups import SeedGroup
 from fedtide.report.picture import LEVELS, OTHER_STATES, Pictures, Rows
-from fedtide.report.results import finished_or_all, leads, summary
+from fedtide.report.results import best_groups, finished_or_all, summary
 from fedtide.report.settings import shared_and_own, subtitle
 
 SIGNATURE = '<meta name="generator" content="Fedtide report">'
@@ -44,7 +44,7 @@ def render(groups: Sequence[SeedGroup]) -> str:
     curves = curves_of(logs)
     names = {name.removeprefix("averaged_") for curve in curves for name in curve} - {"coverage"}
     metrics = sorted(names, key=lambda name: (name != "accuracy", name == "train_loss", name != "loss", name))
-    runs, best = [group.runs[0] for group in groups], leads(logs)
+    runs, best = [group.runs[0] for group in groups], best_groups(logs)
     shared, own = shared_and_own(runs)
     texts, charts = list[dict[str, Any]](), []
     for place, (group, seeds) in enumerate(zip(groups, logs, strict=True)):

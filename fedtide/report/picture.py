@@ -46,7 +46,8 @@ class Pictures:
         self.rows = Rows(ids, min(MOST_ROWS, max(cells // 200, 16)))
         columns = min(MOST_COLUMNS, max(cells // len(self.rows.names), 60))
         self._views = {"whole": _Picture(self.rows, 1, rounds, bucket_width(rounds, columns, cycle))}
-        if rounds > max(columns, span := close_up_rounds(cycle)):
+        span = close_up_rounds(cycle)
+        if rounds > max(columns, span):
             width = bucket_width(span, columns, cycle)
             self._views["close"] = _Picture(self.rows, rounds - span + 1, rounds, width)
 

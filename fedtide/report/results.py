@@ -38,8 +38,8 @@ def summary(seeds: Sequence[RunLog], metric: str) -> dict[str, Any]:
     }
 
 
-def leads(groups: Sequence[Sequence[RunLog]]) -> dict[int, str]:
-    """By place, the best group and its lead. Only groups whose seeds all ended complete can be best."""
+def best_groups(groups: Sequence[Sequence[RunLog]]) -> dict[int, str]:
+    """The best groups' indices, each with a text of its lead. All seeds of such a group ended complete."""
     metric = next((name for name in RANKING_METRICS if any(_scores(seeds, name) for seeds in groups)), None)
     if metric is None or len({seeds[0].run.experiment.task.name for seeds in groups}) > 1:
         return {}
@@ -69,7 +69,7 @@ def _scores(seeds: Sequence[RunLog], name: str) -> list[float]:
 
 
 def _fault(log: RunLog, seeds: Sequence[RunLog]) -> str | None:
-    """The verdict beside it is about one seed, so the others must speak for themselves."""
+    """What went wrong in this seed, if anything. The group's verdict covers only one of its seeds."""
     if not log.finished:
         return f"{'diverged' if log.run.stopped_as_diverged else 'unfinished'}, at round {log.rounds:,}"
     if len(seeds) == 1:

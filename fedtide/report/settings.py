@@ -19,7 +19,8 @@ def shared_and_own(runs: Sequence[StoredRun]) -> tuple[dict[str, str], list[dict
     for key in dict.fromkeys(key for run in runs for key in run.settings if key != "seed"):
         values: list[Any] = []
         for run in runs:
-            values += [] if run.settings.get(key) in values else [run.settings.get(key)]
+            if run.settings.get(key) not in values:
+                values.append(run.settings.get(key))
         texts = _texts(values, hidden=any(is_hidden(key, run.settings) for run in runs))
         if len(values) > 1:
             for settings, run in zip(own, runs, strict=True):
@@ -31,22 +32,17 @@ def shared_and_own(runs: Sequence[StoredRun]) -> tuple[dict[str, str], list[dict
 
 def subtitle(runs: Sequence[StoredRun]) -> str:
     """One line of what every run has in common."""
-    phrases = [
-        (
-            shown(run.experiment.task.name),
-            f"{run.roster.size:,} clients",
-            f"{run.roster.cohort:,} a round",
-            "" if (kind := run.experiment.availability.kind) == "always" else f"availability: {kind}",
-        )
-        for run in runs
-    ]
+    phrases = []
+    for run in runs:
+        task, kind = shown(run.experiment.task.name), run.experiment.availability.kind
+        availability = "" if kind == "always" else f"availability: {kind}"
+        phrases.append((task, f"{run.roster.size:,} clients", f"{run.roster.cohort:,} a round", availability))
     return " · ".join(alike[0] for alike in zip(*phrases, strict=True) if alike[0] and len(set(alike)) == 1)
 
 
 def _not_at_default(run: StoredRun) -> set[str]:
-    at_default = by_key(run.experiment.to_dict()).keys() - by_key(
-        run.experiment.model_dump(exclude_defaults=True)
-    )
+    changed = by_key(run.experiment.model_dump(exclude_defaults=True))
+    at_default = by_key(run.experiment.to_dict()).keys() - changed
     return run.settings.keys() - at_default
 
 

@@ -21,9 +21,9 @@ from fedtide_strategies.round import Floats, Indices
 MOST_SIDE = 1_500
 """The side of the largest matrix that is decomposed."""
 MOST_ENTRIES = 1_000_000
-"""In the cohorts that are held at one time."""
+"""The most weights that are held in memory at one time."""
 EXPOSED = 0.99
-"""Of that entry. The others' weights in the best combination then have a tenth of the client's norm."""
+"""The threshold for that entry. Above it, the others' weights have under a tenth of the client's norm."""
 _BLOCK = 1_000
 
 Cohort = tuple[Indices, Floats]
@@ -49,25 +49,25 @@ def find_exposure(run: StoredRun) -> Exposure:
             entries, whole = entries - len(latest.popleft()[0]), False
     _, first, sizes = np.unique(signatures, return_index=True, return_counts=True)
     if len(first) <= MOST_SIDE:
-        leverage, whole = _by_columns(_different_cohorts(run), first, len(run.ids)), True
+        leverage, whole = _leverage_by_columns(_different_cohorts(run), first, len(run.ids)), True
     else:
-        leverage = _by_rows(_matrix(latest, len(run.ids))[:, first])
+        leverage = _leverage_by_rows(_matrix(latest, len(run.ids))[:, first])
     exposed = np.sort(first[(sizes == 1) & (leverage > EXPOSED)])
     return Exposure([run.ids[client] for client in exposed], None if whole else len(latest))
 
 
 def _different_cohorts(run: StoredRun) -> Iterator[Cohort]:
-    """A cohort that comes again soon adds nothing but time and rounding error."""
+    """Yield the rounds' cohorts without recent repeats, which would add only time and rounding error."""
     seen, position = set[int](), run.roster.position.__getitem__
     for record in run.records():
         weights = np.fromiter(record["weights"].values(), float)
         if not weights.any():
             continue
         weights /= np.abs(weights).max()
-        if (
-            key := hash(frozenset(zip(record["weights"], _digits(weights).tolist(), strict=True)))
-        ) not in seen:
-            seen = seen if len(seen) < 100_000 else set()
+        key = hash(frozenset(zip(record["weights"], _digits(weights).tolist(), strict=True)))
+        if key not in seen:
+            if len(seen) >= 100_000:
+                seen.clear()
             seen.add(key)
             yield np.fromiter(map(position, record["weights"]), np.int64), weights
 
@@ -83,7 +83,7 @@ def _matrix(cohorts: Iterable[Cohort], clients: int) -> sparse.csr_array:
     return sparse.csr_array((np.concatenate(weights), np.concatenate(rows), ends), (len(rows) - 1, clients))
 
 
-def _by_columns(cohorts: Iterator[Cohort], columns: Indices, clients: int) -> Floats:
+def _leverage_by_columns(cohorts: Iterator[Cohort], columns: Indices, clients: int) -> Floats:
     gram, length = np.zeros((len(columns), len(columns))), max(1, MOST_ENTRIES // clients)
     while (part := _matrix(islice(cohorts, length), clients)[:, columns]).shape[0]:
         product = (part.T @ part).tocoo()
@@ -92,7 +92,7 @@ def _by_columns(cohorts: Iterator[Cohort], columns: Indices, clients: int) -> Fl
     return leverage
 
 
-def _by_rows(matrix: sparse.csr_array) -> Floats:
+def _leverage_by_rows(matrix: sparse.csr_array) -> Floats:
     values, vectors = _range_of((matrix @ matrix.T).toarray())
     basis, columns = np.ascontiguousarray(vectors / np.sqrt(values)), matrix.T.tocsr()
     leverage, used = np.zeros(matrix.shape[1]), np.flatnonzero(np.diff(columns.indptr))

@@ -55,18 +55,16 @@ def findings(diagnosis: Diagnosis) -> dict[str, list[str]]:
 def no_advice(diagnosis: Diagnosis) -> str:
     """What to say in place of recommendations."""
     kinds = [problem.kind for problem in diagnosis.problems]
-    if "skewed" in kinds[:1] or kinds[:1] == ["too-short"]:
+    if kinds and kinds[0] in ("skewed", "too-short"):
         return "Too short to tell. Run more rounds, and diagnose again."
     if kinds:
         told = "says what is missing" if kinds[0] in UNDECIDED else "says what is wrong"
         return f"No single setting fixes this. The verdict {told}."
     if diagnosis.learning and diagnosis.learning.still_falling:
         return "The loss was still falling at the end, so more rounds would help."
-    return (
-        "Nothing to change."
-        if diagnosis.log is None or diagnosis.log.finished
-        else "Nothing to change so far."
-    )
+    if diagnosis.log and not diagnosis.log.finished:
+        return "Nothing to change so far."
+    return "Nothing to change."
 
 
 def describe_change(changes: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
@@ -261,9 +259,9 @@ def _cohort(measured: Participation, log: RunLog | None) -> list[str]:
 
 
 def _model(diagnosis: Diagnosis, log: RunLog) -> list[str]:
-    learning, metrics = diagnosis.learning, log.late_metrics
-    told = learning is None or any(problem.text == learning.text for problem in diagnosis.problems)
-    lines = [] if told or learning is None else [learning.text]
+    learning, metrics, lines = diagnosis.learning, log.late_metrics, []
+    if learning and all(problem.text != learning.text for problem in diagnosis.problems):
+        lines.append(learning.text)
     names = [name for name in metrics if not name.startswith("averaged_")]
     for prefix, model in ("", "Last model"), ("averaged_", "Running average"):
         scores = [
@@ -271,7 +269,8 @@ def _model(diagnosis: Diagnosis, log: RunLog) -> list[str]:
             for name in names
             if prefix + name in metrics
         ]
-        lines += [f"{model}: {', '.join(scores)}."] if scores else []
+        if scores:
+            lines.append(f"{model}: {', '.join(scores)}.")
     if names:
         lines.append("These are means over the evaluations in the last tenth of the rounds.")
     if (best := log.run.metadata.get("best")) and best.get("value") is not None:

@@ -19,16 +19,16 @@ Status = Literal["learnt", "slow", "overfits", "worse", "not-learnt", "diverged"
 FEWEST_ROUNDS = 10
 """With fewer rounds that had an update, only divergence can be told."""
 ROUNDS_TO_FAIL = 20
-"""A model that has not learnt is given this many rounds."""
+"""The fewest rounds with an update after which a model can be said not to have learnt."""
 FLAT = 0.02
 """A loss that falls by less than this share has not fallen."""
 WORSE = 0.1
 MOVED = 0.25
-"""A change in the clients' own losses that their batches do not explain."""
+"""A relative change in the clients' own losses that is too large to be minibatch noise."""
 FAR_WORSE = 3
-"""Times the loss of the untrained model."""
+"""A loss of this many times the untrained model's means that the model got worse."""
 CLEAR_GAIN = 0.05
-"""In accuracy."""
+"""A gain in accuracy that shows learning, even if the loss has not fallen."""
 PARTS = 10
 BUILT_IN_CLASSES = 10
 USUAL_LR = {"sgd": (0.01, 0.1), "adam": (1e-4, 1e-3), "adamw": (1e-4, 1e-3)}
@@ -122,7 +122,7 @@ def _from_evaluations(log: RunLog, test: Floats, train: Floats) -> Learning:
 
 
 def _worsening(log: RunLog, test: Floats, train: Floats, end: float, lost: float | None) -> Learning | None:
-    """`lost` is how far the accuracy is below its best."""
+    """The verdict if the test loss has risen from its best. `lost` is the accuracy's fall."""
     parts = _parts(test)
     best = min(float(parts.min()), float(test[0]))
     noise = float(np.median(np.abs(np.diff(test[len(test) // 2 :])))) if len(test) > 3 else 0.0
@@ -141,11 +141,8 @@ def _worsening(log: RunLog, test: Floats, train: Floats, end: float, lost: float
 def _from_training_loss(log: RunLog, train: Floats) -> Learning:
     parts = _parts(train, log.cycle or log.declared_cycle)
     start, end, error = float(parts[0]), float(parts[-1]), float(np.abs(np.diff(parts)).mean())
-    if (
-        train[0] > 100 * np.median(abs(train))
-        and train[0] > 100 * abs(train[1])
-        and _parts(train)[1] < 1.1 * end
-    ):
+    fell_at_once = train[0] > 100 * np.median(abs(train)) and train[0] > 100 * abs(train[1])
+    if fell_at_once and _parts(train)[1] < 1.1 * end:
         text = f"The training loss fell from {train[0]:.3g} to {end:.3g} at once, and has stayed there."
         return Learning("unknown", f"{text} Only test data can tell whether the model is good.")
     if _fell_clearly(log, train):
@@ -212,9 +209,8 @@ def was_unstable(log: RunLog, round: int) -> bool:
     """Whether the step size was too large for the whole fleet, already before this round."""
     local, train = log.run.experiment.local, log.curves.get("train_loss", np.zeros((0, 4)))
     before = train[train[:, 0] < round, 3]
-    return local.lr > 10 * USUAL_LR[local.optimizer][1] or bool(
-        len(before) and before.max() > 10 * abs(before[0])
-    )
+    loss_jumped = bool(len(before) and before.max() > 10 * abs(before[0]))
+    return loss_jumped or local.lr > 10 * USUAL_LR[local.optimizer][1]
 
 
 def _is_chance(accuracy: float, loss: float, classes: int | None) -> bool:
@@ -235,7 +231,7 @@ def _classes(run: StoredRun) -> int | None:
 
 
 def _grows_without_bound(values: Floats) -> bool:
-    """In a way that neither a change of clients nor overfitting explains."""
+    """Whether the loss grows faster than a change of clients or overfitting can explain."""
     losses = np.abs(values)
     if len(losses) < 2:
         return False

@@ -73,10 +73,8 @@ def find_problems(
     first_of_kind = {problem.kind: problem for problem in reversed(found)}
     if learning and learning.failed:
         first_of_kind.pop("too-short", None)
-    if (
-        first_of_kind.keys() & {"incomplete", "set-aside", "starved"}
-        and not measured.bias_among_counted.found
-    ):
+    clients_missing = first_of_kind.keys() & {"incomplete", "set-aside", "starved"}
+    if clients_missing and not measured.bias_among_counted.found:
         first_of_kind.pop("biased", None)  # It would only say again that these clients are missing.
     return [first_of_kind[kind] for kind in LABELS if kind in first_of_kind]
 
@@ -104,7 +102,7 @@ def _of_clients(log: RunLog, learning: Learning) -> Iterator[Problem]:
         yield Problem("set-aside", text, aside)
 
     outliers = updates.outliers_in_hindsight(learning.status == "learnt")
-    # One that was removed is history, unless the model has not recovered from it.
+    # A removed client no longer matters, unless the model has not recovered from its update.
     outliers = {id: found for id, found in outliers.items() if id not in gone or learning.failed}
     if not 0 < len(outliers) <= len(run.ids) / 2:
         return
@@ -164,13 +162,13 @@ def _of_starved(measured: Participation, log: RunLog | None) -> Iterator[Problem
     reasons = {measured.ids[client]: cause for client, cause in measured.starved.items()}
     if log:
         run = log.run
-        told = {
+        reported = {
             *run.roster.to_remove,
             *log.updates.set_aside,
             *log.updates.outliers,
             *(run.left_out if run.verdict == "incomplete" else ()),
         }
-        reasons = {id: reason for id, reason in (reasons | run.left_out).items() if id not in told}
+        reasons = {id: reason for id, reason in (reasons | run.left_out).items() if id not in reported}
     if reasons:
         text = f"The model has learnt too little from {by_reason(reasons)}."
         yield Problem("starved", text + _remedy(log, list(reasons)), list(reasons))

@@ -41,7 +41,7 @@ class Recommendation:
 
     @property
     def replaces_table(self) -> bool:
-        """A new strategy would refuse the old one's keys."""
+        """Whether the table's other keys must go, because a new strategy would refuse them."""
         return "name" in self.values
 
     @property
@@ -216,9 +216,8 @@ def _for_waiting(measured: Participation, log: RunLog) -> list[Recommendation]:
     if slow <= max(log.elapsed / 2, SLOW_ROUND_SECONDS * log.rounds) or server.buffer or _is_private(log):
         return []
     reason = f"Waiting for the slowest took {slow / log.elapsed:.0%} of the time."
-    can_buffer = (
-        log.updates.has_late_updates or measured.rule.name == "auto"
-    ) and server.late_updates is not False
+    takes_late_updates = log.updates.has_late_updates or measured.rule.name == "auto"
+    can_buffer = takes_late_updates and server.late_updates is not False
     if can_buffer and measured.rule.memory and cohort > 1 and not server.over_select:
         reason += " With a buffer the others keep working, and a slow client's update still counts."
         buffer = max(math.ceil(cohort / 4), server.min_replies)

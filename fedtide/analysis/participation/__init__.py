@@ -29,9 +29,9 @@ class Participation:
         excused: Mask | None = None,
         statistics: bool = False,
     ) -> None:
-        """`target` is the mean over the rounds. No weighting is meant to make up for the `excused` clients.
+        """`target` is the mean over the rounds. `bias_among_counted` leaves out the `excused` clients.
 
-        With `statistics`, the model has buffers that take the mean of each round's replies.
+        `statistics` says that the model has buffers that take the mean of each round's replies.
         """
         self.ids, self.rule, self.cycle = ids, rule, cycle
         held = rule.holds_model

@@ -20,7 +20,7 @@ class ClientCounts:
         self.busy_rounds = 0
         """Rounds in which anybody was online."""
         self.member_rounds, self._busy_member_rounds = np.zeros((2, len(target)), np.int64)
-        self._ages, self._fair = np.zeros((2, len(target)))
+        self._ages, self._expected = np.zeros((2, len(target)))
         self._members = self._wanted = target > 0
         """Who is on the roster at the end, and who has any weight then."""
 
@@ -43,7 +43,7 @@ class ClientCounts:
         gaps = np.where(before > 0, rounds - before, 0)
         # Through a gap of g rounds the update's age runs 0, 1, ..., g − 1.
         self._ages += np.bincount(clients, gaps * (gaps - 1) / 2, len(self.online))
-        self._fair += members * (len(clients) / max(int(members.sum()), 1))
+        self._expected += members * (len(clients) / max(int(members.sum()), 1))
         self.counted += np.bincount(clients, minlength=len(self.online))
         self.first_counted[clients[before == 0]] = rounds[before == 0]
         self.last_counted[clients[last]] = rounds[last]
@@ -60,7 +60,7 @@ class ClientCounts:
 
     @property
     def online_share(self) -> Floats:
-        """Of each client's rounds on the roster."""
+        """The share of its rounds on the roster in which each client was online."""
         share: Floats = self.online / self.member_rounds.clip(1)
         return share
 
@@ -80,10 +80,11 @@ class ClientCounts:
     def starved(self, realised: Floats, replied: Floats, target: Floats, cycle: int | None) -> dict[int, str]:
         """The cause for each member that has under half its weight or is long silent, beyond chance."""
         surprising = np.log(max(self._wanted.sum(), 1) / FALSE_ALARMS)
-        fair, span, online = self._fair, self.member_rounds.clip(1), self.online_share
+        expected, span, online = self._expected, self.member_rounds.clip(1), self.online_share
         # Chernoff's bound on the chance of so few updates, if every client were as likely to get each.
-        shortfall = fair - self.counted + self.counted * np.log(self.counted.clip(1) / fair.clip(1e-300))
-        few = (self.counted < fair) & (shortfall > surprising) & (realised < target / 2)
+        ratio = self.counted.clip(1) / expected.clip(1e-300)
+        shortfall = expected - self.counted + self.counted * np.log(ratio)
+        few = (self.counted < expected) & (shortfall > surprising) & (realised < target / 2)
         age = np.nan_to_num(self.age)
         # The chance that all of a client's updates would fall before its silence.
         early = -self.counted * np.log1p(-(age / span).clip(max=1 - 1e-12))
@@ -92,7 +93,7 @@ class ClientCounts:
         away = self.last_round - self._last_online
         gone = -self.online * np.log1p(-(away / span).clip(max=1 - 1e-12)) > surprising
         silent |= gone & (away > np.maximum(span / 2, 2 * (cycle or 0)))
-        # A client whose shift came early in a short run is silent too, but has had its share.
+        # A client that was online early in a short run is silent too, but has had its share.
         silent &= (replied < 0.9 * target) & (realised < 1.1 * target)
         # Chance does not explain a client that is never online, once the others have been online many times.
         absent = (self.online == 0) & (online.mean() * span > surprising)

@@ -26,12 +26,12 @@ class Traits(NamedTuple):
     """Whether the model stays fixed through a window."""
     amplification: float = 1.0
     stand_ins: StandInSettings | None = None
-    """Under `auto`."""
+    """Set only for `auto`."""
     remembers_buffers: bool = False
 
     @classmethod
     def of(cls, run: StoredRun) -> Self:
-        """A run that has not recorded them is judged by its strategy's name and keys."""
+        """Read the traits from `run.json`. Any that it lacks follow from the strategy's name and keys."""
         name, keys = run.experiment.strategy.name, run.experiment.strategy.model_extra or {}
         memory = keys.get("beta", 1.0) if name == "fedstale" else 1.0
         factor = keys.get("amplification", 1.0)
@@ -61,7 +61,7 @@ class UpdateRule:
     windows: int = 0
     last_window_end: int = 0
     cohort_rates: Floats | None = None
-    """Given if cohort means stood in for clients."""
+    """The result of `StandInReplay.cohort_rates`, if cohort means stood in for clients."""
 
     @classmethod
     def of(cls, log: RunLog) -> Self:
