@@ -93,7 +93,7 @@ class Column:
 
     @cached_property
     def content(self) -> Content:
-        """Half is enough for numbers or dates, so that one stray word is reported and changes nothing."""
+        """What the column holds. Half its cells make it numbers or dates, so a stray word gets an error."""
         present = ~self.no_quantity
         if not present.any():
             return "nothing"
@@ -149,9 +149,8 @@ class Column:
     def either_mark(self) -> tuple[Floats, Floats]:
         """The numbers if an ambiguous cell has a decimal point, and if it has a decimal comma."""
         point, comma = self._readings
-        return np.where(np.isnan(point), comma, point)[self.codes], np.where(np.isnan(comma), point, comma)[
-            self.codes
-        ]
+        point, comma = np.where(np.isnan(point), comma, point), np.where(np.isnan(comma), point, comma)
+        return point[self.codes], comma[self.codes]
 
     @cached_property
     def decimal_mark(self) -> DecimalMark | None:
@@ -220,7 +219,8 @@ class Column:
 
     def indices(self, labels: Sequence[str]) -> Rows:
         """Each cell's index among the labels, or -1."""
-        if (known := tuple(labels)) not in self._indices:
+        known = tuple(labels)
+        if known not in self._indices:
             index = {label_key(label): at for at, label in enumerate(labels)}
             if index.keys() <= {*SHORT_ANSWERS, "0", "1"}:
                 index = {SHORT_ANSWERS.get(key, key): at for key, at in index.items()} | index
@@ -258,8 +258,8 @@ def are_serial(values: Floats) -> bool:
 def timestamps(columns: Sequence[Column], blank: set[str], advice: str, elapsed: bool = False) -> Floats:
     """Seconds since 1970, by column and row, or NaN for `blank` words. All share one order of day and month.
 
-    With `elapsed`, only differences matter: the order is then of no account within a single day, but times
-    with and without a zone cannot be compared.
+    `elapsed` says that only differences between times are used. The order then does not matter within a
+    single day, but a mix of times with and without a zone is an error.
     """
     present = np.array([~column.among(blank) for column in columns])
     parsed = [

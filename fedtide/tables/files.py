@@ -175,15 +175,15 @@ def _records(path: Path, file: TextIO, separator: str) -> Iterator[tuple[int, li
 
 
 def _header_position(rows: Sequence[Sequence[str]], expected: Collection[str]) -> int:
-    """The first row as full as the data, which titles and export details are not."""
+    """Find the header: the first row with as many filled cells as the data. Titles have fewer."""
     wanted = set(map(name_key, expected))
     # The first cell always counts: pandas and R leave it empty above their row labels.
     filled = [1 + sum(bool(cell.strip()) for cell in row[1:]) for row in rows]
     margin = min(next(at for at, cell in enumerate(row) if cell.strip()) for row in rows) > 0
     typical = max(median_low(filled[len(rows) // 2 :]), 2 + margin)
 
-    def merit(at: int) -> tuple[bool, int]:
+    def score(at: int) -> tuple[bool, int]:
         named = 2 * filled[at] > typical + 1 and not wanted.isdisjoint(map(name_key, rows[at]))
         return named, min(filled[at], typical)
 
-    return max(range(len(rows)), key=merit)
+    return max(range(len(rows)), key=score)

@@ -24,9 +24,9 @@ def parse_numbers(texts: pa.Array, decimal: DecimalMark) -> NDArray[np.float64]:
     # Arrow converts the plain spellings, which are nearly all, many times faster than Python.
     plain = np.asarray(pc.match_substring_regex(texts, rf"^-?[0-9]+([{decimal}][0-9]+)?([eE][+-]?[0-9]+)?$"))
     values[plain] = pc.replace_substring(texts.filter(plain), ",", ".").cast(pa.float64())
-    # With the other mark, only a number with thousands separators can have a value.
-    hopeless = pc.match_substring_regex(texts, r"^-?[0-9]+[.,]([0-9]{1,2}|[0-9]{4,})$")
-    rest = ~plain & ~np.asarray(hopeless)
+    # Skip decimals that have the other mark. Only before three digits can it separate thousands.
+    other_mark = pc.match_substring_regex(texts, r"^-?[0-9]+[.,]([0-9]{1,2}|[0-9]{4,})$")
+    rest = ~plain & ~np.asarray(other_mark)
     values[rest] = [_parse(text, decimal) for text in texts.filter(rest).to_pylist()]
     return values
 

@@ -1,6 +1,6 @@
 """Recognises the totals and averages that people put below a table.
 
-A word such as "Max" or "Total" may also be a name, so the row's numbers must bear it out.
+A word such as "Max" or "Total" may also be a name, so the row's numbers must confirm it.
 """
 
 from collections.abc import Callable, Sequence

@@ -42,8 +42,8 @@ def _match(file: TraceFile, roster: Sequence[str]) -> dict[int, int]:
     matched = set(owners.values())
     unknown = [client for index, client in enumerate(ids) if index not in owners]
     absent = [client for at, client in enumerate(roster) if at not in matched]
-    counted = list(roster) == [str(number) for number in range(len(roster))]
-    by_position = counted and unknown and 0 not in matched
+    roster_is_numbered = list(roster) == [str(number) for number in range(len(roster))]
+    by_position = roster_is_numbered and unknown and 0 not in matched
     if by_position or (file.wide and len(matched) < len(owners)):
         file.clients()  # Refuses two spellings of one id.
 
@@ -61,7 +61,7 @@ def _match(file: TraceFile, roster: Sequence[str]) -> dict[int, int]:
         )
         return {index: owner for owner, index in enumerate(order)}
     # In the long form an id without rows was never online, unless an unknown id suggests a misspelling.
-    if absent and (file.wide or (unknown and not counted)):
+    if absent and (file.wide or (unknown and not roster_is_numbered)):
         part = "column" if file.wide and not file.transposed else "row"
         extra = f" It has {listing(unknown)}, which the roster lacks." if unknown else ""
         raise InputError(

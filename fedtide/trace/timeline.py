@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fedtide_proto.errors import InputError
 
 TICKS = 1_000_000
-"""In a second."""
+"""Ticks in a second."""
 
 
 class Intervals(NamedTuple):

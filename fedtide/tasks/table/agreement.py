@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 MAX_CATEGORIES = 200
 MAX_CLASSES = 1000
-_POWER = 4
+_MAX_SQUARED_LENGTH = 4
 
 
 def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
@@ -85,7 +85,7 @@ def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
         f"classes {listing(classes)}" if classes else "a quantity",
         listing([feature.name for feature in features]),
     )
-    gain = 1 if classes else _gain(features, summaries.values())
+    gain = 1 if classes else _input_gain(features, summaries.values())
     model, hidden, regularisation = options.model, options.hidden, None
     if options.regularisation != 0:
         rows = sum(summary.rows for summary in summaries.values())
@@ -172,7 +172,7 @@ def _feature(
 
 
 def _short_keys(others: Collection[str]) -> dict[str, str]:
-    """Y and N join the yes and no of the sites that have `others`, unless those have a Y or N too."""
+    """Map Y and N to the yes and no among the keys `others`, unless `others` also has a Y or N."""
     return {short: key for short, key in SHORT_ANSWERS.items() if key in others and short not in others}
 
 
@@ -199,8 +199,8 @@ def _scale(reported: Iterable[Moments | None]) -> Scale | None:
     return Scale(mean=mean, deviation=deviation) if deviation > 1e-13 * abs(mean) else None
 
 
-def _gain(features: list[Feature], summaries: Iterable[Summary]) -> float:
-    """What keeps the mean squared length of a row of inputs within `_POWER` at every site.
+def _input_gain(features: list[Feature], summaries: Iterable[Summary]) -> float:
+    """The factor on the inputs that keeps a row's mean squared length within the limit at every site.
 
     The curvature of squared error is up to twice that length, and SGD diverges past 2 / curvature. So without
     this, the learning rate that suits five columns would blow up on thirty correlated ones.
@@ -208,15 +208,15 @@ def _gain(features: list[Feature], summaries: Iterable[Summary]) -> float:
     longest = float(len(features))
     for summary in summaries:
         moments = {name_key(column.name): column.moments for column in summary.columns}
-        power = 0.0
+        squared_length = 0.0
         for feature in features:
             own, scale = moments.get(name_key(feature.name)), feature.scale
             square = (
                 (own.variance + (own.mean - scale.mean) ** 2) / scale.deviation**2 if own and scale else 1
             )
-            power += min(square, MAX_DEVIATIONS**2)
-        longest = max(longest, power)
-    return math.sqrt(min(1, _POWER / longest))
+            squared_length += min(square, MAX_DEVIATIONS**2)
+        longest = max(longest, squared_length)
+    return math.sqrt(min(1, _MAX_SQUARED_LENGTH / longest))
 
 
 def _classes(options: Options, summaries: Mapping[str, Summary]) -> list[str]:

@@ -22,7 +22,7 @@ from fedtide_client.task import Task
 from fedtide_proto.errors import InputError, listing
 
 MAX_DEVIATIONS = 10
-"""Inputs are clipped here, so that one mistyped cell cannot throw training off."""
+"""Inputs are clipped here, so that one mistyped cell cannot make training diverge."""
 
 
 def build(agreement: Agreement, options: Options, files: SiteFiles) -> Task:
@@ -68,9 +68,8 @@ def inputs(agreement: Agreement, table: Table, rows: Rows) -> Tensor:
         column = table[feature.name]
         if feature.scale:
             _check_percent(column, feature.name in agreement.percentages)
-            values = (
-                feature_values(column, feature.content, rows) - feature.scale.mean
-            ) / feature.scale.deviation
+            values = feature_values(column, feature.content, rows)
+            values = (values - feature.scale.mean) / feature.scale.deviation
             missing = np.isnan(values)
             matrix[:, start] = np.where(missing, 0, values.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS))
         else:

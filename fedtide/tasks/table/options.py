@@ -18,8 +18,7 @@ Labels = Sequence[str | int | bool]
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """A run resumes only with the values that it recorded, and None is not recorded. A key that is added
-    therefore has the default None, and whatever is chosen from the data goes into the agreement."""
+    """Give any new key the default None, which is not recorded, so that stored runs still resume."""
 
     clients: Sequence[str]
     seed: int
@@ -72,7 +71,8 @@ class Options:
 
     @property
     def holdout_share(self) -> float:
-        return self.holdout if self.holdout is not None else 0.0 if self.test_file else 0.2
+        default = 0.0 if self.test_file else 0.2
+        return default if self.holdout is None else self.holdout
 
     @property
     def question(self) -> dict[str, str]:

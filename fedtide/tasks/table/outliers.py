@@ -32,7 +32,7 @@ def check_sites(
             moments[feature.name] = {id: own[key].moments for id, own in by_key.items()}
     given = {name: {id: own for id, own in sites.items() if own} for name, sites in moments.items()}
     usual = {name: found for name, sites in given.items() if (found := _usual(list(sites.values())))}
-    # Other patients shift many columns, and another unit shifts one.
+    # A different population shifts many of a site's columns, but a different unit shifts only one.
     distances: dict[str, list[float]] = defaultdict(list)
     for name, (scale, _) in usual.items():
         for id, own in given[name].items():
@@ -129,6 +129,5 @@ def _is_far(own: Moments, usual: Scale, alike: bool = True, ordinary: bool = Fal
     factors = abs(own.mean / usual.mean), deviation / usual.deviation
     if min(factors) > 7 or max(factors) < 1 / 7:
         return True
-    return (
-        ordinary and distance > 4.5 * usual.deviation and max(factors) < 1.5 * min(factors)
-    )  # Pounds for kg.
+    # A small factor, as between pounds and kilograms, needs more evidence.
+    return ordinary and distance > 4.5 * usual.deviation and max(factors) < 1.5 * min(factors)

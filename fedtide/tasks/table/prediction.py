@@ -57,7 +57,10 @@ def table_and_predictions(
         outputs = torch.cat([model(inputs(agreement, table, part)) for part in parts]).double()
     for feature in agreement.features:
         column = table[feature.name]
-        if feature.categories and (new := (column.indices(feature.categories) < 0) & ~column.missing).any():
+        if not feature.categories:
+            continue
+        new = (column.indices(feature.categories) < 0) & ~column.missing
+        if new.any():
             values = listing([column.texts[code] for code in np.unique(column.codes[new])])
             logger.warning("Column %r has values that the model has not seen: %s.", feature.name, values)
     for finding in far_columns(agreement, table, np.arange(len(table.rows)), with_target=False).values():

@@ -39,7 +39,8 @@ class SiteFiles:
 
     def rows_of(self, client: str) -> SiteRows:
         options = self._options
-        table, owned = self._open(path := self._path(client))
+        path = self._path(client)
+        table, owned = self._open(path)
         if options.client_column and client not in owned:
             raise InputError(
                 f"{path} has no row for client {client!r} in column {options.client_column!r}, which holds "
@@ -51,7 +52,7 @@ class SiteFiles:
                 f"{path}: no row of client {client!r} has a value for {options.target!r} and a feature."
             )
         count = min(round(len(rows) * options.holdout_share), len(rows) - 1)
-        if count < options.min_rows:  # The error on so few rows would tell of single people.
+        if count < options.min_rows:  # The error on so few rows would reveal too much about individuals.
             count = 0
         shuffled = generator(options.seed, "holdout", client=client).permutation(rows)
         return SiteRows(table, np.sort(shuffled[count:]), np.sort(shuffled[:count]))
@@ -123,7 +124,7 @@ class SiteFiles:
 
 
 def _refuse_sums(target: Column, rows: Rows) -> None:
-    """A sum need not be the very last row, since an average or a count may follow it."""
+    """Refuse a target that is the sum of those above it, in any of the last three rows."""
     values = np.nan_to_num(target.numbers[rows], posinf=0, neginf=0)
     for at in range(1, len(rows))[-3:]:
         above, value = values[:at], values[at]

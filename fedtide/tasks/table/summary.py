@@ -94,7 +94,7 @@ def _column(column: Column, rows: Rows, categorical: bool, min_rows: int) -> Col
 
 
 def _moments(values: Floats, min_rows: int) -> Moments | None:
-    """A few rows that differ from all the rest are hidden, or mean and variance would give them away."""
+    """The mean and variance. If only a few rows differ from the rest, leave them out to hide them."""
     if len(values) < min_rows:
         return None
     distinct, counts = np.unique(values, return_counts=True)
@@ -114,7 +114,7 @@ def _target(options: Options, site: SiteRows) -> TargetSummary:
     if options.kind == "classification" or (options.kind == "auto" and content != "numbers"):
         return TargetSummary(content=content, labels=_labels(column, rows))
     values = np.unique(column.quantities[rows])
-    # A quantity's values are rows, so they are listed only where they can hardly be anything but labels.
+    # Listing a quantity's values would reveal rows, so list only those that are almost surely labels.
     labels = options.kind == "auto" and np.isin(values, SMALL_CLASSES).all()
     return TargetSummary(
         content=content,
