@@ -114,7 +114,7 @@ def join(
 
 @contextmanager
 def _naming_arguments() -> Iterator[None]:
-    """The transport's errors name options of the command line, which are arguments here."""
+    """Reword the transport's errors to name Python arguments in place of command-line options."""
     try:
         yield
     except FedtideError as error:

@@ -4,7 +4,7 @@ import logging
 
 
 def show_logs() -> None:
-    """Unless the program has set up logging for itself."""
+    """Send Fedtide's log to Flower's handlers, unless the program has set up logging itself."""
     log = logging.getLogger("fedtide")
     if not log.hasHandlers():
         log.handlers = list(logging.getLogger("flwr").handlers)

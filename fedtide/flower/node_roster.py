@@ -38,13 +38,13 @@ class NodeRoster(Roster, ABC):
         """Each place's node, or 0."""
 
 
-class Anonymous(NodeRoster):
-    """A known node has its place back. Another takes an unused place, or else the one empty for longest."""
+class AnonymousRoster(NodeRoster):
+    """A known node gets its place back. A new one takes an unused place, or the one empty for longest."""
 
     def __init__(self, ids: Sequence[str], target: Target) -> None:
         super().__init__(ids, target)
         self._holders: dict[int, int | str] = {}
-        self._looks = 0
+        self._refreshes = 0
         self._crowded = False
 
     def _place(self, grid: Grid, nodes: Sequence[int]) -> list[int]:
@@ -56,8 +56,8 @@ class Anonymous(NodeRoster):
         for place, holder in zip(free, newcomers, strict=False):
             self._holders[place], placed[place] = holder, present[holder]
             self.ids[place] = holder if isinstance(holder, str) else f"on node {holder}"
-        self._looks += 1
-        self.left_at[np.flatnonzero(placed)] = self._looks
+        self._refreshes += 1
+        self.left_at[np.flatnonzero(placed)] = self._refreshes
         if len(newcomers) > len(free) and not self._crowded:
             log.warning(
                 "%d nodes are connected and clients=%d, so the newest wait for a place. Flower lists a "
@@ -69,7 +69,7 @@ class Anonymous(NodeRoster):
         return placed
 
 
-class Named(NodeRoster):
+class NamedRoster(NodeRoster):
     """Each node is asked once for its id, unless the Grid has already checked that."""
 
     def __init__(self, ids: Sequence[str], target: Target) -> None:
@@ -95,7 +95,7 @@ class Named(NodeRoster):
                     grid.dismiss(node, refusals[-1], bad_input=True)
         # Flower lists a killed node for a while after its successor has come, so the newest wins.
         holders = {place: node for node, place in self._places.items()}
-        # A SuperNode cannot be told, so a fleet that is wrong as a whole would be waited on for ever.
+        # A SuperNode cannot be dismissed. If all were refused, stop, or the run would wait for ever.
         if len(refusals) == len(nodes) > 0 and not (self.examples.any() or isinstance(grid, EventGrid)):
             raise InputError(refusals[0])
         return [holders.get(place, 0) for place in range(len(self.ids))]

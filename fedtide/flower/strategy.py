@@ -14,7 +14,7 @@ from flwr.serverapp.strategy import Strategy as FlowerStrategy
 from fedtide.experiment.method import within_budget
 from fedtide.flower.arguments import MethodArguments
 from fedtide.flower.logs import show_logs
-from fedtide.flower.node_roster import Anonymous, Named, NodeRoster
+from fedtide.flower.node_roster import AnonymousRoster, NamedRoster, NodeRoster
 from fedtide.flower.trainable import Trainable, layout_of
 from fedtide_proto.errors import InputError, MalformedError
 from fedtide_proto.model_layout import ModelState
@@ -88,13 +88,13 @@ class Strategy(FlowerStrategy):
                 f"{name} weighs each client against the whole fleet, whose size the connected nodes do not "
                 "tell. Add clients=COUNT, counting those that are offline."
             )
-        self._host: RecipeStrategy | None = None
-        self._roster: NodeRoster = Anonymous([], "uniform")
+        self._inner: RecipeStrategy | None = None
+        self._roster: NodeRoster = AnonymousRoster([], "uniform")
         self._latest: dict[str, bytes] = {}
         self._average: ModelState | None = None
-        """Of the models that have been handed back, and so are the ones that any wrapper has released."""
-        self._unreleased: Plan | None = None
-        """Of the last round, until its model is handed back."""
+        """The running average of the models that Flower has passed back, after any wrapper's noise."""
+        self._pending_plan: Plan | None = None
+        """The last round's plan, until Flower passes that round's model back."""
 
     @property
     def averaged_arrays(self) -> ArrayRecord:
@@ -102,7 +102,9 @@ class Strategy(FlowerStrategy):
 
         Under a wrapper that adds noise, it is made of the noised models only.
         """
-        return self._host.format.write_model(self._average) if self._host and self._average else ArrayRecord()
+        if self._inner and self._average:
+            return self._inner.format.write_model(self._average)
+        return ArrayRecord()
 
     def summary(self) -> None:
         method, size = self._method, self._size()
@@ -114,21 +116,21 @@ class Strategy(FlowerStrategy):
     ) -> list[Message]:
         # Starting again from the last result carries on. From any other model, it is a new run.
         if server_round == 1 and _contents(arrays) != self._latest:
-            self._host = self._unreleased = None
+            self._inner = self._pending_plan = None
         if not self._train[0]:
             return []
-        host = self._ready(arrays, grid, self._train[1])
-        return host.configure_train(server_round, arrays, _numbered(config, server_round), grid)
+        inner = self._wait_for_nodes(arrays, grid, self._train[1])
+        return inner.configure_train(server_round, arrays, _with_round(config, server_round), grid)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        if self._host is None or not self._train[0]:
+        if self._inner is None or not self._train[0]:
             return None, None
         by_node = {reply.metadata.src_node_id: reply for reply in replies}
-        arrays, _ = self._host.aggregate_train(server_round, by_node.values())
-        self._latest, result = _contents(arrays), self._host.take_result()
-        self._unreleased = result.plan
+        arrays, _ = self._inner.aggregate_train(server_round, by_node.values())
+        self._latest, result = _contents(arrays), self._inner.take_result()
+        self._pending_plan = result.plan
         counts = len(result.weights), len(result.plan.asked), len(self._roster.ids)
         log.info("%d of %d asked were counted, on a roster of %d.", *counts)
         self._divergence.check_round(result)
@@ -138,13 +140,13 @@ class Strategy(FlowerStrategy):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        self._take_back(arrays)
+        self._adopt_model(arrays)
         if not self._evaluate[0]:
             return []
-        host = self._ready(arrays, grid, self._evaluate[1])
-        requests = host.configure_evaluate(server_round, arrays, _numbered(config, server_round), grid)
+        inner = self._wait_for_nodes(arrays, grid, self._evaluate[1])
+        requests = inner.configure_evaluate(server_round, arrays, _with_round(config, server_round), grid)
         chosen = generator(self._method.seed, "evaluation", server_round).permutation(len(requests))
-        return [requests[n] for n in sorted(chosen[: _share(len(self._roster.ids), *self._evaluate)])]
+        return [requests[n] for n in sorted(chosen[: _sample_size(len(self._roster.ids), *self._evaluate)])]
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         places, valid = {node: place for place, node in enumerate(self._roster.nodes)}, []
@@ -161,64 +163,65 @@ class Strategy(FlowerStrategy):
     def _size(self) -> int | None:
         return self._clients if isinstance(self._clients, int | None) else len(self._clients)
 
-    def _ready(self, arrays: ArrayRecord, grid: Grid, least: int) -> RecipeStrategy:
-        """The host, with `arrays` as its model, once enough nodes have their places."""
-        if self._host is None:
-            self._host = self._new_host(arrays, self._clients or 1)
-            self._latest, self._average = _contents(arrays), self._host.state.average
-        self._take_back(arrays)
-        needed, said = max(1, least, self._min_available), -1
+    def _wait_for_nodes(self, arrays: ArrayRecord, grid: Grid, least: int) -> RecipeStrategy:
+        """Wait until enough nodes are connected. Return the inner strategy, with `arrays` as its model."""
+        if self._inner is None:
+            self._inner = self._new_inner(arrays, self._clients or 1)
+            self._latest, self._average = _contents(arrays), self._inner.state.average
+        self._adopt_model(arrays)
+        needed, logged = max(1, least, self._min_available), -1
         needed = min(needed, self._size() or needed)
         while True:
             nodes = list(grid.get_node_ids())
             if self._clients is None and len(nodes) > len(self._roster.ids):
-                self._grow(self._host, len(nodes))
+                self._grow(self._inner, len(nodes))
             self._roster.refresh(grid, nodes)
             if (connected := int(self._roster.connected.sum())) >= needed:
-                return self._host
-            if connected != said:
-                log.info("Waiting for clients: %d of the %d needed are connected.", said := connected, needed)
-            grid.wait(1) if isinstance(grid, EventGrid) else time.sleep(1)
+                return self._inner
+            if connected != logged:
+                log.info("Waiting for clients: %d of the %d needed are connected.", connected, needed)
+                logged = connected
+            sleep = grid.wait if isinstance(grid, EventGrid) else time.sleep
+            sleep(1)
 
-    def _take_back(self, arrays: ArrayRecord) -> None:
-        """Go on from the model that Flower hands back, which a wrapper may have changed."""
-        host, plan, self._unreleased = self._host, self._unreleased, None
-        if host is None or self._average is None:
+    def _adopt_model(self, arrays: ArrayRecord) -> None:
+        """Continue from the model that Flower passes back, which a wrapper may have changed."""
+        inner, plan, self._pending_plan = self._inner, self._pending_plan, None
+        if inner is None or self._average is None:
             return
         if _contents(arrays) != self._latest:
-            if any(_holds_tensors(state) for state in host.state.stages.values()):
+            if any(_holds_tensors(state) for state in inner.state.stages.values()):
                 raise InputError(
                     "A wrapper has changed the model, as Flower's for differential privacy do by adding "
                     f"noise. {self._method.name} remembers updates from before that change, which would "
-                    "void the "
-                    'guarantee. Wrap "fedavg", or run an experiment with a [privacy] table.'
+                    'void the guarantee. Wrap "fedavg", or run an experiment with a [privacy] table.'
                 )
-            model, average = host.format.read_model(arrays).to(torch.float64), self._average
+            model, average = inner.format.read_model(arrays).to(torch.float64), self._average
             if plan:
                 step = Step(plan, plan.round, {}, model, average)
-                host.algorithm.stages["average"].apply(host.state.stages["average"], step)
+                inner.algorithm.stages["average"].apply(inner.state.stages["average"], step)
                 average = step.average
-            host.state, self._latest = replace(host.state, model=model, average=average), _contents(arrays)
-        self._average = host.state.average
+            inner.state = replace(inner.state, model=model, average=average)
+            self._latest = _contents(arrays)
+        self._average = inner.state.average
 
-    def _new_host(self, arrays: ArrayRecord, clients: int | Sequence[str]) -> RecipeStrategy:
+    def _new_inner(self, arrays: ArrayRecord, clients: int | Sequence[str]) -> RecipeStrategy:
         size = clients if isinstance(clients, int) else len(clients)
-        experiment, algorithm = self._method.build(clients, _share(size, *self._train))
+        experiment, algorithm = self._method.build(clients, _sample_size(size, *self._train))
         layout = layout_of(arrays, self._trainable, averaged_alike=self._method.is_plain)
         algorithm = within_budget(algorithm, layout, experiment)
         format = StockFormat(layout, self._keys)
-        self._roster = (Named if self._named else Anonymous)(
-            experiment.clients.ids, experiment.clients.target
-        )
+        roster_type = NamedRoster if self._named else AnonymousRoster
+        self._roster = roster_type(experiment.clients.ids, experiment.clients.target)
         self._divergence = DivergenceCheck(self._roster, layout, resumable=False)
         state, bound = algorithm.init(format.read_model(arrays)), experiment.server.max_update_norm
         return RecipeStrategy(algorithm, state, self._roster, format, max_update_norm=bound)
 
-    def _grow(self, host: RecipeStrategy, size: int) -> None:
+    def _grow(self, inner: RecipeStrategy, size: int) -> None:
         added = [str(place) for place in range(len(self._roster.ids), size)]
         self._roster.add(added)
-        host.state = host.algorithm.grow(host.state, len(added))
-        host.algorithm = replace(host.algorithm, clients=size, per_round=_share(size, *self._train))
+        inner.state = inner.algorithm.grow(inner.state, len(added))
+        inner.algorithm = replace(inner.algorithm, clients=size, per_round=_sample_size(size, *self._train))
 
 
 def _mean_metrics(replies: list[RecordDict], key: str) -> MetricRecord:
@@ -240,14 +243,14 @@ def _holds_tensors(state: object) -> bool:
     )
 
 
-def _share(clients: int, fraction: float, least: int) -> int:
+def _sample_size(clients: int, fraction: float, least: int) -> int:
     return min(clients, max(1, int(clients * fraction), least))
 
 
-def _numbered(config: ConfigRecord, server_round: int) -> ConfigRecord:
+def _with_round(config: ConfigRecord, server_round: int) -> ConfigRecord:
     return ConfigRecord({**config, ROUND: server_round})
 
 
 def _contents(arrays: ArrayRecord) -> dict[str, bytes]:
-    """Comparing these takes no time while the bytes are the same objects."""
+    """Each array's bytes, to detect a changed model. Identical objects compare at no cost."""
     return {name: array.data for name, array in arrays.items()}

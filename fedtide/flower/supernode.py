@@ -48,9 +48,9 @@ class _ExperimentClient(ClientApp):
             return Message(Failures().report(f"on node {context.node_id}", error), reply_to=message)
         context.node_config[CLIENT_ID] = client
         # The app's folder is no place for an account, since whoever runs the app can replace it.
-        beside = experiment.option_folder("") if "experiment" in context.node_config else None
-        policy = site_policy(experiment, beside)
-        if not (beside or "privacy.accounts" in context.node_config):
+        site_folder = experiment.option_folder("") if "experiment" in context.node_config else None
+        policy = site_policy(experiment, site_folder)
+        if not (site_folder or "privacy.accounts" in context.node_config):
             policy = replace(policy, accounts=None)
         handlers = Handlers(task.source, task.shared, str(context.node_config.get("device", "auto")), policy)
         return client_app(handlers, self._own_mods)(message, context)

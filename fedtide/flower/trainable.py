@@ -69,7 +69,7 @@ def _of_model(arrays: ArrayRecord, model: nn.Module) -> set[str]:
                 f"trainable: the model has no {name!r} of shape {list(array.shape)}, as initial_arrays has. "
                 "Give the model that the arrays came from, or the names of the trainable arrays."
             )
-    return {name for name in arrays if isinstance(t := tensors[name], nn.Parameter) and t.requires_grad}
+    return {n for n in arrays if isinstance(tensors[n], nn.Parameter) and tensors[n].requires_grad}
 
 
 def _by_name(floats: list[str]) -> set[str]:
