@@ -53,7 +53,8 @@ def choose_groups(
         return parse_ids(text, roster or _implied_roster(text, flag), flag)
 
     groups = [ClientGroup(text.replace(" ", ""), read(text, "--process")) for text in shared]
-    ids = read(singles, "--id") if singles is not None else [] if groups else roster
+    default = [] if groups else roster
+    ids = default if singles is None else read(singles, "--id")
     if ids is None:
         raise InputError("Name the clients: give an experiment file, or --id 0-9, or --process oslo,lyon.")
     if processes is None:

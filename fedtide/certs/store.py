@@ -127,10 +127,9 @@ class Store:
             if group.block:
                 made += self._issue_block(group, days)
             elif ids not in held:
-                taken.add(folded(name := group.folder_name(taken)))
-                made.append(
-                    self._issue("client", self._root / "clients" / name, [client_name(group.ids)], days)
-                )
+                folder = self._root / "clients" / group.folder_name(taken)
+                taken.add(folded(folder.name))
+                made.append(self._issue("client", folder, [client_name(group.ids)], days))
         return made
 
     def renew(self, ids: str, days: float) -> list[Issued]:
@@ -193,8 +192,9 @@ class Store:
         for private in folder, self._copies:
             _make_private(private)
         stamp = time.time_ns()
+        previous = folder / f"previous-{stamp}"
         for path in present:
-            _make_private(previous := folder / f"previous-{stamp}")
+            _make_private(previous)
             path.rename(previous / path.name)
         # The CA's copy is written first, so that no certificate exists that cannot be revoked.
         _write_new(self._copies / f"{stamp}.{folder.name}.crt", files[f"{role}.crt"])
@@ -212,7 +212,8 @@ class Store:
         data = self._signer.revocation_list(self.revoked).public_bytes(_PEM)
         for folder in filter(Path.is_dir, (self._ca, self._root / "server")):
             # A running server reads this file, and must never see half of it.
-            (scratch := folder / f".{WITHDRAWN}").unlink(missing_ok=True)
+            scratch = folder / f".{WITHDRAWN}"
+            scratch.unlink(missing_ok=True)
             _write_new(scratch, data)
             scratch.replace(folder / WITHDRAWN)
 

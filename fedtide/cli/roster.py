@@ -56,7 +56,8 @@ def _change(run: Path, kind: str, text: str, weight: float | None) -> None:
         )
     try:
         with changing_roster(run) as file:
-            members = members_after(clients.ids, changes := read_roster_changes(run))
+            changes = read_roster_changes(run)
+            members = members_after(clients.ids, changes)
             ids = split_ids(text, "--id", members)
             if kind == "add":
                 _check_addition(ids, members, task.name if task.is_partitioned else None)
@@ -81,7 +82,8 @@ def _check_addition(ids: list[str], members: dict[str, bool], partitioned_task: 
     for id in (id for id in ids if id not in members):
         if partitioned_task:
             raise InputError(
-                f"The task {partitioned_task} has dealt out all its data, and has none for a new client {id}."
+                f"The task {partitioned_task} has split all its data among the first clients, and has none "
+                f"for a new client {id}. Start a new run with more clients."
             )
         try:
             valid_id(id)

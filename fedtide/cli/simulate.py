@@ -1,6 +1,6 @@
 """`fedtide simulate`."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -33,10 +33,6 @@ def simulate(
     """Train in one process, to choose a method and its settings."""
     from fedtide.runtime.console import watched
 
-    with watched(
-        experiment, settings, out, "resume" if resume else "new", device, metrics, linger, tensorboard
-    ) as (
-        runner,
-        show,
-    ):
+    start: Literal["new", "resume"] = "resume" if resume else "new"
+    with watched(experiment, settings, out, start, device, metrics, linger, tensorboard) as (runner, show):
         show(runner.simulate(workers))

@@ -1,4 +1,4 @@
-"""`fedtide status`, and `pause`, `continue` and `stop`, which steer a live run through its directory."""
+"""`fedtide status`, and `pause`, `continue` and `stop`, which control a live run through its directory."""
 
 import json
 import time
@@ -35,9 +35,8 @@ def status(
     for name in "connected", "disconnected", "working", "late", "set_aside":
         if ids := found.get(name):
             count = found.get("counts", {}).get(name, len(ids))
-            rows[name.replace("_", " ").capitalize()] = (
-                f"{count:,}: {', '.join(ids[:8])}{', …' * (count > 8)}"
-            )
+            shown = ", ".join(ids[:8]) + (", …" if count > 8 else "")
+            rows[name.replace("_", " ").capitalize()] = f"{count:,}: {shown}"
     if found.get("metrics"):
         rows["Metrics"] = ", ".join(f"{name} {value:.4g}" for name, value in found["metrics"].items())
     if found.get("privacy"):
@@ -54,8 +53,8 @@ def pause(run: RunPath) -> None:
     """Start no more rounds until `fedtide continue`. Clients stay connected."""
     from fedtide.runtime.run_status import read_status
 
-    _signal(run, (run / PAUSE).touch)
-    done = _await(lambda: read_status(run)["state"] == "paused")
+    _change_control_file(run, (run / PAUSE).touch)
+    done = _wait_until(lambda: read_status(run)["state"] == "paused")
     typer.echo("Paused." if done else "The run will pause before its next round.")
 
 
@@ -63,30 +62,32 @@ def continue_(run: RunPath) -> None:
     """Go on with a paused run."""
     from fedtide.runtime.run_status import read_status
 
-    _signal(run, lambda: (run / PAUSE).unlink(missing_ok=True))
-    _await(lambda: read_status(run)["state"] != "paused")
+    _change_control_file(run, lambda: (run / PAUSE).unlink(missing_ok=True))
+    _wait_until(lambda: read_status(run)["state"] != "paused")
     typer.echo("Continuing.")
 
 
 def stop(run: RunPath) -> None:
     """Write a checkpoint and stop the server. --resume goes on from there."""
-    _signal(run, (run / STOP).touch)
-    typer.echo("Stopped." if _await(lambda: not is_live(run)) else "The server is writing its checkpoint.")
+    _change_control_file(run, (run / STOP).touch)
+    typer.echo(
+        "Stopped." if _wait_until(lambda: not is_live(run)) else "The server is writing its checkpoint."
+    )
 
 
-def _signal(run: Path, change: Callable[[], None]) -> None:
+def _change_control_file(run: Path, change: Callable[[], None]) -> None:
     try:
         if not is_live(run):
             raise InputError(f"No server is running in {run}. To start it again, use --out {run} --resume.")
         change()
     except OSError as error:
-        raise InputError(
-            f"Cannot steer {run}: {error.strerror}. That takes permission to write to it."
-        ) from None
+        raise InputError(f"Cannot write to {run}: {error.strerror}. Run this as its owner.") from None
 
 
-def _await(condition: Callable[[], bool]) -> bool:
+def _wait_until(condition: Callable[[], bool]) -> bool:
     deadline = time.monotonic() + _ANSWER_SECONDS
-    while not (met := condition()) and time.monotonic() < deadline:
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
         time.sleep(0.05)
-    return met
+    return True
