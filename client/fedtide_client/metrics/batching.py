@@ -31,9 +31,9 @@ class Footprint(NamedTuple):
     """The bytes that each example adds."""
 
     largest: float
-    """To the largest tensor of the model and the loss."""
+    """Bytes in the largest tensor that the model or the loss makes."""
     total: float
-    """To all their tensors, which is about what training keeps for the backward pass."""
+    """Bytes in all their tensors, which is about what training keeps for the backward pass."""
 
 
 class Splitting(NamedTuple):
@@ -48,7 +48,7 @@ class Splitting(NamedTuple):
 
 
 class BatchRunner:
-    """The model must hold the state and the mode to measure."""
+    """Runs a model on batches of one data set. The caller loads the model's state and sets its mode."""
 
     def __init__(self, model: BuiltModel, sampler: BatchSampler) -> None:
         self.model, self.sampler, self.count = model, sampler, sampler.examples.count
@@ -91,7 +91,7 @@ class BatchRunner:
         return np.linspace(0, self.count - 1, min(size, self.count)).round().astype(np.int64)
 
     def sample(self, size: int) -> tuple[Rows, list[Rows]]:
-        """Such rows, and two unequal parts of them."""
+        """Rows from all over the set, and the same rows in two unequal parts."""
         rows = self.spread(max(2, size))
         return rows, np.split(rows, [max(1, round(0.4 * len(rows)))])
 

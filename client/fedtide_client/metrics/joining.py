@@ -70,18 +70,16 @@ def close(first: Tensor, second: Tensor) -> bool:
 
 def _padded(tensor: Tensor, shape: Sequence[int], value: int) -> Tensor:
     missing = [size - own for size, own in zip(shape[1:], tensor.shape[1:], strict=True)]
-    return (
-        F.pad(tensor, [n for size in missing[::-1] for n in (0, size)], value=value)
-        if any(missing)
-        else tensor
-    )
+    if not any(missing):
+        return tensor
+    return F.pad(tensor, [n for size in missing[::-1] for n in (0, size)], value=value)
 
 
-def _like(model: Any, content: Any) -> Any:
-    """Put the content into a container of the model's type."""
-    kind: Any = type(model)
+def _like(original: Any, content: Any) -> Any:
+    """Put the content into a container of the original's type."""
+    kind: Any = type(original)
     if hasattr(kind, "__dataclass_fields__"):  # Hugging Face's outputs are dataclasses too.
         return kind(**content)
-    if isinstance(model, tuple):
-        return kind(*content) if hasattr(model, "_fields") else tuple(content)
+    if isinstance(original, tuple):
+        return kind(*content) if hasattr(original, "_fields") else tuple(content)
     return content

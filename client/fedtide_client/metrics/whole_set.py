@@ -193,7 +193,7 @@ class WholeSet:
         return self._runner.run_one(rows), halves
 
     def _pooling_methods(self, name: str) -> tuple[list[Method], list[Method]]:
-        """Those that are right on the sample, and those for which the sample cannot tell."""
+        """The pooling methods that are right on the sample, and those for which it cannot tell."""
         assert self._splitting
         samples = self._sample[0][:2], self._sample[1][0][:2]
         by_terms = partial(pooling.by_terms, function=self._functions[name], batches=samples)
@@ -223,5 +223,5 @@ def _is_ragged(batches: Sequence[Any]) -> bool:
 
 
 def _compact(output: Output) -> Output:
-    """Let go of caches, and of larger tensors of which the outputs are views."""
+    """Copy the outputs, to free caches and any larger tensors of which they are views."""
     return output._replace(outputs=map_tensors(Tensor.clone, output.outputs))

@@ -59,12 +59,12 @@ class Measurement:
         x = self._state.parameters
         size = min(self._count, max(self._request.examples, FEWEST_EXAMPLES))
         rows, others = (self._random.choice(self._count, size, replace=False).tolist() for _ in range(2))
-        here = self._gradient(x, rows, "first")
+        gradient_at_x = self._gradient(x, rows, "first")
         # Two independent gradients show their own error, whether from the rows, dropout or augmentation.
-        first, second = self._sketch(here), self._sketch(self._gradient(x, others, "second"))
+        first, second = self._sketch(gradient_at_x), self._sketch(self._gradient(x, others, "second"))
         gradient = (first + second) / 2 + work.weight_decay * self._sketch(x)
 
-        smoothness = self._smoothness(rows, here, work.weight_decay)
+        smoothness = self._smoothness(rows, gradient_at_x, work.weight_decay)
         variance = self._variance(work)
         local, still, loss = self._local_directions(work)
         metrics = ProbeMetrics(
@@ -76,7 +76,7 @@ class Measurement:
         )
         return Reading(Sketches(gradient, local, still), metrics)
 
-    def _smoothness(self, rows: list[int], here: Tensor, decay: float) -> float:
+    def _smoothness(self, rows: list[int], gradient_at_x: Tensor, decay: float) -> float:
         x, model = self._state.parameters, self._trainer.model
         coarsest = max(torch.finfo(spec.dtype).eps for spec in model.layout.having("parameters"))
         radius = max(1e-2, 16 * coarsest * norm(x))
@@ -87,11 +87,11 @@ class Measurement:
 
         def by_difference(direction: Tensor) -> Tensor:
             moved = self._gradient(x.add(direction, alpha=radius), rows, "first")
-            return ((moved - here) / radius).add_(direction, alpha=decay)
+            return ((moved - gradient_at_x) / radius).add_(direction, alpha=decay)
 
-        # The gradient usually points toward the sharpest direction, and the random part misses none.
+        # The gradient usually points toward the sharpest direction. The noise covers all other directions.
         noise = torch.from_numpy(self._random.standard_normal(len(x), np.float32)).to(x.dtype)
-        start = unit(noise) + unit(here) / 2
+        start = unit(noise) + unit(gradient_at_x) / 2
         try:
             return largest_eigenvalue(exact, start)
         except RuntimeError:

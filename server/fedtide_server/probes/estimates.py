@@ -15,7 +15,7 @@ from fedtide_proto.messages.probe import Reading
 from fedtide_strategies.round import Floats, Indices
 
 
-class Given(NamedTuple):
+class RoundWeights(NamedTuple):
     """The weights q of one round."""
 
     clients: Indices
@@ -37,11 +37,11 @@ class Sample:
         self._loss, self._variance, self._noise, self._smoothness, _ = np.array(
             [r.metrics for r in ordered]
         ).T
-        self._apart = _distances(self._gradient) - self._noise - self._noise[:, None]
-        np.fill_diagonal(self._apart, 0)
+        self._pair_distances = _distances(self._gradient) - self._noise - self._noise[:, None]
+        np.fill_diagonal(self._pair_distances, 0)
 
     def constants(self) -> dict[str, float]:
-        heterogeneity = self._spread(self._apart)
+        heterogeneity = self._spread(self._pair_distances)
         return {
             "loss": float(self._shares @ self._loss),
             "gradient_squared": self._mean_square(self._gradient)
@@ -53,7 +53,7 @@ class Sample:
             "drift_squared": self._drift(),
         }
 
-    def participation(self, rounds: Sequence[Given], period: int) -> tuple[float, float]:
+    def participation(self, rounds: Sequence[RoundWeights], period: int) -> tuple[float, float]:
         """δ²(P), as the mean over the windows that end with the last of `rounds`, and its standard error.
 
         With a = q̄ − p Σq̄, which sums to 0, δ² = −½ Σ a_n a_m |∇f_n − ∇f_m|². What the mean distance
@@ -65,15 +65,15 @@ class Sample:
         sampled, squares = [], []
         for end in range(len(rounds), period - 1, -period):
             window = rounds[end - period : end]
-            clients = np.concatenate([given.clients for given in window])
-            weights = np.concatenate([given.weights for given in window])
+            clients = np.concatenate([round.clients for round in window])
+            weights = np.concatenate([round.weights for round in window])
             mean = np.bincount(clients, weights, len(self._target)) / period
             excess = mean - mean.sum() * self._target
             sampled.append(excess[self._clients])
             squares.append(excess @ excess)
-        usual = self._apart.sum() / (size * (size - 1))
+        usual = self._pair_distances.sum() / (size * (size - 1))
         seen = size * (size - 1) / (roster * (roster - 1))
-        pairs = np.transpose(sampled) @ sampled / len(sampled) * (self._apart - usual) / seen
+        pairs = np.transpose(sampled) @ sampled / len(sampled) * (self._pair_distances - usual) / seen
         np.fill_diagonal(pairs, 0)
         # Hoeffding's two parts of the variance of a sum over pairs. The rows' spread counts the second twice.
         by_pair = (1 - seen) * (pairs**2).sum() / 2
@@ -81,7 +81,7 @@ class Sample:
         return float(usual * np.mean(squares) - pairs.sum()) / 2, math.sqrt(max(by_pair, by_client - by_pair))
 
     def _drift(self) -> float:
-        """|Σ p_n (u_n / ρ − ∇f_n)|², for local directions u. The common factor ρ only changes the pace."""
+        """|Σ p_n (u_n / ρ − ∇f_n)|², for local directions u. A common factor ρ is only a step size."""
         local, still = self._mean_square(self._local), self._mean_square(self._still)
         errors = self._local / math.sqrt(local or 1.0) * math.sqrt(still) - self._still
         return self._mean_square(errors) - self._spread(_distances(errors))

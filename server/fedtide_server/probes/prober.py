@@ -1,7 +1,7 @@
 """Probe rounds: they measure a random sample of the roster at one model, and change nothing of the run.
 
-Whoever is online is no fair sample. So a probe draws from the whole roster, keeps its model, and asks each
-drawn client when it is next connected, until the next probe is due.
+The clients that are online are a biased sample. So a probe draws from the whole roster, keeps its model,
+and asks each drawn client when it is next connected, until the next probe is due.
 """
 
 import logging
@@ -23,7 +23,7 @@ from fedtide_proto.randomness import derive_seed, generator
 from fedtide_server.clients.roster import Roster
 from fedtide_server.loop import LoopConfig
 from fedtide_server.monitoring.record import RoundRecord, brief
-from fedtide_server.probes.estimates import Given, Sample, periods
+from fedtide_server.probes.estimates import RoundWeights, Sample, periods
 from fedtide_server.transport.grid import EventGrid
 from fedtide_strategies.algorithm import RoundResult
 from fedtide_strategies.flower.strategy import RecipeStrategy
@@ -67,12 +67,12 @@ class Prober:
         self._strategy = strategy
         self._grid = grid
         self._roster = roster
-        self._given: deque[Given] = deque(
+        self._weights: deque[RoundWeights] = deque(
             maxlen=min(ROUNDS_KEPT, 1 + WEIGHTS_KEPT // strategy.algorithm.per_round)
         )
         self._window: tuple[int, int] | None = None
         """The last round and the length of the latest finished window."""
-        self._open = (
+        self._current = (
             None if strategy.state.round else self._begin(0, strategy.state.model, strategy.algorithm.work(1))
         )
         self._warned = False
@@ -81,32 +81,33 @@ class Prober:
         began, number, every = time.monotonic(), record.round, self._config.every
         self._note_weights(result, record)
         last = self._loop.is_over(number, record.time)
-        if self._open is None and (last or number % every == 0):
-            self._open = self._begin(number, result.state.model, result.plan.work)
-        if (open := self._open) is None:
+        if self._current is None and (last or number % every == 0):
+            self._current = self._begin(number, result.state.model, result.plan.work)
+        current = self._current
+        if current is None:
             return
-        present = [client for client in open.awaited if self._roster.connected[client]]
-        open.awaited = [client for client in open.awaited if not self._roster.connected[client]]
-        done = last or not open.awaited or (number + 1) % every == 0
+        present = [client for client in current.awaited if self._roster.connected[client]]
+        current.awaited = [client for client in current.awaited if not self._roster.connected[client]]
+        done = last or not current.awaited or (number + 1) % every == 0
         if not (present or done):
             return
         traffic = self._grid.traffic
         before = traffic.sent + traffic.received
-        self._ask(open, present, number)
-        open.bytes += traffic.sent + traffic.received - before
-        entry = self._estimates(open, number) if done else {}
+        self._ask(current, present, number)
+        current.bytes += traffic.sent + traffic.received - before
+        entry = self._estimates(current, number) if done else {}
         record.seconds["probe"] = round(time.monotonic() - began, 6)
-        open.seconds += record.seconds["probe"]
+        current.seconds += record.seconds["probe"]
         if done:
-            gradients = int(sum(reading.metrics.evaluations for reading in open.readings.values()))
-            cost = {"seconds": round(open.seconds, 6), "bytes": open.bytes, "gradients": gradients}
-            record.probe, self._open = entry | {"cost": cost}, None
+            gradients = int(sum(reading.metrics.evaluations for reading in current.readings.values()))
+            cost = {"seconds": round(current.seconds, 6), "bytes": current.bytes, "gradients": gradients}
+            record.probe, self._current = entry | {"cost": cost}, None
 
     def _note_weights(self, result: RoundResult, record: RoundRecord) -> None:
         weights = result.weights
         unasked = 1 - len(record.asked) / max(1, record.reachable)
-        self._given.append(
-            Given(np.fromiter(weights, np.int64), np.fromiter(weights.values(), np.float64), unasked)
+        self._weights.append(
+            RoundWeights(np.fromiter(weights, np.int64), np.fromiter(weights.values(), np.float64), unasked)
         )
         if record.window:
             self._window = record.round, record.window["period"]
@@ -122,25 +123,25 @@ class Prober:
         # Left in random order, so that a deadline does not always cut off the end of the roster.
         return _Probe(number, request, drawn.tolist())
 
-    def _ask(self, open: _Probe, clients: list[int], number: int) -> None:
-        requests = self._requests(open.request, clients, number)
+    def _ask(self, current: _Probe, clients: list[int], number: int) -> None:
+        requests = self._requests(current.request, clients, number)
         replies = {reply_key(reply): reply for reply in self._grid.gather(requests, self._config.deadline)}
         late = []
         for client, request in zip(clients, requests, strict=True):
             reply = replies.get(request_key(request))
             if reply is None:
                 late.append(client)
-                open.missing["late"] += 1
+                current.missing["late"] += 1
             elif reply.has_error():
-                open.missing["failed"] += 1
+                current.missing["failed"] += 1
             elif not reply.content:
-                open.missing["too small"] += 1
+                current.missing["too small"] += 1
             else:
                 try:
                     parameters = len(self._strategy.state.model.parameters)
-                    open.readings[client] = probe.read_reading(reply.content, parameters)
+                    current.readings[client] = probe.read_reading(reply.content, parameters)
                 except MalformedError:
-                    open.missing["malformed"] += 1
+                    current.missing["malformed"] += 1
         # A process answers in order. Waiting until it is free keeps a late probe from causing a miss.
         self._grid.gather(self._requests(RecordDict(), late, number), self._config.deadline)
 
@@ -148,27 +149,25 @@ class Prober:
         nodes = self._roster.nodes
         return [Message(content, nodes[client], probe.PROBE, group_id=str(number)) for client in clients]
 
-    def _estimates(self, open: _Probe, number: int) -> dict[str, Any]:
-        missing, roster = (
-            dict(open.missing + Counter(absent=len(open.awaited))),
-            int(np.count_nonzero(self._roster.target)),
-        )
-        work, recipe = training.read_work(open.request), self._strategy.algorithm.recipe
+    def _estimates(self, current: _Probe, number: int) -> dict[str, Any]:
+        missing = dict(current.missing + Counter(absent=len(current.awaited)))
+        roster = int(np.count_nonzero(self._roster.target))
+        work, recipe = training.read_work(current.request), self._strategy.algorithm.recipe
         entry: dict[str, Any] = {
-            "round": open.round,
+            "round": current.round,
             "roster": roster,
-            "answered": len(open.readings),
+            "answered": len(current.readings),
             "missing": missing,
             "lr": work.lr,
             "steps": work.steps,
             "batch_size": work.batch_size,
         }
-        if len(open.readings) < min(2, roster):
+        if len(current.readings) < min(2, roster):
             if not self._warned:
                 log.warning("A probe had too few answers for any estimate. Missing: %s.", missing)
             self._warned = True
             return entry
-        sample = Sample(open.readings, self._roster.target)
+        sample = Sample(current.readings, self._roster.target)
         entry |= {name: brief(value) for name, value in sample.constants().items()}
         if number > self._strategy.algorithm.warmup:
             entry["method"] = {
@@ -180,20 +179,23 @@ class Prober:
         return entry | self._participation(sample, number)
 
     def _participation(self, sample: Sample, number: int) -> dict[str, Any]:
-        """Over whole windows of the strategy if there is one, since that is where its weights balance."""
-        rounds, window = list(self._given), None
-        if self._window and (whole := len(rounds) - (number - self._window[0])) >= self._window[1]:
-            rounds, window = rounds[:whole], self._window[1]
-        pace = float(np.mean([given.weights.sum() for given in rounds]))
-        if not pace > 0:
+        """Estimate δ². If the strategy has windows, use whole ones, since its weights balance over those."""
+        rounds, window = list(self._weights), None
+        if self._window:
+            end, period = self._window
+            whole = len(rounds) - (number - end)
+            if whole >= period:
+                rounds, window = rounds[:whole], period
+        weight_sum = float(np.mean([own.weights.sum() for own in rounds]))
+        if not weight_sum > 0:
             return {}
         found = {period: sample.participation(rounds, period) for period in periods(len(rounds), window)}
         weights = {
             "rounds": len(rounds),
             "window": window,
-            "cohort": brief(float(np.mean([len(given.clients) for given in rounds]))),
-            "sum": brief(pace),
-            "squares": brief(float(np.mean([given.weights @ given.weights for given in rounds]))),
+            "cohort": brief(float(np.mean([len(own.clients) for own in rounds]))),
+            "sum": brief(weight_sum),
+            "squares": brief(float(np.mean([own.weights @ own.weights for own in rounds]))),
             "drawn": brief(float(np.mean([own.weights @ own.weights * own.unasked for own in rounds]))),
         }
         return {

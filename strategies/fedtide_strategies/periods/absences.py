@@ -9,7 +9,7 @@ _RECENT = 5
 
 
 def usual_absence(before: float, round: Round) -> float:
-    """Its next value: the mean, over time and the target, of the length of the absence that a client is in.
+    """Update the mean length of a client's current absence, over time and weighted by the target.
 
     A client that is reachable adds 0. An absence is counted once it has ended, so joiners and leavers add
     nothing. If G groups take turns, this is (1 − 1/G)² of the cycle.

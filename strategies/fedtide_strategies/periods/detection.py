@@ -17,10 +17,10 @@ from fedtide_strategies.round import Floats
 Checksums = NDArray[np.uint32]
 Sketches = NDArray[np.float32]
 
-_SURPRISE = 15.0
-"""Bits by which an exact repeat must be unlikely for clients that come and go at random."""
+_FEWEST_BITS = 15.0
+"""An exact repeat counts if its chance under random availability is below 2^−bits."""
 _CERTAIN, _LIKELY = 5.0, 3.0
-"""Standard errors of a rise: to show that there is a cycle, and then to be its length."""
+"""The standard errors that a rise needs to prove a cycle, and to be a candidate for its length."""
 _WIDESPREAD = 2.5
 """A rise must rest on at least the square of this many rows."""
 _COMPARABLE = 0.6
@@ -40,14 +40,14 @@ def find(checksums: Checksums, levels: Sequence[Sketches]) -> int | None:
     exact = _exact_period(checksums)
     if exact == 1:
         return None
-    if exact and _surprise(checksums, exact, levels) >= _SURPRISE:
+    if exact and _bits_of_repeat(checksums, exact, levels) >= _FEWEST_BITS:
         # A replayed trace repeats exactly, as a week does, but its cycle is the day inside it.
         inner = _rough_period(
             [rows[len(rows) - min(len(rows), exact >> k) :] for k, rows in enumerate(levels)]
         )
-        return _snapped(inner, checksums) if inner and inner < exact / 4.5 else exact
+        return _refined(inner, checksums) if inner and inner < exact / 4.5 else exact
     rough = _rough_period(levels)
-    return _snapped(rough, checksums) if rough else None
+    return _refined(rough, checksums) if rough else None
 
 
 def _exact_period(checksums: Checksums) -> int | None:
@@ -57,17 +57,17 @@ def _exact_period(checksums: Checksums) -> int | None:
     return period if period > 0 and np.array_equal(checksums[period:], checksums[:-period]) else None
 
 
-def _surprise(checksums: Checksums, period: int, levels: Sequence[Sketches]) -> float:
-    """The bits it takes to spell out the repeated rounds, as Markov chains or as independent draws."""
+def _bits_of_repeat(checksums: Checksums, period: int, levels: Sequence[Sketches]) -> float:
+    """The bits needed to encode the repeated rounds, as Markov chains or as independent draws."""
     repeated = checksums[period - 1 :]
     rounds = len(repeated) - 1
-    movers = max(1, *(int((rows != rows[:1]).any(0).sum()) for rows in levels))
-    moves = max(int((repeated[1:] != repeated[:-1]).sum()), 2 * movers * (rounds // period))
-    rate = min(0.5, moves / (movers * rounds))
+    changing = max(1, *(int((rows != rows[:1]).any(0).sum()) for rows in levels))
+    changes = max(int((repeated[1:] != repeated[:-1]).sum()), 2 * changing * (rounds // period))
+    rate = min(0.5, changes / (changing * rounds))
     counts = np.unique(checksums[:period], return_counts=True)[1]
     if 1 < counts.max() == period - 1 and rounds < 2 * period:
         return 0  # Any two one-round outages look like this.
-    return movers * rounds * min(_entropy(np.array([rate, 1 - rate])), _entropy(counts / period))
+    return changing * rounds * min(_entropy(np.array([rate, 1 - rate])), _entropy(counts / period))
 
 
 def _entropy(shares: Floats) -> float:
@@ -97,21 +97,21 @@ def _peaks(sketches: Sketches, block: int) -> Iterator[_Peak]:
         return
     rows = sketches - sketches.mean(0)
     variance = float(np.square(rows).sum()) / len(rows)
-    distances = _distances(rows, last + _reach(last))
+    distances = _distances(rows, last + _peak_radius(last))
     likeness = 1 - np.nanmean(distances, 0) / (2 * variance)
     # Fisher's transform: chance seldom gives a correlation near ±1.
-    stretched = np.arctanh(likeness.clip(-0.98, 0.98))
+    fisher_z = np.arctanh(likeness.clip(-0.98, 0.98))
     spread = None
     for lag in range(first, last + 1):
         if not likeness[lag - 1] < likeness[lag] >= likeness[lag + 1]:
             continue
-        start = lag - _reach(lag)
-        near = likeness[start : lag + _reach(lag) + 1]
+        start = lag - _peak_radius(lag)
+        near = likeness[start : lag + _peak_radius(lag) + 1]
         if likeness[lag] < near.max():
             continue
         trough = 1 + int(likeness[1:lag].argmin())
         rise = likeness[lag] - likeness[trough]
-        score = (stretched[lag] - stretched[trough]) * math.sqrt(max(0, len(rows) - lag - 3) / 2)
+        score = (fisher_z[lag] - fisher_z[trough]) * math.sqrt(max(0, len(rows) - lag - 3) / 2)
         if score * math.sqrt(rows.shape[1]) < _LIKELY:
             continue  # Too faint even for independent clients, whose spread is the least.
         spread = spread or _spread(rows, likeness, variance)
@@ -123,7 +123,7 @@ def _peaks(sketches: Sketches, block: int) -> Iterator[_Peak]:
         yield _Peak(centre * block, rise * variance, score)
 
 
-def _reach(lag: int) -> int:
+def _peak_radius(lag: int) -> int:
     """How far to either side a peak must be the highest point."""
     return max(1, lag // 4)
 
@@ -132,9 +132,8 @@ def _distances(rows: Sketches, most: int) -> Floats:
     """[t, lag] is the squared distance from row t to row t + lag, or NaN past the end."""
     padded = np.concatenate([rows, np.full((most, rows.shape[1]), np.nan, np.float32)])
     squares = np.square(padded).sum(1, dtype=np.float64)
-    products = np.matmul(sliding_window_view(padded, most + 1, axis=0).swapaxes(1, 2), rows[:, :, None])[
-        :, :, 0
-    ]
+    windows = sliding_window_view(padded, most + 1, axis=0).swapaxes(1, 2)
+    products = np.matmul(windows, rows[:, :, None])[:, :, 0]
     distances: Floats = squares[: len(rows), None] + sliding_window_view(squares, most + 1) - 2 * products
     return distances
 
@@ -157,8 +156,8 @@ def _widespread(rises: Floats) -> bool:
     return bool(rises.sum() > _WIDESPREAD * np.sqrt(np.square(rises).sum()))
 
 
-def _snapped(rough: float, checksums: Checksums) -> int:
-    """The nearby gap at which the very same change mostly recurs, so a few absences cost no precision."""
+def _refined(rough: float, checksums: Checksums) -> int:
+    """Refine a rough period to the nearby gap after which the same change of clients usually recurs."""
     times = np.flatnonzero(checksums[1:] != checksums[:-1])
     changes = checksums[times].astype(np.uint64) << np.uint64(32) | checksums[times + 1]
     order = np.argsort(changes, kind="stable")

@@ -31,10 +31,10 @@ _LONGEST_PAUSE = 1_024
 def init(clients: int) -> StageState:
     rows = np.zeros((0, min(clients, _BUCKETS)), np.float32)
     return {
-        "filed": 0,
+        "filed": 0,  # The number of rounds that have been appended.
         "checksums": np.zeros(0, np.uint32),
         "levels": {str(level): rows for level in range(_LEVELS)},
-        # Rounds wait here, so that most rounds copy little.
+        # New rounds are appended in batches, since that copies the large arrays.
         "pending": np.zeros((0, 1 + rows.shape[1])),
         "next_search": 1,
         "cycle": 0,
@@ -46,12 +46,12 @@ def observe(state: StageState, reachable: Mask) -> StageState:
     pending = np.concatenate([state["pending"], _summary(reachable)[None]])
     rounds = state["filed"] + len(pending)
     if rounds >= state["next_search"]:
-        state = _filed(state, pending)
+        state = _append(state, pending)
         cycle = _search(state) or 0
         settled = cycle and abs(cycle - state["cycle"]) <= cycle / 10
         pause = min(1 + rounds // (3 if settled else 6), _LONGEST_PAUSE)
         return {**state, "cycle": cycle, "next_search": rounds + pause}
-    return _filed(state, pending) if len(pending) == _PENDING else {**state, "pending": pending}
+    return _append(state, pending) if len(pending) == _PENDING else {**state, "pending": pending}
 
 
 def learnt(state: StageState) -> int | None:
@@ -63,7 +63,7 @@ def cycle_of(masks: Iterable[Mask]) -> int | None:
     """The cycle that a search would find after these rounds."""
     rounds, state = iter(masks), None
     while batch := [_summary(mask) for mask in islice(rounds, 4_096)]:
-        state = _filed(state or init(len(batch[0]) - 1), np.array(batch))
+        state = _append(state or init(len(batch[0]) - 1), np.array(batch))
     return _search(state) if state else None
 
 
@@ -81,7 +81,7 @@ def _hashing(clients: int) -> tuple[Indices, Floats]:
     return 1 + random.permutation(clients) % _BUCKETS, random.choice([-1.0, 1.0], clients)
 
 
-def _filed(state: StageState, summaries: Floats) -> StageState:
+def _append(state: StageState, summaries: Floats) -> StageState:
     before, after = state["filed"], state["filed"] + len(summaries)
     levels = dict(state["levels"])
     new: NDArray[np.floating] = summaries[:, 1:].astype(np.float32)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedtide_proto.messages.probe import ProbeMetrics, Reading, Sketches
-from fedtide_server.probes.estimates import Given, Sample
+from fedtide_server.probes.estimates import RoundWeights, Sample
 
 
 def sample(gradients, clients, target, local=None):
@@ -22,7 +22,9 @@ def sample(gradients, clients, target, local=None):
 
 
 def drawn_rounds(random, clients, count):
-    return [Given(random.choice(clients, 2, replace=False), random.uniform(0, 1, 2)) for _ in range(count)]
+    return [
+        RoundWeights(random.choice(clients, 2, replace=False), random.uniform(0, 1, 2)) for _ in range(count)
+    ]
 
 
 def true_delta(gradients, target, rounds, period):
@@ -55,7 +57,9 @@ def test_the_mean_over_all_samples_of_clients_is_the_rosters_value(size):
 def test_a_sample_gives_the_participation_error_of_a_cycle_and_its_standard_error():
     random, target = np.random.default_rng(0), np.full(100, 0.01)
     gradients = np.repeat(random.normal(size=(5, 20)), 20, 0) + random.normal(size=(100, 20))
-    rounds = [Given(20 * (t // 4 % 5) + random.choice(20, 5, False), np.full(5, 0.2)) for t in range(40)]
+    rounds = [
+        RoundWeights(20 * (t // 4 % 5) + random.choice(20, 5, False), np.full(5, 0.2)) for t in range(40)
+    ]
     found = np.array(
         [
             sample(gradients, random.choice(100, 30, False), target).participation(rounds, 4)
