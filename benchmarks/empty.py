@@ -41,7 +41,7 @@ class Idle(Handlers):
     """Decodes each request and encodes an update, as a real client does."""
 
     def __init__(self, parameters, nap=lambda client, round: 0):
-        shared = {"seed": 0, f"{OPTION}parameters": None}
+        shared = {"seed": 0, f"{OPTION}name": None, f"{OPTION}parameters": None}
         super().__init__(make_task(parameters), shared, "cpu")
         self._delta, self._nap = torch.randn(parameters).mul_(1e-3), nap
 

@@ -47,7 +47,9 @@ class Untrained(Handlers):
 
 
 def our_client(address, id):
-    handlers = Untrained(make_task(PARAMETERS), {"seed": 0, f"{OPTION}parameters": None}, "cpu")
+    handlers = Untrained(
+        make_task(PARAMETERS), {"seed": 0, f"{OPTION}name": None, f"{OPTION}parameters": None}, "cpu"
+    )
     Connection(client_app(handlers), Address.parse(address), [str(id)]).run()
 
 

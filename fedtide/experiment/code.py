@@ -26,6 +26,12 @@ def find(reference: str, key: str, folder: Path | None = None) -> Any:
     return found
 
 
+def short_name(reference: str) -> str:
+    """`module:name`, which is the same wherever the file is kept, and whether or not it is in a package."""
+    where, _, name = reference.rpartition(":")
+    return f"{Path(where).name.removesuffix('.py').rpartition('.')[2]}:{name}"
+
+
 def _import(name: str, key: str, folder: Path) -> ModuleType:
     if not all(part.isidentifier() for part in name.split(".")):
         raise InputError(f"{key}: {name!r} is neither a .py file nor a module.")

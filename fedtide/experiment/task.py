@@ -81,8 +81,9 @@ def _load(experiment: Experiment) -> LoadedTask:
         shared |= {
             OPTION + key: None if is_path(key, value) else _as_text(value) for key, value in options.items()
         }
+        shared[OPTION + "name"] = code.short_name(name)
     own = experiment.clients.own_options or ()
-    if unknown := [key for key in own if key not in options]:
+    if unknown := [key for key in own if key not in options and OPTION + key not in shared]:
         raise InputError(
             f"clients.own_options: {owner} has no option {unknown[0]!r}. {suggestion(unknown[0], options)}"
         )

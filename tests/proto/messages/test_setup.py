@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,18 @@ from support import bowls
 
 
 def make_task(
-    rate: float = 1.0, source: str = "", base: str = "org/model", table: Path | None = None, extra=None
+    rate: float = 1.0,
+    source: str = "",
+    base: str = "org/model",
+    table: Path | None = None,
+    data: str = "digits",
+    data_dir: str = "here",
+    extra=None,
 ):
     return bowls.make_task([[0.0]])
+
+
+other_task = make_task
 
 
 def task(own=None, **options):
@@ -32,6 +42,9 @@ def task(own=None, **options):
         ({"table": "a.csv"}, {"table": "b.csv"}),
         ({"source": "a"}, {"source": "/srv/b"}),
         ({"own": ["base"]}, {"base": "org/other"}),
+        ({}, {"data_dir": "there"}),
+        ({"data": "not-on-the-server"}, {"data": __file__}),
+        ({"own": ["name"]}, {"name": f"{__file__}:other_task"}),
     ],
 )
 def test_equal_values_paths_and_a_sites_own_options_are_accepted(server, client):
@@ -39,12 +52,32 @@ def test_equal_values_paths_and_a_sites_own_options_are_accepted(server, client)
 
 
 @pytest.mark.parametrize(
-    "client", [{"rate": 2}, {"base": "org/other"}, {"extra": [1]}, {"source": "postgres://u:p@h/a.b"}]
+    "client",
+    [
+        {"rate": 2},
+        {"base": "org/other"},
+        {"extra": [1]},
+        {"source": "postgres://u:p@h/a.b"},
+        {"data": "letters"},
+        {"name": f"{__file__}:other_task"},
+    ],
 )
 def test_any_other_difference_is_refused_whatever_the_clients_own_file_allows(client):
     [key] = client
     with pytest.raises(MismatchError, match=f"task.{key} differs"):
         check_shared(task(own=[key], **client).shared, seal(task().for_clients))
+
+
+def test_a_task_is_known_by_its_file_and_function_wherever_it_is_kept(tmp_path, monkeypatch):
+    (tmp_path / "site_code").mkdir()
+    for name in Path(__file__).name, "another.py":
+        shutil.copy(__file__, tmp_path / "site_code" / name)
+    monkeypatch.syspath_prepend(tmp_path)
+    server = seal(task().for_clients)
+    for same in tmp_path / "site_code" / Path(__file__).name, f"site_code.{Path(__file__).stem}":
+        check_shared(task(name=f"{same}:make_task").shared, server)
+    with pytest.raises(MismatchError, match=r"task\.name differs"):
+        check_shared(task(name=f"{tmp_path}/site_code/another.py:make_task").shared, server)
 
 
 def test_no_value_travels_and_no_two_runs_send_the_same_hash():
