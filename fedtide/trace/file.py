@@ -204,12 +204,19 @@ class TraceFile:
     def _refuse_parts_of(self, times: Column, first_day: Column | None, last_day: Column | None) -> None:
         """Refuse a column that holds the day or the zone of the times, and that would be skipped."""
         parsed = next(filter(None, map(parse_time, times.texts[:20])), None)
-        joined = [day.position for day in (first_day, last_day) if day and _has_dates_for(times, first_day)]
+        days = [day.position for day in (first_day, last_day) if day]
+        joined = days if _has_dates_for(times, first_day) else []
         for column, key in zip(self.table.columns, self.table.keys, strict=True):
-            if not parsed or len(column.texts) < 2 or column.position in joined:
+            if len(column.texts) < 2 or column.position in joined:
                 continue
-            gives_day = not (parsed.dated or joined) and (_DAY.search(key) or _holds_dates(_expanded(column)))
-            if gives_day or (_ZONE.search(key) and not parsed.zoned):
+            if parsed:
+                holds_day = _DAY.search(key) or _holds_dates(_expanded(column))
+                is_part = (holds_day and not (parsed.dated or joined)) or (
+                    _ZONE.search(key) and not parsed.zoned
+                )
+            else:  # Numbers that never pass one day may count from each row's own midnight.
+                is_part = column.position in days and _within_a_day(times)
+            if is_part:
                 raise InputError(
                     f"{self.table.source}: the column {column.name!r} seems to hold a part of the times in "
                     f"{times.name!r}. Write each whole, as in 2024-01-31T08:00+01:00, or delete the column."
@@ -220,6 +227,10 @@ def _names_unit(column: Column) -> bool:
     """Whether its name says what it counts. A column named "hour" or "day" may also hold 0800 or a date."""
     key = name_key(column.name)
     return key == "round" or bool(_UNIT.search(key) and not key.endswith(("hour", "day")))
+
+
+def _within_a_day(column: Column) -> bool:
+    return not (_counted_seconds(column, 1) >= DAY).any()
 
 
 def _expanded(column: Column) -> Column:

@@ -323,3 +323,17 @@ def test_a_column_that_would_move_the_times_is_not_skipped(saved, name, first, s
     assert table(read_trace(saved(rows + first), 3600)) == [[1, 1]] * 2
     with pytest.raises(InputError, match=f"'{name}' seems to hold a part of the times"):
         read_trace(saved(rows + second), 3600)
+
+
+@pytest.mark.parametrize("header", ["start,end", "start (h),end (h)"])
+def test_numbers_that_could_count_from_each_rows_midnight_are_refused(saved, header):
+    hour = 1 if "(h)" in header else 3600
+
+    def rows(start, day):
+        second = f"b,{start * hour},{(start + 1) * hour},2024-03-{day}"
+        return saved(f"client,{header},date\na,{23 * hour},{24 * hour},2024-03-13\n{second}")
+
+    with pytest.raises(InputError, match="'date' seems to hold a part of the times"):
+        read_trace(rows(0, 14), 3600)
+    assert table(read_trace(rows(24, 14), 3600)) == [[1, 0], [0, 1]]
+    assert table(read_trace(rows(22, 13), 3600)) == [[0, 1], [1, 0]]
