@@ -9,7 +9,6 @@ from importlib.metadata import version
 
 import tomli_w
 import torch
-from torch import Tensor
 
 from fedtide.experiment.local_work import batch_size, check_own_loop
 from fedtide.experiment.method import within_budget
@@ -18,7 +17,7 @@ from fedtide.experiment.privacy import PrivacyPlan
 from fedtide.experiment.schema import Experiment
 from fedtide.runtime.backends import Backend
 from fedtide.runtime.initial_model import initial_model, loading_once, resumed
-from fedtide.runtime.memory_estimate import check_memory, check_module
+from fedtide.runtime.memory_estimate import check_module, check_run
 from fedtide_client.evaluation import Evaluator
 from fedtide_client.privacy.protection import check_buffers, check_no_statistics
 from fedtide_client.task import Json, SurveyedTask, Task
@@ -26,7 +25,6 @@ from fedtide_proto.errors import InputError
 from fedtide_proto.messages.compression import CompressedFormat
 from fedtide_proto.messages.setup import Setup, digest, seal
 from fedtide_proto.messages.training import NativeFormat
-from fedtide_proto.model_layout import ModelState
 from fedtide_proto.spool import Spool
 from fedtide_proto.wire.limits import SECURE_COHORT
 from fedtide_server.clients.late_updates import LateConfig, LateUpdates
@@ -98,7 +96,7 @@ def build_loop(
     algorithm = privacy.applied_to(within_budget(prepared.algorithm, layout, experiment))
     large = layout.size("parameters") > LARGE_PARAMETERS
     algorithm = replace(algorithm, in_place=large and layout.dtype != torch.float64)
-    _check_memory(algorithm, model, frozen, simulated=backend.in_process)
+    check_run(algorithm, model, frozen, simulated=backend.in_process)
     settings |= {} if saves_frozen else {"frozen": digest(frozen)}
     if checkpoint:
         start, frozen = resumed(
@@ -159,7 +157,7 @@ def build_loop(
         "versions": {name: version(name) for name in ("fedtide", "flwr", "torch")},
         "objective": prepared.objective,
         "parameters": layout.size("parameters"),
-        "remembers_clients": algorithm.recipe.vectors(1) > 0,
+        "remembers_clients": algorithm.recipe.remembers_clients,
         "method": {
             key: value for stage in algorithm.stages.values() for key, value in stage.traits().items()
         },
@@ -254,21 +252,6 @@ def build_loop(
 def _check_private_module(module: torch.nn.Module) -> None:
     check_module(module)
     check_no_statistics(module)
-
-
-def _check_memory(
-    algorithm: Algorithm, model: ModelState, frozen: Mapping[str, Tensor], *, simulated: bool
-) -> None:
-    copies = algorithm.recipe.vectors(algorithm.clients - algorithm.excluded)
-    cause = "the strategy's memory, which server.memory_budget_gb limits"
-    if simulated:
-        copies, cause = copies + algorithm.per_round, f"the cohort's updates and {cause}"
-    check_memory(
-        sum(vector.nbytes for vector in model),
-        sum(tensor.nbytes for tensor in frozen.values()),
-        copies,
-        cause,
-    )
 
 
 def _default_keep_best(experiment: Experiment, agreement: Json | None) -> str | None:

@@ -2,21 +2,38 @@
 
 import os
 import resource
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from torch import nn
+from torch import Tensor, nn
 
 from fedtide_proto.errors import InputError
+from fedtide_proto.model_layout import ModelState
+from fedtide_strategies.algorithm import Algorithm
 
 BASE_BYTES = 0.4e9
 """Python and its libraries."""
-SERVER_COPIES = 12
+SERVER_COPIES = 10
 """Of what training changes: four for the model and its average in float64, the rest for a round's work."""
 _LIMIT_FILES = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
-def check_memory(trained: float, frozen: float, further_copies: float, cause: str = "") -> None:
+def check_run(
+    algorithm: Algorithm, model: ModelState, frozen: Mapping[str, Tensor], *, simulated: bool
+) -> None:
+    recipe, members = algorithm.recipe, algorithm.clients - algorithm.excluded
+    copies = recipe.vectors(members) + recipe.working_vectors(members, algorithm.per_round)
+    cause = "the strategy"
+    if recipe.remembers_clients:
+        cause += ", whose memory server.memory_budget_gb limits"
+    if simulated:
+        copies, cause = copies + algorithm.per_round, f"the cohort's updates and {cause}"
+    trained = sum(vector.nbytes for vector in model)
+    _check(trained, sum(tensor.nbytes for tensor in frozen.values()), copies, cause)
+
+
+def _check(trained: float, frozen: float, further_copies: float, cause: str = "") -> None:
     """`trained` and `frozen` are bytes. `cause` says what the further copies are for."""
     needed = BASE_BYTES + (SERVER_COPIES + further_copies) * trained + 2 * frozen
     if needed > (limit := _memory_limit()):
@@ -37,7 +54,7 @@ def check_module(model: nn.Module) -> None:
         if not nn.parameter.is_lazy(p)
     ]
     trained = sum(count * max(4, width) for trains, count, width in sizes if trains)
-    check_memory(trained, sum(count * width for trains, count, width in sizes if not trains), 0)
+    _check(trained, sum(count * width for trains, count, width in sizes if not trains), 0)
 
 
 def _memory_limit() -> float:

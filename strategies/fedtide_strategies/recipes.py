@@ -90,6 +90,15 @@ class Recipe:
         """How many model-sized vectors its stages keep, for a roster of this size."""
         return sum(stage.vectors(members) for stage in self.stages.values())
 
+    def working_vectors(self, members: int, cohort: int) -> int:
+        """How many more they can hold at the peak of a round. The memory budget does not limit these."""
+        return sum(stage.working_vectors(members, cohort) for stage in self.stages.values())
+
+    @property
+    def remembers_clients(self) -> bool:
+        """Whether an absent client's updates go on acting."""
+        return self.vectors(1) > 0
+
     def within(self, budget: float, size: float) -> "Recipe":
         """With each stage fitted to the memory budget, and without a fallback."""
         fitted = {slot: stage.within(budget, size) for slot, stage in self.stages.items()}

@@ -279,6 +279,10 @@ class Stage:
         """How many model-sized vectors it keeps in all, for a roster of this size."""
         return self.vectors_per_client * members
 
+    def working_vectors(self, members: int, cohort: int) -> int:
+        """How many it holds beyond `vectors` at the peak of a round. A float64 vector counts twice."""
+        return 0
+
     def traits(self) -> dict[str, Any]:
         """What it does with the ledger's weights, for `fedtide diagnose`. The keys are those of `Traits`."""
         return {}

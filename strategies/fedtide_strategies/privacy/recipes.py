@@ -31,6 +31,9 @@ class CycleFilter(ServerOptimizer):
     lr: float = 0.7
     harmonics: int = 4
 
+    def working_vectors(self, members: int, cohort: int) -> int:
+        return 4 * self.harmonics + 1
+
     def step(self, state: StageState, round: Round, direction: Tensor) -> tuple[Tensor, StageState]:
         if not (cycle := round.learnt_cycle):
             return direction, {}

@@ -56,6 +56,9 @@ class NoisyMean(Stage):
     cohort: int
     """m. The number of replies in its place would keep the noise of different rounds from cancelling."""
 
+    def working_vectors(self, members: int, cohort: int) -> int:
+        return 4 * len(self.mechanism.noise.decays) + 8
+
     def apply(self, state: StageState, step: Step) -> StageState:
         round, limits = step.round, self.mechanism.limits
         if round.number > limits.rounds or step.late or not may_take_turn(limits, round)[step.counted].all():

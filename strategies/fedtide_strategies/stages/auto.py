@@ -7,8 +7,8 @@ stands in for:
     g_k(y) = max(0, 1 − λ a_k(y)) h_k         the update that those clients would send at y
     d      = η (f Σ_S q_n Δ_n + Σ_k w_k g_k(x + d))
 
-f = 1 − Σ w is the share that the round's own updates carry. d is on both sides: the absent answer the step
-before it is taken, which keeps a large η stable. docs/auto.md has the reasons and the measurements.
+f = 1 − Σ w is the share that the round's own updates carry. d is on both sides: the stored updates are
+evaluated where the step will end, which keeps a large η stable. docs/auto.md has the reasons.
 """
 
 from dataclasses import dataclass, replace
@@ -140,6 +140,7 @@ class StandIns(WeightedSum):
         size = min(LARGEST_STEP, (1 + BOOST * missing) / fresh_share)
         step.direction = view.direction(size * fresh_share, size * stored.weights(absent), decay)
         step.update_norm = norm(step.direction)
+        del view  # It holds a copy of the model, and merging is the peak in memory.
 
         steps = state["steps"] + 1
         added = changed(present * NOT_DRAWN, counted, 1.0)

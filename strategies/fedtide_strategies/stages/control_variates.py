@@ -35,6 +35,9 @@ class ControlVariates(Stage):
     def vectors_per_client(self) -> int:
         return 2 if self.per_window else 1
 
+    def working_vectors(self, members: int, cohort: int) -> int:
+        return 3 * cohort + 5 + (members if self.per_window else 0)
+
     def traits(self) -> dict[str, Any]:
         return {"memory": 1.0, "variates": True, "per_window": self.per_window}
 

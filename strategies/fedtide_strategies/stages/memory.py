@@ -58,6 +58,9 @@ class LastUpdates(Aggregation):
 
     beta: float = 1.0
 
+    def working_vectors(self, members: int, cohort: int) -> int:
+        return cohort + 5
+
     def traits(self) -> dict[str, Any]:
         return {"memory": self.beta}
 

@@ -39,6 +39,9 @@ class AverageOverAbsences(Stage):
     in_warmup = True
     per_client = ()
 
+    def working_vectors(self, members: int, cohort: int) -> int:
+        return 2
+
     def apply(self, state: StageState, step: Step) -> StageState:
         number, model = step.round.number, step.model
         absence = usual_absence(state.get("absence", 0.0), step.round)

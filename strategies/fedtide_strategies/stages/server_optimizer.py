@@ -49,6 +49,9 @@ class Momentum(ServerOptimizer):
     lr: float = 1.0
     beta: float = 0.9
 
+    def working_vectors(self, members: int, cohort: int) -> int:
+        return 2
+
     def step(self, state: StageState, round: Round, direction: Tensor) -> tuple[Tensor, StageState]:
         m = self.beta * state.get("m", 0.0) + direction
         return self.lr * m, {"m": m}
@@ -65,6 +68,9 @@ class Adam(ServerOptimizer):
     beta1: float = 0.9
     beta2: float = 0.99
     tau: float = 1e-3
+
+    def working_vectors(self, members: int, cohort: int) -> int:
+        return 6
 
     def step(self, state: StageState, round: Round, direction: Tensor) -> tuple[Tensor, StageState]:
         m = self.beta1 * state.get("m", 0.0) + (1 - self.beta1) * direction
@@ -95,6 +101,9 @@ class Window(Stage):
         if self.amplification != 1:
             object.__setattr__(self, "needs", self.needs | Need.FRESH_UPDATES)
 
+    def working_vectors(self, members: int, cohort: int) -> int:
+        return 0 if self.amplification == 1 else 4
+
     def traits(self) -> dict[str, Any]:
         return {"amplification": self.amplification, "holds": Need.HELD_MODEL in self.needs}
 
@@ -117,6 +126,9 @@ class HeldWindow(Window):
     """x stays fixed while each client trains once, and takes all the directions when the window closes."""
 
     needs = Need.HELD_MODEL | Need.FRESH_UPDATES
+
+    def working_vectors(self, members: int, cohort: int) -> int:
+        return 4
 
     def eligible(self, state: StageState, round: Round) -> Mask:
         return round.reachable & (round.history.last_counted < round.window_start)

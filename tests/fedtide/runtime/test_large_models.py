@@ -85,7 +85,7 @@ def test_replies_that_wait_on_disk_give_the_same_bits(tmp_path, monkeypatch, com
 def test_a_run_that_cannot_fit_is_refused_with_its_estimate(tmp_path, monkeypatch):
     monkeypatch.setattr(memory_estimate, "_memory_limit", lambda: 0.45e9)
     task = task_of(lambda: nn.Linear(6, 2_000_000))
-    with pytest.raises(fedtide.InputError, match=r"needs about 1\.1 GB .* 12 copies of the 56 MB"):
+    with pytest.raises(fedtide.InputError, match=r"needs about 1\.0 GB .* 10 copies of the 56 MB"):
         fedtide.simulate({"rounds": 1, "clients": {"count": 1}}, task=task, out=tmp_path)
 
 
