@@ -93,8 +93,10 @@ class Prepared:
     def check_same_as(self, earlier: dict[str, Any], directory: Path) -> None:
         now, free = self.settings, set(CHANGEABLE)
         # A window's length follows the cohort and the schedule, unless it is learnt.
-        if any(now.get(key) != earlier.get(key) for key in free) and isinstance(now["strategy.period"], int):
-            free |= {"strategy.period"} if isinstance(earlier["strategy.period"], int) else set()
+        causes = [key for key in free if key.startswith(("clients.per_round", "availability."))]
+        fixed = all(isinstance(settings["strategy.period"], int) for settings in (now, earlier))
+        if fixed and any(now.get(key) != earlier.get(key) for key in causes):
+            free.add("strategy.period")
         changes = [
             f"{key} was {earlier.get(key, 'not set')!r:.60} and is now {now.get(key, 'not set')!r:.60}"
             for key in sorted((now.keys() | earlier.keys()) - free)

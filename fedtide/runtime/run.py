@@ -13,6 +13,8 @@ import torch
 
 from fedtide.experiment.loading import Source, locate, name_of
 from fedtide.experiment.prepared import Prepared
+from fedtide.experiment.privacy import terms_of
+from fedtide.experiment.schema import Experiment
 from fedtide.result import Result
 from fedtide.runtime.backends import Backend, RemoteBackend
 from fedtide.runtime.build import build_loop
@@ -58,10 +60,29 @@ def _note_dominant_client(roster: Roster, target: object) -> None:
     if target == "examples" and len(roster.ids) > 1 and roster.target[largest] >= _DOMINANT_SHARE:
         log.warning(
             "Client %s holds %.1f%% of the examples, so the model will be almost its own. To count every "
-            "client "
-            'equally, set clients.target = "uniform".',
+            'client equally, set clients.target = "uniform".',
             *(roster.ids[largest], 100 * roster.target[largest]),
         )
+
+
+def _likely_cause(experiment: Experiment, culprit: str | None) -> str:
+    if culprit:
+        return (
+            f"The likely cause is client {culprit}, whose updates were far larger than the others'. "
+            "Check its data, or set strategy.screen = true to keep such updates out."
+        )
+    options = experiment.strategy.model_extra or {}
+    step = f"local.lr = {experiment.local.lr:g}"
+    step += "".join(
+        f" with strategy.{key} = {options[key]}" for key in _STEP_KEYS if options.get(key, 1) != 1
+    )
+    step += f" or warmup.lr = {experiment.warmup.lr:g}" if experiment.warmup.lr else ""
+    if (terms := terms_of(experiment)).unit:
+        return (
+            f"The likely cause is the privacy noise, which grows with privacy.clip = {terms.clip:g} and "
+            f"shrinks with privacy.epsilon = {terms.epsilon:g}, or else too large a step ({step})."
+        )
+    return f"The likely cause is too large a step ({step}), or else NaN in the data."
 
 
 @dataclass
@@ -133,7 +154,9 @@ class Runner:
         roster, state = backend.roster, loop.strategy.state
         ledger = None if state.as_declared else self.directory.path / LEDGER
         algorithm = loop.strategy.algorithm
-        verdict = judge(roster, algorithm.set_aside(state), ledger, remembers=algorithm.recipe.vectors(1) > 0)
+        verdict = judge(
+            roster, algorithm.set_aside(state), ledger, remembers=algorithm.recipe.remembers_clients
+        )
         best = {"best": vars(loop.recorder.best)} if loop.recorder.best else {}
         self.directory.write_metadata(self.directory.read_json(METADATA) | vars(verdict) | best)
         if self.metrics:
@@ -207,19 +230,7 @@ class Runner:
         except DivergenceError as error:
             diverged = {"diverged": {"culprit": loop.divergence.culprit}}
             self.directory.write_metadata(self.directory.read_json(METADATA) | diverged)
-            options = experiment.strategy.model_extra or {}
-            step = f"local.lr = {experiment.local.lr:g}"
-            step += "".join(
-                f" with strategy.{key} = {options[key]}" for key in _STEP_KEYS if options.get(key, 1) != 1
-            )
-            step += f" or warmup.lr = {experiment.warmup.lr:g}" if experiment.warmup.lr else ""
-            path = self.directory.path / MODEL
-            cause = f"The likely cause is too large a step ({step}), or else NaN in the data."
-            if culprit := loop.divergence.culprit:
-                cause = (
-                    f"The likely cause is client {culprit}, whose updates were far larger than the others'. "
-                    "Check its data, or set strategy.screen = true to keep such updates out."
-                )
             raise DivergenceError(
-                f"Training diverged: {error}. {cause} The last good model is in {path}."
+                f"Training diverged: {error}. {_likely_cause(experiment, loop.divergence.culprit)} "
+                f"The last good model is in {self.directory.path / MODEL}."
             ) from None

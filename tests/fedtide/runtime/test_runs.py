@@ -75,6 +75,17 @@ def test_refusals_change_nothing_in_the_directory(simulate):
     assert files(directory) == before
 
 
+def test_a_resume_may_change_the_period_only_with_the_cohort_or_the_schedule(simulate):
+    def amplified(period):
+        return {"name": "amplified", "amplification": 2, "period": period}
+
+    simulate(4, strategy=amplified(2))
+    with pytest.raises(fedtide.InputError, match=r"strategy\.period was 2 and is now 4"):
+        simulate(8, resume=True, strategy=amplified(4), local={"lr": 0.01})
+    result = simulate(8, resume=True, strategy=amplified(4), clients={"per_round": 1})
+    assert ledger(result.directory)[4]["changes"]["settings"]["strategy.period"] == [2, 4]
+
+
 def test_a_users_own_files_are_not_overwritten(simulate, tmp_path):
     (tmp_path / "experiment.toml").write_text("mine")
     with pytest.raises(fedtide.InputError, match="would overwrite"):
@@ -221,6 +232,14 @@ def test_awkward_models_come_through_amplification_and_a_resume_whole(tmp_path, 
 def test_a_loss_that_blows_up_without_overflowing_is_divergence(simulate):
     with pytest.raises(fedtide.DivergenceError, match="evaluation loss"):
         simulate(20, local={"lr": 2.5})
+
+
+def test_divergence_under_privacy_names_the_noise(simulate):
+    privacy = {"unit": "client", "epsilon": 1, "delta": 1e-5, "clip": 1e9}
+    with pytest.raises(
+        fedtide.DivergenceError, match=r"privacy noise, which grows with privacy\.clip = 1e\+09"
+    ):
+        simulate(5, privacy=privacy)
 
 
 def test_evaluation_on_clients_gives_the_weighted_mean_the_worst_and_its_coverage(tmp_path):
