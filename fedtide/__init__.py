@@ -41,7 +41,7 @@ __all__ = [name for names in _HOMES.values() for name in names]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("flower", "stages"):
+    if name in ("flower", "report", "stages", "trace"):
         return import_module(f"fedtide.{name}")
     for module, names in _HOMES.items():
         if name in names:

@@ -8,7 +8,6 @@ import typer
 from fedtide.runtime import logs
 from fedtide_proto.errors import InputError
 
-DEFAULT_ADDRESS = "127.0.0.1:7600"
 LINGER_SECONDS = 20.0
 
 ExperimentName = Annotated[

@@ -4,7 +4,6 @@ Its arguments are the server's `sys.path`, and its orders are one line of JSON o
 gRPC, CUDA and thread pools do not survive a fork, so nothing may start them or run a user's code before it.
 """
 
-import gc
 import json
 import logging
 import os
@@ -14,20 +13,15 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from fedtide.cli.boundary import guarded
-from fedtide.runtime import logs
+from fedtide.runtime import allocator, logs
 from fedtide_proto import rate_limited_log
 
 
 def preload() -> None:
-    gc.disable()
-    import_module("fedtide.runtime.client")
-    import_module("fedtide.experiment.loading")
-    gc.freeze()  # Otherwise each child's first full collection would copy every page.
-    gc.enable()
+    allocator.preload("fedtide.runtime.client", "fedtide.experiment.loading")
 
 
 def _launch() -> None:

@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from fedtide.cli.arguments import (
-    DEFAULT_ADDRESS,
     LINGER_SECONDS,
     Certs,
     Device,
@@ -19,8 +18,9 @@ from fedtide.cli.arguments import (
     Settings,
     check_tls_options,
 )
+from fedtide.runtime.allocator import preload
 from fedtide_proto.errors import InputError
-from fedtide_proto.wire.address import Address
+from fedtide_proto.wire.address import DEFAULT_ADDRESS, Address
 
 
 def client(
@@ -66,6 +66,7 @@ def client(
     if ids is None:
         ids = _certified_ids(certs)
 
+    preload("fedtide.runtime.client")
     from fedtide.experiment.ids import parse_ids, split_ids
     from fedtide.experiment.loading import load_experiment, parse_settings
     from fedtide.runtime import metrics_endpoint

@@ -17,6 +17,7 @@ from fedtide.cli.arguments import (
     Settings,
     TensorBoard,
 )
+from fedtide.runtime.allocator import preload, share_one_heap
 
 
 def run(
@@ -37,6 +38,8 @@ def run(
     from fedtide.runtime.processes import Launcher
 
     with closing(Launcher()) as launcher:  # It imports torch while this process does.
+        share_one_heap()
+        preload("fedtide.runtime.console")
         from fedtide.runtime.console import watched
 
         with watched(

@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 import typer
 
 from fedtide.cli.arguments import (
-    DEFAULT_ADDRESS,
     LINGER_SECONDS,
     Certs,
     Device,
@@ -22,7 +21,8 @@ from fedtide.cli.arguments import (
     TensorBoard,
     check_tls_options,
 )
-from fedtide_proto.wire.address import Address
+from fedtide.runtime.allocator import preload, share_one_heap
+from fedtide_proto.wire.address import DEFAULT_ADDRESS, Address
 
 
 def server(
@@ -46,6 +46,8 @@ def server(
     address = Address.parse(listen)
     check_tls_options(certs, insecure)
 
+    share_one_heap()
+    preload("fedtide.runtime.console")
     from fedtide.runtime.console import watched
 
     start: Literal["new", "resume", "either"] = "either" if resume_or_start else "resume" if resume else "new"

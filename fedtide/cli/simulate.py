@@ -16,6 +16,7 @@ from fedtide.cli.arguments import (
     Settings,
     TensorBoard,
 )
+from fedtide.runtime.allocator import preload
 
 
 def simulate(
@@ -31,6 +32,7 @@ def simulate(
     log_format: LogFormat = "text",
 ) -> None:
     """Train in one process, to choose a method and its settings."""
+    preload("fedtide.runtime.console")
     from fedtide.runtime.console import watched
 
     start: Literal["new", "resume"] = "resume" if resume else "new"

@@ -19,12 +19,11 @@ from fedtide_client.transport.connection import Connection
 from fedtide_client.transport.proxy import Proxy
 from fedtide_proto import flower_internals
 from fedtide_proto.errors import FedtideError, InputError
-from fedtide_proto.wire.address import Address
+from fedtide_proto.wire.address import DEFAULT_ADDRESS, Address
 from fedtide_server.transport.grpc.server import GrpcServer
 
 log = logging.getLogger("fedtide")
 
-DEFAULT_ADDRESS = "127.0.0.1:7600"
 REPLY_BYTES = 2 * 2**30
 _ARGUMENTS = {
     "--certs certs/server": 'certs="certs/server"',

@@ -124,7 +124,7 @@ def check_example_level(task: Task) -> None:
             'privacy.unit = "example" trains with DP-SGD, and the task has its own `train`. Remove one.'
         )
     if not find_spec("opacus"):
-        raise InputError("""privacy.unit = "example" needs Opacus: pip install 'fedtide[privacy]'""")
+        raise InputError('privacy.unit = "example" needs Opacus. Install it: pip install opacus')
 
 
 def check_no_statistics(module: nn.Module) -> None:

@@ -5,6 +5,8 @@ from typing import NamedTuple, Self
 
 from fedtide_proto.errors import InputError
 
+DEFAULT_ADDRESS = "127.0.0.1:7600"
+
 
 class Address(NamedTuple):
     host: str
