@@ -25,6 +25,8 @@ Step = Iterable[tuple[float, Batch]]
 
 CHUNK_SIZE = 256
 """The most examples in a batch, when a full batch or an evaluation is split."""
+STACKED_ROWS = 1024
+"""The most examples that a stack of clients reads at once, unless one step takes more."""
 
 
 class NoExamplesError(InputError):
@@ -247,11 +249,14 @@ def stacked_minibatches(samplers: Sequence[BatchSampler], steps: int, size: int)
             inputs, targets = map(torch.stack, zip(*batches, strict=True))
             yield inputs, targets
         return
-    # Subsets of one data set are read in one call.
-    drawn = [sampler.examples.source_rows(sampler.draw_rows(steps, size)) for sampler in samplers]
-    for rows in np.hstack(drawn):
-        inputs, targets = (part.unflatten(0, (len(samplers), size)) for part in first.take_bulk(rows))
-        yield inputs.detach(), targets.detach()
+    # Subsets of one data set are read in one call, for several steps at a time.
+    rows = np.hstack([sampler.examples.source_rows(sampler.draw_rows(steps, size)) for sampler in samplers])
+    ahead = max(1, STACKED_ROWS // rows.shape[1])
+    for start in range(0, steps, ahead):
+        parts = first.take_bulk(rows[start : start + ahead].ravel())
+        inputs, targets = (part.unflatten(0, (-1, len(samplers), size)) for part in parts)
+        for x, y in zip(inputs, targets, strict=True):
+            yield x.detach(), y.detach()
 
 
 def chunks(rows: Rows, most: int = CHUNK_SIZE) -> list[Rows]:
