@@ -3,7 +3,7 @@
 import json
 import math
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import version
 
@@ -16,9 +16,15 @@ from fedtide.experiment.prepared import Prepared
 from fedtide.experiment.privacy import PrivacyPlan
 from fedtide.experiment.schema import Experiment
 from fedtide.runtime.backends import Backend
+from fedtide.runtime.evaluation import (
+    best_so_far,
+    best_tracker,
+    default_keep_best,
+    first_metrics,
+    server_evaluation,
+)
 from fedtide.runtime.initial_model import initial_model, loading_once, resumed
 from fedtide.runtime.memory_estimate import check_module, check_run
-from fedtide_client.evaluation import Evaluator
 from fedtide_client.privacy.protection import check_buffers, check_no_statistics
 from fedtide_client.task import Json, SurveyedTask, Task
 from fedtide_proto.errors import InputError
@@ -31,14 +37,13 @@ from fedtide_server.clients.late_updates import LateConfig, LateUpdates
 from fedtide_server.clients.membership import Membership
 from fedtide_server.divergence import DivergenceCheck
 from fedtide_server.loop import Callback, Loop, LoopConfig
-from fedtide_server.monitoring.best import Best
 from fedtide_server.monitoring.record import RoundRecord
 from fedtide_server.monitoring.recorder import Observer, Recorder, RecorderConfig
 from fedtide_server.monitoring.status import Control
 from fedtide_server.privacy.secure_rounds import SecureRounds, SimulatedSums, masked_bytes
 from fedtide_server.probes.prober import ProbeConfig, Prober
 from fedtide_server.storage.control import read_roster_changes
-from fedtide_server.storage.file_names import AGREEMENT, EXPERIMENT, METADATA
+from fedtide_server.storage.file_names import AGREEMENT, EXPERIMENT
 from fedtide_server.storage.run_directory import Checkpoint, RunDirectory, Snapshot
 from fedtide_strategies.algorithm import Algorithm
 from fedtide_strategies.flower.strategy import RecipeStrategy
@@ -66,15 +71,10 @@ def build_loop(
     spent = checkpoint.snapshot.privacy if checkpoint else {}
     privacy = PrivacyPlan.of(experiment, spent)
     terms, releases = privacy.terms, privacy.releases(spent, compression=bool(experiment.server.compression))
-    if terms.secure_aggregation and not backend.in_process and experiment.clients.cohort > SECURE_COHORT:
-        raise InputError(f"A secure sum takes at most {SECURE_COHORT} clients. Lower clients.per_round.")
     membership = Membership(
         directory.path, roster, grid, checkpoint.snapshot.membership if checkpoint else {}
     )
-    if experiment.clients.cohort > (size := len(roster.ids)) and not read_roster_changes(directory.path):
-        raise InputError(
-            f"clients.per_round = {experiment.clients.cohort} is above the count of {size} clients. Lower it."
-        )
+    _check_cohort(experiment, backend, directory, secure=terms.secure_aggregation)
     if checkpoint:
         roster.restore(checkpoint.snapshot.examples, checkpoint.snapshot.connected, grid.clock())
     task, agreement = _task(prepared.task.source, backend, directory if checkpoint else None)
@@ -117,25 +117,12 @@ def build_loop(
             privacy=releases.state if releases else {},
         )
 
-    evaluator = (
-        Evaluator(
-            task,
-            seed=experiment.seed,
-            device=device,
-            frozen=frozen,
-            layout=layout,
-            training_batch_size=sizes[0],
-            batch_size=sizes[1],
-        )
-        if task.test_data
-        else None
-    )
-    evaluate = (lambda model: evaluator.evaluate(model).metrics) if evaluator else None
+    evaluate = server_evaluation(experiment, task, layout, frozen, device)
     # Evaluating now also stops the run for missing or invalid test data before it has taken hours.
     first = evaluate(model) if evaluate else None
     divergence = DivergenceCheck(roster, layout, first["loss"] if first else None)
-    keep_best = experiment.evaluation.keep_best or _default_keep_best(experiment, agreement)
-    best = _best(experiment, task, first, keep_best)
+    keep_best = experiment.evaluation.keep_best or default_keep_best(experiment, agreement)
+    best = best_tracker(experiment, task, first, keep_best)
     size = masked_bytes(model) if terms.secure_aggregation else sum(vector.nbytes for vector in model)
     grid.expect_model(size, Spool(directory.path))
     del model
@@ -161,7 +148,7 @@ def build_loop(
         "method": {
             key: value for stage in algorithm.stages.values() for key, value in stage.traits().items()
         },
-        **_first_metrics(first, directory if checkpoint else None),
+        **first_metrics(first, directory if checkpoint else None),
         **_fixed_roster(algorithm, start.state),
         **({"privacy": start.privacy} if releases else {}),
     }
@@ -185,11 +172,9 @@ def build_loop(
     )
     observers = [*observers, releases.announce] if releases else observers
     recorder = Recorder(directory, recording, divergence, observers, grid.interrupt)
-    recorder.best = best
+    recorder.best = best_so_far(best, checkpoint)
     if checkpoint:
         recorder.metrics = checkpoint.metrics
-        if best and checkpoint.best and (earlier := Best(**checkpoint.best)).metric == best.metric:
-            recorder.best = earlier if earlier.better == best.better else best
     else:
         recorder.save(start)
 
@@ -216,11 +201,7 @@ def build_loop(
         settings,
     )
     callbacks: list[Callback] = [*backend.callbacks]
-    if (probes := experiment.probes) and probes.every:
-        deadline = (
-            None if backend.in_process else probes.deadline or max(server.deadline, SHORTEST_PROBE_DEADLINE)
-        )
-        probing = ProbeConfig(probes.every, probes.clients, probes.examples, deadline)
+    if probing := _probing(experiment, backend):
         callbacks.append(Prober(probing, config, strategy, grid, roster))
 
     def await_round(number: int) -> float:
@@ -232,13 +213,7 @@ def build_loop(
         config, strategy, grid, roster, divergence, recorder, membership, await_round, start, callbacks
     )
     if late:
-        staleness = server.max_staleness or STALENESS * -(
-            -algorithm.per_round // (server.buffer or algorithm.per_round)
-        )
-        waiting = LateConfig(
-            server.deadline, server.patience, server.min_replies, bool(server.buffer), staleness
-        )
-        loop.late_updates = LateUpdates(grid, strategy, roster, waiting)
+        loop.late_updates = LateUpdates(grid, strategy, roster, _late_config(experiment, algorithm))
     if terms.secure_aggregation:
         sums = SimulatedSums if backend.in_process else SecureRounds
         loop.secure = sums(grid, strategy, roster, terms, server.deadline)
@@ -249,35 +224,34 @@ def build_loop(
     return loop
 
 
+def _check_cohort(experiment: Experiment, backend: Backend, directory: RunDirectory, *, secure: bool) -> None:
+    cohort, size = experiment.clients.cohort, len(backend.roster.ids)
+    if secure and not backend.in_process and cohort > SECURE_COHORT:
+        raise InputError(f"A secure sum takes at most {SECURE_COHORT} clients. Lower clients.per_round.")
+    if cohort > size and not read_roster_changes(directory.path):
+        raise InputError(f"clients.per_round = {cohort} is above the count of {size} clients. Lower it.")
+
+
+def _probing(experiment: Experiment, backend: Backend) -> ProbeConfig | None:
+    probes = experiment.probes
+    if not (probes and probes.every):
+        return None
+    deadline = probes.deadline or max(experiment.server.deadline, SHORTEST_PROBE_DEADLINE)
+    return ProbeConfig(
+        probes.every, probes.clients, probes.examples, None if backend.in_process else deadline
+    )
+
+
+def _late_config(experiment: Experiment, algorithm: Algorithm) -> LateConfig:
+    server = experiment.server
+    rounds_at_work = math.ceil(algorithm.per_round / (server.buffer or algorithm.per_round))
+    staleness = server.max_staleness or STALENESS * rounds_at_work
+    return LateConfig(server.deadline, server.patience, server.min_replies, bool(server.buffer), staleness)
+
+
 def _check_private_module(module: torch.nn.Module) -> None:
     check_module(module)
     check_no_statistics(module)
-
-
-def _default_keep_best(experiment: Experiment, agreement: Json | None) -> str | None:
-    """The table task's is in its agreement, so that a stored run keeps the one that it began with."""
-    return agreement.get("keep_best") if agreement and experiment.task.name == "table" else None
-
-
-def _best(
-    experiment: Experiment, task: Task, first: Mapping[str, float] | None, keep_best: str | None
-) -> Best | None:
-    evaluation = experiment.evaluation
-    if not (evaluation.keep_best or evaluation.stop_after):
-        return Best(keep_best, "lower", equal_coverage=True) if keep_best else None
-    if not (task.test_data or task.client_test_data):
-        raise InputError("evaluation.keep_best and stop_after need the task's test_data or client_test_data.")
-    best = Best.of(evaluation.keep_best or "averaged_loss", evaluation.better)
-    if first:
-        best.check({**first, **{f"averaged_{name}": value for name, value in first.items()}})
-    return best
-
-
-def _first_metrics(first: Mapping[str, float] | None, resumed: RunDirectory | None) -> dict[str, Json]:
-    """The evaluation before round 1, from which `diagnose` measures progress."""
-    first = resumed.read_json(METADATA).get("first_metrics") if resumed else first
-    finite = {name: value for name, value in (first or {}).items() if math.isfinite(value)}
-    return {"first_metrics": finite} if finite else {}
 
 
 def _fixed_roster(algorithm: Algorithm, state: State) -> dict[str, str]:
