@@ -44,4 +44,5 @@ bench: .venv/dev-installed
 	$(BIN)/python benchmarks/simulator.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/report.py
+	$(BIN)/python benchmarks/scheduling.py cost
 	$(BIN)/python benchmarks/endurance.py

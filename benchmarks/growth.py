@@ -1,4 +1,4 @@
-"""Time and memory at ten times the clients, the cohort, the model and the rounds, and the time of --help.
+"""Time and memory at ten times the clients, the cohort, the model and the rounds, and how fast commands start.
 
 python benchmarks/growth.py [simulated] [networked] [start]
 """
@@ -76,12 +76,14 @@ def networked():
 
 
 def start():
-    def once():
-        began = time.monotonic()
-        subprocess.run([COMMAND, "--help"], check=True, capture_output=True)
-        return time.monotonic() - began
+    def once(arguments):
+        with tempfile.TemporaryDirectory() as folder:
+            began = time.monotonic()
+            subprocess.run([COMMAND, *arguments.split()], cwd=folder, check=True, capture_output=True)
+            return time.monotonic() - began
 
-    print(f"fedtide --help: {median(once() for _ in range(11)):.2f} s")
+    for arguments in "--help", "run demo --processes 4":
+        print(f"fedtide {arguments}: {median(once(arguments) for _ in range(5)):.2f} s")
 
 
 if __name__ == "__main__":
