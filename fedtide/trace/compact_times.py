@@ -20,6 +20,7 @@ _FULL_DATE = re.compile(
 # 2024013008 is also a Unix time, and the order of the parts in 240130 or 01022024 is a guess.
 _DOUBTFUL_DATE = re.compile(
     rf"20[0-3]\d{_MONTH}{_DAY}{_HOUR}|\d\d{_MONTH}{_DAY}|({_DAY}{_MONTH}|{_MONTH}{_DAY})(20)?[0-3]\d"
+    rf"|[1-9]{_DAY}20[0-3]\d"  # A spreadsheet drops the leading zero.
 )
 _CLOCK = re.compile(rf"([1-9]|{_HOUR})([0-5]\d){{1,2}}")
 
@@ -56,10 +57,11 @@ def check_seconds(columns: Sequence[Column]) -> None:
         column.refuse(column.among(doubtful), f"{problem} {remedy}")
 
     # A spreadsheet saves 0800 as 800. Seconds usually begin near 0, and times of day only for a whole day.
-    if all(text.isdecimal() and len(text) <= 4 for text in texts):
+    if all(text.isdecimal() and len(text) <= 6 for text in texts):
         numbers = sorted(map(int, texts))
-        valid = all(number <= 2400 and number % 100 < 60 for number in numbers)
-        if valid and (numbers[0] >= 100 or numbers[-1] // 100 == 23):
+        hour = 100 if numbers[-1] <= 2400 else 10_000
+        valid = all(n <= 24 * hour and n % 100 < 60 and n // 100 % 100 < 60 for n in numbers)
+        if valid and (numbers[0] >= hour or numbers[-1] >= 23 * hour):
             logger.warning(
                 "%s: the times %d to %d are not read as times of day, because they have no colon. "
                 "Write times of day as 08:00. %s",

@@ -16,7 +16,7 @@ from fedtide.tables.files import read_table
 from fedtide.tables.ids import normal_id
 from fedtide.tables.numbers import is_number
 from fedtide.tables.table import Spelling
-from fedtide.tables.times import DAY, parse_time
+from fedtide.tables.times import DAY, Time, parse_time
 from fedtide.tables.words import BLANK, NO, YES, name_key
 from fedtide.trace.compact_times import check_seconds, expand_dates
 from fedtide.trace.timeline import TICKS, Intervals
@@ -204,19 +204,13 @@ class TraceFile:
     def _refuse_parts_of(self, times: Column, first_day: Column | None, last_day: Column | None) -> None:
         """Refuse a column that holds the day or the zone of the times, and that would be skipped."""
         parsed = next(filter(None, map(parse_time, times.texts[:20])), None)
-        days = [day.position for day in (first_day, last_day) if day]
-        joined = days if _has_dates_for(times, first_day) else []
+        joined = [day.position for day in (first_day, last_day) if day and _has_dates_for(times, first_day)]
         for column, key in zip(self.table.columns, self.table.keys, strict=True):
-            if len(column.texts) < 2 or column.position in joined:
+            if len(column.texts) < 2 or column.position in (times.position, *joined):
                 continue
-            if parsed:
-                holds_day = _DAY.search(key) or _holds_dates(_expanded(column))
-                is_part = (holds_day and not (parsed.dated or joined)) or (
-                    _ZONE.search(key) and not parsed.zoned
-                )
-            else:  # Numbers that never pass one day may count from each row's own midnight.
-                is_part = column.position in days and _within_a_day(times)
-            if is_part:
+            holds_day = not joined and (_DAY.search(key) or _holds_dates(_expanded(column)))
+            lacks_zone = parsed and not parsed.zoned
+            if (holds_day and _may_lack_day(times, parsed)) or (lacks_zone and _ZONE.search(key)):
                 raise InputError(
                     f"{self.table.source}: the column {column.name!r} seems to hold a part of the times in "
                     f"{times.name!r}. Write each whole, as in 2024-01-31T08:00+01:00, or delete the column."
@@ -229,8 +223,9 @@ def _names_unit(column: Column) -> bool:
     return key == "round" or bool(_UNIT.search(key) and not key.endswith(("hour", "day")))
 
 
-def _within_a_day(column: Column) -> bool:
-    return not (_counted_seconds(column, 1) >= DAY).any()
+def _may_lack_day(times: Column, first: Time | None) -> bool:
+    """Numbers may count from each row's own midnight, and a night shift may then run past 24 hours."""
+    return not (first.dated if first else (_counted_seconds(times, 1) >= 2 * DAY).any())
 
 
 def _expanded(column: Column) -> Column:

@@ -94,7 +94,7 @@ def test_dates_without_separators_are_dates(saved, text):
 @pytest.mark.parametrize(
     ("header", "first", "step", "form"),
     [
-        ("time", 0, 800, "{}"),
+        ("time", 0, 700, "{}"),
         ("time", 800, 800, "{}"),
         ("time", 86_400, 86_400, "{}"),
         ("time", 1_706_601_600, 3600, "{}"),
@@ -109,7 +109,16 @@ def test_seconds_are_not_taken_for_dates_or_times_of_day(saved, caplog, header, 
     assert not caplog.text
 
 
-@pytest.mark.parametrize("times", [[800, 830, 900, 930], [1300, 1400, 1500, 1600], [0, 800, 1600, 2300]])
+@pytest.mark.parametrize(
+    "times",
+    [
+        [800, 830, 900, 930],
+        [1300, 1400, 1500, 1600],
+        [0, 800, 1600, 2300],
+        [0, 800, 1700, 2400],
+        [80_000, 93_000, 130_000, 170_000],
+    ],
+)
 def test_seconds_that_could_be_times_of_day_get_a_warning(saved, caplog, times):
     assert read_trace(saved(wide(times)), 1).rounds == 2 * times[3] - times[2] - times[0]
     assert "not read as times of day" in caplog.text
@@ -164,6 +173,8 @@ def test_an_interval_without_an_end_lasts_to_the_end_and_one_without_times_is_no
         ("date,client,start,end\n2024-01-30,a,2200,0600\n", "column 'end'.*looks like a time of day"),
         ("time,a\n240130,1\n240131,0\n", "row 2.*looks like a date"),
         ("time,a\n31012024,1\n01022024,0\n", "row 2.*looks like a date"),
+        ("time,a\n31012024,1\n1022024,0\n2022024,0\n", "row 2.*looks like a date"),
+        ("time,a\n1302024,1\n1312024,0\n", "row 2.*looks like a date"),
         ("time,a\n2024013008,1\n2024013009,0\n", "row 2.*looks like a date"),
         ("time,a\n20240130,1\n20240131,0\n20240132,1\n", "row 4.*'20240132' is not a date"),
         ("time,a\n45352.25,1\n45452.5,0\n", "count of days"),
@@ -325,15 +336,19 @@ def test_a_column_that_would_move_the_times_is_not_skipped(saved, name, first, s
         read_trace(saved(rows + second), 3600)
 
 
-@pytest.mark.parametrize("header", ["start,end", "start (h),end (h)"])
-def test_numbers_that_could_count_from_each_rows_midnight_are_refused(saved, header):
-    hour = 1 if "(h)" in header else 3600
+@pytest.mark.parametrize(("header", "hour"), [("start,end", 3600), ("start_hour,end_hour", 1)])
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [("date", "2024-03-13", "2024-03-14"), ("weekday", "Mon", "Tue"), ("Datum", "13.03.2024", "14.03.2024")],
+)
+def test_numbers_that_could_count_from_each_rows_midnight_are_refused(
+    saved, header, hour, name, first, second
+):
+    def read(a, b, day):
+        rows = [f"{id},{start * hour},{(start + 1) * hour}" for id, start in (("a", a), ("b", b))]
+        return table(read_trace(saved(f"client,{header},{name}\n{rows[0]},{first}\n{rows[1]},{day}"), 3600))
 
-    def rows(start, day):
-        second = f"b,{start * hour},{(start + 1) * hour},2024-03-{day}"
-        return saved(f"client,{header},date\na,{23 * hour},{24 * hour},2024-03-13\n{second}")
-
-    with pytest.raises(InputError, match="'date' seems to hold a part of the times"):
-        read_trace(rows(0, 14), 3600)
-    assert table(read_trace(rows(24, 14), 3600)) == [[1, 0], [0, 1]]
-    assert table(read_trace(rows(22, 13), 3600)) == [[0, 1], [1, 0]]
+    for late in 23, 24:
+        with pytest.raises(InputError, match=f"'{name}' seems to hold a part of the times"):
+            read(late, 0, second)
+    assert read(47, 48, second) == read(22, 23, first) == [[1, 0], [0, 1]]
