@@ -29,7 +29,8 @@ def find(reference: str, key: str, folder: Path | None = None) -> Any:
 def short_name(reference: str) -> str:
     """`module:name`, which is the same wherever the file is kept, and whether or not it is in a package."""
     where, _, name = reference.rpartition(":")
-    return f"{Path(where).name.removesuffix('.py').rpartition('.')[2]}:{name}"
+    module = Path(where).stem if where.endswith(".py") else where.rpartition(".")[2]
+    return f"{module}:{name}"
 
 
 def _import(name: str, key: str, folder: Path) -> ModuleType:

@@ -22,6 +22,7 @@ _ONLY_A_PATH_KEY = re.compile("(^|_)(dir|directory|file|folder|path|root)s?$")
 """`data` may also be the name of a data set."""
 _PATH_TEXT = re.compile(r"\w/|\w\.[A-Za-z]\w{0,7}$")
 _ONLY_A_PATH = re.compile(r"^(~|\.{0,2})/|^[A-Za-z]:\\|/$|/[^/]*\.[A-Za-z]\w{0,7}$")
+_FILE_NAME = re.compile(r"[{*]|\.[A-Za-z]\w{0,7}$")
 _CONFIG = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
 
 
@@ -98,7 +99,8 @@ def is_path(key: str, value: Any) -> bool:
         return bool(value) and all(is_path(key, item) for item in value)
     if not isinstance(value, str):
         return isinstance(value, Path)
-    return "://" not in value and bool(_ONLY_A_PATH_KEY.search(key) or _ONLY_A_PATH.search(value))
+    names_files = _ONLY_A_PATH_KEY.search(key) or (_PATH_KEY.search(key) and _FILE_NAME.search(value))
+    return "://" not in value and bool(names_files or _ONLY_A_PATH.search(value))
 
 
 def as_written(value: object) -> Any:

@@ -83,7 +83,8 @@ def _load(experiment: Experiment) -> LoadedTask:
         }
         shared[OPTION + "name"] = code.short_name(name)
     own = experiment.clients.own_options or ()
-    if unknown := [key for key in own if key not in options and OPTION + key not in shared]:
+    unknown = [key for key in own if key not in options]
+    if unknown and "name" not in own:  # A site's own task may have other options.
         raise InputError(
             f"clients.own_options: {owner} has no option {unknown[0]!r}. {suggestion(unknown[0], options)}"
         )

@@ -64,7 +64,9 @@ def seal(shared: Mapping[str, Any]) -> dict[str, Any]:
 
 def check_shared(own: Mapping[str, Any], sealed: Mapping[str, Any]) -> None:
     """Refuse a client whose data would differ from what the server's experiment describes."""
-    for key in sorted({*own, *sealed} - {"salt"}):
+    own_task = sealed.get(OPTION + "name", "") is None
+    keys = own.keys() & sealed.keys() if own_task else own.keys() | sealed.keys()
+    for key in sorted(keys - {"salt"}):
         mine, theirs = own.get(key, ""), sealed.get(key, "")
         if not key.startswith(OPTION) and mine != theirs:
             raise MismatchError(

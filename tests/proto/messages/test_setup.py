@@ -26,6 +26,10 @@ def make_task(
 other_task = make_task
 
 
+def site_task(rate: float = 1.0, database: str = "oslo"):
+    return make_task()
+
+
 def task(own=None, **options):
     clients = {"count": 1, "own_options": own}
     return load_task(
@@ -45,6 +49,9 @@ def task(own=None, **options):
         ({}, {"data_dir": "there"}),
         ({"data": "not-on-the-server"}, {"data": __file__}),
         ({"own": ["name"]}, {"name": f"{__file__}:other_task"}),
+        ({"own": ["name", "data"]}, {"own": ["name", "data"], "name": f"{__file__}:site_task"}),
+        ({"data": "sites/{client}"}, {"data": "local/{client}"}),
+        ({"data": "a.csv"}, {"data": "b.csv"}),
     ],
 )
 def test_equal_values_paths_and_a_sites_own_options_are_accepted(server, client):
@@ -70,14 +77,20 @@ def test_any_other_difference_is_refused_whatever_the_clients_own_file_allows(cl
 
 def test_a_task_is_known_by_its_file_and_function_wherever_it_is_kept(tmp_path, monkeypatch):
     (tmp_path / "site_code").mkdir()
-    for name in Path(__file__).name, "another.py":
+    another = f"another.{Path(__file__).name}"
+    for name in Path(__file__).name, another:
         shutil.copy(__file__, tmp_path / "site_code" / name)
     monkeypatch.syspath_prepend(tmp_path)
     server = seal(task().for_clients)
     for same in tmp_path / "site_code" / Path(__file__).name, f"site_code.{Path(__file__).stem}":
         check_shared(task(name=f"{same}:make_task").shared, server)
     with pytest.raises(MismatchError, match=r"task\.name differs"):
-        check_shared(task(name=f"{tmp_path}/site_code/another.py:make_task").shared, server)
+        check_shared(task(name=f"{tmp_path}/site_code/{another}:make_task").shared, server)
+
+
+def test_a_sites_own_task_must_agree_on_the_options_that_both_have():
+    with pytest.raises(MismatchError, match=r"task\.rate differs"):
+        check_shared(task(name=f"{__file__}:site_task", rate=2).shared, seal(task(own=["name"]).for_clients))
 
 
 def test_no_value_travels_and_no_two_runs_send_the_same_hash():
