@@ -1,4 +1,4 @@
-"""Time and memory at ten times the clients, the cohort, the model and the rounds, and how fast commands start.
+"""Time and memory at ten times the clients, the cohort, the model and the rounds, and of starting up.
 
 python benchmarks/growth.py [simulated] [networked] [start]
 """

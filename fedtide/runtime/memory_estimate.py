@@ -19,33 +19,6 @@ SERVER_COPIES = 10
 _LIMIT_FILES = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
-def check_run(
-    algorithm: Algorithm, model: ModelState, frozen: Mapping[str, Tensor], *, simulated: bool
-) -> None:
-    recipe, members = algorithm.recipe, algorithm.clients - algorithm.excluded
-    copies = recipe.vectors(members) + recipe.working_vectors(members, algorithm.per_round)
-    cause = "the strategy"
-    if recipe.remembers_clients:
-        cause += ", whose memory server.memory_budget_gb limits"
-    if simulated:
-        copies, cause = copies + algorithm.per_round, f"the cohort's updates and {cause}"
-    trained = sum(vector.nbytes for vector in model)
-    _check(trained, sum(tensor.nbytes for tensor in frozen.values()), copies, cause)
-
-
-def _check(trained: float, frozen: float, further_copies: float, cause: str = "") -> None:
-    """`trained` and `frozen` are bytes. `cause` says what the further copies are for."""
-    needed = BASE_BYTES + (SERVER_COPIES + further_copies) * trained + 2 * frozen
-    if needed > (limit := _memory_limit()):
-        more = f", and {further_copies:.0f} more for {cause}" if further_copies else ""
-        raise InputError(
-            f"This run needs about {needed / 1e9:.1f} GB of memory, and this process may use "
-            f"{limit / 1e9:.1f} GB. The server holds up to {SERVER_COPIES} copies of the "
-            f"{trained / 1e6:,.0f} MB that training changes{more}. Train fewer parameters, as LoRA does, "
-            "or use a larger machine."
-        )
-
-
 def check_module(model: nn.Module) -> None:
     """The part of the estimate that is known as soon as the model is built."""
     sizes = [
@@ -54,13 +27,60 @@ def check_module(model: nn.Module) -> None:
         if not nn.parameter.is_lazy(p)
     ]
     trained = sum(count * max(4, width) for trains, count, width in sizes if trains)
-    _check(trained, sum(count * width for trains, count, width in sizes if not trains), 0)
+    frozen = sum(count * width for trains, count, width in sizes if not trains)
+    needed = BASE_BYTES + SERVER_COPIES * trained + 2 * frozen
+    if needed > (limit := _memory_limit()):
+        raise InputError(
+            f"This run needs {needed / 1e9:.1f} GB of memory before the strategy's own is counted, and this "
+            f"process may use {limit / 1e9:.1f} GB. The server holds up to {SERVER_COPIES} copies of the "
+            f"{trained / 1e6:,.0f} MB that training changes. Train fewer parameters, as LoRA does, or use a "
+            "larger machine."
+        )
+
+
+def check_run(
+    algorithm: Algorithm, model: ModelState, frozen: Mapping[str, Tensor], *, simulated: bool
+) -> None:
+    """The whole estimate, with the strategy's copies."""
+    recipe, members = algorithm.recipe, algorithm.clients - algorithm.excluded
+    strategy = recipe.vectors(members) + recipe.working_vectors(members, algorithm.per_round)
+    cohort = algorithm.per_round + algorithm.over_select if simulated else 0
+    trained = sum(vector.nbytes for vector in model)
+    needed = BASE_BYTES + (SERVER_COPIES + strategy + cohort) * trained
+    needed += 2 * sum(tensor.nbytes for tensor in frozen.values())
+    if needed <= (limit := _memory_limit()):
+        return
+    copies = [f"{SERVER_COPIES} for the server"]
+    if strategy:
+        remedy = (
+            "lower server.memory_budget_gb, or use fedavg"
+            if recipe.remembers_clients
+            else "fedavg needs none"
+        )
+        copies.append(f"{strategy} for the strategy ({remedy})")
+    if cohort:
+        copies.append(f"{cohort} for the simulated cohort (lower clients.per_round)")
+    raise InputError(
+        f"This run needs about {needed / 1e9:.1f} GB of memory, and this process may use "
+        f"{limit / 1e9:.1f} GB. It holds copies of the {trained / 1e6:,.0f} MB that training changes: "
+        f"{', '.join(copies)}. You can also train fewer parameters, as LoRA does, or use a larger machine."
+    )
 
 
 def _memory_limit() -> float:
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    limits.append(resource.getrlimit(resource.RLIMIT_DATA)[0])
+    if (addresses := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        limits.append(max(1, addresses - _unused_addresses()))
     for name in _LIMIT_FILES:
         with suppress(OSError, ValueError):
             limits.append(int(Path(name).read_text()))
     return min(limit for limit in limits if limit > 0)
+
+
+def _unused_addresses() -> int:
+    """What libraries and threads have reserved but not touched. `ulimit -v` counts that too."""
+    with suppress(OSError):
+        reserved, resident = map(int, Path("/proc/self/statm").read_text().split()[:2])
+        return (reserved - resident) * os.sysconf("SC_PAGE_SIZE")
+    return 0

@@ -1,7 +1,10 @@
 """Spooled replies, rounds applied in place, the memory estimate and frozen bases, on small models."""
 
 import json
+import resource
+import sys
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -85,8 +88,22 @@ def test_replies_that_wait_on_disk_give_the_same_bits(tmp_path, monkeypatch, com
 def test_a_run_that_cannot_fit_is_refused_with_its_estimate(tmp_path, monkeypatch):
     monkeypatch.setattr(memory_estimate, "_memory_limit", lambda: 0.45e9)
     task = task_of(lambda: nn.Linear(6, 2_000_000))
-    with pytest.raises(fedtide.InputError, match=r"needs about 1\.0 GB .* 10 copies of the 56 MB"):
+    with pytest.raises(fedtide.InputError, match=r"needs 1\.0 GB .* before .* 10 copies of the 56 MB"):
         fedtide.simulate({"rounds": 1, "clients": {"count": 1}}, task=task, out=tmp_path)
+    monkeypatch.setattr(memory_estimate, "_memory_limit", lambda: 1.2e9)
+    experiment = {"rounds": 1, "clients": {"count": 2}, "strategy": {"name": "fedadam"}}
+    with pytest.raises(
+        fedtide.InputError, match=r"about 1\.4 GB .* 6 for the strategy .* 2 for the simulated"
+    ):
+        fedtide.simulate(experiment, task=task, out=tmp_path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces this limit.")
+def test_a_limit_on_addresses_leaves_only_what_is_not_reserved_yet(monkeypatch):
+    own = psutil.Process().memory_info()
+    limits = {resource.RLIMIT_AS: own.vms + 10**8, resource.RLIMIT_DATA: resource.RLIM_INFINITY}
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (limits[kind], limits[kind]))
+    assert memory_estimate._memory_limit() == pytest.approx(own.rss + 10**8, rel=0.02)
 
 
 @pytest.mark.parametrize(("clients_base", "sendings"), [(0, 0), (1, 1)])
