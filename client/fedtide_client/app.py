@@ -39,7 +39,7 @@ class Handlers:
         self._source = source
         self._shared = shared
         self._device = device
-        self._checked_run = self._hashed_for = ""
+        self._checked_run = self._hashed_run = ""
         self._runtime: tuple[object, ClientRuntime] | None = None
         self._frozen: dict[str, Mapping[str, Tensor]] = {"": {}}
         """By digest: the tensors to put into the task's model, which are none if it has them already."""
@@ -69,10 +69,10 @@ class Handlers:
         [result] = self.runtime(state).train([client], [request])
         if isinstance(result, Exception):
             raise result
-        return self._hidden(client, result, state)
+        return self._advertise_if_secure(client, result, state)
 
     def evaluate(self, client: str, request: RecordDict, state: RecordDict) -> RecordDict:
-        return self._hidden(client, self.runtime(state).evaluate(client, request), state)
+        return self._advertise_if_secure(client, self.runtime(state).evaluate(client, request), state)
 
     def probe(self, client: str, request: RecordDict, state: RecordDict) -> RecordDict:
         return self.runtime(state).probe(client, request)
@@ -86,8 +86,8 @@ class Handlers:
     def unmask(self, client: str, request: RecordDict, state: RecordDict) -> RecordDict:
         return Participant(client, state).unmask(request)
 
-    def _hidden(self, client: str, reply: RecordDict, state: RecordDict) -> RecordDict:
-        """Under secure aggregation the answer stays here, and the reply only begins a sum."""
+    def _advertise_if_secure(self, client: str, reply: RecordDict, state: RecordDict) -> RecordDict:
+        """Under secure aggregation, keep the reply in `state` and return public keys in its place."""
         terms = self.runtime(state).terms
         if not terms.secure_aggregation:
             return reply
@@ -123,12 +123,12 @@ class Handlers:
     def _has_frozen(self, setup: Setup, state: RecordDict) -> bool:
         if "frozen" in state:
             self._frozen = {"": {}, setup.frozen: training.read_tensors(state, "frozen")}
-        elif setup.frozen not in self._frozen and setup.run != self._hashed_for:
-            own, self._hashed_for = read_tensors(build_model(self._task(setup), setup.seed)), setup.run
+        elif setup.frozen not in self._frozen and setup.run != self._hashed_run:
+            own = read_tensors(build_model(self._task(setup), setup.seed))
+            self._hashed_run = setup.run
             names = [spec.names[0] for spec in Layout.parse(setup.layout).having("frozen")]
-            self._frozen[
-                digest({name: own[name] for name in names if name in own and not is_lazy(own[name])})
-            ] = {}
+            own_frozen = {name: own[name] for name in names if name in own and not is_lazy(own[name])}
+            self._frozen[digest(own_frozen)] = {}
         return setup.frozen in self._frozen
 
 

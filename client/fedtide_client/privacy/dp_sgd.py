@@ -33,11 +33,11 @@ from fedtide_proto.model_layout import ModelState
 log = logging.getLogger("fedtide")
 
 _VALUES_AT_ONCE = 2**24
-"""Of the examples' gradients."""
+"""The most values of per-example gradients that are computed at once."""
 
 
 class DpSgd(Engine):
-    """Its update is a function of noisy gradients alone. It holds no loss, and the server's own buffers."""
+    """Trains with DP-SGD. The update depends on noisy gradients alone: no loss, and unchanged buffers."""
 
     name = "dp-sgd"
 

@@ -61,7 +61,7 @@ class Protection:
         """The count that the server is told. The first call also checks that DP-SGD can train this client."""
         count = trainer.examples(client)
         if self.engine and count and client not in self._tried:
-            self._account(client).epsilon(self.terms.delta)
+            self._account(client).epsilon(self.terms.delta)  # Raises if the account cannot be used.
             from fedtide_client.privacy.trial import check_objective, try_single_examples
 
             model, sampler = trainer.model, trainer.sampler(client, 0)
@@ -87,7 +87,7 @@ class Protection:
         if not terms.tells("counts"):
             update = replace(update, examples=1)
         if terms.secure_aggregation:
-            reply = write_summand(self._screened(update, sent))
+            reply = write_summand(self._checked_summand(update, sent))
         else:
             update = replace(update, delta=update.delta.to(self._layout.dtype))
             reply = format.write_update(update, round, client)
@@ -98,7 +98,7 @@ class Protection:
         fitting = {name: value for name, value in metrics.items() if fits(Summand(metrics={name: value}))}
         return write_summand(Summand(metrics=fitting))
 
-    def _screened(self, update: Update, sent: ModelState) -> Summand:
+    def _checked_summand(self, update: Update, sent: ModelState) -> Summand:
         summand = summand_of(update, sent)
         if not fits(summand):
             raise RefusalError(
@@ -157,7 +157,7 @@ def _changed_buffers(names: Sequence[str]) -> MismatchError:
 
 
 def _clipped(update: Update, sent: ModelState, clip: float) -> Update:
-    """Only the delta, in float64. One that is not finite becomes zero, as rejecting it would be a leak."""
+    """Keep only the clipped delta, in float64. If not finite it becomes zero, as a rejection would leak."""
     delta = update.delta.double()
     if math.isfinite(length := float(delta.norm())):
         delta = delta * (clip / length) if length > clip else delta

@@ -218,11 +218,8 @@ class BatchSampler:
                 raise InputError(f"The DataLoader of {examples.call} gives no batch. Set drop_last=False.")
         else:
             rows = np.arange(examples.count)
-            rows = (
-                rows
-                if isinstance(examples.source, IterableRows)
-                else generator(seed, "order").permutation(rows)
-            )
+            if not isinstance(examples.source, IterableRows):
+                rows = generator(seed, "order").permutation(rows)
             groups = np.split(examples.source_rows(rows), range(size, len(rows), size))
         if len(groups) > 1 and len(groups[-1]) < self.smallest_batch:
             groups[-2:] = [np.concatenate(groups[-2:])]

@@ -48,7 +48,7 @@ class LocalModel(BuiltModel):
         self._frozen = frozen or {}
         module_state.write_tensors(self.module, self._frozen)
         self._checksums = self._frozen_checksums(module_state.read_tensors(self.module))
-        self._unchecked = False
+        self._frozen_unchecked = False
         self._untrained = {n: p for n, p in self.module.named_parameters() if not p.requires_grad}
 
         state = self.module.state_dict(keep_vars=True)
@@ -69,15 +69,11 @@ class LocalModel(BuiltModel):
     def load(self, state: ModelState, *, training: bool) -> None:
         """Set the model to `state`, and everything else in it to how it was built."""
         self.reset()
-        if self._unchecked and self._checksums != self._frozen_checksums(
-            module_state.read_tensors(self.module)
-        ):
-            first = (
-                self.layout.frozen(build_model(self._task, self._seed).state_dict())
-                if not self._frozen
-                else {}
-            )
-            module_state.write_tensors(self.module, self._frozen or first)
+        if self._frozen_unchecked:
+            found = self._frozen_checksums(module_state.read_tensors(self.module))
+            if found != self._checksums:
+                frozen = self._frozen or self.layout.frozen(build_model(self._task, self._seed).state_dict())
+                module_state.write_tensors(self.module, frozen)
         values = self.layout.values(state)
         if self.is_plain:
             for tensor, value in zip(self.tensors, values.values(), strict=True):
@@ -87,7 +83,7 @@ class LocalModel(BuiltModel):
             module_state.write_tensors(self.module, saved)
             for spec in (spec for spec in values if not spec.saved):
                 self.set_attribute(spec, values[spec])
-        self._unchecked = bool(self._checksums)
+        self._frozen_unchecked = bool(self._checksums)
         self.set_mode(training=training)
 
     def reset(self) -> None:
@@ -101,11 +97,13 @@ class LocalModel(BuiltModel):
     def check_still_frozen(self, names: Collection[str] | None = None) -> None:
         """Raise if a parameter that was built frozen now trains. `names` limits which are looked at."""
         unfrozen = {name for name, parameter in self._untrained.items() if parameter.requires_grad}
-        if unfrozen := unfrozen if names is None else unfrozen.intersection(names):
+        if names is not None:
+            unfrozen = unfrozen.intersection(names)
+        if unfrozen:
             raise module_state.unfrozen_error(unfrozen)
 
     def read(self) -> dict[str, Tensor]:
-        """The tensors of the layout after training. Raises if training changed what cannot travel."""
+        """The tensors of the layout after training. Raises if training changed what cannot be sent."""
         tensors = module_state.read_tensors(self.module)
         if self._checksums != (found := self._frozen_checksums(tensors)):
             changed = [name for name in found if found[name] != self._checksums[name]]
@@ -114,7 +112,7 @@ class LocalModel(BuiltModel):
                 f"Training changed the frozen {listing(changed)}, which the trial before round 1 left as it "
                 "was. Register it as a buffer, so that the change reaches the server."
             )
-        self._unchecked = False
+        self._frozen_unchecked = False
         specs = {name: spec for spec in self.layout.specs for name in spec.names}
         for name, tensor in tensors.items():
             if name not in specs or (tensor.shape != specs[name].shape and tensor.numel() > 1):
@@ -134,7 +132,7 @@ class LocalModel(BuiltModel):
 
 
 def check_layout(own: Layout, servers: Layout) -> None:
-    """The server may carry more than this process has seen `forward` change, but never less."""
+    """Raise unless the server's layout matches this one and has all that `forward` was seen to change."""
     theirs = {spec.names: spec for spec in servers.specs}
     for spec in own.specs:
         other = theirs.get(spec.names)

@@ -49,7 +49,7 @@ class LocalOptimizer:
             torch.add(x, delta, out=parameter)
 
     def adopt(self, parameters: Sequence[Tensor]) -> None:
-        """Take over whatever the model has written to `parameters` since they were y."""
+        """Copy into `delta` any change that the model itself has made to `parameters`."""
         for parameter, x, delta in zip(parameters, self._x, self._delta, strict=True):
             written = (x + delta).to(parameter.dtype)
             if not torch.equal(parameter, written):

@@ -58,7 +58,7 @@ def train_client(
     *,
     may_write: bool,
 ) -> Update:
-    """Unless the objective `may_write` to a parameter, no time is spent on looking for that."""
+    """Take one client's local steps. With `may_write`, keep what the objective writes to parameters."""
     sampler, shift = client
     model.load(state, training=True)
     optimizer = LocalOptimizer(model.layout, work, state.parameters.to(model.device), shift)

@@ -56,7 +56,7 @@ class Subject(NamedTuple):
 class Findings(NamedTuple):
     layout: Layout
     refusal: MismatchError | None = None
-    """Set if `forward` changes something that matters and cannot travel."""
+    """Set if `forward` changes something that affects the outputs and cannot be sent to the server."""
 
 
 def materialize(subject: Subject) -> None:
@@ -81,9 +81,8 @@ def _materialize(subject: Subject, *, training: bool) -> None:
         snapshot.restore(keep=grown)
         for part in grown:
             part.training = modes.get(part, True)
-            if hasattr(part, "running_mean") and callable(
-                reset := getattr(part, "reset_running_stats", None)
-            ):
+            reset = getattr(part, "reset_running_stats", None)
+            if hasattr(part, "running_mean") and callable(reset):
                 reset()
 
 
@@ -154,7 +153,7 @@ class _Trial:
         self._history.append(self._values())
 
     def _needed_attributes(self, saved: Collection[str]) -> tuple[set[str], set[str]]:
-        """Of what `forward` changed outside the `state_dict`: what must travel, and what must but cannot.
+        """Return the changed attributes that must be sent, and those that must be but cannot.
 
         A cache or a log is neither. It may quote the data, and it changes no output.
         """
@@ -214,7 +213,7 @@ class _Trial:
 
     @cached_property
     def _counters(self) -> set[str]:
-        return {name for name in self._history[3] if _counts([v.get(name) for v in self._history[:4]])}
+        return {name for name in self._history[3] if _is_counter([v.get(name) for v in self._history[:4]])}
 
     def _is_steady(self, name: str) -> bool:
         """Whether it has been a number or a dense tensor of one shape, since it first had a value."""
@@ -263,7 +262,7 @@ def _lost_state_error(names: Sequence[str]) -> MismatchError:
     )
 
 
-def _counts(values: Sequence[Any]) -> bool:
+def _is_counter(values: Sequence[Any]) -> bool:
     """Whether these are the values of a counter or a schedule, step by step."""
     if not all(isinstance(v, int | float) or (_is_dense(v) and v.numel() == 1) for v in values):
         return False

@@ -55,7 +55,8 @@ class Connection:
     ) -> None:
         """`certs` is this process's folder from `fedtide certs`.
 
-        A `doubt` is raised if no server answers at first. `proxy_option` is how the user names a proxy.
+        `doubt` is a likely mistake in the arguments, raised if no server answers in the first seconds.
+        `proxy_option` is how the user names a proxy.
         """
         self._doubt = doubt
         self._identity = Identity.load(certs, "client") if certs else None
@@ -93,7 +94,7 @@ class Connection:
             )
             for id in clients
         }
-        self._said = ""
+        self._last_status = ""
         self._method = "Connect"
         self._proxy = proxy
         self._proxy_trouble: str | None = None
@@ -108,7 +109,10 @@ class Connection:
         """Return when the server finishes the run. Raise if it fails the run or refuses this process."""
         worker, self._last_contact = Worker(self._app), time.monotonic()
         try:
-            while not (closing := self._connect_once(worker, idle := self._idle())):
+            while True:
+                idle = self._idle()
+                if closing := self._connect_once(worker, idle):
+                    break
                 if self._doubt and time.monotonic() - self._last_contact > _DOUBT_SECONDS:
                     raise self._doubt
                 if time.monotonic() - self._last_contact > self._give_up_after:
@@ -146,18 +150,19 @@ class Connection:
             )
             call = connect(stream.outgoing())
             if self._hours:
-                threading.Thread(target=self._keep_hours, args=(idle, call.cancel, over), daemon=True).start()
+                args = idle, call.cancel, over
+                threading.Thread(target=self._watch_hours, args=args, daemon=True).start()
             try:
                 for data in call:
                     frame, chunks = read_frame(data, limits.FRAME_BYTES)
                     if frame.HasField("close"):
                         return frame.close
                     if frame.HasField("welcome"):
-                        self._welcomed(frame.welcome, idle)
+                        self._on_welcome(frame.welcome, idle)
                     stream.receive(frame, chunks)
-                self._say(f"The server at {self._server} has gone. Trying again until it is back.")
+                self._log_status(f"The server at {self._server} has gone. Trying again until it is back.")
             except grpc.RpcError as error:
-                self._explain(error)
+                self._report_rpc_error(error)
             finally:
                 if self.connected:
                     self._last_contact = time.monotonic()
@@ -166,12 +171,12 @@ class Connection:
                 stream.close()
         return None
 
-    def _welcomed(self, welcome: Welcome, idle: bool) -> None:
+    def _on_welcome(self, welcome: Welcome, idle: bool) -> None:
         self.connected, self.online = True, not idle
         self._doubt = self._ignored_proxy = self._proxy_trouble = None
         state = "Idle outside the online hours" if idle else "Connected"
         route = f", through the proxy at {self._proxy.address}" if self._proxy else ""
-        self._say(f"{state}: client {listing(self._clients)} of the server at {self._server}{route}.")
+        self._log_status(f"{state}: client {listing(self._clients)} of the server at {self._server}{route}.")
         if welcome.release not in ("", release()):
             log.warning(
                 "The server runs %s, and this client %s. They share a protocol, but may not train alike.",
@@ -182,7 +187,7 @@ class Connection:
     def _channel(self) -> grpc.Channel:
         options = [
             *limits.channel_options(),
-            # A proxy named in the environment is a host that the user did not name for this.
+            # Ignore proxies in the environment. Only one that the user gave to Fedtide is used.
             ("grpc.enable_http_proxy", 0),
             ("grpc.use_local_subchannel_pool", 1),
             *(self._proxy.channel_options(self._server) if self._proxy else ()),
@@ -192,11 +197,11 @@ class Connection:
             return grpc.secure_channel(target, self._credentials, options)
         return grpc.insecure_channel(target, options)
 
-    def _explain(self, error: grpc.RpcError) -> None:
+    def _report_rpc_error(self, error: grpc.RpcError) -> None:
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:
             if self._method == PROTOCOL_1_METHOD:
                 raise InputError(f"What listens at {self._server} is not a Fedtide server. Check --server.")
-            # A server of that version refuses this client, and then both logs say why.
+            # A protocol 1 server will refuse this client, and then both logs say to upgrade.
             self._method = PROTOCOL_1_METHOD
             return
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in str(error.details()):
@@ -207,19 +212,19 @@ class Connection:
         if error.code() == grpc.StatusCode.UNAVAILABLE and not self.connected:
             self._proxy_trouble = check_handshake(self._server, self._identity, self._proxy)
         if error.code() != grpc.StatusCode.CANCELLED:
-            self._say(f"Waiting for the server at {self._server}.{self._hint()}")
+            self._log_status(f"Waiting for the server at {self._server}.{self._hint()}")
 
     def _hint(self) -> str:
         hint = self._proxy_trouble or self._ignored_proxy
         return f" {hint}" if hint else ""
 
-    def _keep_hours(self, idle: bool, hang_up: Callable[[], object], over: threading.Event) -> None:
+    def _watch_hours(self, idle: bool, hang_up: Callable[[], object], over: threading.Event) -> None:
         # The clock is read again and again because a device sleeps, and its time zone can change.
         while not over.wait(_CLOCK_SECONDS):
             if self._idle() != idle:
                 hang_up()
 
-    def _say(self, text: str) -> None:
-        if text != self._said:
-            self._said = text
+    def _log_status(self, text: str) -> None:
+        if text != self._last_status:
+            self._last_status = text
             log.info("%s", text)

@@ -40,7 +40,7 @@ def check_handshake(server: Address, identity: Identity | None, proxy: Proxy | N
             raise InputError(
                 f"The server at {server} requires TLS. Give this client its certificate with --certs."
             ) from None
-        raise InputError(_distrust(error.verify_code, server, identity)) from None
+        raise InputError(_explain_bad_certificate(error.verify_code, server, identity)) from None
     except ssl.SSLError as error:
         if identity and error.reason in _NOT_TLS:
             raise InputError(
@@ -55,7 +55,7 @@ def check_handshake(server: Address, identity: Identity | None, proxy: Proxy | N
 
 
 def _hangs_up(server: Address, context: ssl.SSLContext, proxy: Proxy | None) -> bool:
-    """gRPC turns a certificate down by hanging up after the handshake. Once could be a bad line."""
+    """Whether the server hangs up after every handshake, which is how gRPC refuses a certificate."""
     for _ in range(_ATTEMPTS):
         with (
             (proxy.open_tunnel if proxy else socket.create_connection)(server, _SECONDS) as plain,
@@ -67,7 +67,7 @@ def _hangs_up(server: Address, context: ssl.SSLContext, proxy: Proxy | None) -> 
     return True
 
 
-def _distrust(code: int, server: Address, identity: Identity) -> str:
+def _explain_bad_certificate(code: int, server: Address, identity: Identity) -> str:
     subject = f"The certificate of the server at {server}"
     if code == _EXPIRED:
         return (

@@ -73,7 +73,7 @@ class Stream:
         self._worker.add(pending)
 
     def _upload(self, request_id: str, reply: Message, held_seconds: float) -> Iterator[bytes]:
-        """Nothing, if the request has been cancelled by the time the line is free."""
+        """Yield the reply's frames, unless the request was cancelled while the reply waited to be sent."""
         if self._pending.pop(request_id, None):
             yield from pack([reply], held_seconds)
 
