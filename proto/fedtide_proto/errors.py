@@ -25,7 +25,7 @@ class IncompleteError(FedtideError):
 
 
 class DivergenceError(FedtideError):
-    """Training left the finite numbers."""
+    """The model, the loss or most updates became huge or not finite."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

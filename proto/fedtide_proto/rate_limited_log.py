@@ -10,7 +10,7 @@ from math import inf
 log = logging.getLogger("fedtide")
 
 SHOWN = 10
-"""In one period."""
+"""The most messages that are shown in one period."""
 PERIOD_SECONDS = 60.0
 _KEYS_KEPT = 1_000
 

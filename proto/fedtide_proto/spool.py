@@ -14,7 +14,7 @@ from fedtide_proto.errors import FedtideError
 MEMORY_BYTES = 192 * 2**20
 """What a round's replies may take in memory. A tensor of over a third of it always goes to disk."""
 SMALLEST_BYTES = 2**16
-"""A smaller tensor never does."""
+"""A smaller tensor always stays in memory."""
 
 
 class Spooled:
@@ -69,7 +69,8 @@ class Spool:
             if not self._free[room]:
                 self._free[room].append(self._end)
                 self._end += room
-            spooled = Spooled(self._file.fileno(), offset := self._free[room].pop(), size)
+            offset = self._free[room].pop()
+            spooled = Spooled(self._file.fileno(), offset, size)
         weakref.finalize(spooled, self._give_back, room, offset)
         return spooled
 

@@ -1,4 +1,4 @@
-"""Tells a bad client, which costs itself a round, from a run that has gone wrong for everybody."""
+"""Stops a run that has diverged or whose clients are mostly rejected. One bad client does not stop it."""
 
 import logging
 import math
@@ -32,7 +32,7 @@ class DivergenceCheck:
     def __init__(
         self, roster: Roster, layout: Layout, first_test_loss: float | None = None, *, resumable: bool = True
     ) -> None:
-        """A run that is not `resumable` is stopped for rejected replies only while it has nothing to lose."""
+        """Rejected replies stop a run that is not `resumable` only until an update has been counted."""
         self._roster = roster
         self._largest = min(torch.finfo(spec.dtype).max for spec in layout.having("parameters"))
         self._first_test_loss = first_test_loss
@@ -94,7 +94,7 @@ class DivergenceCheck:
         )
 
     def _note_outliers(self, result: RoundResult) -> None:
-        """Only the first count, because after them everybody trains from a spoilt model."""
+        """Record outliers in the first round that has any. Later ones only reflect the damaged model."""
         norms = {client: result.reports[client].norm for client in result.weights}
         if self._outliers or not norms:
             return

@@ -67,12 +67,12 @@ class Loop:
     is_spent: Callable[[State], bool] = lambda state: False
     """Whether privacy budgets allow no further update."""
     unwritten: RoundRecord | None = None
-    """Of the snapshot's round, if the last process stored it and then ended."""
+    """The record of the snapshot's round, if the last process ended before writing it to the ledger."""
 
     def run(self) -> None:
         """Run the remaining rounds. However that ends, the directory can be resumed."""
         self._lap_began = self.grid.clock()
-        self._carried = 0, 0
+        self._earlier_traffic = 0, 0
         self._run_began = self._lap_began - self.snapshot.elapsed
         self._arrays = self._last_good = self.strategy.format.write_model(self.snapshot.state.model)
         self.grid.on_save_request = self._save
@@ -124,15 +124,15 @@ class Loop:
 
         snapshot = self._snapshot_after(result, record)
         if self.releases:
-            self._complete(record)
+            self._add_bytes_and_redact(record)
             self.recorder.store(record, snapshot)
         if self.divergence.check_round(result):
             self._last_good = self._arrays
         self._arrays = arrays
         evaluate = self._evaluates(snapshot)
         interruption = self._after_round(result, record, arrays, evaluate)
-        self._complete(record)
-        self._carried = self.grid.traffic.sent, self.grid.traffic.received
+        self._add_bytes_and_redact(record)
+        self._earlier_traffic = self.grid.traffic.sent, self.grid.traffic.received
         self.snapshot = snapshot
         del result  # It holds the old model.
         self.recorder.submit(record, snapshot, evaluate=evaluate)
@@ -161,9 +161,9 @@ class Loop:
             self.releases.state if self.releases else {},
         )
 
-    def _complete(self, record: RoundRecord) -> None:
+    def _add_bytes_and_redact(self, record: RoundRecord) -> None:
         """Add the round's traffic so far, and take out whatever may not be released."""
-        traffic, (sent, received) = self.grid.traffic, self._carried
+        traffic, (sent, received) = self.grid.traffic, self._earlier_traffic
         record.bytes = {"sent": traffic.sent - sent, "received": traffic.received - received}
         if self.releases:
             self.releases.redact(record)
@@ -177,7 +177,7 @@ class Loop:
     def _after_round(
         self, result: RoundResult, record: RoundRecord, arrays: ArrayRecord, evaluate: bool
     ) -> BaseException | None:
-        """A round that was stored, or applied in place, cannot be undone, so an interruption is returned."""
+        """Evaluate and run the callbacks. If the round cannot be undone, an interruption is returned."""
         try:
             if evaluate and self.config.evaluate_on_clients:
                 self._evaluate_on_clients(record, arrays)

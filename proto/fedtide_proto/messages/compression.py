@@ -90,9 +90,8 @@ class CompressedFormat(NativeFormat):
         levels = np.empty(self._size, np.uint8)
         for blocks, values in self._pieces():
             lengths = self._lengths[blocks]
-            scaled = (parameters[values] - lows[blocks].repeat(lengths)) / np.where(
-                steps[blocks], steps[blocks], 1
-            ).repeat(lengths)
+            divisors = np.where(steps[blocks], steps[blocks], 1)
+            scaled = (parameters[values] - lows[blocks].repeat(lengths)) / divisors.repeat(lengths)
             levels[values] = (scaled + random.random(len(scaled), np.float32)).clip(0, 255)
         return {
             "levels": torch.from_numpy(levels),
@@ -131,7 +130,7 @@ def _encode(delta: np.ndarray, step: float, random: np.random.Generator) -> dict
 
 
 def _decode(arrays: ArrayRecord, size: int, dtype: torch.dtype) -> Tensor:
-    """It never inflates more than `size` bytes, whatever the codes are."""
+    """Decode an update. Whatever the codes are, decompression stops just after `size` bytes."""
     try:
         codes, step, outliers = (training.to_tensor(arrays[name]) for name in ("codes", "step", "outliers"))
         decoder = zlib.decompressobj()

@@ -45,7 +45,7 @@ class Terms:
         return bool(self.unit) or self.secure_aggregation
 
     def tells(self, what: Disclosure) -> bool:
-        """Whether a client sends this. Secure aggregation covers evaluations, which it sums."""
+        """Whether a client may send this. Under secure aggregation alone, evaluations are sent as sums."""
         covered = what == "evaluations" and self.unit is None
         return covered or what in self.disclose or not self.protects_updates
 

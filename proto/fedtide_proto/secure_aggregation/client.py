@@ -34,7 +34,7 @@ class Participant:
         own: dict[str, Any] = {
             name: secrets.token_bytes(SEED_BYTES) for name in ("cipher_seed", "mask_seed", "own_seed")
         }
-        self._keep(records.SHARE, **own, smallest=smallest)
+        self._save_secrets(records.SHARE, **own, smallest=smallest)
         member = primitives.signed(self._member(own), self._identity) if self._identity else self._member(own)
         rest = {name: record for name, record in reply.items() if name not in summands.RECORDS}
         return RecordDict({**rest, **records.write_members([member], metrics=names, smallest=[smallest])})
@@ -59,7 +59,7 @@ class Participant:
             for secret, (_, first), (_, second) in zip(agreed, *splits, strict=True)
         ]
         mask_keys = [member.mask_key for member in members]
-        self._keep(
+        self._save_secrets(
             records.MASK,
             **own,
             session=session,
@@ -85,12 +85,12 @@ class Participant:
             raise MalformedError("a peer's shares are damaged, or belong to another sum") from None
         _require(sum(map(bool, shares)), own["needed"])
 
-        self._keep(records.UNMASK, shares=shares, **{key: own[key] for key in ("session", "place", "needed")})
-        kept = RecordDict({name: self._state.pop(name) for name in summands.RECORDS})
-        words, mask_key = (
-            encode(summands.read_summand(kept), weight, names),
-            primitives.private_key(own["mask_seed"]),
+        self._save_secrets(
+            records.UNMASK, shares=shares, **{key: own[key] for key in ("session", "place", "needed")}
         )
+        kept = RecordDict({name: self._state.pop(name) for name in summands.RECORDS})
+        words = encode(summands.read_summand(kept), weight, names)
+        mask_key = primitives.private_key(own["mask_seed"])
         pairwise = [
             (primitives.agree(mask_key, key), own["place"] < peer)
             for peer, key in enumerate(own["mask_keys"])
@@ -116,7 +116,7 @@ class Participant:
         keys = primitives.public_key(own["cipher_seed"]), primitives.public_key(own["mask_seed"])
         return Member(self._id.encode(), *keys)
 
-    def _keep(self, next_step: str, **values: Any) -> None:
+    def _save_secrets(self, next_step: str, **values: Any) -> None:
         self._state[_SECRETS] = ConfigRecord(values | {"next": next_step})
 
     def _secrets(self, step: str) -> dict[str, Any]:

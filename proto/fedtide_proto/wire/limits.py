@@ -17,7 +17,7 @@ DIMENSIONS = 32
 ID_LENGTH = 128
 CLIENTS_PER_STREAM = 20_000
 CERTIFICATE_BYTES = 15_000
-"""Of ids in one certificate. gRPC's handshake fails once it outgrows one 16 kB TLS record."""
+"""The most bytes of ids in a certificate. gRPC's handshake fails if it outgrows a 16 kB TLS record."""
 REASON_LENGTH = 1_000
 SECURE_COHORT = 100
 """Clients in one secure sum. The server's work on their shares grows with the cube of this."""

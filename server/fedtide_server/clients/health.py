@@ -35,13 +35,16 @@ class ClientHealth:
             elif (
                 reason == Missed.DEADLINE and now - self._late_since.setdefault(client, now) > self._patience
             ):
-                hung += [] if client in self._retry_at else [self._roster.ids[client]]
+                if client not in self._retry_at:
+                    hung.append(self._roster.ids[client])
                 self._retry_at[client] = now + self._backoff
         if hung:
             log.warning(
                 "Client %s has missed every deadline for %g s, and will be asked only every %g s until it "
                 "replies. If it is merely slow, raise server.deadline.",
-                *(listing(hung), self._patience, self._backoff),
+                listing(hung),
+                self._patience,
+                self._backoff,
             )
 
     def back_off(self) -> None:

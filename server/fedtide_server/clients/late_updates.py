@@ -73,7 +73,7 @@ class LateUpdates:
                 and not self._config.buffered
                 and self._strategy.arrived >= self._config.min_replies
             )
-            if self._is_full(number) or (timed_out and not self._holds_back(number)):
+            if self._is_full(number) or (timed_out and not self._would_be_too_stale(number)):
                 return replies
             grid.wait(min(next_overdue, deadline if now < deadline else math.inf) - now)
 
@@ -86,9 +86,9 @@ class LateUpdates:
         return [reply]
 
     def _is_full(self, number: int) -> bool:
-        return self._strategy.has_enough and not self._holds_back(number)
+        return self._strategy.has_enough and not self._would_be_too_stale(number)
 
-    def _holds_back(self, number: int) -> bool:
+    def _would_be_too_stale(self, number: int) -> bool:
         """Whether one more round would make an awaited update too stale."""
         oldest = number - self._config.max_staleness
         return any(
@@ -96,7 +96,7 @@ class LateUpdates:
         )
 
     def _mark_overdue(self, now: float) -> float:
-        """Stop waiting for those that have taken too long. Returns when the next one will have."""
+        """Stop waiting for clients that took too long, and return the time when the next becomes overdue."""
         pending, config, soonest, names = self._strategy.pending, self._config, math.inf, []
         for client, sent_at in self._open.values():
             if not pending[client].overdue:
@@ -114,13 +114,11 @@ class LateUpdates:
                 "comes. If the client is merely slow, raise server.deadline.",
                 listing(names),
             )
-            kept = sorted({request.round for request in pending.values() if request.overdue})[
-                -OVERDUE_MODELS:
-            ]
-            for client in [
-                n for n, request in pending.items() if request.overdue and request.round < kept[0]
-            ]:
-                self._strategy.give_up(client)
+            overdue = {client: request.round for client, request in pending.items() if request.overdue}
+            kept_rounds = sorted(set(overdue.values()))[-OVERDUE_MODELS:]
+            for client, round in overdue.items():
+                if round not in kept_rounds:
+                    self._strategy.give_up(client)
             self._close_abandoned()
         return soonest
 

@@ -28,7 +28,7 @@ SHARED_PERIODS = 4
 """An unpaced run whose clients are never all online spreads its rounds over this many periods."""
 LONGEST_SHARED_PERIOD = 150.0
 """Beyond this many seconds, the user must choose how long the run takes."""
-_LOOK_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 _REPEAT_SECONDS = 10.0
 
 
@@ -59,7 +59,7 @@ class Quorum:
         """Applies changes of the roster, and tells whether there were any."""
         self._shifts: Shifts | None = None
         self._hours: object = None
-        self._shared_pace: float | None = None
+        self._shift_pace: float | None = None
         self._rounds_left = config.rounds
         self._grid = grid
         self._roster = roster
@@ -91,11 +91,11 @@ class Quorum:
     def _await_clients(self) -> None:
         self._grid.check()
         self.refresh()
-        if pace := self._config.round_seconds or self._shared_pace:
+        if pace := self._config.round_seconds or self._shift_pace:
             # A round that overran delays the next, and no burst of rounds makes up for it.
             start = max(self._next_start or 0, self._grid.clock())
             self._await_time(start)
-            if self._shared_pace and self._roster.connected.sum() < self._config.min_replies:
+            if self._shift_pace and self._roster.connected.sum() < self._config.min_replies:
                 self._await_quorum(follow=False)
                 start = self._grid.clock()
             self._next_start = start + pace
@@ -116,12 +116,12 @@ class Quorum:
         if not self._config.round_seconds and (changed or self._grid.hours is not self._hours):
             self._hours = self._grid.hours
             self._shifts = find_shifts(self._roster, self._grid.hours, self._grid.clock(), TOLERATED_SHARE)
-            self._share_rounds()
+            self._pace_over_shifts()
 
-    def _share_rounds(self) -> None:
+    def _pace_over_shifts(self) -> None:
         if not self._shifts or self._shifts.overlap:
-            self._shared_pace = None
-        elif not self._shared_pace:
+            self._shift_pace = None
+        elif not self._shift_pace:
             period, _, staffed = self._shifts
             pace = SHARED_PERIODS * period * staffed / self._rounds_left
             cause = (
@@ -137,11 +137,11 @@ class Quorum:
                 )
                 self._grid.check()
             log.info("%s: one starts every %.3g s (server.round_seconds).", cause, pace)
-            self._shared_pace = pace
+            self._shift_pace = pace
 
     def _off_duty(self) -> Mask | None:
         """The clients outside their hours, if the run must wait for them."""
-        if not self._shifts or self._shared_pace:
+        if not self._shifts or self._shift_pace:
             return None
         away = off_duty(self._roster, self._grid.hours, self._grid.clock())
         return away if self._roster.target[away].sum() > TOLERATED_SHARE else None
@@ -157,7 +157,7 @@ class Quorum:
             self.refresh()
 
     def _await_recovery(self) -> None:
-        """Many clients that begin to fail are an outage too. Only rounds can show its end, so they slow."""
+        """Pause while many clients are failing. Rounds must go on, since only they show a recovery."""
         roster, now = self._roster, self._grid.clock()
         failing = sorted(self._health.failing)
         if not failing or roster.target[failing].sum() <= FAILING_SHARE:
@@ -165,7 +165,7 @@ class Quorum:
             return
         self._failing_since = self._failing_since or now
         lasted = now - self._failing_since
-        if (pause := min(max(_LOOK_SECONDS, lasted), self._config.patience - lasted)) > 0:
+        if (pause := min(max(_POLL_SECONDS, lasted), self._config.patience - lasted)) > 0:
             names = listing([roster.ids[client] for client in failing])
             log.info("Waiting %.0f s for client %s to stop failing (server.patience).", pause, names)
             self._await_time(now + pause)
@@ -209,7 +209,7 @@ class Quorum:
             return recent
 
         if not self._wait(absent, f"to come back, for up to {seconds:g} s (server.patience)", seconds):
-            # Excused until they return, or steady churn would stop the run for ever.
+            # Do not wait for these clients again until they return, or steady churn would block the run.
             roster.left_at[:] = -np.inf
         if gone := [roster.ids[n] for n in np.flatnonzero(roster.absent).tolist() if n in awaited]:
             log.warning("Going on without client %s.", listing(gone))
@@ -217,19 +217,19 @@ class Quorum:
     def _wait(self, missing: Callable[[], Mask | None], why: str, seconds: float = np.inf) -> bool:
         """Wait until nobody is `missing`, and say who is. False if `seconds` ran out first."""
         began = self._grid.clock()
-        speak_at, spoken = began + self._config.quiet_seconds, (0, began)
+        next_log, logged_count, logged_at = began + self._config.quiet_seconds, 0, began
         try:
             self.refresh()
             while (clients := missing()) is not None:
                 self.awaited, now = int(clients.sum()), self._grid.clock()
                 if now >= began + seconds:
                     return False
-                if now >= speak_at:
-                    if self.awaited != spoken[0] or now >= spoken[1] + _REPEAT_SECONDS:
+                if now >= next_log:
+                    if self.awaited != logged_count or now >= logged_at + _REPEAT_SECONDS:
                         log.info("Waiting for client %s %s.", listing(self._roster.names(clients)), why)
-                        spoken = self.awaited, now
-                    speak_at = now + _LOOK_SECONDS
-                self._grid.wait(min(_LOOK_SECONDS, began + seconds - now))
+                        logged_count, logged_at = self.awaited, now
+                    next_log = now + _POLL_SECONDS
+                self._grid.wait(min(_POLL_SECONDS, began + seconds - now))
                 self.refresh()
             return True
         finally:

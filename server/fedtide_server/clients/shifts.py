@@ -12,7 +12,7 @@ from fedtide_strategies.round import Floats, Mask
 
 _MOMENTS = 2_000
 _SHORTEST_OVERLAP = 0.05
-"""Of the period."""
+"""The share of a period for which clients must be online together to count as overlapping."""
 
 
 class Shifts(NamedTuple):
@@ -40,9 +40,8 @@ def off_duty(roster: Roster, hours: Mapping[str, Hours], now: float) -> Mask:
     """The absent clients that are outside their hours, and so will come back."""
     online = {own: bool(_online(own, np.array([now]))[0]) for own in set(hours.values())}
     off = np.zeros(len(roster.ids), bool)
-    off[[roster.position[id] for id, own in hours.items() if not online[own] and id in roster.position]] = (
-        True
-    )
+    clients = [roster.position[id] for id, own in hours.items() if not online[own] and id in roster.position]
+    off[clients] = True
     return off & roster.absent
 
 

@@ -15,7 +15,7 @@ from fedtide_strategies.round import Indices, Missed
 _ALWAYS_SURPLUS = 20
 """A client that was too slow for over-selection this often, and never counted, was not merely unlucky."""
 _LAST_PART = 0.1
-"""Of the run. To take part only then, or in only so many rounds, is not enough."""
+"""A share of the run. A client is left out if it counts only in this last part, or in so few rounds."""
 _FEW_ROUNDS = 3
 
 _CAUSES = {
@@ -134,7 +134,7 @@ class _Attendance:
                 reasons[client] = f"never counted: {cause}"
             elif gone > span / 2 or drifted or stalled:
                 reasons[client] = f"not counted from round {since} on: {cause}"
-            elif from_the_start and not misses_needed > 1 and counted - joined > (1 - _LAST_PART) * span:
+            elif from_the_start and misses_needed == 1 and counted - joined > (1 - _LAST_PART) * span:
                 reasons[client] = f"first counted in round {counted}"
             elif self._empty_rounds > (1 - _LAST_PART) * rounds:
                 reasons[client] = f"only {rounds - self._empty_rounds} of the {rounds} rounds had any update"

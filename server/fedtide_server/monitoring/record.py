@@ -77,10 +77,8 @@ class RoundRecord(Mapping[str, Any]):
         """The exchange is split into the median reply's round trip and the wait for `stragglers`."""
         median = sorted(trips, key=sum)[(len(trips) - 1) // 2]._asdict() if trips else {}
         phases = {**seconds, **median, "stragglers": max(0.0, exchange - sum(median.values()))}
-        self.time, self.seconds = (
-            round(elapsed, 6),
-            {phase: round(spent, 6) for phase, spent in phases.items()},
-        )
+        self.time = round(elapsed, 6)
+        self.seconds = {phase: round(spent, 6) for phase, spent in phases.items()}
 
     def add_client_metrics(self, means: Mapping[str, Any], by_id: Mapping[str, dict[str, float]]) -> None:
         worst = sorted(by_id, key=lambda id: -by_id[id].get("loss", math.inf))[:WORST_CLIENTS]

@@ -67,7 +67,7 @@ class Recorder:
         self._on_failure = on_failure
         self._failure: BaseException | None = None
         self._thread = ThreadPoolExecutor(1, "fedtide-recorder") if config.background else None
-        self._holding: deque[Future[None]] = deque()
+        self._jobs_with_snapshots: deque[Future[None]] = deque()
         self._next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
 
     @property
@@ -88,9 +88,9 @@ class Recorder:
         job = self._thread.submit(self._record_in_background, record, to_evaluate, to_save)
         if evaluate or save:
             # Rounds may run ahead, but not so far that waiting models fill the memory.
-            self._holding.append(job)
-            if len(self._holding) > _SNAPSHOTS_HELD:
-                self._holding.popleft().result()
+            self._jobs_with_snapshots.append(job)
+            if len(self._jobs_with_snapshots) > _SNAPSHOTS_HELD:
+                self._jobs_with_snapshots.popleft().result()
 
     def store(self, record: RoundRecord, snapshot: Snapshot) -> None:
         """Put a round of a private run on disk, before anything about it is released."""

@@ -19,8 +19,8 @@ from fedtide_server.transport.grid import EventGrid
 log = logging.getLogger("fedtide")
 
 MOST_IDS = 1_000
-_LOOK_SECONDS = 0.1
-_LOOKS_PER_STATUS = 5
+_POLL_SECONDS = 0.1
+_POLLS_PER_STATUS = 5
 
 
 class Control:
@@ -29,7 +29,7 @@ class Control:
     def __init__(self, run: Path, grid: EventGrid, awaited: Callable[[], int]) -> None:
         self.loop: Loop | None = None
         self.round_seconds: float | None = None
-        """Of a paced run."""
+        """The time between rounds, if the run is paced."""
         self.paused = False
         self._run = run
         self._grid = grid
@@ -49,13 +49,13 @@ class Control:
         self._clear()
 
     def hold(self, meanwhile: Callable[[], object]) -> float:
-        """Return when the run is not paused, with the seconds that it was by the Grid's clock."""
+        """Wait while the run is paused, and return how many seconds that took on the Grid's clock."""
         if not (self._run / PAUSE).exists():
             return 0.0
         began, self.paused = self._grid.clock(), True
         log.info("Paused. To go on: fedtide continue %s", self._run)
         while (self._run / PAUSE).exists():
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_POLL_SECONDS)
             self._grid.check()
             meanwhile()
         log.info("Continuing.")
@@ -68,19 +68,21 @@ class Control:
             (self._run / name).unlink(missing_ok=True)
 
     def _watch(self) -> None:
-        looks, changes = 0, 0
-        while not self._over.wait(_LOOK_SECONDS if looks else 0):
+        polls, roster_bytes = 0, 0
+        while not self._over.wait(_POLL_SECONDS if polls else 0):
             # A full disk must not end the run from here. Nor must a roster that is growing just now.
             with suppress(OSError, ValueError):
                 if (self._run / STOP).exists():
                     self._grid.interrupt(InterruptedRunError(0))
-                if looks % _LOOKS_PER_STATUS == 0:
+                if polls % _POLLS_PER_STATUS == 0:
                     scratch = self._run / f".{STATUS}.part"
                     scratch.write_text(json.dumps(self._status()))
                     scratch.replace(self._run / STATUS)
-                if changes != (changes := (self._run / ROSTER_CHANGES).stat().st_size):
+                size = (self._run / ROSTER_CHANGES).stat().st_size
+                if size != roster_bytes:
+                    roster_bytes = size
                     self._grid.wake()
-            looks += 1
+            polls += 1
 
     def _status(self) -> dict[str, Any]:
         if (loop := self.loop) is None:

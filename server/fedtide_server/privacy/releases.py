@@ -56,9 +56,8 @@ class Releases:
         record.epsilon = self.epsilon if self.terms.unit else None
         for key in self.withheld:
             name, _, part = key.partition(".")
-            setattr(
-                record, name, {k: v for k, v in getattr(record, name).items() if k != part} if part else None
-            )
+            rest = {k: v for k, v in getattr(record, name).items() if k != part} if part else None
+            setattr(record, name, rest)
 
     def announce(self, record: RoundRecord) -> None:
         """Log each tenth of the budget. It observes the ledger, and so runs only once a round is stored."""

@@ -111,7 +111,7 @@ class SecureRounds:
         return decode(total, sum(survivors.values()), shape), survivors
 
     def _cohort(self, weights: Mapping[int, float]) -> list[int]:
-        """The most clients that are enough for each other. One with no weight would hide nobody."""
+        """The largest group that meets each member's minimum size. Clients of weight 0 do not count."""
         clients = [n for n, weight in weights.items() if weight > 0]
         self._missed |= dict.fromkeys(weights.keys() - clients, Miss(Missed.SURPLUS, "its weight is 0"))
         while wanting := {n: need for n in clients if (need := self._smallest(n)) > len(clients)}:

@@ -49,7 +49,8 @@ def _describe(node: object, arrays: dict[str, NDArray[Any]]) -> list[Any]:
             raise InputError(f"A stage's state must have text keys, not {list(node)!s:.80}.")
         return ["dict", {key: _describe(value, arrays) for key, value in node.items()}]
     if isinstance(node, torch.Tensor | np.ndarray):
-        arrays[name := str(len(arrays))] = np.asarray(node, order="C")
+        name = str(len(arrays))
+        arrays[name] = np.asarray(node, order="C")
         return ["tensor" if isinstance(node, torch.Tensor) else "array", name]
     return ["value", node.item() if isinstance(node, np.generic) else node]
 

@@ -124,9 +124,8 @@ class RunDirectory:
             raise InputError(f"The checkpoint {path} is damaged: {error}. {remedy}") from error
         if self._ledger_size() < tree["ledger_bytes"]:
             raise InputError(f"{self.path / LEDGER} has lost lines that the checkpoint counts on. {restart}")
-        if tree["snapshot"].get("privacy") and self._lines_after(tree["ledger_bytes"]) > bool(
-            tree["unwritten"]
-        ):
+        private = tree["snapshot"].get("privacy")
+        if private and self._lines_after(tree["ledger_bytes"]) > (1 if tree["unwritten"] else 0):
             raise InputError(
                 f"{path} is older than the ledger. Computing a round of a private run again would break its "
                 "guarantee, so only the newest checkpoint can be resumed."
@@ -191,7 +190,7 @@ class RunDirectory:
             save_tree(scratch, tree)
 
     def _check_unused(self) -> None:
-        """A run of ours that never finished a round holds nothing to lose."""
+        """Refuse to overwrite other files or an earlier run, unless that run never finished a round."""
         names = METADATA, EXPERIMENT, AGREEMENT, LEDGER, MODEL, AVERAGED, BEST, CHECKPOINT
         found = [name for name in names if (self.path / name).exists()]
         if found and not (METADATA in found and isinstance(self.read_json(METADATA).get("format"), int)):

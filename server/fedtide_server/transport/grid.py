@@ -111,7 +111,7 @@ class EventGrid(Grid):
         return None
 
     def expect_model(self, size_in_bytes: int, spool: Spool) -> None:
-        """Learn how large a reply can honestly be, and where replies may wait."""
+        """Set the model's size, which limits a reply's, and the spool in which replies may wait."""
 
     def wake(self) -> None:
         if self._events.empty():

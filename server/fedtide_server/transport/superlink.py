@@ -1,4 +1,4 @@
-"""An EventGrid over Flower's own Grid, which tells of nothing unless it is asked."""
+"""An EventGrid over Flower's own Grid, which has no events and so must be polled."""
 
 import itertools
 import threading
@@ -90,7 +90,8 @@ class PollingGrid(EventGrid):
             self._open[message_id] = _Request(node, time.monotonic())
             self.traffic.sent += _size(request)
         else:
-            flower_internals.set_id(request, message_id := next(self._unsent))
+            message_id = next(self._unsent)
+            flower_internals.set_id(request, message_id)
             self._arrived[message_id] = failed(message_id, node, ErrorCode.NODE_UNAVAILABLE, "it has gone")
         return message_id
 

@@ -107,9 +107,9 @@ class FleetServicer:
             check_speaks_for(certificate.clients, hello.clients)
         self._check_roster(hello)
         stream = ClientStream(hello)
-        # Ids can change hands while a rival is being pinged, so look again after each.
-        while rival := next((self._holders[id] for id in stream.clients if id in self._holders), None):
-            await self._displace(rival, stream)
+        # Ids can change hands while a holder is being pinged, so look again after each.
+        while holder := next((self._holders[id] for id in stream.clients if id in self._holders), None):
+            await self._displace(holder, stream)
         self._streams.add(stream)
         self._grid.idle_clients += stream.idle_clients
         if certificate:
@@ -158,22 +158,22 @@ class FleetServicer:
                 "`fedtide roster add`."
             )
 
-    async def _displace(self, rival: ClientStream, stream: ClientStream) -> None:
+    async def _displace(self, holder: ClientStream, stream: ClientStream) -> None:
         """Drop the stream that holds one of the newcomer's ids if it is dead, or else refuse."""
-        if not stream.instance or rival.instance != stream.instance:
-            rival.heard = False
-            rival.answered.clear()
-            rival.say(Frame(ping=Ping()))
-            # Other frames show life only if the stream then stays: a killed process leaves some in transit.
+        if not stream.instance or holder.instance != stream.instance:
+            holder.heard = False
+            holder.answered.clear()
+            holder.say(Frame(ping=Ping()))
+            # Wait even if other frames arrive, since a killed process leaves some in transit.
             with suppress(TimeoutError):
-                await asyncio.wait_for(rival.answered.wait(), limits.PING_SECONDS)
-            if rival.heard and not rival.ended.is_set():
-                taken = [id for id in stream.clients if self._holders.get(id) is rival]
+                await asyncio.wait_for(holder.answered.wait(), limits.PING_SECONDS)
+            if holder.heard and not holder.ended.is_set():
+                taken = [id for id in stream.clients if self._holders.get(id) is holder]
                 raise InputError(
                     f"Client {listing(taken)} is already connected from another process. "
                     "Stop that process, or give this one another --id."
                 )
-        self._release(rival)
+        self._release(holder)
 
     def _drop(self, stream: ClientStream, cause: Close.Cause.ValueType, reason: str) -> None:
         """Its clients stop counting now. The stream ends even if nobody reads the Close frame."""
