@@ -110,7 +110,7 @@ class Algorithm:
     def plan(
         self, state: State, reachable: Mask, target: Floats, busy: Sequence[int] = (), at_work: int = 0
     ) -> Plan:
-        """The `busy` still owe an update, and `at_work` of them take up a place in the cohort."""
+        """Choose a round's requests. The `busy` have an open one, and `at_work` of them fill a place."""
         number, states = state.round + 1, self._states(state)
         round = Round(
             number=number,
@@ -129,7 +129,7 @@ class Algorithm:
             seed=self.seed,
             in_place=self.in_place,
         )
-        narrowed, stages = round, self._acting(number)
+        narrowed, stages = round, self._active_stages(number)
         if busy:
             places = max(0, round.cohort - at_work)
             free = changed(reachable, np.array(busy), False) & (places > 0)
@@ -161,7 +161,7 @@ class Algorithm:
         if self.in_place:
             step.reusable = lambda tensor: not _holds(states, tensor)
         reports = None
-        for slot, stage in self._acting(round.number).items():
+        for slot, stage in self._active_stages(round.number).items():
             if reports is None and stage.phase > Phase.PROTECT:
                 reports = {n: Report(u.norm, u.loss, u.steps, u.metrics) for n, u in step.updates.items()}
             states[slot] = stage.apply(states[slot], step)
@@ -200,7 +200,7 @@ class Algorithm:
         blank = Update(torch.zeros(0), torch.zeros(0), torch.zeros(0), examples=1, loss=0.0)
         step = Step(plan, plan.round, dict.fromkeys(clients, blank), state.model, state.average)
         states = self._states(state)
-        for slot, stage in self._acting(plan.round.number).items():
+        for slot, stage in self._active_stages(plan.round.number).items():
             if stage.phase == Phase.WEIGH:
                 stage.apply(states[slot], step)
         return dict(zip(clients, step.weights.tolist(), strict=True))
@@ -232,7 +232,7 @@ class Algorithm:
             for slot, stage in self.stages.items()
         }
 
-    def _acting(self, round: int) -> dict[str, Stage]:
+    def _active_stages(self, round: int) -> dict[str, Stage]:
         return self.stages if round > self.warmup else self._warmup_stages
 
     @cached_property

@@ -187,7 +187,7 @@ class Step:
     weights: Floats = field(default_factory=lambda: np.zeros(0))
     """q, for each of `updates`."""
     direction: torch.Tensor | None = None
-    """d, or None if the model has nothing to follow."""
+    """d, or None if the model takes no step."""
     update_norm: float = 0.0
     basis: str | None = None
     """Where the weighting's inclusion probabilities came from."""

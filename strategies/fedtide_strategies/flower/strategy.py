@@ -66,7 +66,7 @@ class Pending:
 
 
 class RecipeStrategy(Strategy):
-    """Any recipe as a Flower Strategy. `state` is the truth; the arrays that Flower hands round mirror it."""
+    """Any recipe as a Flower Strategy. `state` holds the model, and Flower's arrays are copies of it."""
 
     def __init__(
         self,
@@ -185,8 +185,9 @@ class RecipeStrategy(Strategy):
         if self.has_enough and self.algorithm.over_select:
             self._missed |= dict.fromkeys(self.pending, SURPLUS)
             self.pending.clear()
-        for client in [] if self._late_updates else list(self.pending):
-            self.give_up(client)
+        if not self._late_updates:
+            for client in list(self.pending):
+                self.give_up(client)
         plan, updates, missed, late = self._plan, self._updates, self._missed, self._late
         self._plan, self._updates, self._missed, self._late = None, {}, {}, {}
         if len(updates) < self._min_replies:
@@ -237,7 +238,7 @@ class RecipeStrategy(Strategy):
         return {n: metrics for n, reply in answered.items() if (metrics := read_metrics(reply.content))}
 
     def _validate(self, client: int, reply: Message, sent: ArrayRecord) -> Update | Miss:
-        """An invalid reply costs its sender the round, and nobody else anything."""
+        """Return the reply's update, or why it is not counted. Other clients are not affected."""
         if reply.has_error():
             return miss_of(reply.error)
         self.note_epsilon(reply.content)

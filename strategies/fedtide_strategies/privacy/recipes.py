@@ -25,7 +25,7 @@ class CycleFilter(ServerOptimizer):
         e = (d − bᵀA) / (1 + J / P)     the divisor lets a constant d pass unchanged
         A ← A + (2 / P) b eᵀ            which follows a change within about one cycle
 
-    The step is lr e. Without the swing, updates stay large, and a shorter step lets in less noise.
+    The step is lr e. With the cycle removed, updates stay large, and a shorter step lets in less noise.
     """
 
     lr: float = 0.7

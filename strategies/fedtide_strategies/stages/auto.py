@@ -27,18 +27,19 @@ LARGEST_STEP = 4.0
 BOOST = 0.5
 """The limit of η f is 1 + BOOST × the share of the target that did not reply."""
 LARGEST_FRESH_SHARE = 1 / 3
-"""Of the target, for a cohort that is only a sample. Stored updates smooth out its sampling noise."""
+"""A sampled cohort also carries the shares of undrawn clients, up to this share of the target in all.
+Stored updates carry the rest, which smooths out the sampling noise."""
 LEAST_DECAY, LEAST_DECAY_OF_ADAM = 0.4, 0.05
 """The floor of λ in many dimensions. Adam's updates keep their length as the gradient shrinks."""
 RECENCY = 5
 """A stand-in weighs the update of step t by t to this power, so it spans the last fifth or so of a run."""
 EARLIER_STAYS = 0.5
-"""What a client's earlier stays still count for when it returns."""
+"""When a client returns, the weight of its earlier updates is multiplied by this."""
 NOT_DRAWN = 0.1
 """What a cohort's mean counts for in the stand-in of a client that was reachable but not in it."""
 FIT_FORGETTING = 0.95
 COPIES = 24
-"""The cohort means on a large roster."""
+"""How many cohort means are stored on a large roster."""
 SPARE_COPIES = 16
 """Stored updates beyond one for each client, on a small roster."""
 LEAST_COPIES, NEGLIGIBLE_GIGABYTES = 12, 0.05
@@ -55,7 +56,7 @@ class StandIns(WeightedSum):
 
     few_clients: int = FEW_CLIENTS
     most: int = FEW_CLIENTS + SPARE_COPIES
-    """Of the stored updates, under the memory budget."""
+    """How many stored updates the memory budget allows."""
 
     @property
     def needs(self) -> Need:  # type: ignore[override]
@@ -128,9 +129,9 @@ class StandIns(WeightedSum):
         if work.lr and state["lr"] and work.lr != state["lr"]:
             stored.rescale(work.lr / state["lr"])
             fit = fit * [work.lr / state["lr"], 1, 1, 1]
-        view = _View(stored, step, own)
+        solver = _StepSolver(stored, step, own)
         share_present = float(target[present].sum())
-        fit = FIT_FORGETTING**share_present * fit + share_present * view.fit_terms()
+        fit = FIT_FORGETTING**share_present * fit + share_present * solver.fit_terms()
 
         absent = _absent_shares(target, counted, present, has_stand_in)
         # Clients that are merely not drawn will soon correct their stand-ins, so those need no floor.
@@ -138,9 +139,9 @@ class StandIns(WeightedSum):
         decay = _decay(fit, away * (LEAST_DECAY if work.optimizer == "sgd" else LEAST_DECAY_OF_ADAM))
         fresh_share = max(1 - float(absent.sum()), 1e-12)
         size = min(LARGEST_STEP, (1 + BOOST * missing) / fresh_share)
-        step.direction = view.direction(size * fresh_share, size * stored.weights(absent), decay)
+        step.direction = solver.direction(size * fresh_share, size * stored.weights(absent), decay)
         step.update_norm = norm(step.direction)
-        del view  # It holds a copy of the model, and merging is the peak in memory.
+        del solver  # It holds a copy of the model, and merging is the peak in memory.
 
         steps = state["steps"] + 1
         added = changed(present * NOT_DRAWN, counted, 1.0)
@@ -158,8 +159,8 @@ class StandIns(WeightedSum):
         }
 
 
-class _View:
-    """The stored updates and the round's own, which it appends to them, as seen from the round's model."""
+class _StepSolver:
+    """Appends the round's updates to the stored ones, and computes the fit of λ and the direction d."""
 
     def __init__(self, stored: StoredUpdates, step: Step, own: bool) -> None:
         self._stored, self._step, self._own = stored, step, own
@@ -183,7 +184,7 @@ class _View:
         for k in chosen.tolist():
             if k not in self._moved:
                 self._moved[k] = self._stored.product_with(k, self._model) - self._stored.anchors[k]
-        return _over(np.array([self._moved[k] for k in chosen.tolist()]), squares)
+        return _divide_or_zero(np.array([self._moved[k] for k in chosen.tolist()]), squares)
 
     def fit_terms(self) -> Floats:
         """From the new updates and their stand-ins: λ's numerator and denominator, sin² of the angle, 1."""
@@ -216,7 +217,7 @@ class _View:
         products = stored.products(acting)
         squares = products.diagonal()
         ahead = np.array([stored.product_with(k, direction) for k in acting.tolist()])
-        taken = self.taken(acting, squares) + _over(ahead, squares)
+        taken = self.taken(acting, squares) + _divide_or_zero(ahead, squares)
         for k, factor in zip(acting.tolist(), respond(products, weights[acting], taken, decay), strict=True):
             if factor:
                 direction.add_(stored.vector(k), alpha=factor * stored.gains[k])
@@ -230,7 +231,7 @@ def respond(products: Floats, weights: Floats, taken: Floats, decay: float) -> F
     solution, and pivoting finds it (Júdice and Pires, 1994).
     """
     lengths, roots = np.sqrt(products.diagonal()), np.sqrt(weights)
-    scale = _over(roots, lengths)
+    scale = _divide_or_zero(roots, lengths)
     matrix = np.eye(len(weights)) + decay * products * scale * scale[:, None]
     wanted = roots * lengths * (1 - decay * taken)
     active = wanted > 0
@@ -245,7 +246,7 @@ def respond(products: Floats, weights: Floats, taken: Floats, decay: float) -> F
     return np.asarray(solution.clip(0) * scale)
 
 
-def _over(numerators: Floats, denominators: Floats) -> Floats:
+def _divide_or_zero(numerators: Floats, denominators: Floats) -> Floats:
     """The quotients, with 0 for a stored update of length 0."""
     return np.asarray(numerators / np.where(denominators > 0, denominators, np.inf))
 

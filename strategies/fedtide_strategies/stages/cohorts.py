@@ -1,4 +1,4 @@
-"""For whom a round's cohort speaks under `auto`, and how its replies are weighted to do so."""
+"""Which clients a round's cohort represents under `auto`, and how its replies are weighted for that."""
 
 from dataclasses import dataclass
 
@@ -12,9 +12,9 @@ FEW_CLIENTS = 32
 
 
 def represented(step: Step, barred: Mask, own: bool) -> Mask:
-    """The counted and, unless each speaks only for its `own` share, the reachable who were not drawn.
+    """The counted clients and, unless each has its `own` stored updates, the reachable but undrawn ones.
 
-    A client that owes a reply is not among those. It may be slow because of its data.
+    A client whose last request was not counted is left out, because its data may be what makes it slow.
     """
     round = step.round
     if own:

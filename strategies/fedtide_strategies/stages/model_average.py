@@ -12,9 +12,9 @@ from fedtide_strategies.stages.aggregation import convex_sum
 
 @dataclass(frozen=True)
 class RunningAverage(Stage):
-    """Unless a `rate` is given, it looks back over a twentieth of the rounds done, and over at least a cycle.
+    """Unless a `rate` is given, it averages over a twentieth of the rounds done, and over at least a cycle.
 
-    A shorter look would forget all but the last group of a long cycle.
+    A shorter span would forget all but the last group of a long cycle.
     """
 
     phase = Phase.AVERAGE
@@ -25,14 +25,15 @@ class RunningAverage(Stage):
     def apply(self, state: StageState, step: Step) -> StageState:
         round = step.round
         horizon = max(1.0, round.number / 20, round.declared.cycle or 0, round.learnt_cycle or 0)
-        step.average = _moved(step, step.average, step.model, self.rate or 1 / min(horizon, round.number))
+        rate = self.rate or 1 / min(horizon, round.number)
+        step.average = _move_toward(step, step.average, step.model, rate)
         return state
 
 
 class AverageOverAbsences(Stage):
-    """Looks back over a twentieth of the rounds done, and further if clients stay away for longer.
+    """Averages over a twentieth of the rounds done, and over more if clients stay away for longer.
 
-    It then averages twice in a row, which evens out a long cycle with less lag than one longer look.
+    It then averages twice in a row, which evens out a long cycle with less lag than one longer average.
     """
 
     phase = Phase.AVERAGE
@@ -54,13 +55,13 @@ class AverageOverAbsences(Stage):
                 if "first" in state
                 else ModelState(*map(torch.clone, step.average))
             )
-            model = _moved(step, first, model, 1 / span)
+            model = _move_toward(step, first, model, 1 / span)
             after["first"] = model._asdict()
-        step.average = _moved(step, step.average, model, 1 / max(1.0, number / 20, span))
+        step.average = _move_toward(step, step.average, model, 1 / max(1.0, number / 20, span))
         return after
 
 
-def _moved(step: Step, average: ModelState, model: ModelState, rate: float) -> ModelState:
+def _move_toward(step: Step, average: ModelState, model: ModelState, rate: float) -> ModelState:
     if rate < 1:
         old = average.parameters
         out = old if old is not model.parameters and step.reusable(old) else None

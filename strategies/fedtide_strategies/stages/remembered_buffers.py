@@ -1,4 +1,4 @@
-"""Buffers under `auto`: a convex, target-weighted mean of what stood for each client last.
+"""Buffers under `auto`: a convex, target-weighted mean of the latest buffers that represent each client.
 
 Only the latest counts. A client's BatchNorm statistics are mostly the ones that it was sent, so an average
 over its earlier replies would lag many times as far behind the model.
@@ -15,15 +15,15 @@ from fedtide_strategies.stages.aggregation import convex_sum, weighted_sum
 from fedtide_strategies.stages.cohorts import FEW_CLIENTS, represented
 
 NONE = -1
-SOME_CLIENTS, SOME_VALUES = 256, 2**22
-"""Within both, a row for each client costs little."""
+MOST_OWN_ROWS, MOST_OWN_VALUES = 256, 2**22
+"""Within these limits on clients and on values in all, each client may have a row of its own."""
 
 
 @dataclass(frozen=True)
 class RememberedBuffers(Stage):
-    """Up to `few_clients`, each client's own. Beyond, those of the last cohort that spoke for it.
+    """Keeps each client's buffers or, beyond `few_clients`, those of the last cohort that represented it.
 
-    On a roster of middling size, a cohort that spoke only for itself is kept client by client. On a large
+    On a roster of middling size, a cohort that represents only itself is kept client by client. On a large
     one, at most `copies` cohort means are kept: the two neighbours in time that weigh least are merged.
     """
 
@@ -56,7 +56,7 @@ class RememberedBuffers(Stage):
         rows, senders = list(state["rows"].values()), list(state["senders"].values())
         barred, few = changed(state["barred"], counted, False), round.members <= self.few_clients
         affordable = few or (
-            self.few_clients and round.members <= min(SOME_CLIENTS, SOME_VALUES / floats.numel())
+            self.few_clients and round.members <= min(MOST_OWN_ROWS, MOST_OWN_VALUES / floats.numel())
         )
         present = represented(step, barred, few)
         if affordable and np.count_nonzero(present) == len(counted):
@@ -78,20 +78,19 @@ class RememberedBuffers(Stage):
             rows[j] = convex_sum((weights[[j, k]] / weights[[j, k]].sum()).tolist(), [rows[j], rows[k]])
             senders[j], weights[j] = np.union1d(senders[j], senders[k]), weights[j] + weights[k]
             place[place == k], used = j, used[used != k]
-        return _kept(used, rows, senders, place) | {"barred": barred}
+        return _keep_rows(used, rows, senders, place) | {"barred": barred}
 
     def forget(self, state: StageState, client: int) -> StageState:
-        rows, senders, where = (
-            list(state["rows"].values()),
-            list(state["senders"].values()),
-            np.array([client]),
-        )
+        rows, senders = list(state["rows"].values()), list(state["senders"].values())
+        where = np.array([client])
         others = np.flatnonzero([client not in held for held in senders])
-        kept = _kept(others, rows, senders, changed(state["place"], where, NONE))
+        kept = _keep_rows(others, rows, senders, changed(state["place"], where, NONE))
         return kept | {"barred": changed(state["barred"], where, True)}
 
 
-def _kept(kept: Indices, rows: list[Tensor], senders: list[Indices], place: Indices) -> dict[str, object]:
+def _keep_rows(
+    kept: Indices, rows: list[Tensor], senders: list[Indices], place: Indices
+) -> dict[str, object]:
     renumbered = changed(np.full(len(rows) + 1, NONE), kept, np.arange(len(kept)))
     return {
         "rows": {str(new): rows[old] for new, old in enumerate(kept)},

@@ -22,7 +22,7 @@ Sizes = NDArray[np.float32]
 buffers and its loss. Zero gives −∞, which is no evidence of anything."""
 
 _POWERS = np.array([1, 1, 2, 3])
-"""Of the ratio, for each size. Variances and squared errors grow with the square of the data's scale."""
+"""The ratio's exponent for each size. Variances and squared errors grow as the data's scale squared."""
 
 
 @dataclass(frozen=True)
@@ -57,21 +57,21 @@ class Screening(Stage):
         )
         offences, probation = state["offences"].copy(), state["probation"].copy()
 
-        def offend(client: int) -> None:
+        def put_on_probation(client: int) -> None:
             if not probation[client]:
                 offences[client] += 1
                 step.to_forget.append(client)
             probation[client] = min(2.0 ** min(offences[client] - 1, 30), LONGEST_PROBATION)
 
         for client in diverged:
-            offend(client)
-        # Smallest first, so that each update that passes can vouch for the next.
+            put_on_probation(client)
+        # Smallest first, so that each update that passes raises the bound for the next.
         passed = peak.max(0)
         for place in np.argsort(sizes[:, 0], kind="stable").tolist():
             client, own = int(clients[place]), sizes[place]
             miss = None if (own <= passed).all() else self._judge(step, client, own, peak, latest)
             if miss and miss.reason == Missed.SET_ASIDE:
-                offend(client)
+                put_on_probation(client)
             elif not miss and probation[client]:
                 probation[client] -= 1
                 if probation[client]:
@@ -100,13 +100,12 @@ class Screening(Stage):
                 return Miss(
                     Missed.SET_ASIDE, f"its {name} was {times:.3g} times the largest of the other clients'"
                 )
-        alone = np.isfinite(latest[:, 3]).sum() <= 1 and len(heard[0]) <= 1 < np.count_nonzero(
-            step.round.target
-        )
+        none_to_compare = np.isfinite(latest[:, 3]).sum() <= 1 and len(heard[0]) <= 1
+        alone = none_to_compare and np.count_nonzero(step.round.target) > 1
         size = norm(step.round.model.parameters) if alone else 0.0
         # A model of zeros gives no scale, so there even a reply of zeros must do as a comparison.
-        company = len(step.updates) > 1 or step.round.history.times_counted.any()
-        if alone and (size or not company) and self.ratio * size < step.updates[client].norm:
+        other_replies = len(step.updates) > 1 or step.round.history.times_counted.any()
+        if alone and (size or not other_replies) and self.ratio * size < step.updates[client].norm:
             return Miss(
                 Missed.UNCONFIRMED,
                 f"its update is over {self.ratio:g} times as large as the model, and no other client has yet "

@@ -114,7 +114,7 @@ def _urgency(state: StageState, round: Round, clients: Indices, turns: Floats) -
 
 
 def _turns(state: StageState, round: Round) -> Floats:
-    """Turns so far. A newcomer starts level with the last in line, or it would be asked in every round."""
+    """Turns so far. A new client starts at the others' minimum, or it would be asked in every round."""
     turns: Floats = state["turns"]
     known = round.history.first_reachable > 0
     newcomers, others = round.reachable & ~known, round.reachable & known

@@ -25,7 +25,7 @@ class StoredUpdates:
     """A round's working copy of the state. Methods replace its arrays, and never write into the state's."""
 
     vectors: list[Tensor | Update]
-    """A round's own stay updates until they are merged or kept, because large ones wait on disk."""
+    """This round's entries are `Update` objects until merged or kept, so large ones can stay on disk."""
     gains: Floats
     """h_k is gains[k] × vectors[k], so that a change of the step size touches no vector."""
     anchors: Floats
