@@ -33,11 +33,8 @@ def load_experiment(
         tables, folder, where = copy.deepcopy(dict(source)), Path.cwd(), "The experiment"
     else:
         path = locate(source)
-        tables, folder, where = (
-            _read(path),
-            Path.cwd() if path.parent == PRESETS else path.parent,
-            str(source),
-        )
+        tables, where = _read(path), str(source)
+        folder = Path.cwd() if path.parent == PRESETS else path.parent
 
     def folder_of(key: str) -> Path:
         return (Path() if key in overrides else folder).absolute()
@@ -50,7 +47,8 @@ def load_experiment(
 
     for key in (*PATH_KEYS, *CODE_KEYS):
         table, name = _table_of(tables, key)
-        if isinstance(value := table.get(name), str | Path) and (key in PATH_KEYS or ".py:" in str(value)):
+        value = table.get(name)
+        if isinstance(value, str | Path) and (key in PATH_KEYS or ".py:" in str(value)):
             table[name] = str(folder_of(key) / Path(value).expanduser())
     _take_roster_from_trace(tables)
     try:
@@ -142,7 +140,7 @@ def _table_of(tables: dict[str, Any], key: str, create: bool = False) -> tuple[d
 def _drop_superseded(
     tables: dict[str, Any], overrides: Mapping[str, Any], folder: Path, filled_in: bool
 ) -> None:
-    """Choosing another strategy or kind of availability sets aside the file's keys for the old one."""
+    """Drop the file's keys for a strategy or a kind of availability that `overrides` replaces."""
     for key, default, keys_of in (
         ("strategy.name", DEFAULT_STRATEGY, lambda name: strategy_keys(name, folder)),
         ("availability.kind", "always", _availability_keys),

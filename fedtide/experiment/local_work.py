@@ -9,14 +9,7 @@ from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalSchedule, LocalWork
 from fedtide_strategies.round import Need
 
-_OF_THE_BUILT_IN_LOOP = (
-    "momentum",
-    "weight_decay",
-    "clip",
-    "accumulate",
-    "precision",
-    "shuffle",
-)
+_BUILT_IN_LOOP_KEYS = ("momentum", "weight_decay", "clip", "accumulate", "precision", "shuffle")
 
 
 def local_schedule(experiment: Experiment) -> LocalSchedule:
@@ -65,7 +58,7 @@ def check_own_loop(experiment: Experiment, needs: Need, task: Task) -> None:
             "Probes need Fedtide's own local steps, and the task has its own `train`. Remove [probes]."
         )
     work, plain = local_schedule(experiment).work, LocalWork(0, 0, 0, 0.0)
-    if ignored := [key for key in _OF_THE_BUILT_IN_LOOP if getattr(work, key) != getattr(plain, key)]:
+    if ignored := [key for key in _BUILT_IN_LOOP_KEYS if getattr(work, key) != getattr(plain, key)]:
         raise InputError(
             f"The task's own `train` would ignore local.{ignored[0]}. Remove that key, and set it in `train`."
         )

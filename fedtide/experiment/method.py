@@ -132,10 +132,12 @@ def _declared(experiment: Experiment, recipe: Recipe, schedule: Schedule) -> Dec
         raise InputError(
             f"strategy.probabilities has {len(given)} numbers. Give one, or one for each of {len(ids)}."
         )
-    derived = None
     if given is None:
         derived = schedule.inclusion_probability(experiment.clients.cohort, selection == "uniform")
-    if (probability := derived if given is None else np.broadcast_to(given, len(ids))) is not None:
+        probability = derived
+    else:
+        derived, probability = None, np.broadcast_to(given, len(ids))
+    if probability is not None:
         target = target_weights(experiment.clients.target, np.zeros(len(ids)))
         if never := [ids[n] for n in np.flatnonzero((probability <= 0) & (target > 0))]:
             raise InputError(

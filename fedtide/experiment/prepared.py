@@ -41,7 +41,7 @@ CHANGEABLE = (
     *("clients.per_round", "strategy.screen", "strategy.server_lr", "server.buffer", "server.late_updates"),
     *(f"availability.{key}" for key in Availability.model_fields),
 )
-"""Keys that do, but that a resume may change. The ledger records it."""
+"""Keys that decide what a round computes, but that a resume may change. The ledger records the change."""
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,8 @@ MOST_ROUNDS = 1_000_000
 """The time to fit the noise grows with the rounds."""
 RESTING_SHARE = 0.8
 """By default, at most this share of the roster is waiting out its separation at any time."""
-DROWNING = 0.25
-"""The noise's norm, as a share of the furthest that the updates can move the model."""
+NOISE_WARNING_SHARE = 0.25
+"""A run warns if the noise's norm is this share of the furthest that the updates can move the model."""
 
 _BUDGETS = "privacy budgets"
 _SECURE = "privacy.secure_aggregation"
@@ -53,14 +53,14 @@ def terms_of(experiment: Experiment) -> Terms:
 
 
 def site_policy(experiment: Experiment, beside: Path | None, identity: Identity | None = None) -> SitePolicy:
-    """A client's own table is the least that it accepts. By default its accounts go into `beside`."""
+    """The weakest terms that a client accepts, and its accounts' folder, by default under `beside`."""
     table = experiment.privacy or Privacy()
     accounts = Path(table.accounts) if table.accounts else beside and beside / ACCOUNTS
     return SitePolicy(replace(terms_of(experiment), min_cohort=table.min_cohort or 0), accounts, identity)
 
 
 def covered_recipe(experiment: Experiment, recipe: Recipe) -> Recipe:
-    """The form of a recipe that works on sums, if the server may use no more. Any other is refused."""
+    """If the server may use only sums of updates, return a form of the recipe that needs no more."""
     terms, server = terms_of(experiment), experiment.server
     if not (terms.unit == "client" or terms.secure_aggregation):
         return recipe
@@ -202,8 +202,8 @@ class PrivacyPlan:
             "train_metrics": terms.unit,
             "examples": not terms.tells("counts"),
             "worst": terms.secure_aggregation,
-            "bytes.received": terms.unit == "client"
-            and compression,  # A code's length depends on the update.
+            # The length of a compressed update depends on its values.
+            "bytes.received": terms.unit == "client" and compression,
         }
         return Releases(
             terms,
@@ -247,7 +247,7 @@ class PrivacyPlan:
             f"It adds about {self.mechanism.total_noise * terms.clip / cohort:.2g} to each parameter. Its "
             f"norm is {share:.0%} of the furthest that the updates can move the model"
         )
-        if share < DROWNING:
+        if share < NOISE_WARNING_SHARE:
             log.info("The noise should not drown the signal. %s.", size)
         else:
             log.warning(

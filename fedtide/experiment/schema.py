@@ -268,11 +268,12 @@ class Experiment(Section):
     @property
     def may_hold_secrets(self) -> bool:
         """Any text for the user's own code could be a password. Built-in code takes one only inside a URL."""
-        return any(
-            ('"' if ":" in own.name else "://")
-            in json.dumps(list((own.model_extra or {}).values()), default=str)
-            for own in (self.task, self.strategy)
-        )
+        for table in self.task, self.strategy:
+            options = json.dumps(list((table.model_extra or {}).values()), default=str)
+            has_text, is_own_code = '"' in options, ":" in table.name
+            if "://" in options or (has_text and is_own_code):
+                return True
+        return False
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)

@@ -52,15 +52,14 @@ def _sentence(key: str, details: list[ErrorDetails], known: list[str]) -> str:
             return f"{key} must be a table: put its keys under [{key}]."
         case "value_error":
             return f"{f'In {key}: ' if key else ''}{details[0]['msg'].removeprefix('Value error, ')}."
-    # Of a union's members, one that got as far as the value itself knows best.
-    telling = [detail for detail in details if not detail["type"].endswith("_type")] or details
-    value = telling[0]["input"]
-    wishes = [
-        detail["msg"].removeprefix("Input should be ") for detail in telling if detail["input"] == value
+    # For a union, prefer the errors of members whose type matched, as those are about the value.
+    specific = [detail for detail in details if not detail["type"].endswith("_type")] or details
+    value = specific[0]["input"]
+    expected = [
+        detail["msg"].removeprefix("Input should be ") for detail in specific if detail["input"] == value
     ]
-    return (
-        f"{key} has {value!r:.80}, but should be {' or '.join(dict.fromkeys(wishes or [telling[0]['msg']]))}."
-    )
+    choices = " or ".join(dict.fromkeys(expected or [specific[0]["msg"]]))
+    return f"{key} has {value!r:.80}, but should be {choices}."
 
 
 def _nearest(key: str, known: list[str]) -> str:

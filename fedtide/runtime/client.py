@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from math import inf
 from pathlib import Path
 
@@ -46,7 +46,7 @@ def connect(
     if isinstance(source, Task):
         source = replace(source, client_data=cache(source.client_data))
         for id in ids:
-            Examples(source, partial(source.client_data, id), experiment.seed, id, f"client_data({id!r})")
+            Examples.of_client(source, experiment.seed, id)
     else:
         source = replace(source, describe=cache(source.describe))
         for id in ids:

@@ -90,9 +90,9 @@ def summary(prepared: Prepared, result: Result) -> str:
         by_reason.setdefault(reason, []).append(id)
     if by_reason:
         lines = [f"client {listing(ids)} ({reason})" for reason, ids in list(by_reason.items())[:5]]
-        rows["Left out"] = f"\n{'':18}".join(
-            lines + ["and more, which run.json lists"] * (len(by_reason) > 5)
-        )
+        if len(by_reason) > 5:
+            lines.append("and more, which run.json lists")
+        rows["Left out"] = f"\n{'':18}".join(lines)
     if result.privacy and result.privacy["unit"]:
         rows["Privacy"] = describe_spending(result.privacy)
     rows["Verdict"] = result.verdict

@@ -35,7 +35,7 @@ def server_evaluation(
 
 
 def default_keep_best(experiment: Experiment, agreement: Json | None) -> str | None:
-    """The table task's is in its agreement, so that a stored run keeps the one that it began with."""
+    """The table task's default metric. It is read from the agreement, so a resume cannot change it."""
     return agreement.get("keep_best") if agreement and experiment.task.name == "table" else None
 
 

@@ -15,7 +15,7 @@ log = logging.getLogger("fedtide")
 
 Format = Literal["text", "json"]
 
-_MACHINERY = re.compile(
+_LIBRARY_MODULE = re.compile(
     r"(fedtide(_client|_proto|_server|_strategies)?|flwr|torch|click|typer|concurrent|contextlib|importlib"
     r"|_frozen_importlib(_external)?|__main__)(\.|$)"
 )
@@ -114,13 +114,13 @@ def _as_json(record: logging.LogRecord) -> str:
 
 
 def _printable(text: str) -> str:
-    """Text from another machine must not steer this terminal."""
+    """Escape control characters, since text from another machine could hold terminal commands."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def _with_own_frames(error: BaseException) -> str:
     """The traceback from the first frame of the user's code, or all of it if there is none."""
     frames: TracebackType | None = error.__traceback__
-    while frames and _MACHINERY.match(frames.tb_frame.f_globals.get("__name__", "")):
+    while frames and _LIBRARY_MODULE.match(frames.tb_frame.f_globals.get("__name__", "")):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__)).rstrip()

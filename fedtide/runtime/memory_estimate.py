@@ -15,7 +15,7 @@ from fedtide_strategies.algorithm import Algorithm
 BASE_BYTES = 0.4e9
 """Python and its libraries."""
 SERVER_COPIES = 10
-"""Of what training changes: four for the model and its average in float64, the rest for a round's work."""
+"""Copies of the trained tensors: four for the model and its average in float64, the rest for a round."""
 _LIMIT_FILES = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 

@@ -100,7 +100,7 @@ def launched(
     early: Launcher | None = None,
 ) -> Iterator[None]:
     """Run `count` client processes. A launcher that was made `early` has had time for its imports."""
-    # Dealt like cards, so that a group of a cycle is spread over all the processes.
+    # Round-robin, so that each group of a cycle is spread over all the processes.
     shares = [experiment.clients.ids[place::count] for place in range(count)]
     orders = {
         "experiment": experiment.to_dict(),

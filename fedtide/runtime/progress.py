@@ -44,7 +44,7 @@ class Progress:
         if not record.metrics and time.monotonic() < self._next_line:
             return
         self._next_line = time.monotonic() + _LINE_SECONDS
-        line = f"Round {record.round}/{self._rounds}: {_turnout(record)}"
+        line = f"Round {record.round}/{self._rounds}: {_describe_replies(record)}"
         if metrics := record.metrics:
             line += f"; {describe_metrics(metrics)}; averaged {describe_metrics(metrics, 'averaged_')}"
         self.say(line, round=record.round, metrics=record.metrics or {})
@@ -80,8 +80,10 @@ class LiveProgress(Progress):
         if metrics := record.metrics:
             name = "accuracy" if "accuracy" in metrics else "loss"
             self._metric = f", {describe_metrics({name: metrics[name]})}" if name in metrics else ""
-        self._bar.update(self._task, completed=record.round, description=_turnout(record) + self._metric)
+        self._bar.update(
+            self._task, completed=record.round, description=_describe_replies(record) + self._metric
+        )
 
 
-def _turnout(record: RoundRecord) -> str:
+def _describe_replies(record: RoundRecord) -> str:
     return f"{record.reachable} reachable, {len(record.weights)}/{len(record.asked)} replied"

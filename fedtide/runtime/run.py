@@ -61,7 +61,8 @@ def _note_dominant_client(roster: Roster, target: object) -> None:
         log.warning(
             "Client %s holds %.1f%% of the examples, so the model will be almost its own. To count every "
             'client equally, set clients.target = "uniform".',
-            *(roster.ids[largest], 100 * roster.target[largest]),
+            roster.ids[largest],
+            100 * roster.target[largest],
         )
 
 

@@ -29,7 +29,8 @@ _PREFIXES = {MODEL: "", AVERAGED: "averaged_", BEST: "best_"}
 def load_model(run: Path, source: Task | SurveyedTask, name: str) -> nn.Module:
     experiment, task = load_experiment(run), task_of(run, source)
     if not (run / name).exists():
-        raise InputError(f"{run} has no {name}." + " Set evaluation.keep_best to write one." * (name == BEST))
+        remedy = " Set evaluation.keep_best to write one." if name == BEST else ""
+        raise InputError(f"{run} has no {name}.{remedy}")
     tensors = load_file(run / name)
     if experiment.save_frozen is False:
         tensors |= _read(run / name, experiment, task, ())[2]
@@ -39,7 +40,7 @@ def load_model(run: Path, source: Task | SurveyedTask, name: str) -> nn.Module:
 def evaluate_models(
     run: Path, experiment: Experiment, task: Task, weights: dict[str, float | None], device: str
 ) -> dict[str, Any]:
-    """Under the ledger's names. With `weights`, it is a mean over those clients' held-out data.
+    """The saved models' metrics, named as in the ledger. With `weights`, on those clients' held-out data.
 
     A weight of None stands for the client's number of training examples.
     """
