@@ -26,6 +26,8 @@ def split_ids(text: str, where: str, known: Container[str] = ()) -> list[str]:
     for part in filter(None, map(str.strip, normalize("NFC", text).split(","))):
         span = re.fullmatch(r"(\d{1,9})\s*[-–]\s*(\d{1,9})", part)
         numbers = range(int(span[1]), int(span[2]) + 1) if span and part not in known else None
+        if numbers is not None and not numbers:
+            raise InputError(f"{where}: the range {part!r} names no client. Write the smaller number first.")
         if len(ids) + len(numbers or ()) > MOST_CLIENTS:
             raise InputError(f"{where}: {text!r:.60} names over {MOST_CLIENTS:,} clients.")
         ids += [part] if numbers is None else map(str, numbers)

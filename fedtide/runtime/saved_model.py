@@ -54,7 +54,10 @@ def evaluate_models(
         evaluator = Evaluator(
             task, seed=experiment.seed, device=device, frozen=frozen, layout=layout, **sizes
         )
-        found = _on_clients(evaluator, model, task, weights) if weights else evaluator.evaluate(model).metrics
+        if weights:
+            found = _on_clients(evaluator, model, task, experiment.seed, weights)
+        else:
+            found = dict(evaluator.evaluate(model).metrics)
         metrics |= {_PREFIXES[name] + key: value for key, value in found.items() if np.isfinite(value)}
     if not metrics:
         raise InputError(f"{run} has no model yet, or there is no data to evaluate it on.")
@@ -62,13 +65,13 @@ def evaluate_models(
 
 
 def _on_clients(
-    evaluator: Evaluator, model: ModelState, task: Task, weights: dict[str, float | None]
+    evaluator: Evaluator, model: ModelState, task: Task, seed: int, weights: dict[str, float | None]
 ) -> dict[str, Any]:
     found, shares = [], []
     for id, weight in weights.items():
         with suppress(NoExamplesError):
             found.append(evaluator.evaluate(model, id).metrics)
-            shares.append(Examples.of_client(task, 0, id).count if weight is None else weight)
+            shares.append(Examples.of_client(task, seed, id).count if weight is None else weight)
     return mean_metrics(found, shares)
 
 

@@ -135,6 +135,11 @@ def test_a_name_that_looks_like_a_range_is_a_name():
     assert parse_ids("1-2", ["1", "2"], "--id") == ["1", "2"]
 
 
+def test_a_reversed_range_is_refused_beside_other_ids():
+    with pytest.raises(InputError, match="the range '2-1' names no client"):
+        parse_ids("2-1,0", ["0", "1", "2"], "--id")
+
+
 def test_an_own_module_and_its_data_are_found_beside_the_file(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.path", sys.path.copy())
     code = "from support import bowls\ndef make(**options): return bowls.make_task([[0.0]])"

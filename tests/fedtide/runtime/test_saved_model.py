@@ -7,6 +7,8 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 import fedtide
+from fedtide.experiment.loading import load_experiment
+from fedtide.runtime.saved_model import evaluate_models
 
 
 class Annealed(nn.Linear):
@@ -44,6 +46,20 @@ def test_state_outside_the_state_dict_is_loaded_with_the_model(tmp_path):
     assert F.cross_entropy(result.model()(inputs), targets).item() == pytest.approx(result.metrics["loss"])
     second = fedtide.simulate(EXPERIMENT | {"start_from": str(result.directory)}, out=tmp_path / "second")
     assert second.model().temperature == pytest.approx(0.9**40, rel=1e-5)
+
+
+def test_a_saved_model_is_evaluated_with_the_runs_own_counts_of_examples(tmp_path):
+    def rows(id):
+        count = int(torch.randint(2, 200, ()))
+        return TensorDataset(torch.ones(count, 1), torch.full((count, 1), float(id)))
+
+    task = fedtide.Task(
+        model=lambda: nn.Linear(1, 1), loss=F.mse_loss, client_data=rows, client_test_data=rows
+    )
+    experiment = {"rounds": 1, "seed": 1, "clients": {"count": 3, "target": "examples"}}
+    result = fedtide.simulate(experiment, task=task, out=tmp_path)
+    metrics = evaluate_models(tmp_path, load_experiment(tmp_path), task, dict.fromkeys("012"), "cpu")
+    assert metrics["loss"] == pytest.approx(result.metrics["loss"])
 
 
 def test_an_experiment_is_the_owners_alone_if_a_strategys_option_may_be_secret(tmp_path):
