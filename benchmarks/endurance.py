@@ -62,8 +62,8 @@ def churn():
                 processes[victim].start()
                 restarts += 1
             lines = server.finish()
-    late = sum(reason == "deadline" for line in lines for reason in line["missed"].values())
-    print(f"{len(lines):,} rounds, {restarts} restarts, {late} missed deadlines")
+    late = sum(len(line.get("staleness", ())) for line in lines)
+    print(f"{len(lines):,} rounds, {restarts} restarts, {late} late updates")
     print("  MB at the end of each 10,000 rounds:", *(f"{rss / 1e6:.1f}" for rss in memory.values()))
 
 
