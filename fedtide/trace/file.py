@@ -225,7 +225,10 @@ def _names_unit(column: Column) -> bool:
 
 def _may_lack_day(times: Column, first: Time | None) -> bool:
     """Numbers may count from each row's own midnight, and a night shift may then run past 24 hours."""
-    return not (first.dated if first else (_counted_seconds(times, 1) >= 2 * DAY).any())
+    if first:
+        return not first.dated
+    seconds = _counted_seconds(times, 1)
+    return bool((seconds < 2 * DAY).any() and not (seconds >= 2 * DAY).any())
 
 
 def _expanded(column: Column) -> Column:
