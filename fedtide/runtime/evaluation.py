@@ -16,13 +16,10 @@ from fedtide_server.storage.file_names import METADATA
 from fedtide_server.storage.run_directory import Checkpoint, RunDirectory
 
 
-def server_evaluation(
+def build_evaluator(
     experiment: Experiment, task: Task, layout: Layout, frozen: Mapping[str, Tensor], device: str
-) -> Callable[[ModelState], Mapping[str, float]] | None:
-    """What measures a model on the server's test data, if the task has any."""
-    if not task.test_data:
-        return None
-    evaluator = Evaluator(
+) -> Evaluator:
+    return Evaluator(
         task,
         seed=experiment.seed,
         device=device,
@@ -31,6 +28,15 @@ def server_evaluation(
         training_batch_size=batch_size(experiment),
         batch_size=experiment.evaluation.batch_size,
     )
+
+
+def server_evaluation(
+    experiment: Experiment, task: Task, layout: Layout, frozen: Mapping[str, Tensor], device: str
+) -> Callable[[ModelState], Mapping[str, float]] | None:
+    """What measures a model on the server's test data, if the task has any."""
+    if not task.test_data:
+        return None
+    evaluator = build_evaluator(experiment, task, layout, frozen, device)
     return lambda model: evaluator.evaluate(model).metrics
 
 

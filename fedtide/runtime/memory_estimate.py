@@ -28,7 +28,7 @@ def check_module(model: nn.Module) -> None:
     ]
     trained = sum(count * max(4, width) for trains, count, width in sizes if trains)
     frozen = sum(count * width for trains, count, width in sizes if not trains)
-    needed = BASE_BYTES + SERVER_COPIES * trained + 2 * frozen
+    needed = _estimate(trained, frozen)
     if needed > (limit := _memory_limit()):
         raise InputError(
             f"This run needs {needed / 1e9:.1f} GB of memory before the strategy's own is counted, and this "
@@ -46,8 +46,7 @@ def check_run(
     strategy = recipe.vectors(members) + recipe.working_vectors(members, algorithm.per_round)
     cohort = algorithm.per_round + algorithm.over_select if simulated else 0
     trained = sum(vector.nbytes for vector in model)
-    needed = BASE_BYTES + (SERVER_COPIES + strategy + cohort) * trained
-    needed += 2 * sum(tensor.nbytes for tensor in frozen.values())
+    needed = _estimate(trained, sum(tensor.nbytes for tensor in frozen.values()), strategy + cohort)
     if needed <= (limit := _memory_limit()):
         return
     copies = [f"{SERVER_COPIES} for the server"]
@@ -65,6 +64,11 @@ def check_run(
         f"{limit / 1e9:.1f} GB. It holds copies of the {trained / 1e6:,.0f} MB that training changes: "
         f"{', '.join(copies)}. You can also train fewer parameters, as LoRA does, or use a larger machine."
     )
+
+
+def _estimate(trained: int, frozen: int, further_copies: int = 0) -> float:
+    """The bytes that a run needs, from those of its trained and its frozen tensors."""
+    return BASE_BYTES + (SERVER_COPIES + further_copies) * trained + 2 * frozen
 
 
 def _memory_limit() -> float:

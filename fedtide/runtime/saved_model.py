@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fedtide.experiment.loading import load_experiment
 from fedtide.experiment.local_work import batch_size
 from fedtide.experiment.schema import Experiment
+from fedtide.runtime.evaluation import build_evaluator
 from fedtide.runtime.initial_model import initial_model, saved_attributes
 from fedtide_client.evaluation import Evaluator
 from fedtide_client.task import SurveyedTask, Task
@@ -47,13 +48,7 @@ def evaluate_models(
     metrics: dict[str, Any] = {}
     for name in (name for name in _PREFIXES if (run / name).exists()):
         layout, model, frozen = _read(run / name, experiment, task, list(weights))
-        sizes: dict[str, Any] = {
-            "training_batch_size": batch_size(experiment),
-            "batch_size": experiment.evaluation.batch_size,
-        }
-        evaluator = Evaluator(
-            task, seed=experiment.seed, device=device, frozen=frozen, layout=layout, **sizes
-        )
+        evaluator = build_evaluator(experiment, task, layout, frozen, device)
         if weights:
             found = _on_clients(evaluator, model, task, experiment.seed, weights)
         else:
