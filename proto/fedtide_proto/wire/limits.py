@@ -1,6 +1,6 @@
 """The protocol's version, limits and timing, which both ends must agree on."""
 
-VERSION = 2
+VERSION = 3
 
 CHUNK_BYTES = 2 * 2**20
 FRAME_BYTES = 16 * 2**20

@@ -56,8 +56,30 @@ def test_errors_are_within_one_step_of_each_tensors_own_scale(tensors, seed):
         patch.setattr(compression, "_PIECE", 512)
         down, up = downloaded(format, vector), uploaded(format, vector)
     for part, rounded in zip(parts, down.split([len(part) for part in parts]), strict=True):
-        assert (rounded - part).abs().max() <= (part.max() - part.min()) / 255 + 1e-6 * part.abs().max()
-    assert (up - vector).abs().max() <= 0.5001 * vector.double().square().mean().sqrt()
+        assert (rounded - part).abs().max() <= (part.max() - part.min()) / 254 + 1e-6 * part.abs().max()
+    assert (up - vector).abs().max() <= 0.505 * vector.double().square().mean().sqrt()
+
+
+@pytest.mark.parametrize("travel", [downloaded, uploaded])
+@given(
+    sizes=st.lists(st.integers(1, 600), min_size=1, max_size=3),
+    share=st.sampled_from([0, 0.01, 0.3]),
+    power=st.integers(3, 12),
+    seed=st.integers(0, 99),
+)
+def test_large_values_do_not_swamp_their_neighbours(travel, sizes, share, power, seed):
+    random = torch.Generator().manual_seed(seed)
+    vector = torch.rand(sum(sizes), generator=random) + 1
+    large = torch.arange(len(vector)) % (round(1 / share) if share else len(vector)) == seed % 2
+    vector[large] *= 10.0**power
+    errors = (travel(format_of(*sizes), vector) - vector).abs()
+    assert errors.max() <= (2 / 254 if travel is downloaded else 1.01)
+
+
+def test_a_large_tensor_does_not_swamp_the_update_of_another():
+    vector = torch.randn(1100, generator=torch.Generator().manual_seed(0))
+    vector[1000:] *= 1e4
+    assert (uploaded(format_of(1000, 100), vector) - vector)[:1000].abs().max() < 0.55
 
 
 def test_a_spike_zeros_and_nan_arrive_as_they_are():
@@ -71,7 +93,7 @@ def test_a_spike_zeros_and_nan_arrive_as_they_are():
 
 @pytest.mark.parametrize(
     "codes",
-    [zlib.compress(bytes(2**26)), zlib.compress(bytes(99)), zlib.compress(b"\x80" * 100), b"junk"],
+    [zlib.compress(bytes(2**26)), zlib.compress(bytes(99)), zlib.compress(b"\xff" * 100), b"junk"],
     ids=range(4),
 )
 def test_a_payload_that_does_not_hold_exactly_the_model_is_refused(codes):
