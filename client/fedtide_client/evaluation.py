@@ -7,18 +7,20 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from fedtide_client.metrics.batching import BatchRunner, Footprint, Splitting
+from fedtide_client.metrics.classes import Classes, ClassNeeds
 from fedtide_client.metrics.pooling import by_rows
-from fedtide_client.metrics.whole_set import LOSS, SMALL_BYTES, WholeSet
+from fedtide_client.metrics.whole_set import LOSS, SMALL_BYTES, BatchMeans, WholeSet
 from fedtide_client.task import Task
 from fedtide_client.training.arguments import scores
 from fedtide_client.training.batches import CHUNK_SIZE, BatchSampler, Examples, NoExamplesError
+from fedtide_client.training.datasets import UnequalShapesError
 from fedtide_client.training.devices import choose_device
 from fedtide_client.training.local_model import LocalModel
 from fedtide_proto.errors import InputError
@@ -40,6 +42,11 @@ class _Plan(NamedTuple):
     batch_size: int
     footprint: Footprint
     splitting: Splitting | None
+    kind: type[WholeSet] = WholeSet
+
+
+_JOINABLE = Splitting(joinable=True, equal=True, random=False)
+_ONE_BY_ONE = _Plan(1, Footprint(0, 0), _JOINABLE, BatchMeans)
 
 
 class Evaluator:
@@ -65,6 +72,7 @@ class Evaluator:
         self._replay: Callable[..., Any] | None = None
         self._data: dict[str | None, Examples] = {}
         self._plans: dict[str | None, _Plan] = {}
+        self._needs = {name: ClassNeeds(partial(self._on_one_batch, name)) for name in task.metrics}
         self._lock = threading.Lock()
         self._warned: set[str] = set()
         self._functions = {name: m for name, m in task.metrics.items() if not hasattr(m, "compute")}
@@ -81,6 +89,9 @@ class Evaluator:
             model = self._model = self._model or self._build(examples, client)
             runner = BatchRunner(model, BatchSampler(examples, None, self._seed, 0, client or ""))
             try:
+                metrics = self._measure(model, runner, state, client)
+            except UnequalShapesError:
+                self._plans[client] = _ONE_BY_ONE
                 metrics = self._measure(model, runner, state, client)
             finally:
                 model.reset()
@@ -113,13 +124,18 @@ class Evaluator:
             if isinstance(metric, nn.Module):
                 metric.to(model.device)
 
+        classes = Classes()
+
         def update(outputs: Any, targets: Any) -> None:
+            if self._task.metrics:
+                classes.update(outputs, targets)
             for metric in self._objects.values():
                 metric.update(scores(outputs), targets)
 
         model.load(state, training=False)
         forward = self._replay and partial(self._replay, state=state)
-        whole = WholeSet(runner, *self._plans[client], self._functions, update, forward)
+        size, footprint, splitting, kind = self._plans[client]
+        whole = kind(runner, size, footprint, splitting, self._functions, update, forward)
         batches = whole.batches[LOSS]
         if all(batch.denominator == 0 for batch in batches):
             raise NoExamplesError(f"No example of {runner.sampler.examples.call} has a label to evaluate on.")
@@ -129,9 +145,29 @@ class Evaluator:
         if whole.accuracy is not None:
             metrics["accuracy"] = whole.accuracy
         for name in self._task.metrics:
-            value = self._objects[name].compute() if name in self._objects else whole.value(name)
-            metrics |= _numbers(name, value)
+            unmet = self._needs[name].unmet(classes)
+            if not (unmet and all(unmet.values())):
+                value = self._objects[name].compute() if name in self._objects else whole.value(name)
+                metrics |= _numbers(name, value)
+            for key in filter(unmet.get, unmet):
+                metrics[key] = math.nan
+                if key not in self._warned:
+                    self._warned.add(key)
+                    call = runner.sampler.examples.call
+                    log.warning(
+                        "The metric %r needs a class that %s lacks, and is left out there.", key, call
+                    )
         return metrics
+
+    def _on_one_batch(self, name: str, outputs: Any, targets: Tensor) -> dict[str, float]:
+        if name in self._functions:
+            return _numbers(name, self._functions[name](outputs, targets))
+        metric: Any = deepcopy(self._task.metrics[name])
+        metric.reset()
+        if isinstance(metric, nn.Module):
+            metric = cast(Any, metric.to(targets.device))
+        metric.update(scores(outputs), targets)
+        return _numbers(name, metric.compute())
 
     def _plan(self, model: LocalModel, runner: BatchRunner) -> _Plan:
         footprint, data = runner.footprint(), runner.sampler.examples.data
@@ -140,6 +176,10 @@ class Evaluator:
             fitting = max(2, int(BATCH_BYTES / footprint.largest)) if model.device.type == "cpu" else size
             size = min(fitting, self._training_batch_size)
         size = self._batch_size or (data.batch_size if isinstance(data, DataLoader) else None) or size
+        if runner.has_separate_loss:
+            return _Plan(
+                min(size, self._batch_size or self._training_batch_size), footprint, _JOINABLE, BatchMeans
+            )
         if runner.count <= size:
             return _Plan(size, footprint, None)
         splitting = runner.splitting(size)

@@ -10,7 +10,7 @@ import numpy as np
 from fedtide_client.metrics.joining import close, differing
 from fedtide_client.metrics.memory import Allocations, bytes_of
 from fedtide_client.metrics.pooling import BatchValue, measure
-from fedtide_client.training.arguments import tensors_in
+from fedtide_client.training.arguments import NoLossError, tensors_in
 from fedtide_client.training.batches import BatchSampler
 from fedtide_client.training.datasets import Rows
 from fedtide_client.training.model import BuiltModel
@@ -52,6 +52,8 @@ class BatchRunner:
 
     def __init__(self, model: BuiltModel, sampler: BatchSampler) -> None:
         self.model, self.sampler, self.count = model, sampler, sampler.examples.count
+        self.has_separate_loss = False
+        """Whether the model has turned out to need a second pass for its loss."""
 
     def run(
         self,
@@ -69,7 +71,15 @@ class BatchRunner:
             if model.has_own_loss:
                 with watcher, Reductions() as reductions:
                     outputs = model.forward(inputs, targets)
-                return Output(outputs, targets, BatchValue.of(model.loss(outputs, targets), reductions, rows))
+                try:
+                    loss = model.loss(outputs, targets)
+                except NoLossError:
+                    if model.module.training:
+                        raise
+                    with model.computing_losses(), Reductions() as reductions:
+                        loss = model.objective(inputs, targets)
+                    self.has_separate_loss = True
+                return Output(outputs, targets, BatchValue.of(loss, reductions, rows))
             outputs = (forward or model.forward)(inputs, targets)
             with watcher:
                 return Output(outputs, targets, measure(model.loss, outputs, targets, rows))

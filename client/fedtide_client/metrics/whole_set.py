@@ -23,7 +23,7 @@ from fedtide_client.metrics.joining import differing, join, map_tensors
 from fedtide_client.metrics.pooling import BatchValue, Function
 from fedtide_client.training.arguments import own_loss, scores, tensors_in
 from fedtide_client.training.batches import chunks
-from fedtide_client.training.datasets import Rows
+from fedtide_client.training.datasets import Rows, UnequalShapesError
 from fedtide_proto.errors import InputError
 
 SMALL_BYTES = 2**25
@@ -169,7 +169,7 @@ class WholeSet:
     def _join(self, batches: list[Output], rows: Rows) -> tuple[Any, Any] | None:
         outputs, targets, losses = zip(*batches, strict=True)
         sizes = [loss.rows for loss in losses]
-        with suppress(ValueError, RuntimeError, KeyError):
+        with suppress(ValueError, RuntimeError, KeyError, UnequalShapesError):
             joined = join(outputs, sizes)
             if self._numbers_unknown:
                 joined = map_tensors(lambda t: t if t.ndim else t * math.nan, joined)
@@ -211,6 +211,22 @@ class WholeSet:
         if abs(parts[0].value - parts[1].value) > 4 * tolerance * abs(whole.value):
             return right, []
         return [method for method in right if method is pooling.by_denominators], right
+
+
+class BatchMeans(WholeSet):
+    """For a set that no single call can take: examples of many shapes, or a detector's batches.
+
+    A function is still called once if the outputs can be joined. Otherwise its values are averaged.
+    """
+
+    def value(self, name: str) -> Any:
+        if (value := self._on_joined(name)) is not None:
+            return value
+        if not self.batches[name]:
+            for output in self._kept:
+                self._pool(output, [name])
+        mean = pooling.by_denominators(self.batches[name])
+        return pooling.by_rows(self.batches[name]) if mean is None else mean
 
 
 def _is_close(value: float | None, expected: float, tolerance: float) -> bool:

@@ -8,9 +8,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fedtide_client.training.datasets import TARGET_COLUMNS, Columns
-from fedtide_proto.errors import InputError
+from fedtide_client.training.datasets import TARGET_COLUMNS, Columns, is_graph
+from fedtide_proto.errors import InputError, listing
 from fedtide_proto.model_layout import leaves
+
+_TOTALS = ("loss", "total_loss", "loss_total", "total")
+
+
+class NoLossError(InputError):
+    """The task has no loss, and none is among the model's outputs."""
 
 
 class Arguments:
@@ -31,6 +37,11 @@ class Arguments:
         """Return the positional and the keyword arguments for a batch."""
         if isinstance(inputs, Columns):
             return self._bind_columns(inputs)
+        if is_graph(inputs) and self._names and hasattr(inputs, self._names[0]):
+            # As in forward(x, edge_index, batch). A forward(batch) or forward(x) takes the whole graph.
+            names = [name for name in self._names if name != self._target and hasattr(inputs, name)]
+            if len(names) > 1:
+                inputs = {name: getattr(inputs, name) for name in names}
         if not self._own_loss:
             return ((), inputs) if isinstance(inputs, Mapping) else ((inputs,), {})
         if isinstance(inputs, Mapping):
@@ -57,15 +68,20 @@ class Arguments:
 def own_loss(outputs: Any) -> Tensor:
     """Find the loss in the outputs of a model that returns it."""
     if isinstance(outputs, Mapping):
-        loss = outputs.get("loss")
+        loss = next((outputs[name] for name in _TOTALS if name in outputs), None)
+        # A detector returns its loss in parts.
+        if loss is None and all(isinstance(part, Tensor) and not part.ndim for part in outputs.values()):
+            loss = sum(outputs.values())
     elif type(outputs) in (tuple, list):
         loss = next((item for item in outputs if isinstance(item, Tensor) and item.numel() == 1), None)
     else:
         loss = getattr(outputs, "loss", outputs)
     if not isinstance(loss, Tensor) or loss.numel() != 1:
-        raise InputError(
-            "The task has no `loss`, and the model returned none of its own. Give the task a `loss`, or "
-            "give the examples the `labels` that the model needs."
+        found = f" among {listing(list(map(str, outputs)))}" if isinstance(outputs, Mapping) else ""
+        raise NoLossError(
+            f"The task has no `loss`, and the model returned none of its own{found}. If the model computes "
+            'its loss, return that under the key "loss", and give the examples the `labels` that it needs. '
+            "Otherwise give the task a `loss`."
         )
     return loss
 

@@ -61,6 +61,10 @@ class UnreadableError(InputError):
     """Fedtide cannot make batches of what the task returned."""
 
 
+class UnequalShapesError(InputError):
+    """Examples cannot be stacked into a batch."""
+
+
 class IterableRows:
     """Reads rows of an IterableDataset by their position, and holds only those that were asked for."""
 
@@ -163,7 +167,7 @@ def loader_batches(loader: DataLoader[Any], count: int, seed: int) -> list[Rows]
 
 def choose_collate(given: Collate | None, example: Any, call: str) -> Callable[[list[Any]], Batch]:
     """Return the function that makes an (input, target) batch of examples like this one."""
-    collate: Collate = given or (_stack_columns if isinstance(example, Mapping) else default_collate)
+    collate: Collate = given or (_stack_columns if isinstance(example, Mapping) else _stack)
 
     def without_text(examples: list[Any]) -> Any:
         return collate([{name: v for name, v in row.items() if not _is_text(v)} for row in examples])
@@ -183,12 +187,44 @@ def choose_collate(given: Collate | None, example: Any, call: str) -> Callable[[
         return lambda examples: _split_columns(chosen(examples))
     if isinstance(batch, tuple | list) and len(batch) == 2:
         return chosen
+    if is_graph(batch):
+        if hasattr(batch, "train_mask"):
+            raise UnreadableError(
+                f"The graphs of {call} have a `train_mask`, which the loss would not see. Set `y` to -100 at "
+                "the nodes that must not count and delete the mask, or give the task its own `train`."
+            )
+        return lambda examples: _split_graph(chosen(examples))
     if given:
-        raise UnreadableError("The task's `collate` must return one (input, target) pair, or a dict.")
+        raise UnreadableError(
+            f"A batch of {call} is a {type(batch).__name__}. The DataLoader's `collate_fn` or the task's "
+            "`collate` must return one (input, target) pair, or a dict."
+        )
     raise UnreadableError(
         f"The examples of {call} are not (input, target) pairs or dicts of tensors, arrays or numbers. "
         "Return TensorDataset(inputs, targets), or give the task a `collate` that makes a batch of them."
     )
+
+
+def is_graph(batch: Any) -> bool:
+    """Whether it is a batch of torch_geometric, which holds the inputs and the target as its attributes."""
+    return hasattr(type(batch), "num_graphs")
+
+
+def _split_graph(batch: Any) -> Batch:
+    target = getattr(batch, "y", None)
+    return batch, batch if target is None else target
+
+
+def _stack(examples: list[Any]) -> Any:
+    try:
+        return default_collate(examples)
+    except RuntimeError as error:
+        if len(examples) == 1:
+            raise
+        raise UnequalShapesError(
+            "The examples differ in shape, so they cannot be stacked. Give the task a `collate` that pads "
+            "them or keeps them in lists, or use batches of one example."
+        ) from error
 
 
 def _split_columns(batch: Mapping[str, Any]) -> Batch:
@@ -206,7 +242,7 @@ def _stack_columns(rows: list[Mapping[str, Any]]) -> dict[str, Any]:
             continue
         tensors = [torch.as_tensor(value) for value in values]
         if len({tensor.shape for tensor in tensors}) > 1:
-            raise InputError(
+            raise UnequalShapesError(
                 f"The examples' {name!r} differ in length. Give the task a `collate` that pads them."
             )
         batch[name] = torch.stack(tensors)

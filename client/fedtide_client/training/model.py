@@ -1,8 +1,8 @@
 """Builds the task's model and loss on a device, and calls them."""
 
 import logging
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from functools import cache, partial
 from typing import Any
@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from fedtide_client.task import Task
 from fedtide_client.training import arguments, module_state
 from fedtide_client.training.batches import CHUNK_SIZE, BatchSampler, Examples, move
-from fedtide_client.training.datasets import Batch
+from fedtide_client.training.datasets import Batch, UnequalShapesError
 from fedtide_client.training.devices import device_for
 from fedtide_client.training.modes import kept_in_eval_mode
 from fedtide_client.training.seeding import CPU, seeded
@@ -99,11 +99,12 @@ class BuiltModel:
 
     def try_out(self, examples: Examples | None, batch_size: int = 32, *, fully: bool = True) -> Findings:
         """Run the model on a few examples to find its layout, or unless `fully` only to shape lazy layers."""
-        failure = None
-        # The second attempt is for a model that takes only one size of batch.
+        failure: Exception | None = None
+        # The second attempt is for a model that takes only one size of batch, or examples of many shapes.
         for sizes in ((2, 4), (min(batch_size, CHUNK_SIZE),) * 2):
             if examples is None or not (examples.count and examples.readable):
                 break
+            sizes = (1, 1) if isinstance(failure, UnequalShapesError) else sizes
             subject = Subject(
                 self.module, self._parts, partial(self._trial_step, self._reader(examples, sizes))
             )
@@ -137,6 +138,22 @@ class BuiltModel:
         self.module.train(training)
         for module in self._in_eval_mode:
             module.training = False
+
+    @contextmanager
+    def computing_losses(self) -> Iterator[None]:
+        """For a model in eval mode that returns its loss only in train mode, as detectors do.
+
+        The modules that hold others switch over. Single layers, such as BatchNorm and dropout, do not.
+        """
+        holders = [part for part in self.module.modules() if part is self.module or [*part.children()]]
+        holders = [part for part in holders if not hasattr(part, "running_mean")]
+        for part in holders:
+            part.training = True
+        try:
+            yield
+        finally:
+            for part in holders:
+                part.training = False
 
     def to_device(self, batch: Batch) -> Batch:
         """Move a batch to the model's device and cast it to the model's precision."""
