@@ -1,8 +1,9 @@
 """Makes and signs keys, certificates and revocation lists, in memory."""
 
+import json
 import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -15,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedtide_proto.errors import InputError
-from fedtide_proto.wire.tls import Role
+from fedtide_proto.wire.tls import WITHDRAWN_IDS, Role
 
 Key = ec.EllipticCurvePrivateKey
 
@@ -54,22 +55,28 @@ class Signer:
         return cls(key, builder.sign(key, hashes.SHA256()))
 
     def issue(
-        self, role: Role, names: Sequence[x509.GeneralName], days: float
+        self, role: Role, names: Sequence[x509.GeneralName], days: float, generation: int
     ) -> tuple[Key, x509.Certificate]:
         key = ec.generate_private_key(ec.SECP256R1())
+        qualifier = x509.NameAttribute(NameOID.GENERATION_QUALIFIER, str(generation))
+        subject = x509.Name([*_name(f"Fedtide {role}"), qualifier])
         builder = (
-            _builder(_name(f"Fedtide {role}"), key, self.certificate.subject, self.key, days, is_ca=False)
+            _builder(subject, key, self.certificate.subject, self.key, days, is_ca=False)
             .add_extension(x509.ExtendedKeyUsage(_PURPOSES[role]), critical=False)
             .add_extension(x509.SubjectAlternativeName(names), critical=False)
         )
         return key, builder.sign(self.key, hashes.SHA256())
 
-    def revocation_list(self, serials: Iterable[int]) -> x509.CertificateRevocationList:
+    def revocation_list(
+        self, serials: Iterable[int], ids: Mapping[str, int]
+    ) -> x509.CertificateRevocationList:
         now = datetime.now(UTC)
         entries = [x509.RevokedCertificateBuilder(serial, now).build() for serial in sorted(serials)]
-        return x509.CertificateRevocationListBuilder(
+        builder = x509.CertificateRevocationListBuilder(
             self.certificate.subject, now, self.certificate.not_valid_after_utc, revoked_certificates=entries
-        ).sign(self.key, hashes.SHA256())
+        )
+        named = x509.UnrecognizedExtension(WITHDRAWN_IDS, json.dumps(ids).encode())
+        return builder.add_extension(named, critical=False).sign(self.key, hashes.SHA256())
 
 
 def _name(text: str) -> x509.Name:

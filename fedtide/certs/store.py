@@ -19,7 +19,7 @@ from filelock import FileLock
 
 from fedtide.certs.groups import ClientGroup, folded
 from fedtide.certs.signing import Key, Signer, host_name
-from fedtide.experiment.ids import parse_ids
+from fedtide.experiment.ids import parse_ids, split_ids
 from fedtide_proto.errors import InputError, listing
 from fedtide_proto.wire.tls import (
     AUTHORITY,
@@ -30,6 +30,7 @@ from fedtide_proto.wire.tls import (
     hosts_of,
     read,
     read_withdrawn,
+    withdrawn_ids,
 )
 
 _PEM = serialization.Encoding.PEM
@@ -64,6 +65,8 @@ class Store:
         """Oldest first."""
         revocation_list = read_withdrawn(self._ca / WITHDRAWN, self._signer.certificate)
         self.revoked = {entry.serial_number for entry in revocation_list}
+        self.withdrawn = withdrawn_ids(revocation_list)
+        """These ids are shut out by name too, since the CA's key may have signed certificates elsewhere."""
 
     @staticmethod
     def exists(root: Path) -> bool:
@@ -84,7 +87,7 @@ class Store:
                 if not cls.exists(root):
                     signer = Signer.new()
                     _write_new(ca / AUTHORITY, signer.certificate.public_bytes(_PEM))
-                    _write_new(ca / WITHDRAWN, signer.revocation_list([]).public_bytes(_PEM))
+                    _write_new(ca / WITHDRAWN, signer.revocation_list([], {}).public_bytes(_PEM))
                     _write_new(ca / _CA_KEY, _key_bytes(signer.key))
                 yield cls(root)
         except OSError as error:
@@ -96,6 +99,10 @@ class Store:
     def current(self) -> dict[Path, Issued]:
         """The latest certificate of each folder."""
         return {issued.folder: issued for issued in self.issued}
+
+    @property
+    def _generation(self) -> int:
+        return max(self.withdrawn.values(), default=0)
 
     @property
     def server(self) -> Issued | None:
@@ -113,7 +120,7 @@ class Store:
         return self.server is not None and set(hosts) <= set(hosts_of(self.server.certificate))
 
     def add(self, groups: Sequence[ClientGroup], days: float, *, keep: bool = False) -> list[Issued]:
-        """With `keep`, a group that already has a certificate is skipped."""
+        """With `keep`, a group that already has a certificate is skipped, and so is a withdrawn id."""
         held = {frozenset(issued.clients): issued.folder for issued in self.issued}
         taken = {folded(folder.name) for folder in self.current}
         wanted = {frozenset(group.ids): group for group in groups}
@@ -122,11 +129,11 @@ class Store:
                 f"Client {listing(wanted[twice].ids)} already has a certificate, in {held[twice]}. "
                 "To replace it, use `fedtide certs renew`."
             )
-        made = []
+        made, known = [], {id for ids in held for id in ids}
         for ids, group in wanted.items():
             if group.block:
                 made += self._issue_block(group, days)
-            elif ids not in held:
+            elif ids not in held and not (keep and ids & self.withdrawn.keys() - known):
                 folder = self._root / "clients" / group.folder_name(taken)
                 taken.add(folded(folder.name))
                 made.append(self._issue("client", folder, [client_name(group.ids)], days))
@@ -151,9 +158,17 @@ class Store:
             for old in chosen
         ]
 
-    def revoke(self, ids: str) -> list[Issued]:
-        """Revoke every certificate so far that names one of these clients."""
-        named = self._named(ids)
+    def revoke(self, ids: str, *, unlisted: bool = False) -> list[Issued]:
+        """Revoke every certificate so far that names one of these clients, and return those that are known.
+
+        An id that has no certificate here is taken for a typing error, unless it is said to be `unlisted`.
+        """
+        try:
+            named = set(split_ids(ids, "--id")) if unlisted else self._named(ids)
+        except InputError as unknown:
+            hint = "" if unlisted else " If its certificate was signed by hand, add --unlisted."
+            raise InputError(f"{unknown}{hint}") from None
+        self.withdrawn |= dict.fromkeys(sorted(named), self._generation + 1)
         chosen = [issued for issued in self.issued if named.intersection(issued.clients)]
         self.revoked |= {issued.certificate.serial_number for issued in chosen}
         self._write_revocation_list()
@@ -166,7 +181,9 @@ class Store:
         if old and old.clients == list(block.ids):
             return []
         latest = {id: issued.certificate.serial_number for issued in self.issued for id in issued.clients}
-        if revoked := [id for id in block.ids if latest.get(id) in self.revoked]:
+        if revoked := [
+            id for id in block.ids if (latest[id] in self.revoked if id in latest else id in self.withdrawn)
+        ]:
             raise InputError(
                 f"Client {listing(revoked)} has been revoked, and a new {folder} would admit it again. "
                 "Take it off the roster, or admit it again with `fedtide certs renew`."
@@ -180,7 +197,7 @@ class Store:
     def _issue(
         self, role: Role, folder: Path, names: Sequence[x509.GeneralName], days: float, renewing: bool = False
     ) -> Issued:
-        key, certificate = self._signer.issue(role, names, days)
+        key, certificate = self._signer.issue(role, names, days, self._generation)
         files = {
             AUTHORITY: self._signer.certificate.public_bytes(_PEM),
             f"{role}.key": _key_bytes(key),
@@ -209,7 +226,7 @@ class Store:
         return Issued(parent / path.stem.partition(".")[2], certificate)
 
     def _write_revocation_list(self) -> None:
-        data = self._signer.revocation_list(self.revoked).public_bytes(_PEM)
+        data = self._signer.revocation_list(self.revoked, self.withdrawn).public_bytes(_PEM)
         for folder in filter(Path.is_dir, (self._ca, self._root / "server")):
             # A running server reads this file, and must never see half of it.
             scratch = folder / f".{WITHDRAWN}"

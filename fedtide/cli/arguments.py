@@ -38,7 +38,9 @@ TensorBoard = Annotated[
 Certs = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Use mutual TLS, with this folder from `fedtide certs`.")
 ]
-Insecure = Annotated[bool, typer.Option("--insecure", help="Allow plain text off loopback.")]
+Insecure = Annotated[
+    bool, typer.Option("--insecure", help="Allow plain text with other users and other machines.")
+]
 
 
 def _log_as(style: logs.Format) -> logs.Format:

@@ -91,7 +91,7 @@ def add(
     groups = _groups(experiment, settings, ids, shared, None)
     with Store.open(directory) as store:
         if ids is None and not shared:
-            known = {id for issued in store.issued for id in issued.clients}
+            known = {id for issued in store.issued for id in issued.clients} | store.withdrawn.keys()
             groups = [group for group in groups if known.isdisjoint(group.ids)]
         _report("Wrote", store.add(groups, days))
     if not groups:
@@ -124,13 +124,17 @@ def renew(
 def withdraw(
     ids: Annotated[str, typer.Option("--id", metavar="IDS", help="3, 0-49 or oslo,lyon.")],
     directory: Directory = _DIRECTORY,
+    unlisted: Annotated[
+        bool, typer.Option("--unlisted", help="Accept ids whose only certificates were signed by hand.")
+    ] = False,
 ) -> None:
     """Revoke every certificate that names these clients. A running server disconnects them."""
     from fedtide.certs.store import Store
     from fedtide_proto.wire.tls import WITHDRAWN
 
     with Store.open(directory) as store:
-        _report("Withdrew", store.revoke(ids))
+        _report("Withdrew", store.revoke(ids, unlisted=unlisted))
+    typer.echo(f"No certificate so far admits client {ids}, wherever it was signed.")
     typer.echo(
         f"Unless the server runs from {directory / 'server'}, copy {directory / 'authority' / WITHDRAWN} "
         "into its --certs folder now. It needs no restart."

@@ -24,7 +24,11 @@ class IncompleteError(FedtideError):
     """The run ended and wrote its files, but left clients out. Exit status 3."""
 
 
-class DivergenceError(FedtideError):
+class UnresumableError(FedtideError):
+    """A run has failed in a way that no resume can mend, so its clients need not wait for it."""
+
+
+class DivergenceError(UnresumableError):
     """The model, the loss or most updates became huge or not finite."""
 
 

@@ -8,7 +8,7 @@ from statistics import median_low
 
 import torch
 
-from fedtide_proto.errors import DivergenceError, FedtideError, listing
+from fedtide_proto.errors import DivergenceError, FedtideError, UnresumableError, listing
 from fedtide_proto.model_layout import Layout
 from fedtide_proto.rate_limited_log import RateLimitedLog
 from fedtide_server.clients.roster import Roster
@@ -88,7 +88,7 @@ class DivergenceCheck:
             return
         if self._rejected:
             raise self._all_rejected(state.round)
-        raise FedtideError(
+        raise UnresumableError(
             "No update was counted in any round, so the model is untrained. See `missed` in the ledger, "
             "and check server.deadline, server.min_replies and [availability]."
         )

@@ -82,7 +82,8 @@ def test_bad_clients_cost_only_themselves_and_keep_their_secrets(fedtide, tmp_pa
     (tmp_path / "nan-3").touch()
     server, client = fedtide.server(path), fedtide.client(path, "0-3")
     assert "secret" not in server.ends_incomplete()
-    assert "a secret row" in client.succeeds()
+    assert "a secret row" in client.ends_incomplete()
+    assert "client 2, 3 failed in every round" in client.output
     assert 'bowls.py", line' in client.output
     assert all(line["missed"] == {"2": "error", "3": "non-finite"} for line in fedtide.ledger())
     assert bowls.point(tmp_path / "run") == [0.0]

@@ -7,15 +7,25 @@ from contextlib import suppress
 import grpc
 import pytest
 from cryptography import x509
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    NoEncryption,
+    PrivateFormat,
+    load_pem_private_key,
+)
 from flwr.clientapp import ClientApp
 
 from fedtide.certs.groups import ClientGroup
+from fedtide.certs.signing import Signer
 from fedtide.certs.store import Store
+from fedtide.experiment.loading import load_experiment
+from fedtide.runtime.client import connect
 from fedtide_client.transport.connection import Connection
 from fedtide_proto.errors import InputError
+from fedtide_proto.wire import local_peers
 from fedtide_proto.wire.address import Address
 from fedtide_proto.wire.fleet_pb2 import Close
-from fedtide_proto.wire.tls import Identity, read
+from fedtide_proto.wire.tls import Identity, client_name, read
 from fedtide_server.transport.grpc.server import GrpcServer
 from support import bowls, until
 from support.wire import hello, make_certs, stream
@@ -202,3 +212,61 @@ def test_a_client_can_give_up_on_a_server_that_never_comes(fedtide, experiment):
     client = fedtide.client(experiment, "0", "--give-up-after", "0.1")
     assert client.wait() == 1
     assert "No server has answered" in client.output
+
+
+@pytest.fixture
+def _as_another_user(monkeypatch):
+    """To whichever end runs in this process, every socket now belongs to somebody else."""
+    monkeypatch.setattr(local_peers, "_users_sockets", lambda port: iter(()))
+
+
+@pytest.mark.usefixtures("_as_another_user")
+def test_without_certificates_the_server_admits_another_user_only_if_it_is_insecure(fedtide, experiment):
+    with listening(fedtide, None) as server:
+        fedtide.client(experiment, "0", "--insecure").refuses("only processes of its own user", "--insecure")
+        assert server.grid.traffic.sent == 0
+    with GrpcServer(Address.parse(fedtide.address), ["0"], insecure=True), stream(fedtide.address) as bare:
+        assert bare.send(hello("0")).receive().HasField("welcome")
+
+
+@pytest.mark.usefixtures("_as_another_user")
+def test_without_certificates_a_client_works_for_another_user_only_if_it_is_insecure(fedtide, experiment):
+    server, address = fedtide.server(experiment, "--insecure"), Address.parse(fedtide.address)
+    server.says("Listening")
+    with pytest.raises(InputError, match=r"not a process of this user.*--insecure"):
+        connect(load_experiment(experiment), address, list("012")).run()
+    assert "joined" not in server.output
+    connect(load_experiment(experiment), address, list("012"), insecure=True).run()
+    server.succeeds()
+
+
+def signed_by_hand(certs, id):
+    """A client's folder with a certificate of which the authority has no copy."""
+    key = load_pem_private_key((certs / "authority/ca.key").read_bytes(), None)
+    signer = Signer(key, read(certs / "authority/ca.crt", x509.load_pem_x509_certificate))
+    own_key, certificate = signer.issue("client", [client_name([id])], 1, generation=0)
+    folder = shutil.copytree(certs / "clients/0", certs.parent / f"by-hand-{id}")
+    (folder / "client.crt").write_bytes(certificate.public_bytes(Encoding.PEM))
+    (folder / "client.key").write_bytes(
+        own_key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    )
+    return folder
+
+
+@pytest.mark.parametrize(("id", "readmit"), [("0", "renew"), ("3", "add")])
+def test_a_withdrawn_id_is_shut_out_whoever_signed_its_certificate(fedtide, certs, id, readmit):
+    folder = signed_by_hand(certs, id)
+    with GrpcServer(Address.parse(fedtide.address), list("0123"), certs=certs / "server") as server:
+        with stream(fedtide.address, folder) as bare:
+            assert bare.send(hello(id)).receive().HasField("welcome")
+            if unlisted := ["--unlisted"] * (id == "3"):
+                fedtide("certs", "withdraw", "--id", id).refuses("--unlisted")
+            fedtide("certs", "withdraw", "--id", id, *unlisted).succeeds()
+            assert "withdrawn" in bare.receive().close.reason
+        assert server.grid.revoked_clients() == [id]
+        assert "is complete" in fedtide("certs", "init", "--id", id, "--keep").succeeds()
+        fedtide("certs", readmit, "--id", id).succeeds()
+        for own, answer in (folder, "close"), (certs / "clients" / id, "welcome"):
+            with stream(fedtide.address, own) as bare:
+                assert bare.send(hello(id)).receive().HasField(answer)
+        assert not server.grid.revoked_clients()

@@ -5,7 +5,8 @@ import random
 import secrets
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, islice
 from math import inf
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from fedtide_proto.wire import limits
 from fedtide_proto.wire.address import Address
 from fedtide_proto.wire.fleet_pb2 import DESCRIPTOR, Close, Hello, Welcome
 from fedtide_proto.wire.framing import read_frame
+from fedtide_proto.wire.local_peers import is_own_server
 from fedtide_proto.wire.tls import Identity, check_speaks_for, clients_of
 from fedtide_proto.wire.versions import PROTOCOL_1_METHOD, describe_release, release
 
@@ -34,6 +36,7 @@ _SERVICE = DESCRIPTOR.services_by_name["Fleet"].full_name
 _RETRY_SECONDS = 0.5
 _CLOCK_SECONDS = 0.2
 _DOUBT_SECONDS = 3.0
+_ENDING_SECONDS = 2.0
 
 
 class Connection:
@@ -55,6 +58,7 @@ class Connection:
     ) -> None:
         """`certs` is this process's folder from `fedtide certs`.
 
+        Without them, it works only for a server of this same user, unless it is `insecure`.
         `doubt` is a likely mistake in the arguments, raised if no server answers in the first seconds.
         `proxy_option` is how the user names a proxy.
         """
@@ -82,6 +86,7 @@ class Connection:
         self._server = server
         self._clients = clients
         self._credentials = credentials
+        self._own_user_only = not (credentials or insecure)
         self._hours = hours
         self._instance = secrets.token_hex(16)
         self._contexts = {
@@ -128,6 +133,7 @@ class Connection:
         if closing.cause != Close.FINISHED:
             raise (InputError if closing.cause == Close.REFUSED else FedtideError)(closing.reason)
         log.info("%s", closing.reason or "The server finished the run.")
+        worker.outcomes.check()
 
     def _idle(self) -> bool:
         return self._hours is not None and not self._hours.now()
@@ -153,8 +159,11 @@ class Connection:
                 args = idle, call.cancel, over
                 threading.Thread(target=self._watch_hours, args=args, daemon=True).start()
             try:
-                for data in call:
+                for data in self._of_own_user(call) if self._own_user_only else call:
                     frame, chunks = read_frame(data, limits.FRAME_BYTES)
+                    if frame.HasField("close") and frame.close.cause == Close.SUSPENDED:
+                        self._log_status(f"{frame.close.reason} Trying again until it is resumed.")
+                        return None
                     if frame.HasField("close"):
                         return frame.close
                     if frame.HasField("welcome"):
@@ -170,6 +179,34 @@ class Connection:
                 over.set()
                 stream.close()
         return None
+
+    def _of_own_user(self, call: "grpc._CallIterator[bytes]") -> Iterator[bytes]:
+        """The stream's frames, but no request among them unless the server is this user's."""
+        first = list(islice(call, 1))
+        if not first or is_own_server((self._proxy.address if self._proxy else self._server).port):
+            yield from chain(first, call)
+            return
+        # A socket that has just been closed has no owner either. Its stream then ends by itself.
+        timer = threading.Timer(_ENDING_SECONDS, call.cancel)
+        timer.start()
+        try:
+            greeting = []
+            for data in chain(first, call):
+                kind = read_frame(data, limits.FRAME_BYTES)[0].WhichOneof("kind")
+                if kind == "welcome":
+                    greeting = [data]
+                elif kind == "close":
+                    yield from (*greeting, data)
+        except grpc.RpcError as error:
+            if error.code() != grpc.StatusCode.CANCELLED or not timer.finished.wait(0.1):
+                raise
+            raise InputError(
+                f"What listens at {self._server} is not a process of this user, and without certificates "
+                "this client works for no other. Run both as one user, give both --certs, or add --insecure "
+                "if you trust every user of this machine."
+            ) from None
+        finally:
+            timer.cancel()
 
     def _on_welcome(self, welcome: Welcome, idle: bool) -> None:
         self.connected, self.online = True, not idle

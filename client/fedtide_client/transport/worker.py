@@ -11,6 +11,7 @@ from flwr.clientapp import ClientApp
 
 from fedtide_client.app import CLIENT_ID
 from fedtide_client.failures import Failures
+from fedtide_client.transport.outcomes import Outcomes
 
 
 @dataclass
@@ -24,6 +25,7 @@ class PendingRequest:
 
 class Worker:
     def __init__(self, app: ClientApp) -> None:
+        self.outcomes = Outcomes()
         self._app = app
         self._failures = Failures()
         self._pending: SimpleQueue[PendingRequest | None] = SimpleQueue()
@@ -46,13 +48,13 @@ class Worker:
     def _answer(self, pending: PendingRequest) -> None:
         if (request := pending.request) is None:
             return
+        client = str(pending.context.node_config[CLIENT_ID])
         try:
             reply = self._app(request, pending.context)
             if not isinstance(reply, Message):
                 raise TypeError(f"The ClientApp returned {type(reply).__name__}, not a Message.")
         except BaseException as error:  # Even sys.exit() in a task must not silence this thread.
-            reply = Message(
-                self._failures.report(str(pending.context.node_config[CLIENT_ID]), error), reply_to=request
-            )
+            reply = Message(self._failures.report(client, error), reply_to=request)
+        self.outcomes.note(client, request, reply)
         if pending.request is not None:
             pending.answer(reply, time.monotonic() - pending.received_at)

@@ -485,6 +485,8 @@ class Close(_message.Message):
         """The run, or this client's part in it, ended in an error."""
         REFUSED: Close._Cause.ValueType  # 3
         """This client was started with something wrong, and trying again will not help."""
+        SUSPENDED: Close._Cause.ValueType  # 4
+        """The server stopped on an error, and may be resumed. The client keeps trying."""
 
     class Cause(_Cause, metaclass=_CauseEnumTypeWrapper): ...
     CAUSE_UNSPECIFIED: Close.Cause.ValueType  # 0
@@ -493,6 +495,8 @@ class Close(_message.Message):
     """The run, or this client's part in it, ended in an error."""
     REFUSED: Close.Cause.ValueType  # 3
     """This client was started with something wrong, and trying again will not help."""
+    SUSPENDED: Close.Cause.ValueType  # 4
+    """The server stopped on an error, and may be resumed. The client keeps trying."""
 
     CAUSE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int

@@ -1,5 +1,6 @@
 """The folder of certificates that one end of a connection holds, and what a certificate says."""
 
+import json
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ log = logging.getLogger("fedtide")
 
 AUTHORITY = "ca.crt"
 WITHDRAWN = "withdrawn.crl"
+WITHDRAWN_IDS = x509.ObjectIdentifier("2.25.306004516809916874648890521759569992732")
+"""The extension of a revocation list that shuts ids out, whatever their certificates' serial numbers."""
 _SCHEME = "fedtide:"
 _NOTICE = timedelta(days=30)
 
@@ -34,6 +37,18 @@ def clients_of(certificate: x509.Certificate) -> list[str]:
     uris = _names(certificate).get_values_for_type(x509.UniformResourceIdentifier)
     lists = (uri.removeprefix(_SCHEME) for uri in uris if uri.startswith(_SCHEME))
     return [unquote(id) for ids in lists for id in ids.split(",")]
+
+
+def generation_of(certificate: x509.Certificate) -> int:
+    """How many withdrawals came before `fedtide certs` made it. 0 for a certificate from anywhere else."""
+    found = certificate.subject.get_attributes_for_oid(x509.NameOID.GENERATION_QUALIFIER)
+    return int(found[0].value) if found and str(found[0].value).isdecimal() else 0
+
+
+def withdrawn_ids(withdrawn: x509.CertificateRevocationList) -> dict[str, int]:
+    """For each id that has been withdrawn, the first generation of certificates that may name it again."""
+    own = (extension.value for extension in withdrawn.extensions if extension.oid == WITHDRAWN_IDS)
+    return next((dict(json.loads(extension.value)) for extension in own), {})
 
 
 def hosts_of(certificate: x509.Certificate) -> list[str]:

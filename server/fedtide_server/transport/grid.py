@@ -57,7 +57,7 @@ class EventGrid(Grid):
     def __init__(self) -> None:
         self.traffic = Traffic()
         self.certificates: dict[str, str] = {}
-        """The serial number with which each client last connected. It is replaced, never written to."""
+        """What identifies the certificate with which each client last connected. It is never written to."""
         self.hours: dict[str, Hours] = {}
         """Of the clients that work only at certain times. It is replaced, never written to."""
         flower_internals.allow_messages()

@@ -18,6 +18,7 @@ from fedtide_proto import flower_internals
 from fedtide_proto.spool import Spool
 from fedtide_proto.wire.fleet_pb2 import Close, Hello, WireMessage
 from fedtide_server.transport.grid import EventGrid, Hours, RoundTrip, failed
+from fedtide_server.transport.grpc.auth import RevocationList
 from fedtide_server.transport.grpc.stream import ClientStream, QueuedBatch
 
 _SLACK_BYTES = 4 * 2**20
@@ -30,7 +31,7 @@ class GrpcGrid(EventGrid):
         """The most tensor bytes that one reply may hold."""
         self.reply_limit_name = ""
         """The setting that changes `reply_bytes`, if there is one."""
-        self.revoked_serials: Collection[int] = ()
+        self.revocations: RevocationList | None = None
         self.spool: Spool | None = None
         self._loop = loop
         self._lock = threading.Lock()
@@ -102,21 +103,21 @@ class GrpcGrid(EventGrid):
                 )
 
     def revoked_clients(self) -> list[str]:
-        if not self.revoked_serials:
+        if not self.revocations:
             return []
         with self._lock:
-            revoked = [id for id, serial in self.certificates.items() if int(serial) in self.revoked_serials]
+            revoked = self.revocations.revoked_among(self.certificates)
             if revoked:
                 self.certificates = {
-                    id: serial for id, serial in self.certificates.items() if id not in revoked
+                    id: label for id, label in self.certificates.items() if id not in revoked
                 }
         return revoked
 
-    def note_hello(self, hello: Hello, serial: int | None) -> None:
+    def note_hello(self, hello: Hello, certificate: str | None) -> None:
         ids, now = list(hello.clients), self.clock()
         with self._lock:
-            if serial is not None:
-                self.certificates = self.certificates | dict.fromkeys(ids, str(serial))
+            if certificate:
+                self.certificates = self.certificates | dict.fromkeys(ids, certificate)
             if hello.HasField("hours"):
                 starts = (now + start for start in hello.hours.starts)
                 hours = Hours(hello.hours.period, tuple(zip(starts, hello.hours.lengths, strict=False)))

@@ -4,7 +4,7 @@ import asyncio
 import socket
 import sys
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
@@ -13,7 +13,7 @@ from typing import Self
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from fedtide_proto.errors import DivergenceError, IncompleteError, InputError
+from fedtide_proto.errors import DivergenceError, IncompleteError, InputError, UnresumableError
 from fedtide_proto.wire import limits
 from fedtide_proto.wire.address import Address
 from fedtide_proto.wire.fleet_pb2 import DESCRIPTOR, Close
@@ -59,8 +59,8 @@ def _most_connections(clients: int) -> int:
 class GrpcServer:
     """A context in which `grid` is served at `address`.
 
-    Leaving it normally tells the clients that the run is over. After an interruption or a fault that
-    a resume can fix they are told nothing, and so wait for the server to come back.
+    Leaving it normally tells the clients that the run is over, and so does an error that ends the run for
+    good. After an interruption or any other error, they wait for the server to come back.
     """
 
     def __init__(
@@ -70,8 +70,12 @@ class GrpcServer:
         *,
         certs: Path | None = None,
         insecure: bool = False,
+        resumable: Callable[[], bool] = lambda: True,
     ) -> None:
-        """`certs` is the server's folder from `fedtide certs`."""
+        """`certs` is the server's folder from `fedtide certs`.
+
+        Without them, only this user's processes may join, unless the server is `insecure`.
+        """
         credentials = revocations = None
         if certs:
             identity = Identity.load(certs, "server")
@@ -87,6 +91,8 @@ class GrpcServer:
         self.address = address
         self._clients = limits.CLIENTS_PER_STREAM if roster is None else len(roster)
         self._credentials = credentials
+        self._own_user_only = not (credentials or insecure)
+        self._resumable = resumable
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="fedtide-grpc", daemon=True)
         self.grid = GrpcGrid(self._loop)
@@ -103,14 +109,22 @@ class GrpcServer:
         self._loop.call_soon_threadsafe(self._service.close, Close(cause=Close.FINISHED))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        closing = None
-        if error is None or isinstance(error, IncompleteError):
-            closing = Close(cause=Close.FINISHED)
-        elif isinstance(error, DivergenceError):
-            closing = Close(cause=Close.FAILED, reason=f"The server stopped. {error}")
-        asyncio.run_coroutine_threadsafe(self._stop(closing), self._loop).result()
+        asyncio.run_coroutine_threadsafe(self._stop(self._closing(error)), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
+
+    def _closing(self, error: BaseException | None) -> Close | None:
+        if error is None or isinstance(error, IncompleteError):
+            return Close(cause=Close.FINISHED)
+        if not isinstance(error, Exception):
+            return None
+        if isinstance(error, DivergenceError):
+            return Close(cause=Close.FAILED, reason=f"The server stopped. {error}")
+        # The error's own text can describe the data of the server or of another site.
+        reason = "The server stopped on an error, which its own log explains."
+        if isinstance(error, UnresumableError) or not self._resumable():
+            return Close(cause=Close.FAILED, reason=f"{reason} The run is over. Ask whoever runs the server.")
+        return Close(cause=Close.SUSPENDED, reason=reason)
 
     async def _start(self) -> None:
         connections, milliseconds = _most_connections(self._clients), int(limits.HELLO_SECONDS * 1000)
@@ -140,6 +154,7 @@ class GrpcServer:
         else:
             port = self._server.add_insecure_port(str(self.address))
         self.address = self.address._replace(port=port)
+        self._service.private_port = port if self._own_user_only else None
         await self._server.start()
         self._review = asyncio.create_task(self._service.review_certificates())
 

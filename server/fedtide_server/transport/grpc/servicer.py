@@ -14,7 +14,7 @@ from fedtide_proto.wire.fleet_pb2 import Close, Frame, Hello, Ping, Welcome
 from fedtide_proto.wire.framing import Unpacker, read_frame
 from fedtide_proto.wire.tls import check_speaks_for
 from fedtide_proto.wire.versions import describe_release, release
-from fedtide_server.transport.grpc.auth import PeerCertificate, RevocationList
+from fedtide_server.transport.grpc.auth import PeerCertificate, RevocationList, check_own_user
 from fedtide_server.transport.grpc.grid import GrpcGrid
 from fedtide_server.transport.grpc.stream import ClientStream
 
@@ -28,12 +28,14 @@ class FleetServicer:
         self, grid: GrpcGrid, roster: Collection[str] | None, revocations: RevocationList | None = None
     ) -> None:
         """With no roster, any id may join. With `revocations`, certificates decide who may claim an id."""
+        self.private_port: int | None = None
+        """The server's port, if only this user's processes may join."""
         self._grid = grid
         self._roster = roster
         self._streams: set[ClientStream] = set()
         self._holders: dict[str, ClientStream] = {}
         self._revocations = revocations
-        grid.revoked_serials = revocations.serials if revocations else ()
+        grid.revocations = revocations
         self._certificates: dict[ClientStream, PeerCertificate] = {}
         self._log = RateLimitedLog("refusal")
         self._release_log = RateLimitedLog()
@@ -86,7 +88,6 @@ class FleetServicer:
         while self._revocations:
             await asyncio.sleep(_REVIEW_SECONDS)
             self._revocations.refresh()
-            self._grid.revoked_serials = self._revocations.serials
             for stream, certificate in list(self._certificates.items()):
                 try:
                     self._revocations.check(certificate)
@@ -96,6 +97,8 @@ class FleetServicer:
                     self._drop(stream, Close.REFUSED, str(refusal))
 
     async def _admit(self, context: Context) -> ClientStream | None:
+        if self.private_port:
+            await asyncio.to_thread(check_own_user, context.peer(), self.private_port)
         certificate = None
         if self._revocations:
             certificate = PeerCertificate.of(next(iter(context.auth_context()["x509_pem_cert"])))
@@ -115,7 +118,7 @@ class FleetServicer:
         if certificate:
             self._certificates[stream] = certificate
         self._holders |= dict.fromkeys(stream.clients, stream)
-        self._grid.note_hello(hello, certificate.serial if certificate else None)
+        self._grid.note_hello(hello, certificate.label if certificate else None)
         self._grid.register(stream)
         stream.say(Frame(welcome=Welcome(nodes=stream.nodes, release=release())))
         if hello.release not in ("", release()):
