@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from functools import wraps
 from typing import Any
 
-from fedtide.tasks.table.agreement import agree
+from fedtide.tasks.table.agreement import agree, check_questions
 from fedtide.tasks.table.encoding import build
+from fedtide.tasks.table.inheritance import inherit
 from fedtide.tasks.table.options import Options
 from fedtide.tasks.table.prediction import predict
 from fedtide.tasks.table.records import Agreement, Summary, parse
@@ -26,9 +27,15 @@ def make_task(**given: Any) -> SurveyedTask:
     options = Options(**given)
     files = SiteFiles(options)
 
-    def merge(described: Mapping[str, Json]) -> Json:
+    def merge(described: Mapping[str, Json], earlier: Json | None = None, private_rows: bool = False) -> Json:
+        """`earlier` is the agreement of the run that this one starts from."""
         summaries = {id: parse(Summary, described[id], f"The summary of {id!r}") for id in sorted(described)}
-        return agree(options, summaries).model_dump(mode="json")
+        check_questions(options, summaries)
+        if earlier is None:
+            agreement = agree(options, summaries)
+        else:
+            agreement = inherit(options, parse(Agreement, earlier, "The agreement of start_from"), summaries)
+        return agreement.model_dump(mode="json") | ({"split": "strict hash"} if private_rows else {})
 
     return SurveyedTask(
         describe=lambda client: summarise(options, files.rows_of(client)).model_dump(mode="json"),

@@ -5,6 +5,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from fedtide.tables.words import SHORT_ANSWERS, label_key, label_text, name_key
 from fedtide.tasks.table.encoding import MAX_DEVIATIONS
@@ -24,11 +25,6 @@ _MAX_SQUARED_LENGTH = 4
 def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
     columns: dict[str, dict[str, ColumnSummary]] = defaultdict(dict)
     for client, summary in summaries.items():
-        for key, value in options.question.items():
-            if (theirs := summary.question.get(key)) != value:
-                raise InputError(
-                    f"task.{key} is {theirs!r} at {client} but {value!r} on the server. Make them the same."
-                )
         for column in summary.columns:
             columns[name_key(column.name)][client] = column
     known = {*columns, *options.named("target"), *options.named("client_column")}
@@ -72,13 +68,6 @@ def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
     } | {options.target: {client: summary.target.percent for client, summary in summaries.items()}}
     percentages = [name for name, sites in signs.items() if _in_percent(name, sites)]
     check_sites(options, features, summaries, regression=not classes)
-    evaluates = bool(options.test_file) or any(own.holds_out for own in summaries.values())
-    if options.holdout_share and not evaluates:
-        logger.warning(
-            "This run will have no evaluation metrics: no site is large enough to hold out %d rows. Give a "
-            "task.test_file, raise task.holdout, or lower task.min_rows if the sites may reveal more.",
-            options.min_rows,
-        )
     logger.info(
         "Predicting %r (%s) from %s.",
         options.target,
@@ -106,11 +95,35 @@ def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
         model=model,
         hidden=hidden,
         regularisation=regularisation,
-        spelling=options.spelling,
-        sites=list(summaries),
-        accept_outliers=list(options.named("accept_outliers")),
-        keep_best="averaged_loss" if evaluates else None,
+        **about_sites(options, summaries),
     )
+
+
+def check_questions(options: Options, summaries: Mapping[str, Summary]) -> None:
+    for client, summary in summaries.items():
+        for key, value in options.question.items():
+            if (theirs := summary.question.get(key)) != value:
+                raise InputError(
+                    f"task.{key} is {theirs!r} at {client} but {value!r} on the server. Make them the same."
+                )
+
+
+def about_sites(options: Options, summaries: Mapping[str, Summary]) -> dict[str, Any]:
+    """The fields of an agreement on which the model does not depend."""
+    evaluates = bool(options.test_file) or any(own.holds_out for own in summaries.values())
+    if options.holdout_share and not evaluates:
+        logger.warning(
+            "This run will have no evaluation metrics: no site is large enough to hold out %d rows. Give a "
+            "task.test_file, raise task.holdout, or lower task.min_rows if the sites may reveal more.",
+            options.min_rows,
+        )
+    return {
+        "spelling": options.spelling,
+        "sites": list(summaries),
+        "accept_outliers": list(options.named("accept_outliers")),
+        "keep_best": "averaged_loss" if evaluates else None,
+        "split": "hash",
+    }
 
 
 def _feature(

@@ -34,11 +34,11 @@ def build(agreement: Agreement, options: Options, files: SiteFiles) -> Task:
     def examples(table: Table, rows: Rows) -> TensorDataset:
         return TensorDataset(inputs(agreement, table, rows), _targets(agreement, table, rows))
 
-    summarised = set(agreement.sites)
+    summarised = set() if agreement.inherited else set(agreement.sites)
 
     @cache
     def split(client: str) -> tuple[TensorDataset, TensorDataset]:
-        table, training, held_out = files.rows_of(client)
+        table, training, held_out = files.rows_of(client, agreement.split)
         if client not in summarised:
             check_rows(options, agreement, table, training)
         return examples(table, training), examples(table, held_out)

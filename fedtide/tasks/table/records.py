@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, Pos
 
 from fedtide.tables.column import Content
 from fedtide.tables.table import Spelling
+from fedtide.tasks.table.holdout import Split
 from fedtide.tasks.table.options import Model
 from fedtide_proto.errors import InputError
 
@@ -105,6 +106,9 @@ class Agreement(_Record):
     accept_outliers: list[str] = []
     keep_best: Literal["averaged_loss"] | None = None
     """The default of evaluation.keep_best."""
+    split: Split = "shuffle"
+    inherited: bool = False
+    """Whether the columns and their scales are those of the run whose model this one started from."""
 
 
 _R = TypeVar("_R", bound=_Record)

@@ -16,9 +16,9 @@ from fedtide.tables.files import read_table
 from fedtide.tables.ids import normal_id
 from fedtide.tables.table import Table
 from fedtide.tables.words import label_text, name_key
+from fedtide.tasks.table.holdout import Hashes, Split, divide, row_hashes
 from fedtide.tasks.table.options import Options
 from fedtide_proto.errors import InputError, listing
-from fedtide_proto.randomness import generator
 
 logger = logging.getLogger(__name__)
 
@@ -34,13 +34,17 @@ class SiteRows(NamedTuple):
 class SiteFiles:
     def __init__(self, options: Options) -> None:
         self._options = options
+        self._clients = dict.fromkeys(options.clients)
         self._reported: set[Path] = set()
         self._open = lru_cache(maxsize=1)(self._split)  # One file may serve every client.
 
-    def rows_of(self, client: str) -> SiteRows:
+    def rows_of(self, client: str, split: Split = "hash") -> SiteRows:
         options = self._options
+        if client not in self._clients:  # It was added to the roster later.
+            self._clients[client] = None
+            self._open.cache_clear()
         path = self._path(client)
-        table, owned = self._open(path)
+        table, hashes, owned = self._open(path)
         if options.client_column and client not in owned:
             raise InputError(
                 f"{path} has no row for client {client!r} in column {options.client_column!r}, which holds "
@@ -51,11 +55,7 @@ class SiteFiles:
             raise InputError(
                 f"{path}: no row of client {client!r} has a value for {options.target!r} and a feature."
             )
-        count = min(round(len(rows) * options.holdout_share), len(rows) - 1)
-        if count < options.min_rows:  # The error on so few rows would reveal too much about individuals.
-            count = 0
-        shuffled = generator(options.seed, "holdout", client=client).permutation(rows)
-        return SiteRows(table, np.sort(shuffled[count:]), np.sort(shuffled[:count]))
+        return SiteRows(table, *divide(options, client, rows, hashes[rows], split))
 
     def read(self, path: Path) -> tuple[Table, Mask]:
         """A file, and which of its rows have a target and a feature."""
@@ -92,7 +92,7 @@ class SiteFiles:
             paths = [Path(str(data).replace("{client}", name)) for name in names]
             return next(filter(os.path.exists, paths), paths[0])
         if not data.is_dir():
-            if self._options.client_column is None and len(self._options.clients) > 1 and data.exists():
+            if self._options.client_column is None and len(self._clients) > 1 and data.exists():
                 raise InputError(
                     f"task.data is the one file {data}, so every client would train on the same rows. Set "
                     'task.client_column, or name a file per client, as in "sites/{client}.csv".'
@@ -108,19 +108,24 @@ class SiteFiles:
             )
         return own[0]
 
-    def _split(self, path: Path) -> tuple[Table, dict[str, Rows]]:
-        """A file, and each client's usable rows in it. Without a client column, all are under ""."""
+    def _split(self, path: Path) -> tuple[Table, Hashes, dict[str, Rows]]:
+        """A file, its rows' hashes, and each client's usable rows: under "" without a client column."""
         table, usable = self.read(path)
+        hashes = row_hashes(self._options, table)
         if not self._options.client_column:
-            return table, {"": np.flatnonzero(usable)}
+            return table, hashes, {"": np.flatnonzero(usable)}
         column = table[self._options.client_column]
-        exact = {normal_id(client): client for client in self._options.clients}
-        loose = {name_key(label_text(client)): client for client in self._options.clients}
+        exact = {normal_id(client): client for client in self._clients}
+        loose = {name_key(label_text(client)): client for client in self._clients}
         owners = [exact.get(id) or loose.get(name_key(label_text(id)), "") for id in column.ids()]
         if unknown := [text for text, owner in zip(column.texts, owners, strict=True) if not owner]:
             logger.warning("%s: not in the roster, so left out: %s.", path, listing(unknown))
         groups = pd.Series(usable).groupby(np.array(owners, object)[column.codes]).indices
-        return table, {str(client): np.compress(usable[rows], rows) for client, rows in groups.items()}
+        return (
+            table,
+            hashes,
+            {str(client): np.compress(usable[rows], rows) for client, rows in groups.items()},
+        )
 
 
 def _refuse_sums(target: Column, rows: Rows) -> None:

@@ -1,13 +1,13 @@
 """A site's summary of its rows. Nothing else about them leaves the site, so this module decides what may."""
 
-import re
 from collections import Counter
 
 import numpy as np
 
 from fedtide.tables.column import Column, Floats, Rows, are_serial
-from fedtide.tables.words import label_text, name_key
+from fedtide.tables.words import label_text
 from fedtide.tasks.table.encoding import feature_values
+from fedtide.tasks.table.identifiers import is_identifier
 from fedtide.tasks.table.options import Options
 from fedtide.tasks.table.records import ColumnSummary, Moments, Summary, TargetSummary
 from fedtide.tasks.table.sites import SiteRows
@@ -17,17 +17,6 @@ MAX_TEXTS = 50
 """A column with more different texts than this is taken for ids or free text."""
 SMALL_CLASSES = range(-1, 11)
 """A target within these whole numbers is taken for class labels."""
-
-# Such columns can name a person on many rows, which `min_rows` would let through, and a serial number
-# predicts nothing but the order of the file.
-_IDENTIFYING = re.compile(
-    r"(^|[ .-])(id|uuid|mrn|ssn|(first|last|sur|user|full)?name|e-?mail|phone|address)$"
-    r"|^(id |unnamed: \d+$|index$)|^(patient|person|customer|subject|user|row|no|nr|#)$"
-    # Only after these words, since a copy number or a Mach number is a measurement.
-    r"|(^| )(pat(ient)?|person|customer|subject|user|participant|member|client|employee|student|case|record"
-    r"|row|serial|ref(erence)?|nhs|hospital|chart|admission|sample|study|account|order|invoice|policy|claim"
-    r"|ticket|phone|insurance|security|registration|id|lfd|fall)[ .-]*(id|no|nr|num|number|#)$"
-)
 
 
 def summarise(options: Options, site: SiteRows) -> Summary:
@@ -57,9 +46,7 @@ def summarise(options: Options, site: SiteRows) -> Summary:
 
 def _identifies(column: Column, site: SiteRows) -> str | None:
     """Why the column is taken for an identifier, if it is."""
-    words = name_key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column.name))
-    # NO is nitric oxide.
-    if _IDENTIFYING.search(words) and not words.startswith(("has ", "is ")) and column.name != "NO":
+    if is_identifier(column.name):
         return "its name suggests that it identifies rows"
     # A file that clients share may be numbered throughout, or anew for each.
     own = np.union1d(site.training, site.held_out)

@@ -104,7 +104,7 @@ def test_held_out_rows_are_apart_from_training_and_from_the_scale(tmp_path):
     task, _, agreement = survey(tmp_path, {"a": site([0, 1] * 15, rows=30)}, holdout=None)
     built = task.build(agreement)
     training, held_out = (load("a").tensors[0][:, 0] for load in (built.client_data, built.client_test_data))
-    assert (len(training), len(held_out)) == (24, 6)
+    assert (len(training), len(held_out)) == (22, 8)
     assert len(set(training.tolist()) | set(held_out.tolist())) == 30
     assert training.mean() == pytest.approx(0, abs=1e-6)
 
@@ -152,7 +152,7 @@ def test_regression_errors_are_in_the_targets_units(tmp_path):
 def test_regression_on_many_correlated_columns_is_stable_at_the_default_step(tmp_path, model):
     draw = np.random.default_rng(0)
     frames = {}
-    for client, rows, shift in ("a", 200, 0), ("far", 25, 4), ("single", 1, 1):
+    for client, rows, shift in ("a", 200, 0), ("far", 40, 4), ("single", 1, 1):
         x = draw.normal(shift, 1, (rows, 1)) + 0.3 * draw.normal(size=(rows, 60))
         frames[client] = pd.DataFrame(x).add_prefix("x").assign(y=x.sum(1))
     task, _, agreement = survey(tmp_path, frames, model=model, holdout=0.2)
@@ -297,9 +297,9 @@ def test_serial_numbers_are_left_out_but_counts_are_not(tmp_path):
 
 def test_a_small_site_holds_nothing_out_and_a_run_without_metrics_says_why(tmp_path, caplog):
     task, _, agreement = survey(tmp_path, {"a": site("ill", rows=7), "b": site("well", rows=23)}, holdout=0.2)
-    assert [len(task.build(agreement).client_test_data(client)) for client in "ab"] == [0, 5]
+    assert [len(task.build(agreement).client_test_data(client)) for client in "ab"] == [0, 6]
     assert "no evaluation metrics" not in caplog.text
-    survey(tmp_path, {"a": site([0, 1] * 10)}, holdout=0.2)
+    survey(tmp_path, {"a": site([0, 1] * 10)}, holdout=0.05)
     assert "no evaluation metrics" in caplog.text
 
 

@@ -1,0 +1,83 @@
+"""Which of a site's rows are held out. A resumed run needs the same rows, so no rule here may change."""
+
+from contextlib import suppress
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from fedtide.tables.column import Column, Rows
+from fedtide.tables.table import Table
+from fedtide.tables.words import SHORT_ANSWERS, label_key
+from fedtide.tasks.table.identifiers import is_identifier
+from fedtide.tasks.table.options import Options
+from fedtide_proto.errors import InputError
+from fedtide_proto.randomness import derive_seed, generator
+
+Split = Literal["hash", "strict hash", "shuffle"]
+"""By "hash", each row decides its own side, but a site that would hold out too few trains on all.
+
+With "strict hash" it leaves those few unused, so that not even there one row moves others. Example-level
+privacy needs that. "shuffle" is the rule of runs that 0.2.0 began.
+"""
+Hashes = NDArray[np.uint64]
+
+
+def row_hashes(options: Options, table: Table) -> Hashes:
+    """Of each row's target and features, however they are spelt and in whichever order the columns stand.
+
+    Identifiers are left out, because an export may number its rows anew.
+    """
+    chosen = {*options.named("features")} or {
+        *(key for key, name in zip(table.keys, table.names, strict=True) if not is_identifier(name)),
+        *options.named("categorical"),
+        *options.named("categories"),
+    }
+    chosen = chosen - options.not_features | options.named("target").keys()
+    hashes = np.zeros(len(table.rows), np.uint64)
+    for key, column in zip(table.keys, table.columns, strict=True):
+        if key in chosen:
+            hashes += _mix(_cells(column) ^ np.uint64(derive_seed(0, key)))
+    return hashes
+
+
+def divide(options: Options, client: str, rows: Rows, hashes: Hashes, split: Split) -> tuple[Rows, Rows]:
+    """The training rows and the held-out rows. `hashes` has an entry for each of `rows`."""
+    if split == "shuffle":
+        count = min(round(len(rows) * options.holdout_share), len(rows) - 1)
+        held = np.isin(rows, generator(options.seed, "holdout", client=client).permutation(rows)[:count])
+    else:
+        # Equal rows are numbered, or a table of few different rows would lose whole kinds of them.
+        copies = pd.Series(hashes).groupby(hashes).cumcount().to_numpy(np.uint64)
+        draws = _mix(hashes ^ np.uint64(derive_seed(options.seed, "holdout", client=client)))
+        draws += copies
+        held = _mix(draws) < options.holdout_share * 2.0**64
+    # The error on only a few rows would reveal too much about individuals.
+    usable = held.sum() >= options.min_rows and not held.all()
+    return rows[~held] if usable or split == "strict hash" else rows, rows[held & usable]
+
+
+def _cells(column: Column) -> Hashes:
+    numbers = column.either_mark[0]
+    with suppress(InputError):  # It is reported where the column is used.
+        if column.content in ("numbers", "dates"):
+            numbers = column.numbers if column.content == "numbers" else column.timestamps
+    cells, words = (numbers + 0.0).view(np.uint64), np.isnan(numbers)  # The sum turns -0 into 0.
+    codes, places = np.unique(column.codes[words], return_inverse=True)
+    cells[words] = np.array([_word(column.texts[code]) for code in codes], np.uint64)[places]
+    cells[column.missing if column.content == "text" else column.no_quantity] = _word("")
+    return cells
+
+
+def _word(text: str) -> int:
+    key = label_key(text)
+    key = SHORT_ANSWERS.get(key, key)
+    return int(np.float64(key).view(np.uint64)) if key in ("0", "1") else derive_seed(0, key)
+
+
+def _mix(words: Hashes) -> Hashes:
+    """SplitMix64's output function, after which each bit depends on all."""
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))
