@@ -14,6 +14,8 @@ from fedtide_server.storage.file_names import AVERAGED, BEST, LEDGER, MODEL
 if TYPE_CHECKING:
     import pandas as pd
 
+    from fedtide_server.monitoring.record import StaleRecord
+
 
 @dataclass(frozen=True)
 class Result:
@@ -24,6 +26,9 @@ class Result:
     """The last evaluation. Empty if the task has no test data."""
     worst: dict[str, dict[str, float]]
     """Under evaluation on the clients, the metrics of those with the highest loss."""
+    stale: "StaleRecord | None"
+    """If clients were away at the last evaluation: their `share` of the objective, which counts by their
+    latest evaluations, and the round `since` which those were made."""
     never_counted: list[str]
     """Clients that count in the objective but gave no update that counted."""
     dropped_out: list[str]
@@ -34,6 +39,8 @@ class Result:
     """Id to reason, for each client that the model is meant to serve and does not."""
     best_round: int | None
     """Under evaluation.keep_best or stop_after, the round with the best evaluation."""
+    best_metrics: dict[str, float]
+    """The metrics of that model."""
     privacy: dict[str, Any] | None
     """Under [privacy], as in run.json: `unit`, the `epsilon` that was spent, and `delta`."""
     load_model: Callable[[str], nn.Module] = field(repr=False, compare=False)

@@ -1,5 +1,6 @@
 """`fedtide predict`."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -24,6 +25,8 @@ def predict(
 
     table, predictions = table_and_predictions(run, rows, averaged)
     if out is None:
+        if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+            sys.stdout.reconfigure(encoding="utf-8")  # It is data, in which no cell may be escaped.
         write_predictions(sys.stdout, table, predictions)
         return
     try:

@@ -1,8 +1,7 @@
 """`fedtide roster`, which changes who takes part in a live or a stopped run."""
 
-import json
-import os
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,7 +9,13 @@ import typer
 
 from fedtide.cli.arguments import RunPath
 from fedtide_proto.errors import InputError, listing
-from fedtide_server.storage.control import changing_roster, is_live, members_after, read_roster_changes
+from fedtide_server.storage.control import (
+    changing_roster,
+    is_live,
+    members_after,
+    read_roster_changes,
+    write_changes,
+)
 
 if TYPE_CHECKING:
     from fedtide.experiment.schema import Clients
@@ -63,11 +68,12 @@ def _change(run: Path, kind: str, text: str, weight: float | None) -> None:
                 _check_addition(ids, members, task.name if task.is_partitioned else None)
             else:
                 _check_removal(ids, members, experiment["server"]["min_replies"])
-                _check_weight_remains({id for id in members if members[id]} - set(ids), clients, changes)
+                staying = {id for id in members if members[id]} - set(ids)
+                _check_weight_remains(
+                    staying, clients, changes, metadata.get("privacy", {}).get("min_cohort", 0)
+                )
             change: dict[str, Any] = {kind: ids} | ({} if weight is None else {"weight": weight})
-            file.write(json.dumps(change).encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
+            write_changes(file, [change | {"time": datetime.now(UTC).isoformat()}])
     except OSError as error:
         raise InputError(f"Cannot change the roster in {run}: {error.strerror}.") from None
     when = "before the next round" if is_live(run) else "when the run is resumed"
@@ -75,11 +81,17 @@ def _change(run: Path, kind: str, text: str, weight: float | None) -> None:
 
 
 def _check_addition(ids: list[str], members: dict[str, bool], partitioned_task: str | None) -> None:
-    from fedtide.experiment.schema import valid_id
+    from fedtide.experiment.schema import MOST_CLIENTS, valid_id
 
     if present := [id for id in ids if members.get(id)]:
         raise InputError(f"Client {listing(present)} is on the roster already.")
-    for id in (id for id in ids if id not in members):
+    new = [id for id in ids if id not in members]
+    if len(members) + len(new) > MOST_CLIENTS:
+        raise InputError(
+            f"A roster holds at most {MOST_CLIENTS:,} ids, counting removed ones. This one has "
+            f"{len(members):,}, and --id names {len(new):,} more."
+        )
+    for id in new:
         if partitioned_task:
             raise InputError(
                 f"The task {partitioned_task} has split all its data among the first clients, and has none "
@@ -99,10 +111,15 @@ def _check_removal(ids: list[str], members: dict[str, bool], min_replies: int) -
 
 
 def _check_weight_remains(
-    staying: set[str], clients: "Clients", changes: Sequence[Mapping[str, Any]]
+    staying: set[str], clients: "Clients", changes: Sequence[Mapping[str, Any]], min_cohort: int
 ) -> None:
     if isinstance(clients.target, list):
         added = {id: change.get("weight", 1) for change in reversed(changes) for id in change.get("add", ())}
         weights = added | dict(zip(clients.ids, clients.target, strict=True))
-        if not any(weights[id] for id in staying):
+        if not (staying := {id for id in staying if weights[id]}):
             raise InputError("Every client that would remain has the weight 0 in clients.target.")
+    if len(staying) < min_cohort:
+        raise InputError(
+            f"A secure sum needs {min_cohort} clients that have a weight (privacy.min_cohort), and "
+            f"{len(staying)} would remain. Add another client first."
+        )

@@ -37,6 +37,8 @@ def status(
             count = found.get("counts", {}).get(name, len(ids))
             shown = ", ".join(ids[:8]) + (", …" if count > 8 else "")
             rows[name.replace("_", " ").capitalize()] = f"{count:,}: {shown}"
+    if found.get("paused"):
+        rows["Paused"] = f"also after a resume, until: fedtide continue {run}"
     if found.get("metrics"):
         rows["Metrics"] = ", ".join(f"{name} {value:.4g}" for name, value in found["metrics"].items())
     if found.get("privacy"):
@@ -62,9 +64,9 @@ def continue_(run: RunPath) -> None:
     """Go on with a paused run."""
     from fedtide.runtime.run_status import read_status
 
-    _change_control_file(run, lambda: (run / PAUSE).unlink(missing_ok=True))
+    _change_control_file(run, lambda: (run / PAUSE).unlink(missing_ok=True), live=not (run / PAUSE).exists())
     _wait_until(lambda: read_status(run)["state"] != "paused")
-    typer.echo("Continuing.")
+    typer.echo("Continuing." if is_live(run) else "The run will continue when it is resumed.")
 
 
 def stop(run: RunPath) -> None:
@@ -75,9 +77,9 @@ def stop(run: RunPath) -> None:
     )
 
 
-def _change_control_file(run: Path, change: Callable[[], None]) -> None:
+def _change_control_file(run: Path, change: Callable[[], None], *, live: bool = True) -> None:
     try:
-        if not is_live(run):
+        if live and not is_live(run):
             raise InputError(f"No server is running in {run}. To start it again, use --out {run} --resume.")
         change()
     except OSError as error:

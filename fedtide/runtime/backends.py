@@ -65,18 +65,26 @@ class RemoteBackend(Backend):
     in_process = False
 
     def __init__(
-        self, prepared: Prepared, grid: EventGrid, transport: str = "grpc", launched: bool = False
+        self,
+        prepared: Prepared,
+        grid: EventGrid,
+        transport: str = "grpc",
+        launch: Callable[[Sequence[str]], None] | None = None,
     ) -> None:
-        """`launched` clients are known to be on their way, so waiting for them is not worth a log line."""
+        """`launch` starts those of the roster's clients that have no process yet.
+
+        Such clients are known to be on their way, so waiting for them is not worth a log line. Their
+        processes outlast a removal, since nobody would start them again.
+        """
         super().__init__(prepared, grid)
         server = prepared.experiment.server
         self._transport = transport
         self._shared = prepared.task.for_clients
         self._health = ClientHealth(self.roster, grid.clock, server.deadline, server.patience)
-        self._registration = Registration(grid, self.roster, self._health)
+        self._registration = Registration(grid, self.roster, self._health, releases=not launch)
         self.callbacks = [lambda result, record: self._health.note(result)]
         # A survey must hear from everybody, or a label that only one site has would be missing.
-        paced = server.round_seconds and not launched and not isinstance(prepared.task.source, SurveyedTask)
+        paced = server.round_seconds and not launch and not isinstance(prepared.task.source, SurveyedTask)
         start_with = server.start_with or (1 if paced else None)
         config = QuorumConfig(
             start_with,
@@ -84,10 +92,16 @@ class RemoteBackend(Backend):
             server.patience,
             server.round_seconds,
             max(server.min_replies, terms_of(prepared.experiment).min_cohort),
-            30 if launched else 1,
+            30 if launch else 1,
         )
         self._quorum = Quorum(grid, self.roster, self._registration, self._health, config)
-        self._quorum.poll = lambda: self.poll()
+        self._quorum.poll = self._poll_and_launch
+        self._launch = launch
+
+    def _poll_and_launch(self) -> bool:
+        if (changed := self.poll()) and self._launch:
+            self._launch(self.roster.names(~self.roster.excluded))
+        return changed
 
     @property
     def awaited(self) -> int:

@@ -15,10 +15,12 @@ from fedtide.experiment.method import within_budget
 from fedtide.experiment.prepared import Prepared
 from fedtide.experiment.privacy import PrivacyPlan
 from fedtide.experiment.schema import Experiment
+from fedtide.runtime.agreement import reach_agreement
 from fedtide.runtime.backends import Backend
 from fedtide.runtime.evaluation import (
     best_so_far,
     best_tracker,
+    client_evaluation,
     default_keep_best,
     first_metrics,
     server_evaluation,
@@ -77,7 +79,8 @@ def build_loop(
     _check_cohort(experiment, backend, directory, secure=terms.secure_aggregation)
     if checkpoint:
         roster.restore(checkpoint.snapshot.examples, checkpoint.snapshot.connected, grid.clock())
-    task, agreement = _task(prepared.task.source, backend, directory if checkpoint else None)
+    task, agreement = _task(prepared, backend, directory if checkpoint else None)
+    directory.check_present()  # A survey can take days.
     saves_frozen = experiment.save_frozen is not False
     check_own_loop(experiment, prepared.algorithm.recipe.needs, task)
     task, sizes = loading_once(task), (batch_size(experiment), experiment.evaluation.batch_size)
@@ -172,7 +175,7 @@ def build_loop(
     )
     observers = [*observers, releases.announce] if releases else observers
     recorder = Recorder(directory, recording, divergence, observers, grid.interrupt)
-    recorder.best = best_so_far(best, checkpoint)
+    recorder.best = best_so_far(best, checkpoint, None if evaluate else roster)
     if checkpoint:
         recorder.metrics = checkpoint.metrics
     else:
@@ -189,15 +192,13 @@ def build_loop(
         late_updates=late,
         buffer=server.buffer,
     )
-    membership.fit(strategy, experiment.clients.per_round)
+    membership.fit(strategy, experiment.clients.per_round, terms.min_cohort)
     backend.poll = lambda: membership.poll(strategy)
-    on_clients = task.test_data is None and task.client_test_data is not None and terms.tells("evaluations")
     config = LoopConfig(
         experiment.rounds,
         experiment.time_limit,
         server.deadline,
         experiment.evaluation.every or 1,
-        on_clients,
         settings,
     )
     callbacks: list[Callback] = [*backend.callbacks]
@@ -217,6 +218,8 @@ def build_loop(
     if terms.secure_aggregation:
         sums = SimulatedSums if backend.in_process else SecureRounds
         loop.secure = sums(grid, strategy, roster, terms, server.deadline)
+    if task.test_data is None and task.client_test_data is not None and terms.tells("evaluations"):
+        loop.client_evaluation = client_evaluation(loop)
     if releases:
         loop.releases, loop.is_spent = releases, lambda state: privacy.is_spent(state, roster.target)
         loop.unwritten = RoundRecord(**checkpoint.unwritten) if checkpoint and checkpoint.unwritten else None
@@ -274,14 +277,11 @@ def _checkpoint(prepared: Prepared, directory: RunDirectory) -> Checkpoint | Non
     return checkpoint
 
 
-def _task(
-    source: Task | SurveyedTask, backend: Backend, resumed: RunDirectory | None
-) -> tuple[Task, Json | None]:
+def _task(prepared: Prepared, backend: Backend, resumed: RunDirectory | None) -> tuple[Task, Json | None]:
+    source = prepared.task.source
     if not isinstance(source, SurveyedTask):
         return source, None
-    if resumed:
-        agreement = resumed.read_json(AGREEMENT)
-    else:
-        # As the clients will read it, so that everybody builds from the very same values.
-        agreement = json.loads(json.dumps(source.agree(backend.summaries(source))))
+    agreement = (
+        resumed.read_json(AGREEMENT) if resumed else reach_agreement(prepared.experiment, source, backend)
+    )
     return source.build(agreement), agreement

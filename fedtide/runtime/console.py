@@ -55,7 +55,10 @@ def watched(
 
         def show(result: Result) -> None:
             results.append(result)
-            logs.report_result(summary(prepared, result), verdict=result.verdict, metrics=result.metrics)
+            best = {"best_metrics": result.best_metrics} if result.best_metrics else {}
+            logs.report_result(
+                summary(prepared, result), verdict=result.verdict, metrics=result.metrics, **best
+            )
 
         yield runner, show
         if metrics:
@@ -69,6 +72,11 @@ def watched(
 def summary(prepared: Prepared, result: Result) -> str:
     metrics = result.metrics
     rows = {"Objective": prepared.objective}
+    files = [MODEL, AVERAGED, LEDGER]
+    if result.best_round and (result.directory / BEST).exists():
+        files.insert(0, BEST)
+        use = ", which `fedtide predict` uses" if prepared.experiment.task.name == "table" else ""
+        rows["Best model"] = f"{describe_metrics(result.best_metrics)} (round {result.best_round}{use})"
     if metrics:
         rows |= {
             "Last model": describe_metrics(metrics),
@@ -76,8 +84,11 @@ def summary(prepared: Prepared, result: Result) -> str:
         }
     if "coverage" in metrics:
         rows["Measured on"] = f"clients' held-out data, covering {metrics['coverage']:.0%} of the objective"
-    if result.best_round and (result.directory / BEST).exists():
-        rows["Best model"] = f"round {result.best_round}, in {BEST}"
+        if stale := result.stale:
+            rows["Measured on"] += (
+                f"\n{'':18}{stale['share']:.0%} was away at the end, and counts by its latest evaluation "
+                f"(round {stale['since']:,} or later)"
+            )
     if result.worst:
         losses = (f"{id} (loss {own.get('loss', inf):.4g})" for id, own in result.worst.items())
         rows["Worst clients"] = ", ".join(losses)
@@ -96,7 +107,7 @@ def summary(prepared: Prepared, result: Result) -> str:
     if result.privacy and result.privacy["unit"]:
         rows["Privacy"] = describe_spending(result.privacy)
     rows["Verdict"] = result.verdict
-    rows["Results"] = f"{result.directory}: {MODEL}, {AVERAGED}, {LEDGER}"
+    rows["Results"] = f"{result.directory}: {', '.join(files)}"
     rows["Next"] = f"fedtide diagnose {shlex.quote(str(result.directory))}"
     strategy = prepared.experiment.strategy.name
     head = f"Finished {result.rounds:,} rounds of {strategy} in {result.seconds:,.1f} s."

@@ -36,6 +36,9 @@ _handler = _Lines()
 
 
 def set_up(level: int) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # As standard error does. A terminal's encoding may lack ε, or the letters of a client's id.
+        sys.stdout.reconfigure(errors="backslashreplace")
     log.addHandler(_handler)
     log.setLevel(level)
     log.propagate = False

@@ -1,16 +1,18 @@
 """The client processes of `fedtide run`. Importing this module does not import torch."""
 
 import json
+import math
 import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from fedtide.runtime import logs
 from fedtide_proto.errors import FedtideError, InputError
+from fedtide_proto.wire import limits
 from fedtide_proto.wire.address import Address
 
 if TYPE_CHECKING:
@@ -31,8 +33,7 @@ def cores() -> int:
     return int(cpu_count())
 
 
-def process_count(experiment: "Experiment", wanted: int | None) -> int:
-    clients = len(experiment.clients.ids)
+def process_count(experiment: "Experiment", clients: int, wanted: int | None) -> int:
     if wanted is None:
         return min(clients, max(1, cores() // experiment.local.threads), _MOST_BY_DEFAULT)
     if not 1 <= wanted <= clients:
@@ -90,33 +91,47 @@ class Launcher:
             )
 
 
-@contextmanager
-def launched(
-    experiment: "Experiment",
-    server: Address,
-    count: int,
-    device: str,
-    grid: "EventGrid",
-    early: Launcher | None = None,
-) -> Iterator[None]:
-    """Run `count` client processes. A launcher that was made `early` has had time for its imports."""
-    # Round-robin, so that each group of a cycle is spread over all the processes.
-    shares = [experiment.clients.ids[place::count] for place in range(count)]
-    orders = {
-        "experiment": experiment.to_dict(),
-        "server": str(server),
-        "device": device,
-        "log_format": logs.current_format(),
-    }
-    if early and early.threads != experiment.local.threads:
-        early.close()
-        early = None
-    with ExitStack() as stack:
+class ClientProcesses(ExitStack):
+    """A context whose client processes end when it is left."""
+
+    def __init__(
+        self,
+        experiment: "Experiment",
+        server: Address,
+        device: str,
+        grid: "EventGrid",
+        early: Launcher | None = None,
+    ) -> None:
+        """A launcher that was made `early` has had time for its imports."""
+        super().__init__()
+        self._threads = experiment.local.threads
+        self._grid = grid
+        self._started: set[str] = set()
+        self._orders = {
+            "experiment": experiment.to_dict(),
+            "server": str(server),
+            "device": device,
+            "log_format": logs.current_format(),
+            "fork": FORKS,
+        }
+        if early and early.threads != self._threads:
+            early.close()
+            early = None
+        self._early = early
+
+    def start(self, ids: Sequence[str], count: int = 1) -> None:
+        """Spread those of `ids` that have no process yet over `count` new ones."""
+        if not (new := [id for id in ids if id not in self._started]):
+            return
+        self._started.update(new)
+        count = max(count, math.ceil(len(new) / limits.CLIENTS_PER_STREAM))
+        # Round-robin, so that each group of a cycle is spread over all the processes.
+        shares = [new[place::count] for place in range(count)]
         groups = [shares] if FORKS else [[share] for share in shares]
-        launchers = [
-            stack.enter_context(closing(early if early and not place else Launcher(experiment.local.threads)))
-            for place in range(len(groups))
-        ]
+        launchers = [self._launcher() for _ in groups]
         for launcher, group in zip(launchers, groups, strict=True):
-            launcher.start(orders | {"shares": group, "fork": FORKS}, grid)
-        yield
+            launcher.start(self._orders | {"shares": group}, self._grid)
+
+    def _launcher(self) -> Launcher:
+        launcher, self._early = self._early or Launcher(self._threads), None
+        return self.enter_context(closing(launcher))

@@ -18,7 +18,7 @@ from fedtide.experiment.schema import Experiment
 from fedtide.result import Result
 from fedtide.runtime.backends import Backend, RemoteBackend
 from fedtide.runtime.build import build_loop
-from fedtide.runtime.processes import Launcher, cores, launched, process_count
+from fedtide.runtime.processes import ClientProcesses, Launcher, cores, process_count
 from fedtide.runtime.progress import Progress
 from fedtide.runtime.saved_model import load_model
 from fedtide.runtime.signals import interruptible
@@ -31,7 +31,7 @@ from fedtide_server.loop import InterruptedRunError, Loop
 from fedtide_server.monitoring.prometheus import Metrics
 from fedtide_server.monitoring.recorder import Observer
 from fedtide_server.monitoring.status import Control
-from fedtide_server.storage.control import KnownIds
+from fedtide_server.storage.control import KnownIds, members_after, read_roster_changes
 from fedtide_server.storage.file_names import ACCOUNTS, LEDGER, METADATA, MODEL
 from fedtide_server.storage.run_directory import RunDirectory, Start
 from fedtide_server.transport.grpc.server import GrpcServer
@@ -109,11 +109,12 @@ class Runner:
             KnownIds(self.prepared.experiment.clients.ids, self.directory.path),
             certs=certs,
             insecure=insecure,
+            resumable=self.directory.is_resumable,
         )
         with self.directory:
             until.enter_context(server)
             log.info("Listening on %s%s.", server.address, " with mutual TLS" if certs else "")
-            if not (certs or address.is_loopback):
+            if insecure:
                 log.warning("With --insecure, whoever can reach this port can read the model and join.")
             result = self.on(RemoteBackend(self.prepared, server.grid))
         server.finish()
@@ -121,7 +122,9 @@ class Runner:
 
     def run(self, processes: int | None = None, launcher: Launcher | None = None) -> Result:
         experiment = self.prepared.experiment
-        count = process_count(experiment, processes)
+        ever = members_after(experiment.clients.ids, read_roster_changes(self.directory.path))
+        members = [id for id, stays in ever.items() if stays]
+        count = process_count(experiment, len(members), processes)
         if experiment.privacy and not experiment.privacy.accounts:
             accounts = {"accounts": str((self.directory.path / ACCOUNTS).absolute())}
             experiment = experiment.model_copy(
@@ -132,10 +135,11 @@ class Runner:
             GrpcServer(
                 Address("127.0.0.1", 0), KnownIds(experiment.clients.ids, self.directory.path)
             ) as server,
-            launched(experiment, server.address, count, self.device, server.grid, launcher),
+            ClientProcesses(experiment, server.address, self.device, server.grid, launcher) as clients,
         ):
             log.info("Starting %d client processes.", count)
-            return self.on(RemoteBackend(self.prepared, server.grid, launched=True))
+            clients.start(members, count)
+            return self.on(RemoteBackend(self.prepared, server.grid, launch=clients.start))
 
     def on(self, backend: Backend) -> Result:
         """Run in the directory, which the caller holds open."""
@@ -158,7 +162,11 @@ class Runner:
         verdict = judge(
             roster, algorithm.set_aside(state), ledger, remembers=algorithm.recipe.remembers_clients
         )
-        best = {"best": vars(loop.recorder.best)} if loop.recorder.best else {}
+        best = {"best": loop.recorder.best.describe()} if loop.recorder.best else {}
+        if loop.recorder.best and loop.recorder.metrics and not loop.recorder.best.round:
+            log.warning(
+                "No evaluation had a value for %s, so no model is the best.", loop.recorder.best.metric
+            )
         self.directory.write_metadata(self.directory.read_json(METADATA) | vars(verdict) | best)
         if self.metrics:
             self.metrics.finished.set(1)
@@ -170,10 +178,12 @@ class Runner:
             seconds=loop.snapshot.elapsed,
             metrics=loop.recorder.metrics,
             worst=loop.recorder.worst,
+            stale=loop.client_evaluation.stale() if loop.client_evaluation else None,
             never_counted=roster.names(~counted & (roster.target > 0)),
             dropped_out=roster.names(counted & backend.missing()),
             **vars(verdict),
             best_round=loop.recorder.best.round if loop.recorder.best else None,
+            best_metrics=best["best"]["metrics"] if best else {},
             privacy=dict(loop.snapshot.privacy) or None,
             load_model=partial(load_model, self.directory.path, self.prepared.task.source),
         )

@@ -9,7 +9,7 @@ from typing import Any
 
 from fedtide_proto.errors import InputError
 from fedtide_server.storage.control import is_live
-from fedtide_server.storage.file_names import EXPERIMENT, LEDGER, METADATA, STATUS
+from fedtide_server.storage.file_names import EXPERIMENT, LEDGER, METADATA, PAUSE, STATUS
 
 
 def read_run(run: Path) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -36,6 +36,7 @@ def read_status(run: Path) -> dict[str, Any]:
         **{key: metadata[key] for key in ("verdict", "left_out", "privacy") if key in metadata},
     }
     if not live:
+        status |= {"paused": True} if (run / PAUSE).exists() else {}
         return status | {"metrics": _last_record(run, b'"metrics":{').get("metrics", {})}
     with suppress(FileNotFoundError):
         status |= json.loads((run / STATUS).read_bytes())

@@ -1,7 +1,7 @@
 """The round loop, which is the same for every transport and can start from any checkpoint."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message
@@ -11,6 +11,8 @@ from fedtide_server.clients.late_updates import LateUpdates
 from fedtide_server.clients.membership import Membership
 from fedtide_server.clients.roster import Roster
 from fedtide_server.divergence import DivergenceCheck
+from fedtide_server.monitoring.best import Sites
+from fedtide_server.monitoring.client_evaluation import ClientEvaluation
 from fedtide_server.monitoring.record import RoundRecord, changed_settings, describe_round
 from fedtide_server.monitoring.recorder import Recorder
 from fedtide_server.privacy.releases import Releases
@@ -39,7 +41,6 @@ class LoopConfig:
     time_limit: float | None
     deadline: float
     evaluate_every: int
-    evaluate_on_clients: bool
     settings: dict[str, Any]
     """The keys of the experiment that decide the result."""
 
@@ -61,6 +62,7 @@ class Loop:
     snapshot: Snapshot
     """The run after its last whole round."""
     callbacks: Sequence[Callback] = ()
+    client_evaluation: ClientEvaluation | None = None
     late_updates: LateUpdates | None = None
     secure: SecureRounds | None = None
     releases: Releases | None = None
@@ -133,12 +135,19 @@ class Loop:
         interruption = self._after_round(result, record, arrays, evaluate)
         self._add_bytes_and_redact(record)
         self._earlier_traffic = self.grid.traffic.sent, self.grid.traffic.received
-        self.snapshot = snapshot
         del result  # It holds the old model.
-        self.recorder.submit(record, snapshot, evaluate=evaluate)
+        self._submit(record, snapshot, evaluate)
         if interruption:
             raise interruption
         self._lap()
+
+    def _submit(self, record: RoundRecord, snapshot: Snapshot, evaluate: bool) -> None:
+        sites: Sites | None = Sites()
+        if clients := self.client_evaluation:
+            snapshot, best = replace(snapshot, evaluations=clients.state), self.recorder.best
+            sites = clients.sites(best.metric) if best and record.metrics else None
+        self.snapshot = snapshot
+        self.recorder.submit(record, snapshot, evaluate=evaluate, sites=sites)
 
     def _exchange(self, number: int, requests: list[Message]) -> list[Message]:
         if self.secure:
@@ -159,6 +168,7 @@ class Loop:
             self.config.settings,
             self.membership.state,
             self.releases.state if self.releases else {},
+            self.snapshot.evaluations,
         )
 
     def _add_bytes_and_redact(self, record: RoundRecord) -> None:
@@ -179,8 +189,11 @@ class Loop:
     ) -> BaseException | None:
         """Evaluate and run the callbacks. If the round cannot be undone, an interruption is returned."""
         try:
-            if evaluate and self.config.evaluate_on_clients:
-                self._evaluate_on_clients(record, arrays)
+            if self.client_evaluation:
+                answers = self.client_evaluation.after_round(record, arrays, due=evaluate)
+                self.divergence.check_client_losses(record.round, answers)
+                if evaluate:
+                    record.seconds["evaluate"] = round(self._lap(), 6)
             for callback in self.callbacks:
                 callback(result, record)
         except BaseException as error:
@@ -188,17 +201,6 @@ class Loop:
                 raise
             return error
         return None
-
-    def _evaluate_on_clients(self, record: RoundRecord, arrays: ArrayRecord) -> None:
-        requests = self.strategy.configure_evaluate(record.round, arrays, ConfigRecord(), self.grid)
-        if self.secure:
-            by_client = self.secure.evaluate(record.round, requests)
-        else:
-            by_client = self.strategy.client_metrics(self.grid.gather(requests, self.config.deadline))
-        self.divergence.check_client_losses(record.round, by_client)
-        if means := self.strategy.mean_evaluation(by_client):
-            record.add_client_metrics(means, {self.roster.ids[n]: own for n, own in by_client.items()})
-        record.seconds["evaluate"] = round(self._lap(), 6)
 
     def _lap(self) -> float:
         began, self._lap_began = self._lap_began, self.grid.clock()

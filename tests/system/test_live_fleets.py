@@ -1,10 +1,13 @@
 """Slow clients, shifts, a changing roster and an operator's commands, with real processes."""
 
 import json
+import shutil
+import signal
 
 import pytest
 
 from support import bowls, until
+from support.tables import site
 from support.wire import make_certs
 
 CENTRES = [[0.0], [10.0], [20.0], [30.0]]
@@ -110,3 +113,76 @@ def test_a_client_whose_data_has_grown_takes_part_again(fedtide, tmp_path):
     fedtide.client(path, "3", "--set", "task.sizes=[8,8,8,9]")
     line = until(lambda: next((line for line in fedtide.ledger() if line.get("examples") == {"3": 9}), None))
     assert line["weights"]["3"] == pytest.approx(9 / 33)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_pause_outlasts_its_server_but_not_a_stop(fedtide, tmp_path, number):
+    def pause():
+        fedtide("pause", "run").succeeds()
+        return until(lambda: (now := status(fedtide))["state"] == "paused" and now)
+
+    path = write(tmp_path, server={"checkpoint_every": 1})
+    server, _ = fedtide.server(path), fedtide.client(path, "0-3")
+    until(fedtide.ledger)
+    done = pause()["round"]
+    until(lambda: len(fedtide.ledger()) == done)
+    server.signal(number)
+    server.wait()
+    assert status(fedtide)["paused"]
+    fedtide.server(path, "--resume").says("Paused")
+    assert len(fedtide.ledger()) <= done
+    fedtide("continue", "run").succeeds()
+    more_rounds(fedtide, 2)
+
+    pause()
+    fedtide("stop", "run").succeeds()
+    assert "paused" not in status(fedtide)
+
+
+def test_run_starts_the_clients_that_were_added_before_and_after_a_resume(fedtide, tmp_path):
+    def counts(*ids):
+        until(lambda: not run.running or sorted(fedtide.ledger()[-1]["weights"]) == list(ids))
+        assert run.running, run.output
+
+    fedtide("simulate", write(tmp_path, 2, clients={"count": 2}), "--out", "run").succeeds()
+    fedtide("roster", "add", "run", "--id", "2").succeeds()
+    run = fedtide("run", "run", "--resume", "--set", f"rounds={ENDLESS}", "--processes", 3)
+    counts("0", "1", "2")
+    fedtide("roster", "remove", "run", "--id", "0").succeeds()
+    counts("1", "2")
+    fedtide("roster", "add", "run", "--id", "0,3").succeeds()
+    counts("0", "1", "2", "3")
+    fedtide("stop", "run").succeeds()
+    run.succeeds()
+
+
+def test_sites_are_told_of_an_error_that_ends_the_run_but_not_of_each_others_data(fedtide, tmp_path):
+    for name, labels in ("a", ["sick", "well"]), ("b", ["S", "W"]):
+        site(labels * 20, rows=40).to_csv(tmp_path / f"{name}.csv", index=False)
+    (path := tmp_path / "experiment.toml").write_text(
+        'rounds = 2\nclients.names = ["a", "b"]\n[task]\nname = "table"\ndata = "{client}.csv"\ntarget = "y"'
+    )
+    clients = [fedtide.client(path, name) for name in "ab"]
+    fedtide.server(path).refuses("sick, well at a")
+    for client in clients:
+        assert client.wait() == 1
+        assert "The server stopped on an error" in client.output
+        assert "sick" not in client.output
+
+
+def test_sites_wait_for_a_server_that_can_be_resumed_and_for_no_other(fedtide, tmp_path):
+    path = write(tmp_path)
+    server, client = fedtide.server(path), fedtide.client(path, "0-3")
+    until(fedtide.ledger)
+    (tmp_path / "run/rounds.jsonl").unlink()
+    assert server.wait() == 1
+    client.says("Trying again until it is resumed")
+    fedtide.server(path, "--resume", "--set", "local.steps=3").refuses("has changed")
+    server = fedtide.server(path, "--resume")
+    server.says("Round ")
+    fedtide("pause", "run").succeeds()
+    assert client.running
+    shutil.rmtree(tmp_path / "run")
+    assert (server.wait(), client.wait()) == (1, 1)
+    assert "run was deleted during the run" in server.output
+    assert "Traceback" not in server.output

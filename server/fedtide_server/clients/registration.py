@@ -23,7 +23,11 @@ log = logging.getLogger("fedtide")
 class Registration:
     """Each new node is sent one request: a survey, or the setup that lets it train."""
 
-    def __init__(self, grid: EventGrid, roster: Roster, health: ClientHealth) -> None:
+    def __init__(
+        self, grid: EventGrid, roster: Roster, health: ClientHealth, *, releases: bool = True
+    ) -> None:
+        """It `releases` a process whose clients have all been removed."""
+        self._releases = releases
         self.summaries: dict[str, dict[str, Any]] = {}
         self._grid = grid
         self._roster = roster
@@ -158,9 +162,10 @@ class Registration:
 
     def _release_removed(self) -> None:
         roster = self._roster
-        self._grid.release(
-            {node for node, n in self._registered.items() if roster.excluded[n] and n not in roster.empty}
-        )
+        if self._releases:
+            self._grid.release(
+                {node for node, n in self._registered.items() if roster.excluded[n] and n not in roster.empty}
+            )
 
     def _log_change(self, change: str, ids: list[str]) -> None:
         self._changes.note(

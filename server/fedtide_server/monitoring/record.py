@@ -27,6 +27,13 @@ class WindowRecord(TypedDict):
     learnt_cycle: int | None
 
 
+class StaleRecord(TypedDict):
+    share: float
+    """Of the objective: the clients that were away, and count by their latest evaluation."""
+    since: int
+    """The round of the oldest of those evaluations."""
+
+
 @dataclass(eq=False)
 class RoundRecord(Mapping[str, Any]):
     """docs/run-directory.md describes the fields. As a mapping it is the ledger's line, without Nones."""
@@ -57,6 +64,7 @@ class RoundRecord(Mapping[str, Any]):
     bytes: dict[str, int] = field(default_factory=dict)
     metrics: dict[str, float] | None = None
     worst: dict[str, dict[str, float]] | None = None
+    stale: StaleRecord | None = None
     probe: dict[str, Any] | None = None
 
     def line(self) -> dict[str, Any]:

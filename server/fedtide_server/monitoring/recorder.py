@@ -1,23 +1,21 @@
 """Evaluates, writes the ledger and checkpoints, in round order and on a thread beside the rounds."""
 
-import json
 import logging
 import math
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from torch import Tensor
 
 from fedtide_proto.model_layout import Layout, ModelState
 from fedtide_server.divergence import DivergenceCheck
-from fedtide_server.monitoring.best import Best
+from fedtide_server.monitoring.best import Best, Sites
 from fedtide_server.monitoring.record import RoundRecord
-from fedtide_server.storage.atomic import write_error
-from fedtide_server.storage.file_names import AVERAGED, BEST, LEDGER, METADATA, MODEL, attributes_of
+from fedtide_server.storage.file_names import AVERAGED, BEST, CONFIRMED_BEST, METADATA, MODEL, attributes_of
 from fedtide_server.storage.run_directory import RunDirectory, Snapshot
 from fedtide_strategies.state import State
 
@@ -28,6 +26,7 @@ Observer = Callable[[RoundRecord], object]
 CHECKPOINT_SECONDS = 5.0
 CHECKPOINT_SHARE = 1 / 40
 """Checkpoints are spaced so that they take at most this share of the time."""
+TEST_DATA = Sites()
 _SNAPSHOTS_HELD = 2
 
 
@@ -59,8 +58,11 @@ class Recorder:
         self.worst: dict[str, dict[str, float]] = {}
         self._divergence = divergence
         self.best: Best | None = None
-        self._unsaved_best: ModelState | None = None
-        """It is written with the next checkpoint, so that the two always agree."""
+        self._unsaved: dict[str, ModelState | str] = {}
+        """For each file of a best model, the model or the file to copy.
+
+        They are written in order with the next checkpoint, so that they always agree with it.
+        """
         self._directory = directory
         self._config = config
         self._observers = observers
@@ -75,7 +77,10 @@ class Recorder:
         limit = self._config.stop_after
         return bool(self.best and limit and self.best.evaluations_since >= limit)
 
-    def submit(self, record: RoundRecord, snapshot: Snapshot, *, evaluate: bool) -> None:
+    def submit(
+        self, record: RoundRecord, snapshot: Snapshot, *, evaluate: bool, sites: Sites | None = TEST_DATA
+    ) -> None:
+        """`sites` are those behind the metric that decides the best model."""
         every = self._config.checkpoint_every
         save = record.round % every == 0 if every else time.monotonic() >= self._next_checkpoint
         save |= evaluate and bool(snapshot.privacy)  # A resume does not go back to this round.
@@ -83,9 +88,9 @@ class Recorder:
             self._next_checkpoint = math.inf
         to_evaluate, to_save = snapshot if evaluate else None, snapshot if save else None
         if self._thread is None:
-            self._record(record, to_evaluate, to_save)
+            self._record(record, to_evaluate, to_save, sites)
             return
-        job = self._thread.submit(self._record_in_background, record, to_evaluate, to_save)
+        job = self._thread.submit(self._record_in_background, record, to_evaluate, to_save, sites)
         if evaluate or save:
             # Rounds may run ahead, but not so far that waiting models fill the memory.
             self._jobs_with_snapshots.append(job)
@@ -125,9 +130,12 @@ class Recorder:
         if snapshot.state.round:
             self.save_model(MODEL, snapshot.state.model)
             self.save_model(AVERAGED, snapshot.state.average)
-        if self._unsaved_best:
-            self.save_model(BEST, self._unsaved_best)
-            self._unsaved_best = None
+        for name, model in self._unsaved.items():
+            if isinstance(model, str):
+                self._directory.copy_model(model, name)
+            else:
+                self.save_model(name, model)
+        self._unsaved = {}
         self._save_checkpoint(snapshot)
         cost = time.monotonic() - began
         self._next_checkpoint = began + max(CHECKPOINT_SECONDS, cost / CHECKPOINT_SHARE)
@@ -144,21 +152,23 @@ class Recorder:
             self._directory.save_model(name, layout.unpack(model, frozen))
 
     def _save_checkpoint(self, snapshot: Snapshot, unwritten: dict[str, Any] | None = None) -> None:
-        layout, best = self._config.layout.describe(), vars(self.best) if self.best else {}
+        layout, best = self._config.layout.describe(), asdict(self.best) if self.best else {}
         self._directory.save_checkpoint(snapshot, layout, self.metrics, best, unwritten)
 
     def _record_in_background(
-        self, record: RoundRecord, to_evaluate: Snapshot | None, to_save: Snapshot | None
+        self, record: RoundRecord, to_evaluate: Snapshot | None, to_save: Snapshot | None, sites: Sites | None
     ) -> None:
         # After a failure the ledger must not go on, or it would have a hole.
         if self._failure is None:
             try:
-                self._record(record, to_evaluate, to_save)
+                self._record(record, to_evaluate, to_save, sites)
             except Exception as error:
                 self._failure = error
                 self._on_failure(error)
 
-    def _record(self, record: RoundRecord, to_evaluate: Snapshot | None, to_save: Snapshot | None) -> None:
+    def _record(
+        self, record: RoundRecord, to_evaluate: Snapshot | None, to_save: Snapshot | None, sites: Sites | None
+    ) -> None:
         if to_evaluate and (evaluate := self._config.evaluate):
             began = time.monotonic()
             state, dtype = to_evaluate.state, self._config.layout.dtype
@@ -169,25 +179,32 @@ class Recorder:
             record.seconds["evaluate"] = round(time.monotonic() - began, 6)
         self.metrics, self.worst = record.metrics or self.metrics, record.worst or self.worst
         if self.best and to_evaluate and record.metrics:
-            self._note_best(self.best, record.metrics, to_evaluate.state)
-        self._append(record)
+            self._note_best(self.best, record.metrics, to_evaluate.state, sites)
+        self._directory.append(record.line())
         for observer in self._observers:
             observer(record)
         if to_save:
             self.save(to_save)
 
-    def _note_best(self, best: Best, metrics: Mapping[str, float], state: State) -> None:
-        if not best.round:
-            best.check(metrics)
-        self.best = best.after(state.round, metrics)
-        if self._config.keep_best and self.best.round == state.round:
+    def _note_best(
+        self, before: Best, metrics: Mapping[str, float], state: State, sites: Sites | None
+    ) -> None:
+        # A client that has not evaluated yet may be the only one at which the metric has a value.
+        if not before.round and math.isclose(metrics.get("coverage", 1), 1):
+            before.check(metrics)
+        self.best = best = before.after(state.round, metrics, sites)
+        if not self._config.keep_best or best.round == before.round:
+            return
+        if best.confirmed and not before.confirmed:
+            self._copy(BEST, CONFIRMED_BEST)
+        if best.round == state.round:
             model = state.average if best.metric.startswith("averaged_") else state.model
-            self._unsaved_best = model.to(self._config.layout.dtype)
+            self._unsaved[BEST] = model.to(self._config.layout.dtype)
+        else:
+            self._copy(CONFIRMED_BEST, BEST)
 
-    def _append(self, record: RoundRecord) -> None:
-        ledger = self._directory.ledger
-        try:
-            ledger.write(json.dumps(record.line(), separators=(",", ":"), allow_nan=False).encode() + b"\n")
-            ledger.flush()
-        except OSError as error:
-            raise write_error(self._directory.path / LEDGER, error) from error
+    def _copy(self, source: str, name: str) -> None:
+        model = self._unsaved.get(source, source)
+        self._unsaved.pop(name, None)
+        if not (isinstance(model, str) and model == name):  # Otherwise the file already holds it.
+            self._unsaved[name] = model

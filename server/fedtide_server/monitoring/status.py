@@ -43,9 +43,12 @@ class Control:
         self._thread.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._over.set()
         self._thread.join()
+        # A pause outlasts a crash, a signal and a reboot, after which a service resumes by itself.
+        if error is None or (self._run / STOP).exists():
+            (self._run / PAUSE).unlink(missing_ok=True)
         self._clear()
 
     def hold(self, meanwhile: Callable[[], object]) -> float:
@@ -64,7 +67,7 @@ class Control:
         return self._grid.clock() - began
 
     def _clear(self) -> None:
-        for name in PAUSE, STOP, STATUS:
+        for name in STOP, STATUS:
             (self._run / name).unlink(missing_ok=True)
 
     def _watch(self) -> None:
@@ -78,7 +81,8 @@ class Control:
                     scratch = self._run / f".{STATUS}.part"
                     scratch.write_text(json.dumps(self._status()))
                     scratch.replace(self._run / STATUS)
-                size = (self._run / ROSTER_CHANGES).stat().st_size
+                changes = self._run / ROSTER_CHANGES
+                size = changes.stat().st_size if changes.exists() else 0
                 if size != roster_bytes:
                     roster_bytes = size
                     self._grid.wake()

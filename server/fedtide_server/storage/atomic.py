@@ -11,19 +11,21 @@ from safetensors import SafetensorError
 from fedtide_proto.errors import FedtideError
 
 
-def write_error(path: Path, error: Exception) -> FedtideError:
-    return FedtideError(
-        f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. "
-        "The last checkpoint is intact: make room on the disk, then run again with --resume."
-    )
-
-
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        raise write_error(path, error) from error
+        if not path.parent.is_dir():
+            raise FedtideError(
+                f"Cannot write {path}, because {path.parent} was deleted or moved during the run. Put it "
+                "back and run again with --resume, or start a new run."
+            ) from error
+        remedy = "allow writing to it" if isinstance(error, PermissionError) else "make room on the disk"
+        raise FedtideError(
+            f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. "
+            f"The last checkpoint is intact: {remedy}, then run again with --resume."
+        ) from error
 
 
 @contextmanager

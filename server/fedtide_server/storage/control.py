@@ -1,8 +1,8 @@
 """The files through which other processes see and steer a run. Reading them imports no torch."""
 
-import fcntl
 import json
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -13,6 +13,8 @@ from fedtide_server.storage.file_names import LOCK, ROSTER_CHANGES
 
 def is_live(run: Path) -> bool:
     """Whether a server holds the run's directory."""
+    import fcntl  # Windows lacks it, and a site there must still be able to import the commands.
+
     try:
         with (run / LOCK).open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -24,7 +26,7 @@ def is_live(run: Path) -> bool:
 
 
 def read_roster_changes(run: Path) -> list[dict[str, Any]]:
-    """Each is `{"add": ids, "weight": w}` or `{"remove": ids}`.
+    """Each is `{"add": ids, "weight": w}` or `{"remove": ids}`, with the `time` that tells it apart.
 
     A line that is still being written is left.
     """
@@ -40,11 +42,28 @@ def read_roster_changes(run: Path) -> list[dict[str, Any]]:
 @contextmanager
 def changing_roster(run: Path) -> Iterator[IO[bytes]]:
     """The file of changes, open for appending by this process alone."""
+    import fcntl
+
     with (run / ROSTER_CHANGES).open("a+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         file.seek(0)
         file.truncate(file.read().rfind(b"\n") + 1)
         yield file
+
+
+def write_changes(file: IO[bytes], changes: Iterable[Mapping[str, Any]]) -> None:
+    file.write(b"".join(json.dumps(change).encode() + b"\n" for change in changes))
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def restore_changes(run: Path, applied: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Put the changes that a run has `applied` back at the start of the file, and return all of it."""
+    with changing_roster(run) as file:
+        changes = [*applied, *(change for change in read_roster_changes(run) if change not in applied)]
+        file.truncate(0)
+        write_changes(file, changes)
+    return changes
 
 
 def members_after(first: Iterable[str], changes: Iterable[dict[str, Any]]) -> dict[str, bool]:

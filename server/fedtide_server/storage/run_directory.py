@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, Self
@@ -13,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from fedtide_proto.errors import InputError
+from fedtide_proto.errors import FedtideError, InputError, UnresumableError
 from fedtide_server.storage.atomic import replacing, writing
 from fedtide_server.storage.checkpoint import DamagedError, load_tree, save_tree
 from fedtide_server.storage.file_names import (
@@ -27,6 +29,8 @@ from fedtide_server.storage.file_names import (
     LOCK,
     METADATA,
     MODEL,
+    PAUSE,
+    attributes_of,
 )
 from fedtide_strategies.round import Floats, Mask
 from fedtide_strategies.state import State
@@ -48,6 +52,8 @@ class Snapshot:
     """The changes that the roster has had."""
     privacy: Mapping[str, Any] = field(default_factory=dict)
     """A private run's plan and what it has spent. No round of such a run may be computed twice."""
+    evaluations: Mapping[str, Any] = field(default_factory=dict)
+    """Each client's latest evaluation."""
 
 
 @dataclass(frozen=True)
@@ -65,9 +71,6 @@ class Checkpoint:
 class RunDirectory:
     """A context that holds the directory for this process alone."""
 
-    ledger: BinaryIO
-    """Open for appending, once `begin` has been called."""
-
     def __init__(self, path: Path, start: Start) -> None:
         self.path = path
         self._start = start
@@ -75,6 +78,9 @@ class RunDirectory:
         self._latest = path / CHECKPOINT / "latest.safetensors"
         self._previous = path / CHECKPOINT / "previous.safetensors"
         self._frozen = path / CHECKPOINT / "frozen.safetensors"
+        self._ledger: BinaryIO | None = None
+        """Open for appending, once `begin` has been called."""
+        self._has_appended = False
 
     def __enter__(self) -> Self:
         if self._start == "resume" and not (self.path / METADATA).exists():
@@ -94,6 +100,8 @@ class RunDirectory:
             self._check_unused()
             if not (self.path / METADATA).exists():
                 self.write_metadata({})
+            if self._start == "new":
+                (self.path / PAUSE).unlink(missing_ok=True)
         except BaseException:
             self._lock.release()
             raise
@@ -101,15 +109,15 @@ class RunDirectory:
 
     def __exit__(self, *_: object) -> None:
         try:
-            if hasattr(self, "ledger"):
+            if self._ledger:
                 with writing(self.path / LEDGER):
-                    self.ledger.close()
+                    self._ledger.close()
         finally:
             self._lock.release()
 
     def checkpoint(self) -> Checkpoint | None:
         """Where to take up from, or None to start at round 1. Changes nothing."""
-        if self._start == "new" or not self._has_rounds():
+        if self._start == "new" or not self.is_resumable():
             return None
         # Between the two renames of a save, only the previous one exists.
         path = self._latest if self._latest.exists() else self._previous
@@ -158,17 +166,64 @@ class RunDirectory:
         """Open the ledger. Lines after the checkpoint go, because those rounds will be run again."""
         with writing(self.path):
             (self.path / CHECKPOINT).mkdir(exist_ok=True)
-            self.ledger = (self.path / LEDGER).open("ab")
-            self.ledger.truncate(checkpoint.ledger_bytes if checkpoint else 0)
+            self._ledger = (self.path / LEDGER).open("a+b")
+            self._ledger.truncate(checkpoint.ledger_bytes if checkpoint else 0)
+            self._ledger.seek(0, os.SEEK_END)
         if checkpoint is None:
             self._latest.unlink(missing_ok=True)
             self._previous.unlink(missing_ok=True)
         if checkpoint is None and frozen is not None:
             _save_tensors(self._frozen, frozen)
 
+    def append(self, line: Mapping[str, Any]) -> None:
+        """Add a round to the ledger."""
+        assert self._ledger, "begin comes first"
+        self.check_present()
+        with writing(self.path / LEDGER):
+            self._ledger.write(json.dumps(line, separators=(",", ":"), allow_nan=False).encode() + b"\n")
+            self._ledger.flush()
+        self._has_appended = True
+
+    def check_present(self) -> None:
+        """Stop a run whose files were taken away, since it would write to a ledger that nobody can read."""
+        ledger, path = self._ledger, self.path / LEDGER
+        held = os.fstat(ledger.fileno()) if ledger else None
+        with suppress(FileNotFoundError, NotADirectoryError):
+            found = (path if held else self.path / METADATA).stat()
+            if not (ledger and held) or (os.path.samestat(held, found) and held.st_size == ledger.tell()):
+                return
+        if not (ledger and held and (self.path / METADATA).exists()):
+            if held and held.st_nlink:
+                raise FedtideError(
+                    f"{self.path} was moved during the run. Give --out its new place, and add --resume."
+                )
+            raise UnresumableError(
+                f"{self.path} was deleted during the run, and the run's checkpoints with it."
+            )
+        if path.exists():
+            raise FedtideError(
+                f"{path} was changed or replaced during the run. Restore it and run again with --resume, or "
+                "start a new run from its model with start_from."
+            )
+        with replacing(path) as scratch, scratch.open("wb") as copy:
+            ledger.seek(0)
+            shutil.copyfileobj(ledger, copy)
+        raise FedtideError(
+            f"{path} was deleted or moved during the run, which needs it. It has been written again, whole. "
+            "Run again with --resume."
+        )
+
+    def copy_model(self, source: str, name: str) -> None:
+        self.check_present()
+        for old, new in (source, name), (attributes_of(source), attributes_of(name)):
+            if (self.path / old).exists():
+                with replacing(self.path / new) as scratch:
+                    shutil.copyfile(self.path / old, scratch)
+
     def save_model(
         self, name: str, state_dict: Mapping[str, Tensor], metadata: dict[str, str] | None = None
     ) -> None:
+        self.check_present()
         _save_tensors(self.path / name, state_dict, metadata)
 
     def save_checkpoint(
@@ -180,8 +235,10 @@ class RunDirectory:
         unwritten: dict[str, Any] | None = None,
     ) -> None:
         """The ledger must end with the snapshot's round, unless that round's line is still `unwritten`."""
+        assert self._ledger, "begin comes first"
+        self.check_present()
         with writing(self.path / LEDGER):
-            os.fsync(self.ledger.fileno())
+            os.fsync(self._ledger.fileno())
         checkpoint = Checkpoint(snapshot, layout, self._ledger_size(), metrics, best, unwritten)
         tree = vars(checkpoint) | {"snapshot": vars(snapshot) | {"state": snapshot.state.to_tree()}}
         with replacing(
@@ -197,13 +254,14 @@ class RunDirectory:
             raise InputError(
                 f"{self.path} already holds {found[0]}, which a run would overwrite. Change --out."
             )
-        if self._start == "new" and self._has_rounds():
+        if self._start == "new" and self.is_resumable():
             raise InputError(
                 f"{self.path} already holds a run. Add --resume to go on with it, or change --out."
             )
 
-    def _has_rounds(self) -> bool:
-        return self._ledger_size() > 0 or (self.path / MODEL).exists()
+    def is_resumable(self) -> bool:
+        """Whether a round has been finished, so that a resume would not start from nothing."""
+        return self._has_appended or self._ledger_size() > 0 or (self.path / MODEL).exists()
 
     def _lines_after(self, size: int) -> int:
         if self._ledger_size() == size:

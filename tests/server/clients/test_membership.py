@@ -4,6 +4,8 @@ import pytest
 
 import fedtide
 from fedtide.cli import roster
+from fedtide_server.storage.checkpoint import load_tree, save_tree
+from fedtide_server.storage.control import members_after, read_roster_changes
 from support import bowls
 from support.methods import METHODS
 from support.processes import ledger
@@ -146,3 +148,60 @@ def test_the_last_client_with_any_weight_cannot_be_removed(tmp_path):
         roster.remove(tmp_path, "2")
     roster.add(tmp_path, "3")
     roster.remove(tmp_path, "2")
+
+
+@pytest.mark.parametrize("older", [False, True])
+@pytest.mark.parametrize("kept", [0, 1])
+def test_changes_that_the_file_has_lost_are_restored_and_later_ones_apply(tmp_path, kept, older):
+    path = tmp_path / "roster.jsonl"
+    fedtide.simulate(experiment(2), out=tmp_path)
+    path.write_text('{"add": ["3"]}\n{"remove": ["0"]}\n')
+    fedtide.simulate(tmp_path, overrides={"rounds": 4}, resume=True)
+    if older:  # 0.2.0 only counted the changes.
+        tree = load_tree(checkpoint := tmp_path / "checkpoint/latest.safetensors")
+        tree["snapshot"]["membership"]["applied"] = 2
+        save_tree(tmp_path / "older", tree)
+        (tmp_path / "older").replace(checkpoint)
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[:kept]))
+    roster.remove(tmp_path, "2")
+    fedtide.simulate(tmp_path, overrides={"rounds": 60}, resume=True)
+    assert changes(tmp_path) == {3: {"added": ["3"], "removed": ["0"]}, 5: {"removed": ["2"]}}
+    assert bowls.point(tmp_path) == pytest.approx([9], abs=0.01)
+    assert members_after("012", read_roster_changes(tmp_path)) == {
+        "0": False,
+        "1": True,
+        "2": False,
+        "3": True,
+    }
+
+
+def test_a_live_run_restores_its_file_of_changes(tmp_path):
+    run = ScriptedRun(experiment(9), tmp_path)
+    run.grid.at(1.5, lambda: roster.remove(tmp_path, "2"))
+    run.grid.at(3.5, (tmp_path / "roster.jsonl").unlink)
+    run.grid.at(5.5, lambda: roster.add(tmp_path, "2"))
+    run.run()
+    assert changes(tmp_path) == {3: {"removed": ["2"]}, 7: {"added": ["2"]}}
+
+
+@pytest.mark.parametrize("target", [[1, 1, 1], [1, 1, 1, 0]])
+def test_a_secure_run_keeps_enough_clients_for_a_sum(tmp_path, target, caplog):
+    secure = experiment(
+        2, count=len(target), clients={"target": target}, privacy={"secure_aggregation": True}
+    )
+    fedtide.simulate(secure | {"strategy": {"name": "fedavg"}}, out=tmp_path)
+    with pytest.raises(fedtide.InputError, match=r"needs 3 clients.*and 2 would remain"):
+        roster.remove(tmp_path, "2")
+    (tmp_path / "roster.jsonl").write_text('{"remove": ["2"]}\n')  # As 0.2.0 allowed.
+    fedtide.simulate(tmp_path, overrides={"rounds": 3}, resume=True)
+    assert list(ledger(tmp_path)[-1]["weights"]) == ["0", "1", "2"]
+    assert "Client 2 cannot be removed" in caplog.text
+
+
+def test_additions_stop_at_the_rosters_limit(tmp_path, monkeypatch):
+    fedtide.simulate(experiment(1), out=tmp_path)
+    monkeypatch.setattr("fedtide.experiment.schema.MOST_CLIENTS", 10)
+    roster.add(tmp_path, "3-7")
+    with pytest.raises(fedtide.InputError, match="at most 10 ids"):
+        roster.add(tmp_path, "8-10")
+    roster.add(tmp_path, "8-9")

@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss
 
 import fedtide
-from fedtide_server.monitoring.best import Best
+from fedtide import predict
 from support.tables import site, survey
 
 
@@ -121,8 +121,15 @@ def test_the_model_with_the_lowest_held_out_loss_is_kept_and_predicts(tmp_path):
     assert loss() < 0.9 * loss(averaged=True)
 
 
-def test_by_default_losses_of_different_sites_are_not_compared():
-    best = Best("loss", "lower", equal_coverage=True)
-    for round, (loss, coverage) in enumerate([(0.1, 0.25), (0.6, 1), (0.5, 1), (0.7, 1)], 1):
-        best = best.after(round, {"loss": loss, "coverage": coverage})
-    assert best.round == 3
+def test_the_summary_leads_with_the_model_that_predicts(fedtide, tmp_path):
+    rows = points(100, lambda x, noise: x[:, 0] + noise > 0, features=15)
+    rows[:50].to_csv(tmp_path / "a.csv", index=False)
+    (test := rows[50:]).to_csv(tmp_path / "test.csv", index=False)
+    (tmp_path / "experiment.toml").write_text(
+        'rounds = 30\nclients.count = 1\nlocal.lr = 0.2\n[task]\nname = "table"\ntarget = "y"\n'
+        'regularisation = 0\ndata = "a.csv"\ntest_file = "test.csv"'
+    )
+    lead = fedtide("simulate", "experiment.toml", "--out", "run").succeeds().partition("Objective   ")[2]
+    loss = log_loss(test.y, predict(tmp_path / "run", test).probability_True)
+    assert lead.splitlines()[1].split(None, 2)[:2] == ["Best", "model"]
+    assert f"loss {loss:.4g}," in lead.splitlines()[1]
