@@ -1,6 +1,6 @@
 """Accuracy against ε for both units of privacy, and under secure aggregation, on FashionMNIST.
 
-python benchmarks/privacy.py [--seeds N] [client] [example] [secure]
+python benchmarks/privacy.py [--seeds N] [client] [clip] [example] [secure]
 
 It keeps the runs that have finished, so it takes up where it was stopped.
 """
@@ -25,6 +25,20 @@ def client():
     return fleet, AVAILABILITY, methods
 
 
+def clip():
+    """`clip = "auto"` beside fixed clip norms around the best one, for three step sizes."""
+    methods = {}
+    for lr, norms in {
+        0.003: (0.07, 0.1, 0.14, 0.2),
+        0.01: (0.1, 0.15, 0.2, 0.3),
+        0.03: (0.15, 0.2, 0.3, 0.45),
+    }.items():
+        methods |= {
+            f"{lr}-{norm}": private("client", 8, norm) | {"local.lr": lr} for norm in ("auto", *norms)
+        }
+    return client()[0], {"always": {}}, methods
+
+
 def example():
     fleet = {"rounds": 200, "evaluation.every": 3, "clients.count": 5, "clients.per_round": 5}
     fleet |= {"task.model": "linear", "task.partition": "dirichlet", "task.alpha": 0.3}
@@ -39,7 +53,7 @@ def secure():
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (client, example, secure)}
+    sections = {section.__name__: section for section in (client, clip, example, secure)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*")
     parser.add_argument("--seeds", type=int, default=1)

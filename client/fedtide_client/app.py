@@ -3,26 +3,29 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from fedtide_client.failures import Failures
-from fedtide_client.privacy.protection import SitePolicy
+from fedtide_client.failures import DeviceError, Failures
 from fedtide_client.runtime import ClientRuntime
+from fedtide_client.site.policy import SitePolicy
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_client.training.model import build_model
 from fedtide_client.training.module_state import read_tensors
 from fedtide_proto.errors import MismatchError
 from fedtide_proto.messages import training
+from fedtide_proto.messages.privacy import BUDGET_SPENT, RefusalError
 from fedtide_proto.messages.setup import Setup, check_shared, digest, read_json, write_json
 from fedtide_proto.model_layout import Layout
 from fedtide_proto.secure_aggregation.client import Participant
 
 CLIENT_ID = "client-id"
 """The key of `Context.node_config` that holds a node's roster id."""
+_READY = "ready"
+"""Is in a node's state from when its data has passed the checks until its device fails."""
 
 
 class Handlers:
@@ -34,8 +37,12 @@ class Handlers:
         shared: Mapping[str, Any],
         device: str,
         policy: SitePolicy | None = None,
+        stop: Callable[[DeviceError], None] = lambda error: None,
     ) -> None:
+        """`stop` may end the process. If it does not, the client takes no more turns."""
         self._policy = policy or SitePolicy()
+        self._stop = stop
+        self._took_turn: dict[str, bool] = {}
         self._source = source
         self._shared = shared
         self._device = device
@@ -43,6 +50,11 @@ class Handlers:
         self._runtime: tuple[object, ClientRuntime] | None = None
         self._frozen: dict[str, Mapping[str, Tensor]] = {"": {}}
         """By digest: the tensors to put into the task's model, which are none if it has them already."""
+
+    @property
+    def spent_before_any_turn(self) -> list[str]:
+        """The clients that have refused a turn for their privacy budget, and have taken none."""
+        return [client for client, took in self._took_turn.items() if not took]
 
     def survey(self, client: str, request: RecordDict, state: RecordDict) -> RecordDict:
         check_shared(self._shared, read_json(request))
@@ -63,12 +75,22 @@ class Handlers:
         state.update({name: request[name] for name in ("json", "frozen") if name in request})
         if not self._has_frozen(Setup(**read_json(state)), state):
             return write_json({"client": client, "lacks": "frozen"})
-        return write_json({"client": client, "examples": self.runtime(state).examples(client)})
+        examples = self.runtime(state).examples(client)
+        state[_READY] = ConfigRecord()
+        return write_json({"client": client, "examples": examples})
 
     def train(self, client: str, request: RecordDict, state: RecordDict) -> RecordDict:
+        if _READY not in state:
+            raise MismatchError("It has stopped training, as its log explains.")
         [result] = self.runtime(state).train([client], [request])
+        if isinstance(result, DeviceError):
+            del state[_READY]
+            self._stop(result)
+        if isinstance(result, RefusalError) and result.code == BUDGET_SPENT:
+            self._took_turn.setdefault(client, False)
         if isinstance(result, Exception):
             raise result
+        self._took_turn[client] = True
         return self._advertise_if_secure(client, result, state)
 
     def evaluate(self, client: str, request: RecordDict, state: RecordDict) -> RecordDict:

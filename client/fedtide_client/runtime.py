@@ -8,15 +8,16 @@ from flwr.app import MetricRecord, RecordDict
 from torch import Tensor
 
 from fedtide_client.evaluation import Evaluator
-from fedtide_client.privacy.protection import Protection, SitePolicy
+from fedtide_client.privacy.protection import Protection
 from fedtide_client.probes.measurement import answer_probe
+from fedtide_client.site.policy import SitePolicy
 from fedtide_client.task import Task
 from fedtide_client.training.batches import NoExamplesError
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import FedtideError, MismatchError
 from fedtide_proto.messages import training
 from fedtide_proto.messages.compression import CompressedFormat
-from fedtide_proto.messages.privacy import Terms
+from fedtide_proto.messages.privacy import RefusalError, read_clip
 from fedtide_proto.messages.setup import Setup
 from fedtide_proto.model_layout import Layout
 
@@ -36,10 +37,12 @@ class ClientRuntime:
         """With `workers`, it simulates, and may train a cohort together on that many cores."""
         torch.set_num_threads(setup.threads)
         layout = Layout.parse(setup.layout)
-        self.terms = Terms(**setup.privacy)
-        self._protection = Protection(self.terms, policy or SitePolicy(), task, layout)
+        self._protection = Protection(
+            setup, policy or SitePolicy(), task, layout, simulated=workers is not None
+        )
+        self.terms, private = self._protection.terms, self._protection.example_level
         self.trainer = Trainer(
-            task,
+            private.task if private else task,
             seed=setup.seed,
             device=device,
             frozen=frozen,
@@ -48,7 +51,7 @@ class ClientRuntime:
             together=workers is not None,
             engine=setup.engine,
             workers=workers or 1,
-            only=self._protection.engine,
+            only=private.engine if private else None,
         )
         exact = training.NativeFormat if workers is None else training.LocalFormat
         self.format = CompressedFormat(layout, setup.seed) if setup.compression else exact(layout)
@@ -74,13 +77,19 @@ class ClientRuntime:
         if "shift" in requests[0]:
             shifts = [training.read_tensors(request, "shift")["shift"] for request in requests]
         sent = self.format.read_model(requests[0].get("arrays"))
+        clip = read_clip(requests[0])
+        if private := self._protection.example_level:
+            for client in clients:
+                private.load(self.trainer, client)
         replies: list[RecordDict | Exception] = []
         for client, result in zip(clients, self.trainer.train(sent, work, clients, shifts), strict=True):
+            if private and isinstance(result, RefusalError):
+                private.note_spent(client)
             if isinstance(result, Exception):
                 replies.append(result)
                 continue
             try:
-                replies.append(self._protection.reply(client, result, sent, work.round, self.format))
+                replies.append(self._protection.reply(client, result, sent, work.round, self.format, clip))
             except FedtideError as refusal:
                 replies.append(refusal)
         return replies

@@ -40,6 +40,14 @@ def client(
     online: Annotated[
         str | None, typer.Option(metavar="HOURS", help="Work only then: 22:00-06:00, or seconds 0-20/100.")
     ] = None,
+    site: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            file_okay=False,
+            help="This site's folder, which holds its privacy accounts. [default: in your state directory]",
+        ),
+    ] = None,
     certs: Certs = None,
     insecure: Insecure = False,
     proxy: Annotated[
@@ -89,6 +97,7 @@ def client(
         loaded,
         address,
         own,
+        site=site,
         doubt=doubt,
         device=device,
         hours=OnlineHours.parse(online) if online else None,

@@ -2,21 +2,28 @@
 
 import logging
 import math
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from fedtide.experiment.schema import Experiment, Privacy
-from fedtide_client.privacy.protection import SitePolicy, check_example_level
+import numpy as np
+
+from fedtide.experiment.schema import MOST_CLIENTS, Experiment, Privacy
+from fedtide_client.privacy.protection import check_example_level
+from fedtide_client.site.folder import ACCOUNTS, SiteFolder
+from fedtide_client.site.policy import SitePolicy
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_proto.errors import InputError
-from fedtide_proto.messages.privacy import Disclosure, Terms
+from fedtide_proto.messages.privacy import Disclosure, Terms, apart_from, check_delta
 from fedtide_proto.wire.tls import Identity
 from fedtide_server.privacy.releases import Releases
-from fedtide_server.storage.file_names import ACCOUNTS
 from fedtide_strategies.algorithm import Algorithm
-from fedtide_strategies.privacy.stages import NoisyMean, SiteBudgets, TurnLimits
+from fedtide_strategies.privacy.adaptive_clip import FIRST_CLIP, AdaptiveNoisyMean
+from fedtide_strategies.privacy.noise_log import NoiseLog
+from fedtide_strategies.privacy.stages import NoisyMean, ShareLimit, SiteBudgets, TurnLimits
 from fedtide_strategies.recipes import Recipe
 from fedtide_strategies.round import Floats, Need
 from fedtide_strategies.state import State
@@ -30,8 +37,6 @@ MOST_ROUNDS = 1_000_000
 """The time to fit the noise grows with the rounds."""
 RESTING_SHARE = 0.8
 """By default, at most this share of the roster is waiting out its separation at any time."""
-NOISE_WARNING_SHARE = 0.25
-"""A run warns if the noise's norm is this share of the furthest that the updates can move the model."""
 
 _BUDGETS = "privacy budgets"
 _SECURE = "privacy.secure_aggregation"
@@ -45,6 +50,8 @@ def terms_of(experiment: Experiment) -> Terms:
     """The [privacy] table as a client reads it. The server adds the turns."""
     table = experiment.privacy or Privacy()
     given = table.model_dump(include={"unit", "epsilon", "delta", "clip", "disclose"}, exclude_none=True)
+    if table.clip == "auto":
+        given["clip"] = math.inf
     if not table.secure_aggregation:
         return Terms(**given)
     smallest = max(table.min_cohort or 0, experiment.server.min_replies)
@@ -52,11 +59,25 @@ def terms_of(experiment: Experiment) -> Terms:
     return Terms(**given, secure_aggregation=True, min_cohort=smallest, max_update_norm=bound)
 
 
-def site_policy(experiment: Experiment, beside: Path | None, identity: Identity | None = None) -> SitePolicy:
-    """The weakest terms that a client accepts, and its accounts' folder, by default under `beside`."""
+def site_policy(experiment: Experiment, folder: Path | None, identity: Identity | None = None) -> SitePolicy:
+    """The weakest terms that a client accepts, and the `folder` in which it keeps what outlives a run."""
     table = experiment.privacy or Privacy()
-    accounts = Path(table.accounts) if table.accounts else beside and beside / ACCOUNTS
-    return SitePolicy(replace(terms_of(experiment), min_cohort=table.min_cohort or 0), accounts, identity)
+    terms = replace(terms_of(experiment), min_cohort=table.min_cohort or 0)
+    return SitePolicy(
+        terms,
+        SiteFolder(folder) if folder else None,
+        identity,
+        Path(table.accounts) if table.accounts else None,
+    )
+
+
+def own_site_policy(
+    experiment: Experiment, site: str | Path | None, identity: Identity | None = None
+) -> SitePolicy:
+    """For a client whose operator started it, and may have named its `site` folder."""
+    policy = site_policy(experiment, SiteFolder.at(site).path, identity)
+    earlier = policy.accounts or experiment.option_folder("") / ACCOUNTS  # Where release 0.2.0 kept them.
+    return replace(policy, accounts=None if site else policy.accounts, other_accounts=[earlier])
 
 
 def covered_recipe(experiment: Experiment, recipe: Recipe) -> Recipe:
@@ -149,6 +170,9 @@ class PrivacyPlan:
     terms: Terms
     mechanism: "Mechanism | None" = None
     """Of client-level privacy."""
+    noise_log: NoiseLog | None = None
+    target: Floats | None = None
+    """The clients' weights, if the run is new and the experiment gives them."""
 
     @classmethod
     def of(cls, experiment: Experiment, stored: Mapping[str, Any]) -> Self:
@@ -158,7 +182,11 @@ class PrivacyPlan:
         if terms.unit == "example":
             chance = min(1.0, (experiment.clients.cohort + experiment.server.over_select) / clients)
             likely = min(rounds, math.ceil(rounds * chance + 3 * math.sqrt(rounds * chance * (1 - chance))))
-            return cls(replace(terms, turns=stored["plan"]["turns"] if stored else table.turns or likely))
+            name = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(4)}"
+            plan: Mapping[str, Any] = (
+                stored["plan"] if stored else {"turns": table.turns or likely, "run": name}
+            )
+            return cls(replace(terms, turns=plan["turns"], run=plan.get("run", "")))
         if terms.unit is None:
             return cls(terms)
 
@@ -170,6 +198,7 @@ class PrivacyPlan:
         elif rounds > MOST_ROUNDS:
             raise InputError(f"[privacy] plans for at most {MOST_ROUNDS:,} rounds. Lower `rounds`.")
         else:
+            check_delta(terms.delta, clients, "clients")
             cohort = experiment.clients.cohort
             separation = table.separation or max(1, int(RESTING_SHARE * clients / cohort))
             turns = min(table.turns or -(-rounds * cohort // clients), -(-rounds // separation))
@@ -181,13 +210,23 @@ class PrivacyPlan:
                 f"The privacy budget is spread over {planned:,} rounds, so {experiment.rounds:,} would "
                 "overspend it. To be able to extend a run, set privacy.rounds before it starts."
             )
-        return cls(replace(terms, turns=mechanism.limits.turns), mechanism)
+        kind, clip = (AdaptiveNoisyMean, FIRST_CLIP) if table.clip == "auto" else (NoisyMean, terms.clip)
+        noisy_mean = kind(mechanism, clip, experiment.clients.per_round or MOST_CLIENTS)
+        given = experiment.clients.target
+        target = np.ones(clients) if given == "uniform" else None if given == "examples" else np.array(given)
+        noise_log = NoiseLog(noisy_mean, experiment.rounds)
+        return cls(
+            replace(terms, turns=mechanism.limits.turns), mechanism, noise_log, None if stored else target
+        )
 
     def applied_to(self, algorithm: Algorithm) -> Algorithm:
         stages: dict[str, Any] = {_BUDGETS: SiteBudgets()} if self.terms.unit == "example" else {}
-        if self.mechanism:
+        if self.terms.secure_aggregation:
+            stages["privacy shares"] = ShareLimit()
+        if self.mechanism and self.noise_log:
             stages["privacy turns"] = TurnLimits(self.mechanism.limits)
-            stages["privacy noise"] = NoisyMean(self.mechanism, self.terms.clip, algorithm.per_round)
+            stages["privacy noise"] = self.noise_log.noisy_mean
+            stages["privacy noise log"] = self.noise_log
         return replace(algorithm, recipe=algorithm.recipe.replace(**stages)) if stages else algorithm
 
     def releases(self, stored: Mapping[str, Any], *, compression: bool) -> Releases | None:
@@ -207,7 +246,7 @@ class PrivacyPlan:
         }
         return Releases(
             terms,
-            mechanism.to_json() if mechanism else {"turns": terms.turns},
+            mechanism.to_json() if mechanism else {"turns": terms.turns, "run": terms.run},
             [key for key, applies in withheld.items() if applies],
             lambda rounds: mechanism.epsilon_after(rounds, terms.delta) if mechanism else 0.0,
             stored.get("epsilon") or 0.0,
@@ -220,7 +259,7 @@ class PrivacyPlan:
     def announce(self, algorithm: Algorithm, parameters: int) -> None:
         """Say what the run will spend, and whether it can learn."""
         terms = self.terms
-        budget = f"Privacy: ε = {terms.epsilon:g} at δ = {terms.delta:g} for each {terms.unit}"
+        budget = f"Privacy: {terms.guarantee}{apart_from(terms.disclose)}"
         if terms.secure_aggregation:
             log.info(
                 "Secure aggregation: the server sees only sums of %d or more updates, and screens none.",
@@ -228,7 +267,7 @@ class PrivacyPlan:
             )
         if terms.unit == "example":
             log.info("%s. Each site trains with DP-SGD, and spreads that over %d turns.", budget, terms.turns)
-        if not self.mechanism:
+        if not (self.mechanism and self.noise_log):
             return
         rounds, separation, turns = self.mechanism.limits
         log.info(
@@ -242,18 +281,9 @@ class PrivacyPlan:
                 "These limits leave %.0f%% of the cohorts' places empty.",
                 100 - 100 * updates / rounds / cohort,
             )
-        share = self.mechanism.total_noise * math.sqrt(parameters) / updates
-        size = (
-            f"It adds about {self.mechanism.total_noise * terms.clip / cohort:.2g} to each parameter. Its "
-            f"norm is {share:.0%} of the furthest that the updates can move the model"
-        )
-        if share < NOISE_WARNING_SHARE:
-            log.info("The noise should not drown the signal. %s.", size)
-        else:
-            log.warning(
-                'The noise will drown the signal. %s. Use more clients, a smaller model or unit = "example".',
-                size,
-            )
+        if self.target is not None:  # Otherwise the first round says it.
+            divisor = self.noise_log.noisy_mean.divisor(self.target, members)
+            self.noise_log.announce({1: divisor}, members, parameters)
 
 
 def _cause(terms: Terms) -> str:

@@ -186,7 +186,7 @@ class Privacy(Section):
     unit: Annotated[Literal["client", "example"] | None, Word] = None
     epsilon: Annotated[float, Field(ge=1e-3, le=1e15)] | None = None
     delta: Annotated[float, Field(ge=1e-30, lt=1)] | None = None
-    clip: Annotated[float, Field(ge=1e-12, le=1e12)] | None = None
+    clip: Annotated[Annotated[float, Field(ge=1e-12, le=1e12)] | Literal["auto"], Word] | None = None
     rounds: Count | None = None
     turns: Count | None = None
     separation: Count | None = None
@@ -198,6 +198,10 @@ class Privacy(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         required, optional = ("epsilon", "delta", "clip"), ("rounds", "turns", "separation")
+        if self.unit == "client":
+            self.clip = self.clip or "auto"
+        if self.unit == "example" and self.clip == "auto":
+            raise ValueError('unit = "example" needs a number for `clip`, such as 1.0')
         if self.unit and (missing := [key for key in required if getattr(self, key) is None]):
             raise ValueError(f'unit = "{self.unit}" needs {listing(missing)}')
         if not self.unit and (stray := [key for key in (*required, *optional) if getattr(self, key)]):

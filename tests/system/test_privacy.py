@@ -1,5 +1,9 @@
 """[privacy] with real processes, which are killed and started again."""
 
+import json
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 import tomli_w
@@ -58,25 +62,67 @@ def test_a_server_killed_at_each_step_resumes_to_the_right_sum_with_signed_keys(
     assert bowls.point(tmp_path / "run") == pytest.approx([7 / 3])
 
 
-def test_a_site_keeps_to_its_own_budget_across_its_processes_and_the_servers_runs(fedtide, tmp_path):
+def test_a_sites_budget_holds_across_runs_and_folders_and_other_data_takes_another_site(fedtide, tmp_path):
     """Its budget lasts for three turns. The first run takes two."""
-    (tmp_path / "site").mkdir()
-    path, own = tmp_path / "experiment.toml", tmp_path / "site/experiment.toml"
     tables = experiment(EXAMPLE, 1, 12, strategy={"name": "fedavg"})
+    path = tmp_path / "experiment.toml"
     path.write_text(tomli_w.dumps(tables | {"privacy": EXAMPLE | {"turns": 12}, "rounds": 2}))
-    own.write_text(tomli_w.dumps(tables | {"privacy": EXAMPLE | {"epsilon": 2}}))
-    site = fedtide.client(own, "0")
-    fedtide.server(path).succeeds()
-    site.succeeds()
 
-    fedtide.client(own, "0")
-    server = fedtide.server(path, "--set", "rounds=12", out="second")
-    server.says("every site has spent its privacy budget")
-    server.wait()
-    assert [line["missed"] for line in fedtide.ledger("second")] == [{}, {"0": "budget-spent"}]
+    def study(name, *options, server=()):
+        (own := tmp_path / f"{name}-site").mkdir()
+        (own / "experiment.toml").write_text(tomli_w.dumps(tables | {"privacy": EXAMPLE | {"epsilon": 2}}))
+        site, lead = fedtide.client(own, "0", *options), fedtide.server(path, *server, out=name)
+        lead.wait()
+        site.wait()
+        return site, lead, [line["missed"] for line in fedtide.ledger(name)]
+
+    site, _, missed = study("first")
+    assert missed == [{}, {}]
+    assert "has spent 0 of ε = 2 at δ = 1e-05 for each example, and 2 is left" in site.succeeds()
+
+    site, lead, missed = study("second", server=["--set", "rounds=12"])
+    assert missed == [{}, {"0": "budget-spent"}]
+    assert "spent its privacy budget" in lead.output
+    assert "Other data takes another --site" in site.output
     assert (
-        metadata(tmp_path / "run")["privacy"]["epsilon"]
+        metadata(tmp_path / "first")["privacy"]["epsilon"]
         < metadata(tmp_path / "second")["privacy"]["epsilon"]
         < 2
     )
-    assert len(list((tmp_path / "site/privacy-accounts").glob("*.jsonl"))) == 1
+
+    site, lead, missed = study("third", server=["--set", "privacy.delta=0.01"])
+    assert missed == [{"0": "budget-spent"}]
+    site.refuses("privacy budget is spent", "--site")
+    assert lead.wait() != 0
+    assert "its privacy budget of ε = 2 at δ = 1e-05 for each example is spent" in lead.output
+
+    site, _, missed = study("fourth", "--site", tmp_path / "other")
+    assert missed == [{}, {}]
+    assert (tmp_path / "other").stat().st_mode & 0o077 == 0
+    [account] = Path(os.environ["XDG_STATE_HOME"]).glob("fedtide/site/privacy-accounts/*.jsonl")
+    runs = [metadata(tmp_path / name)["privacy"]["plan"]["run"] for name in ("first", "first", "second")]
+    assert [json.loads(line)["run"] for line in account.read_text().splitlines()] == runs
+
+
+FAILING = """
+import pathlib, torch, fedtide
+
+def make_task():
+    def loss(output, target):
+        if pathlib.Path("run/rounds.jsonl").exists() and pathlib.Path("run/rounds.jsonl").read_text():
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return output.mean()
+
+    rows = [(torch.ones(2), 0)] * 8
+    return fedtide.Task(model=lambda: torch.nn.Linear(2, 1), loss=loss, client_data=lambda client: rows)
+"""
+
+
+def test_a_site_that_runs_out_of_memory_exits_and_spends_no_further_turn(fedtide, tmp_path):
+    (tmp_path / "task.py").write_text(FAILING)
+    tables = {"rounds": 9, "task": {"name": "task.py:make_task"}, "clients": {"count": 1}, "privacy": EXAMPLE}
+    (path := tmp_path / "experiment.toml").write_text(tomli_w.dumps(tables))
+    fedtide.server(path)
+    fedtide.client(path, "0", "--site", "site").refuses("ran out of memory")
+    [account] = tmp_path.glob("site/privacy-accounts/*.jsonl")
+    assert len(account.read_text().splitlines()) == 2

@@ -1,30 +1,25 @@
-"""A site's lasting record of its DP-SGD steps, and their ε by Opacus's Rényi accountant.
+"""A site's lasting record of its DP-SGD steps.
 
-The account belongs to the site's data and not to a run, so a server gains nothing by starting again.
+The account belongs to the site's data and not to a run, so a server gains nothing by starting again. It is a
+file with a JSON line for each turn. A line that release 0.2.0 wrote has no time and no run, and an account
+with such a line stays under the Rényi accountant.
 """
 
-import hashlib
 import json
 import os
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import lru_cache
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
-from urllib.parse import quote
+from typing import Any, NamedTuple
 
-import numpy as np
 from filelock import FileLock
-from numpy.typing import NDArray
-from opacus.accountants.analysis.rdp import compute_rdp, get_privacy_spent
-from opacus.accountants.utils import get_noise_multiplier
 
+from fedtide_client.privacy.accountant import History, Step, quick_epsilon, renyi_epsilon, tight_epsilon
+from fedtide_client.site.folder import OWNER_ONLY, file_name
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.privacy import BUDGET_SPENT, RefusalError, Terms
-
-ORDERS = [1.1, 1.25, 1.5, 1.75, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 32, 48, 64, 128, 256, 512]
 
 
 class Turn(NamedTuple):
@@ -36,91 +31,133 @@ class Turn(NamedTuple):
 
     @property
     def is_valid(self) -> bool:
-        return self.noise_multiplier > 0 and 0 < self.sample_rate <= 1 and self.steps > 0
+        whole = isinstance(self.steps, int)
+        return self.noise_multiplier > 0 and 0 < self.sample_rate <= 1 and whole and self.steps > 0
 
 
-@lru_cache(4096)
-def noise_multiplier(epsilon: float, delta: float, sample_rate: float, steps: int) -> float:
-    """The noise with which these steps spend just under the budget."""
-    try:
-        with warnings.catch_warnings(action="ignore"):  # On its way, it tries noise that no order suits.
-            found = get_noise_multiplier(
-                target_epsilon=epsilon * (1 - 1e-9),
-                target_delta=delta,
-                sample_rate=sample_rate,
-                steps=steps,
-                epsilon_tolerance=epsilon / 500,
-                alphas=ORDERS,
-            )
-    except ValueError:
-        raise InputError(f"No noise gives so small an ε. Raise privacy.epsilon = {epsilon:g}.") from None
-    return float(found)
-
-
-def epsilon_of(turns: Iterable[Turn], delta: float) -> float:
-    divergences = [_divergence(*turn[:2]) * turn.steps * times for turn, times in Counter(turns).items()]
-    if not divergences:
-        return 0.0
-    with warnings.catch_warnings(action="ignore"):  # The bound also holds at the first or the last order.
-        return float(get_privacy_spent(orders=ORDERS, rdp=sum(divergences), delta=delta)[0])
-
-
-@lru_cache(4096)
-def _divergence(noise_multiplier: float, sample_rate: float) -> NDArray[np.float64]:
-    return np.asarray(compute_rdp(q=sample_rate, noise_multiplier=noise_multiplier, steps=1, orders=ORDERS))
+def account_file(folder: Path, client: str) -> Path:
+    return folder / f"{file_name(client)}.jsonl"
 
 
 class Account:
-    """A file with a line for each turn."""
+    def __init__(self, folder: Path, client: str, others: Iterable[Path] = ()) -> None:
+        """`others` are files in which the same account may have been kept. Those that exist stay in step."""
+        self.path = account_file(folder, client)
+        self.others = [path for path in others if path.exists() and path.resolve() != self.path.resolve()]
+        self._unmerged = list(self.others)
+        self._steps: Counter[Step] = Counter()
+        self._runs: set[str] = set()
+        self._renyi = False
+        self._bytes_read = 0
 
-    def __init__(self, folder: Path, client: str) -> None:
-        # The hash tells apart ids that differ only in case, or only far from their start.
-        digest = hashlib.sha256(client.encode()).hexdigest()[:8]
-        self.path = folder / f"{quote(client, safe='')[:100]}-{digest}.jsonl"
+    def uses_renyi(self) -> bool:
+        with self._locked():
+            return self._renyi
 
-    def epsilon(self, delta: float) -> float:
-        with self._opened() as (_, turns):
-            return epsilon_of(turns, delta)
+    def has_run(self, run: str) -> bool:
+        with self._locked():
+            return run in self._runs
 
-    def charge(self, turn: Turn, budgets: Sequence[Terms]) -> None:
+    def epsilon(self, delta: float, budget: float = 0.0) -> float:
+        """What has been spent. Within a `budget`, it may be overstated by a few percent, which is quicker."""
+        with self._locked():
+            return self._epsilon(self._steps, delta, budget)
+
+    def charge(self, turn: Turn, budgets: Sequence[Terms], run: str = "", round: int = 0) -> None:
         """Put a turn on disk before it is taken, or refuse it if it would exceed one of the budgets."""
-        with self._opened() as (file, turns):
+        with self._locked():
+            after = self._steps + Counter({Step(*turn[:2]): turn.steps})
             for budget in budgets:
-                if not (turn.is_valid and epsilon_of([*turns, turn], budget.delta) <= budget.epsilon):
-                    raise RefusalError(BUDGET_SPENT, f"its privacy budget of ε = {budget.epsilon:g} is spent")
-            file.write(json.dumps(turn._asdict()).encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-            if not turns:  # The file's name must outlast a power cut too.
-                folder = os.open(self.path.parent, os.O_RDONLY)
-                os.fsync(folder)
-                os.close(folder)
+                if not (
+                    turn.is_valid and self._epsilon(after, budget.delta, budget.epsilon) <= budget.epsilon
+                ):
+                    raise RefusalError(BUDGET_SPENT, f"its privacy budget of {budget.guarantee} is spent")
+            entry = {"time": datetime.now(UTC).isoformat(), "run": run, "round": round, **turn._asdict()}
+            _append(self.path, [entry])
+            for path in self.others:
+                with suppress(OSError):  # The site's own file is enough.
+                    _append(path, [entry])
+
+    def _epsilon(self, history: History, delta: float, budget: float) -> float:
+        if self._renyi:
+            return renyi_epsilon(history, delta)
+        quick = quick_epsilon(history, delta)
+        return quick if quick <= budget else min(quick, tight_epsilon(history, delta))
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[BinaryIO, list[Turn]]]:
+    def _locked(self) -> Iterator[None]:
+        """Catch up with what other processes have written, and keep them from writing."""
         try:
-            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)  # A turn shows the number of examples.
-            with FileLock(self.path.with_name(".lock")), self.path.open("a+b") as file:
-                file.seek(0)
-                *lines, unfinished = file.read().split(b"\n")
-                turns = self._parse(lines)
-                if unfinished:  # A crash cut the line short, and so that turn was never taken.
-                    file.truncate(file.tell() - len(unfinished))
-                yield file, turns
+            self.path.parent.mkdir(OWNER_ONLY, parents=True, exist_ok=True)
+            with FileLock(self.path.with_name(".lock")):
+                while self._unmerged:
+                    self._merge(self._unmerged[-1])
+                    self._unmerged.pop()
+                entries, self._bytes_read = _read(self.path, self._bytes_read)
+                for entry in entries:
+                    self._steps[Step(entry["noise_multiplier"], entry["sample_rate"])] += entry["steps"]
+                    self._runs.add(str(entry.get("run")))
+                    self._renyi |= "time" not in entry
+                yield
         except OSError as error:
-            raise InputError(
-                f"Cannot keep the privacy account {self.path}: {error.strerror}. Set privacy.accounts to a "
-                "folder that this client can write to, and that outlasts it."
-            ) from None
+            raise unusable_folder(error) from None
 
-    def _parse(self, lines: Sequence[bytes]) -> list[Turn]:
-        try:
-            distinct = {line: Turn(**json.loads(line)) for line in set(lines)}
-            if not all(turn.is_valid for turn in distinct.values()):
-                raise ValueError("a turn has impossible values")
-        except (TypeError, ValueError) as error:
-            raise InputError(
-                f"The privacy account {self.path} is damaged ({error}), so what this client has spent is "
-                "unknown. Restore it."
-            ) from None
-        return [distinct[line] for line in lines]
+    def _merge(self, other: Path) -> None:
+        """Copy the entries that this account lacks. One without a time is known by where it first stood."""
+        note = other.with_suffix(".origin")  # It moves with the file, which is then not counted again.
+        origin = (note.read_text() if note.exists() else "") or str(other.resolve())
+        with suppress(OSError):
+            note.write_text(origin)
+        known = set(map(json.dumps, _read(self.path)[0]))
+        entries = (
+            entry if entry.keys() & {"time", "from"} else entry | {"from": f"{origin}:{number}"}
+            for number, entry in enumerate(_read(other)[0], 1)
+        )
+        _append(self.path, [entry for entry in entries if json.dumps(entry) not in known])
+
+
+def unusable_folder(error: OSError) -> InputError:
+    return InputError(
+        f"Cannot keep the privacy account in {error.filename or 'its folder'}: {error.strerror}. Give "
+        "--site, or privacy.accounts, a folder that this client can write to and that outlasts it."
+    )
+
+
+def _read(path: Path, start: int = 0) -> tuple[list[dict[str, Any]], int]:
+    """Return the entries from an offset on, and the next offset."""
+    if not (start or path.exists()):
+        return [], 0
+    with path.open("rb") as file:
+        end = file.seek(0, os.SEEK_END)
+        file.seek(start)
+        # If a crash cut the last line short, that turn was never taken.
+        *lines, unfinished = file.read(max(0, end - start)).split(b"\n")
+    try:
+        entries = list(map(json.loads, lines))
+        if end < start or not all(
+            Turn(*(entry[name] for name in Turn._fields)).is_valid for entry in entries
+        ):
+            raise ValueError("turns are missing, or have impossible values")
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"The privacy account {path} is damaged ({error}), so what this client has spent is unknown. "
+            "Restore it."
+        ) from None
+    return entries, end - len(unfinished)
+
+
+def _append(path: Path, entries: Sequence[dict[str, Any]]) -> None:
+    # Only the owner may read it, since a turn shows the number of examples.
+    with open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        if size := file.tell():
+            file.seek(size - 1)
+            if file.read() != b"\n":
+                file.seek(0)
+                file.truncate(file.read().rfind(b"\n") + 1)
+        file.write("".join(json.dumps(entry) + "\n" for entry in entries).encode())
+        file.flush()
+        os.fsync(file.fileno())
+    if not size:  # The file's name must outlast a power cut too.
+        folder = os.open(path.parent, os.O_RDONLY)
+        os.fsync(folder)
+        os.close(folder)

@@ -3,79 +3,70 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from flwr.app import RecordDict
 from torch import nn
 
+from fedtide_client.site.policy import SitePolicy
 from fedtide_client.task import Task
 from fedtide_client.training.modes import kept_in_eval_mode
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import InputError, MismatchError, listing
-from fedtide_proto.messages.privacy import NOT_FINITE, TOO_LARGE, RefusalError, Terms, with_epsilon
+from fedtide_proto.messages.privacy import CLIPPED, NOT_FINITE, TOO_LARGE, RefusalError, Terms, with_epsilon
+from fedtide_proto.messages.setup import Setup
 from fedtide_proto.messages.training import NativeFormat, Update
 from fedtide_proto.model_layout import Layout, ModelState
 from fedtide_proto.secure_aggregation.encoding import fits
 from fedtide_proto.secure_aggregation.summands import Summand, summand_of, write_summand
-from fedtide_proto.wire.tls import Identity
 
 if TYPE_CHECKING:  # Opacus is an extra, and takes seconds to import.
-    from fedtide_client.privacy.account import Account
-    from fedtide_client.privacy.dp_sgd import DpSgd
+    from fedtide_client.privacy.example_level import ExampleLevel
 
 log = logging.getLogger("fedtide")
 
 
-@dataclass(frozen=True)
-class SitePolicy:
-    """What a client process decides for itself, whatever the server says."""
-
-    terms: Terms = field(default_factory=Terms)
-    accounts: Path | None = None
-    """The folder of its clients' privacy accounts."""
-    identity: Identity | None = None
-
-
 class Protection:
-    def __init__(self, terms: Terms, policy: SitePolicy, task: Task, layout: Layout) -> None:
-        """`terms` are the server's. They are refused if the site's own ask for more."""
-        policy.terms.check_offer(terms)
-        self.terms = terms
-        self._policy = policy
+    def __init__(
+        self, setup: Setup, policy: SitePolicy, task: Task, layout: Layout, *, simulated: bool
+    ) -> None:
+        """The server's terms are refused if the site's own ask for more."""
+        self.terms = Terms(**setup.privacy)
+        policy.terms.check_offer(self.terms)
         self._layout = layout
-        self._tried: set[str] = set()
-        self.engine: DpSgd | None = None
-        if terms.unit == "example":
+        self.example_level: ExampleLevel | None = None
+        if self.terms.unit == "example":
             check_example_level(task)
-            from fedtide_client.privacy import dp_sgd
+            from fedtide_client.privacy import example_level
 
-            budgets = [policy.terms, terms] if policy.terms.unit else [terms]
-            self.engine = dp_sgd.DpSgd(terms, budgets, self._account)
+            self.example_level = example_level.ExampleLevel(
+                self.terms, policy, task, setup, simulated=simulated
+            )
 
     def examples(self, trainer: Trainer, client: str) -> int:
         """The count that the server is told. The first call also checks that DP-SGD can train this client."""
+        if self.example_level and self.example_level.load(trainer, client):
+            self.example_level.check(trainer, client)
         count = trainer.examples(client)
-        if self.engine and count and client not in self._tried:
-            self._account(client).epsilon(self.terms.delta)  # Raises if the account cannot be used.
-            from fedtide_client.privacy.trial import check_objective, try_single_examples
-
-            model, sampler = trainer.model, trainer.sampler(client, 0)
-            state = model.layout.pack(model.read())
-            try_single_examples(model, state, sampler)
-            check_buffers(model.layout, state, model.layout.pack(model.read()))
-            check_objective(model, state, sampler)
-            self._tried.add(client)
         return count if self.terms.tells("counts") else min(count, 1)
 
     def reply(
-        self, client: str, update: Update, sent: ModelState, round: int, format: NativeFormat
+        self,
+        client: str,
+        update: Update,
+        sent: ModelState,
+        round: int,
+        format: NativeFormat,
+        clip: float | None = None,
     ) -> RecordDict:
-        """Under secure aggregation this is the summand in clear, which the ClientApp keeps and masks."""
+        """Under secure aggregation this is the summand in clear, which the ClientApp keeps and masks.
+
+        With this round's `clip`, the reply also says whether the update was longer than that.
+        """
         terms = self.terms
         if terms.unit == "client":
             check_buffers(
@@ -83,7 +74,8 @@ class Protection:
                 sent,
                 sent._replace(float_buffers=update.float_buffers, int_buffers=update.int_buffers),
             )
-            update = _clipped(update, sent, terms.clip)
+            update, was_clipped = _clipped(update, sent, min(terms.clip, clip or math.inf))
+            update = replace(update, metrics={CLIPPED: float(was_clipped)}) if clip else update
         if not terms.tells("counts"):
             update = replace(update, examples=1)
         if terms.secure_aggregation:
@@ -91,12 +83,15 @@ class Protection:
         else:
             update = replace(update, delta=update.delta.to(self._layout.dtype))
             reply = format.write_update(update, round, client)
-        return with_epsilon(reply, self._account(client).epsilon(terms.delta)) if self.engine else reply
+        return with_epsilon(reply, self.example_level.epsilon(client)) if self.example_level else reply
 
     def evaluation(self, metrics: dict[str, float]) -> RecordDict:
-        """The summand of an evaluation. A metric that does not fit is left out."""
-        fitting = {name: value for name, value in metrics.items() if fits(Summand(metrics={name: value}))}
-        return write_summand(Summand(metrics=fitting))
+        """The summand of an evaluation. Which of its metrics have a value does not show in their names."""
+        if metrics:
+            metrics = dict.fromkeys(("accuracy", "averaged_accuracy"), math.nan) | metrics
+        if math.isnan(metrics.get("loss", 0)):
+            metrics = dict.fromkeys(metrics, math.nan)
+        return write_summand(Summand(metrics=metrics))
 
     def _checked_summand(self, update: Update, sent: ModelState) -> Summand:
         summand = summand_of(update, sent)
@@ -107,15 +102,6 @@ class Protection:
         if update.norm > (bound := self.terms.max_update_norm or math.inf):
             raise RefusalError(TOO_LARGE, f"the norm of its update is over the bound of {bound:g}")
         return summand
-
-    def _account(self, client: str) -> "Account":
-        from fedtide_client.privacy.account import Account
-
-        if self._policy.accounts is None:
-            raise MismatchError(
-                "It has no folder for its privacy account. Give its node config a `privacy.accounts`."
-            )
-        return Account(self._policy.accounts, client)
 
 
 def check_example_level(task: Task) -> None:
@@ -156,15 +142,14 @@ def _changed_buffers(names: Sequence[str]) -> MismatchError:
     )
 
 
-def _clipped(update: Update, sent: ModelState, clip: float) -> Update:
+def _clipped(update: Update, sent: ModelState, clip: float) -> tuple[Update, bool]:
     """Keep only the clipped delta, in float64. If not finite it becomes zero, as a rejection would leak."""
     delta = update.delta.double()
-    if math.isfinite(length := float(delta.norm())):
-        delta = delta * (clip / length) if length > clip else delta
-    else:
+    if not math.isfinite(length := float(delta.norm())):
         _warn_of_divergence()
-        delta = torch.zeros_like(delta)
-    return Update(delta, sent.float_buffers, sent.int_buffers, update.examples, 0.0)
+        delta, length = torch.zeros_like(delta), 0.0
+    delta = delta * (clip / length) if length > clip else delta
+    return Update(delta, sent.float_buffers, sent.int_buffers, update.examples, 0.0), length > clip
 
 
 @cache

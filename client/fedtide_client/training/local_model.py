@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import zip_longest
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from fedtide_client.task import Task
@@ -89,6 +89,14 @@ class LocalModel(BuiltModel):
     def reset(self) -> None:
         """Restore the modes and the attributes, which a task may share between its models."""
         self._built.restore()
+
+    @property
+    def task(self) -> Task:
+        return self._task
+
+    def modules(self) -> Collection[nn.Module]:
+        """The parts of the model and of the loss, whose own attributes `reset` restores."""
+        return self._parts().values()
 
     def weights(self) -> list[Tensor]:
         """The trainable values as dense tensors that can be written to."""

@@ -8,6 +8,7 @@ from Crypto.Protocol.SecretSharing import Shamir
 from cryptography.exceptions import InvalidTag
 from flwr.app import ConfigRecord, RecordDict
 
+from fedtide_proto import secret_randomness
 from fedtide_proto.errors import MalformedError, MismatchError
 from fedtide_proto.messages.training import write_tensors
 from fedtide_proto.secure_aggregation import primitives, records, summands
@@ -29,7 +30,7 @@ class Participant:
 
     def advertise(self, reply: RecordDict, smallest: int) -> RecordDict:
         """The reply with public keys in place of its summand, for a sum of at least `smallest` clients."""
-        names = list(summands.read_summand(reply).metrics)
+        names = sorted(summands.read_summand(reply).metrics)
         self._state.update({name: reply[name] for name in summands.RECORDS})
         own: dict[str, Any] = {
             name: secrets.token_bytes(SEED_BYTES) for name in ("cipher_seed", "mask_seed", "own_seed")
@@ -89,6 +90,8 @@ class Participant:
             records.UNMASK, shares=shares, **{key: own[key] for key in ("session", "place", "needed")}
         )
         kept = RecordDict({name: self._state.pop(name) for name in summands.RECORDS})
+        if records.read(request, "secret_weight", bool) == [True]:
+            weight *= float(secret_randomness.uniform(1))
         words = encode(summands.read_summand(kept), weight, names)
         mask_key = primitives.private_key(own["mask_seed"])
         pairwise = [

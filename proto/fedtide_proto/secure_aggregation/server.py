@@ -34,7 +34,7 @@ class Exchange(Protocol):
 class Advertisement(NamedTuple):
     member: Member
     metrics: list[str]
-    """The names of those that it can add."""
+    """The names of its metrics, whether or not it has a value for them."""
     smallest: int
     """The fewest clients of a sum that it joins."""
 
@@ -56,9 +56,20 @@ def read_advertisement(reply: RecordDict, id: str) -> Advertisement:
 
 
 def secure_sum(
-    members: Sequence[Member], weights: Sequence[float], shape: Shape, smallest: int, exchange: Exchange
+    members: Sequence[Member],
+    weights: Sequence[float],
+    shape: Shape,
+    smallest: int,
+    exchange: Exchange,
+    approve: Callable[[list[int]], None] = lambda survivors: None,
+    *,
+    secret_weights: bool = False,
 ) -> tuple[Words, list[int]]:
-    """The sum of the survivors' words, and their places. `smallest` is the most that any member asks for."""
+    """The sum of the survivors' words, and their places. `smallest` is the most that any member asks for.
+
+    `approve` gets those places before the sum can be opened, and may raise VoidSumError. With
+    `secret_weights`, each member multiplies its weight by a number between 0 and 1 that only it knows.
+    """
     needed, everybody = primitives.threshold(len(members), smallest), range(len(members))
     boxes: dict[int, list[bytes]] = {}
     survivors: set[int] = set()
@@ -91,11 +102,13 @@ def secure_sum(
             boxes=[boxes[peer][place] if peer in boxes else b"" for peer in everybody],
             weight=[weights[place]],
             metrics=list(shape.metrics),
+            secret_weight=[secret_weights],
         )
         for place in boxes
     }
     exchange(records.MASK, requests, take_masked)
     require(len(survivors))
+    approve(sorted(survivors))
     request = records.write(
         survived=[place in survivors for place in everybody], session=[primitives.session_of(members)]
     )

@@ -1,6 +1,5 @@
 """What a client adds to a secure sum: from an update, back to an update, and as Flower records."""
 
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -35,10 +34,8 @@ def summand_of(update: Update, sent: ModelState) -> Summand:
     infinite = ~base.isfinite()
     change = torch.where(own == base, 0, own - base.nan_to_num(0, 0, 0))
     buffers = torch.cat([change, (own == base)[infinite], (update.int_buffers - sent.int_buffers).double()])
-    metrics = {name: value for name, value in update.metrics.items() if math.isfinite(value)}
-    return Summand(
-        update.delta.numpy(), buffers.numpy(), metrics | {"loss": update.loss, "steps": update.steps}
-    )
+    metrics = {**update.metrics, "loss": update.loss, "steps": update.steps}
+    return Summand(update.delta.numpy(), buffers.numpy(), metrics)
 
 
 def count_buffers(sent: ModelState) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fedtide_proto.messages.privacy import Terms
+from fedtide_proto.messages.privacy import Terms, apart_from
 from fedtide_server.monitoring.record import RoundRecord
 
 log = logging.getLogger("fedtide")
@@ -33,7 +33,7 @@ class Releases:
             "epsilon": self.epsilon,
             "delta": terms.delta,
             "budget": terms.epsilon,
-            "clip": terms.clip,
+            **({"clip": terms.clip} if math.isfinite(terms.clip) else {}),
         }
         return {
             "unit": terms.unit,
@@ -67,4 +67,5 @@ class Releases:
 
 
 def describe_spending(state: Mapping[str, Any]) -> str:
-    return "ε = {epsilon:.4g} of {budget:g} spent at δ = {delta:g}, for each {unit}".format_map(state)
+    spent = "ε = {epsilon:.4g} of {budget:g} spent at δ = {delta:g}, for each {unit}".format_map(state)
+    return spent + apart_from(state.get("disclose", ()))

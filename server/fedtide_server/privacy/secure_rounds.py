@@ -1,14 +1,17 @@
 """Training and evaluation in which the server learns only weighted means of its clients' answers."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 from flwr.app import Message, RecordDict
 
 from fedtide_proto.errors import InputError, MalformedError
-from fedtide_proto.messages.privacy import Terms
-from fedtide_proto.messages.training import reply_key, request_key
+from fedtide_proto.messages.privacy import CLIPPED, Terms, with_clip
+from fedtide_proto.messages.training import MOST_METRICS, reply_key, request_key
 from fedtide_proto.model_layout import ModelState
 from fedtide_proto.secure_aggregation.encoding import Shape, Words, decode, encode
 from fedtide_proto.secure_aggregation.primitives import Member
@@ -21,8 +24,11 @@ from fedtide_proto.secure_aggregation.server import (
 from fedtide_proto.secure_aggregation.summands import Summand, count_buffers, read_summand, update_of
 from fedtide_proto.wire import limits
 from fedtide_server.clients.roster import Roster
+from fedtide_server.privacy.last_sum import LastSum
 from fedtide_server.transport.grid import EventGrid
 from fedtide_strategies.flower.strategy import DEADLINE, SURPLUS, RecipeStrategy, miss_of
+from fedtide_strategies.privacy.adaptive_clip import AdaptiveNoisyMean
+from fedtide_strategies.privacy.stages import largest_share
 from fedtide_strategies.round import Miss, Missed
 
 EVALUATION_GROUP = 10
@@ -35,9 +41,16 @@ def masked_bytes(model: ModelState) -> int:
 
 class SecureRounds:
     def __init__(
-        self, grid: EventGrid, strategy: RecipeStrategy, roster: Roster, terms: Terms, deadline: float
+        self,
+        grid: EventGrid,
+        strategy: RecipeStrategy,
+        roster: Roster,
+        terms: Terms,
+        deadline: float,
+        run: Path | None = None,
     ) -> None:
-        """The `deadline` holds for each step of the protocol."""
+        """The `deadline` holds for each step of the protocol. Each sum is noted in the `run` directory."""
+        self._last_sum = LastSum(run)
         self._grid = grid
         self._strategy = strategy
         self._roster = roster
@@ -52,13 +65,26 @@ class SecureRounds:
         if not requests:
             return
         sent = strategy.format.read_model(strategy.pending[clients[0]].arrays)
+        for slot, stage in strategy.algorithm.stages.items():
+            if isinstance(stage, AdaptiveNoisyMean):
+                for request in requests:
+                    with_clip(request.content, stage.current_clip(strategy.state.stages[slot]))
         self._collect(
             dict(zip(clients, requests, strict=True)), min(strategy.algorithm.per_round, limits.SECURE_COHORT)
         )
         weights = strategy.weigh(sorted(self._offers))
         if any(weight < 0 for weight in weights.values()):
             raise InputError("Secure aggregation needs weights of at least 0, and the weighting gave less.")
-        mean, shares = self._mean(number, weights, len(sent.parameters), count_buffers(sent))
+        if (cohort := self._cohort(weights)) != list(weights):
+            weights = strategy.weigh(cohort)
+        secret = self._last_sum.needs_secret_weights(number)
+        mean, shares = self._mean(
+            number,
+            weights,
+            Shape(len(sent.parameters), count_buffers(sent), ()),
+            partial(self._approve_training, number),
+            secret_weights=secret,
+        )
         update = mean and update_of(mean, sent)
         if update and self._terms.unit != "client":  # Rounding must not come before the noise.
             update = replace(update, delta=update.delta.to(strategy.algorithm.dtype))
@@ -75,9 +101,18 @@ class SecureRounds:
         ]
         size = max([EVALUATION_GROUP, *(self._offers[n].smallest for n in able)])
         for group in np.array_split(able, max(1, len(able) // size)):
-            mean, shares = self._mean(number, {n: roster.target[n] for n in group.tolist()}, 0, 0)
-            by_client |= {client: dict(mean.metrics) for client in shares} if mean else {}
+            weights = {n: roster.target[n] for n in group.tolist()}
+            weights = {n: weights[n] for n in self._cohort(weights)}
+            approve = partial(_approve_evaluation, min(EVALUATION_GROUP, len(weights)))
+            mean, shares = self._mean(number, weights, Shape(0, 0, ()), approve)
+            by_client |= {client: dict(mean.metrics) for client in shares} if mean and mean.metrics else {}
         return by_client
+
+    def _approve_training(self, number: int, shares: Mapping[int, float]) -> None:
+        weights, target = np.array(list(shares.values())), self._roster.target[list(shares)]
+        if weights.max() / weights.sum() > largest_share(target)[weights.argmax()] + 1e-9:
+            raise VoidSumError("after the drop-outs, one client would have had over half of the secure sum")
+        self._last_sum.approve(number, shares)
 
     def _collect(self, requests: Mapping[int, Message], enough: int | None = None) -> None:
         def take(client: int, reply: RecordDict) -> None:
@@ -88,27 +123,42 @@ class SecureRounds:
         self._ask(requests, take, lambda: len(self._offers) == enough)
 
     def _mean(
-        self, number: int, weights: Mapping[int, float], parameters: int, buffers: int
+        self,
+        number: int,
+        weights: Mapping[int, float],
+        shape: Shape,
+        approve: Callable[[Mapping[int, float]], None],
+        *,
+        secret_weights: bool = False,
     ) -> tuple[Summand | None, dict[int, float]]:
         """The weighted mean over those who stay, and their weights. Everybody else is noted as missed."""
-        clients = self._cohort(weights)
-        if not clients:
+        if not (clients := list(weights)):
             return None, {}
-        offers, scale = [self._offers[n] for n in clients], sum(weights[n] for n in clients)
-        shares = [float(weights[n] / scale) for n in clients]
-        shape = Shape(parameters, buffers, sorted(set.intersection(*(set(o.metrics) for o in offers))))
+        scale = sum(weights.values())
+        shares = {client: float(weight / scale) for client, weight in weights.items()}
+        offered = Counter(name for n in clients for name in set(self._offers[n].metrics))
+        if secret_weights:
+            del offered[CLIPPED]  # Under those weights, one client could change its mean by too much.
+        names = sorted(name for name, times in offered.most_common(MOST_METRICS + 2) if times > 1)
+        shape = shape._replace(metrics=names)
         trips = list(self._grid.traffic.trips)
         try:
-            total, places = self._sum(number, clients, shares, shape)
+            total, places = self._sum(
+                number,
+                shares,
+                shape,
+                lambda places: approve({clients[p]: shares[clients[p]] for p in places}),
+                secret_weights,
+            )
         except VoidSumError as void:
             self._missed = dict.fromkeys(clients, Miss(Missed.TOO_FEW, str(void))) | self._missed
             return None, {}
         finally:
             self._grid.traffic.trips[:] = trips  # The ledger times the requests for work.
-        survivors = {clients[place]: shares[place] for place in places}
+        survivors = {clients[place]: shares[clients[place]] for place in places}
         for client in survivors:  # One that left at the last step is in the sum all the same.
             self._missed.pop(client, None)
-        return decode(total, sum(survivors.values()), shape), survivors
+        return decode(total, sum(survivors.values()), shape, survivors.values()), survivors
 
     def _cohort(self, weights: Mapping[int, float]) -> list[int]:
         """The largest group that meets each member's minimum size. Clients of weight 0 do not count."""
@@ -128,8 +178,14 @@ class SecureRounds:
         return read_advertisement(reply, self._roster.ids[client])
 
     def _sum(
-        self, number: int, clients: list[int], shares: list[float], shape: Shape
+        self,
+        number: int,
+        shares: Mapping[int, float],
+        shape: Shape,
+        approve: Callable[[list[int]], None],
+        secret_weights: bool,
     ) -> tuple[Words, list[int]]:
+        clients = list(shares)
         places, nodes = {client: place for place, client in enumerate(clients)}, self._roster.nodes
 
         def exchange(
@@ -142,7 +198,10 @@ class SecureRounds:
             self._ask(messages, lambda client, reply: take(places[client], reply))
 
         members = [self._offers[n].member for n in clients]
-        return secure_sum(members, shares, shape, max(map(self._smallest, clients)), exchange)
+        smallest = max(map(self._smallest, clients))
+        return secure_sum(
+            members, list(shares.values()), shape, smallest, exchange, approve, secret_weights=secret_weights
+        )
 
     def _ask(
         self,
@@ -174,6 +233,11 @@ class SecureRounds:
         self._missed |= dict.fromkeys(unanswered, SURPLUS if enough() else DEADLINE)
 
 
+def _approve_evaluation(smallest: int, shares: Mapping[int, float]) -> None:
+    if len(shares) < smallest:
+        raise VoidSumError(f"only {len(shares)} clients were left of a group of at least {smallest}")
+
+
 class SimulatedSums(SecureRounds):
     """The same words and so the same sum, without the masks, which hide nothing within one process."""
 
@@ -186,9 +250,14 @@ class SimulatedSums(SecureRounds):
         return Advertisement(Member(b"", b"", b""), list(self._summands[client].metrics), 0)
 
     def _sum(
-        self, number: int, clients: list[int], shares: list[float], shape: Shape
+        self,
+        number: int,
+        shares: Mapping[int, float],
+        shape: Shape,
+        approve: Callable[[list[int]], None],
+        secret_weights: bool,
     ) -> tuple[Words, list[int]]:
         total = np.zeros(shape.words, np.int64)
-        for client, share in zip(clients, shares, strict=True):
+        for client, share in shares.items():
             total += encode(self._summands.pop(client), share, shape.metrics)
-        return total, list(range(len(clients)))
+        return total, list(range(len(shares)))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 from scipy.special import log_ndtr
 
 from fedtide_strategies.privacy.noise import CorrelatedNoise, TurnBounds, fit
@@ -38,6 +39,15 @@ class Mechanism:
     def total_noise(self) -> float:
         """The deviation of each coordinate of the sum of all rounds, in clip norms."""
         return self.deviation * self.noise.error(self.limits) / float(self._sensitivities[-1])
+
+    def noise_in_model(self, rounds: int, divisors: Mapping[int, float]) -> float:
+        """Like `total_noise`, if each round is divided by the latest of `divisors`, which are by round."""
+        remaining, effects, later = self.noise.remaining(rounds), np.zeros(rounds), 0.0
+        end = rounds
+        for first in sorted(divisors, reverse=True):
+            effects[:end] += (1 / divisors[first] - later) * remaining[:end][::-1]
+            end, later = first - 1, 1 / divisors[first]
+        return self.deviation * float(np.linalg.norm(effects))
 
     def to_json(self) -> dict[str, Any]:
         noise = {name: list(values) for name, values in vars(self.noise).items()}

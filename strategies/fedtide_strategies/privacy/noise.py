@@ -57,10 +57,17 @@ class CorrelatedNoise:
 
     def error(self, limits: TurnBounds) -> float:
         """The deviation of the noise in the sum of all rounds, in clip norms, for μ = 1."""
-        # C⁻¹ has the same form, and its decays are the eigenvalues of the recurrence in `step`.
-        decays, scales = np.array(self.decays), np.array(self.scales)
-        inverse = np.linalg.eigvals(np.diag(decays) - scales).real
-        return _error(decays, inverse, limits)
+        return _error(np.array(self.decays), self._inverse_decays, limits)
+
+    def remaining(self, rounds: int) -> Floats:
+        """How much of one round's z is in the sum of the noise after 1, 2, … rounds."""
+        inverse = self._inverse_decays
+        return _coefficients(inverse, _scales(inverse, np.array(self.decays)), rounds).cumsum()
+
+    @property
+    def _inverse_decays(self) -> Floats:
+        """C⁻¹ has the same form, and its decays are the eigenvalues of the recurrence in `step`."""
+        return np.linalg.eigvals(np.diag(self.decays) - np.array(self.scales)).real
 
     def step(self, buffers: Sequence[Tensor], fresh: Tensor) -> tuple[Tensor, list[Tensor]]:
         """e = z − Σ_j ω_j S_j, and the next buffers θ_j S_j + e. No buffers stand for zeros."""

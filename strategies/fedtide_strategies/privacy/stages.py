@@ -6,12 +6,23 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from fedtide_proto import secret_randomness
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import Update
-from fedtide_strategies.round import Mask, Missed, Need, Phase, Round, Stage, StageState, Step, changed
+from fedtide_strategies.round import (
+    Floats,
+    Mask,
+    Missed,
+    Need,
+    Phase,
+    Round,
+    Stage,
+    StageState,
+    Step,
+    changed,
+)
 from fedtide_strategies.stages.aggregation import norm
 
 if TYPE_CHECKING:  # They import SciPy, which other runs do without.
@@ -54,10 +65,14 @@ class NoisyMean(Stage):
     mechanism: Mechanism
     clip: float
     cohort: int
-    """m. The number of replies in its place would keep the noise of different rounds from cancelling."""
+    """m, unless the roster is smaller. With the number of replies for m, the noise would not cancel."""
 
     def working_vectors(self, members: int, cohort: int) -> int:
         return 4 * len(self.mechanism.noise.decays) + 8
+
+    def divisor(self, target: Floats, members: int) -> float:
+        """m w̄."""
+        return float(min(self.cohort, members) * target.sum() / target.max() / members)
 
     def apply(self, state: StageState, step: Step) -> StageState:
         round, limits = step.round, self.mechanism.limits
@@ -66,15 +81,9 @@ class NoisyMean(Stage):
                 f"Round {round.number} would break the limits on turns that [privacy] relies on. A stage "
                 "must not ask clients that `round.reachable` leaves out."
             )
-        fresh = secret_randomness.normal(len(round.model.parameters), self.mechanism.deviation * self.clip)
-        total, buffers = self.mechanism.noise.step(list(state.values()), fresh)
         weights = round.target / round.target.max()
-        for client, update in step.updates.items():
-            delta = update.delta.double()
-            if np.isfinite(length := norm(delta)):
-                total.add_(delta, alpha=weights[client] * self.clip / max(self.clip, length))
-        # The rounding also hides the last bits of the floating-point noise, which could betray the sum.
-        mean = total.div_(self.cohort * weights.sum() / round.members).to(torch.float32).to(round.dtype)
+        total, state = self._noisy_sum(state, step, weights)
+        mean = total.div_(self.divisor(round.target, round.members)).to(round.dtype)
 
         # A round with no replies takes its step too, since later rounds will subtract this noise.
         step.direction, step.update_norm = mean, norm(mean)
@@ -82,7 +91,54 @@ class NoisyMean(Stage):
         _, floats, integers = round.model
         step.updates = dict.fromkeys(step.updates, Update(mean, floats, integers, examples=1, loss=0.0))
         # The buffers are secret, so none is kept once no round can follow.
-        return {} if round.number == limits.rounds else {str(j): S for j, S in enumerate(buffers)}
+        return {} if round.number == limits.rounds else state
+
+    def _noisy_sum(self, state: StageState, step: Step, weights: Floats) -> tuple[Tensor, StageState]:
+        deviation = self.mechanism.deviation * self.clip
+        total, buffers = self._noise(state, len(step.round.model.parameters), deviation)
+        for client, update in step.updates.items():
+            add_clipped(total, update.delta, self.clip, weights[client])
+        return secret_randomness.rounded(total, deviation), buffers
+
+    def _noise(self, buffers: StageState, size: int, deviation: float) -> tuple[Tensor, StageState]:
+        fresh = secret_randomness.normal(size, deviation)
+        noise, after = self.mechanism.noise.step([buffers[j] for j in sorted(buffers)], fresh)
+        return noise, {str(j): S for j, S in enumerate(after)}
+
+
+def add_clipped(total: Tensor, delta: Tensor, clip: float, weight: float) -> bool:
+    """Add a clipped and weighted update, and tell whether it was too long. One with NaN counts as zero."""
+    delta = delta.double()
+    if not np.isfinite(length := norm(delta)):
+        return False
+    total.add_(delta, alpha=weight * clip / max(clip, length))
+    return length > clip
+
+
+def largest_share(target: Floats) -> Floats:
+    """The most of a secure sum that each of its clients may have: a half, or more if the target says so."""
+    return np.maximum(0.5, target / (target.sum() or 1.0))
+
+
+class ShareLimit(Stage):
+    """Lowers a weight that is over `largest_share`, or the secure sum would nearly be one update."""
+
+    phase = Phase.WEIGH
+    in_warmup = True
+
+    def apply(self, state: StageState, step: Step) -> StageState:
+        if len(step.updates) < 2:
+            return state
+        top = int(step.weights.argmax())
+        if step.shares:  # The sum has been taken. Clients may have dropped out since the limit was set.
+            shares = np.array([step.shares[client] for client in step.updates])
+            most = shares[top] / shares.sum()
+        else:
+            most = largest_share(step.round.target[step.counted])[top]
+        if step.weights[top] > (most + 1e-9) * step.weights.sum():
+            others = step.weights.sum() - step.weights[top]
+            step.weights = changed(step.weights, np.array([top]), others * most / (1 - most))
+        return state
 
 
 class SiteBudgets(Stage):

@@ -1,4 +1,4 @@
-"""DP-SGD against Opacus's own optimiser, and the account that a site keeps."""
+"""DP-SGD against Opacus's own optimiser."""
 
 from dataclasses import replace
 
@@ -6,17 +6,16 @@ import numpy as np
 import pytest
 import torch
 from opacus import GradSampleModule
-from opacus.accountants import PRVAccountant
 from opacus.optimizers import DPOptimizer
 from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.utils.data import TensorDataset
 
 from fedtide_client.privacy import dp_sgd
-from fedtide_client.privacy.account import Account, Turn, epsilon_of, noise_multiplier
+from fedtide_client.privacy.account import Account
+from fedtide_client.privacy.accountant import Step, tight_epsilon
 from fedtide_proto import secret_randomness
-from fedtide_proto.errors import InputError
-from fedtide_proto.messages.privacy import RefusalError, Terms
+from fedtide_proto.messages.privacy import Terms
 from fedtide_proto.messages.training import LocalWork
 from support.training import Net, mlp, points, start, task_of, train
 
@@ -29,7 +28,7 @@ def private(tmp_path, monkeypatch):
     """Gives a client's update. The noise multiplier is set by hand, and no budget applies."""
 
     def update(task, work=FULL, noise=1e-9):
-        monkeypatch.setattr(dp_sgd, "noise_multiplier", lambda *_: noise)
+        monkeypatch.setattr(dp_sgd, "noise_multiplier", lambda *_, **__: noise)
         engine = dp_sgd.DpSgd(TERMS, [], lambda client: Account(tmp_path, client))
         return train(task, work, ["a"], only=engine)[1][0]
 
@@ -63,21 +62,6 @@ def test_without_noise_its_steps_are_those_of_opacus(model, private):
     assert update.loss == 0
 
 
-@pytest.mark.parametrize("value", [1e6, float("nan")])
-def test_one_example_moves_the_sum_by_at_most_the_clip_norm_even_if_the_model_mixes_a_batch(value, private):
-    inputs, labels = points("a").tensors
-
-    def total(inputs, labels):
-        task = task_of(
-            lambda: Net(lambda net, x: net.inner(x + x.mean(0)), inner=nn.Linear(6, 3)),
-            client_data=lambda client: TensorDataset(inputs, labels),
-        )
-        return private(task).delta * len(inputs)
-
-    planted = total(torch.cat([inputs, torch.full((1, 6), value)]), torch.cat([labels, labels[:1]]))
-    assert (planted - total(inputs, labels)).norm() <= TERMS.clip + 1e-4
-
-
 def test_each_step_adds_noise_of_the_stated_size(private):
     task = task_of(lambda: nn.Linear(6, 3000), loss=lambda output, target: 0 * output.sum())
     update = private(task, replace(FULL, steps=4, batch_size=5), noise=3.0)
@@ -105,30 +89,19 @@ def test_a_turn_is_charged_before_any_example_is_drawn(private, tmp_path, monkey
     monkeypatch.setattr(secret_randomness, "uniform", crash)
     with pytest.raises(KeyboardInterrupt):
         private(task_of(), replace(FULL, steps=3, batch_size=5), noise=2.0)
-    assert Account(tmp_path, "a").epsilon(1e-5) == epsilon_of([Turn(2.0, 0.25, 3)], 1e-5) > 0
+    assert Account(tmp_path, "a").epsilon(1e-5) == tight_epsilon({Step(2.0, 0.25): 3}, 1e-5) > 0
 
 
-def test_the_planned_turns_spend_the_budget_and_a_tighter_accountant_finds_no_more(tmp_path):
-    turn = Turn(noise_multiplier(4.0, 1e-5, 0.05, 50), 0.05, 5)
-    for _ in range(10):
-        Account(tmp_path, "a").charge(turn, [TERMS])
-    with pytest.raises(RefusalError, match="ε = 4 is spent"):
-        Account(tmp_path, "a").charge(turn, [replace(TERMS, epsilon=100.0), TERMS])
-    assert 3.98 < Account(tmp_path, "a").epsilon(1e-5) <= 4
-    assert Account(tmp_path, "A").epsilon(1e-5) == 0
-    tighter = PRVAccountant()
-    tighter.history = [(turn.noise_multiplier, 0.05, 50)]
-    assert 3 < tighter.get_epsilon(1e-5, eps_error=0.05) < 4
-
-
-def test_an_account_survives_a_line_that_was_cut_short_and_refuses_other_damage(tmp_path):
-    account, turn = Account(tmp_path, "../oslo"), Turn(5.0, 1.0, 1)
-    account.charge(turn, [TERMS])
-    with account.path.open("a") as file:
-        file.write('{"noise_mul')
-    account.charge(turn, [TERMS])
-    assert account.path.parent == tmp_path
-    assert account.epsilon(1e-5) == epsilon_of([turn, turn], 1e-5)
-    account.path.write_text("{}\n")
-    with pytest.raises(InputError, match="is damaged"):
-        account.charge(turn, [TERMS])
+def test_the_last_bits_of_a_float64_update_do_not_show_whether_a_gradient_was_added(private):
+    """Half of the weights get a gradient far smaller than the noise, and the others none."""
+    inputs = torch.cat([torch.full((1, 5000), 1e-7 / 3), torch.zeros(1, 5000)], 1).double()
+    task = task_of(
+        lambda: nn.Linear(10_000, 1, bias=False).double(),
+        loss=lambda output, target: output.sum(),
+        client_data=lambda client: TensorDataset(inputs, torch.zeros(1)),
+    )
+    noisy = private(task, noise=1.0).delta
+    assert ((noisy * 2**30) % 1 == 0).all()
+    assert ((noisy * 2**29) % 1 == 0).view(2, -1).double().mean(1).tolist() == pytest.approx(
+        [0.5] * 2, abs=0.05
+    )

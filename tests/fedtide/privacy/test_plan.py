@@ -56,7 +56,9 @@ def test_each_strategy_runs_or_is_refused_by_name(name, privacy, refused, tmp_pa
     ("privacy", "tables", "message"),
     [
         ({"epsilon": 1}, {}, "would protect nothing"),
-        ({"unit": "client", "epsilon": 1}, {}, "needs delta, clip"),
+        ({"unit": "client", "epsilon": 1}, {}, "needs delta"),
+        ({"unit": "example", "epsilon": 1}, {}, "needs delta, clip"),
+        (EXAMPLE | {"clip": "auto"}, {}, "needs a number for `clip`"),
         ({"disclose": ["counts"]}, {}, "needs a unit"),
         ({"min_cohort": 4}, {}, "needs secure_aggregation"),
         (SECURE, {"per_round": 2}, "min_cohort = 3"),
@@ -161,6 +163,20 @@ def test_it_says_whether_the_noise_will_drown_the_signal(clients, per_round, dro
         private.announce(prepared.algorithm, parameters=50_000)
     assert "ε = 8 at δ = 1e-05 for each client" in caplog.text
     assert ("Warning" in caplog.text.title() and "will drown" in caplog.text) == drowns
+
+
+@pytest.mark.parametrize(("delta", "warns"), [(1e-3, False), (2e-3, True), (1e-2, True)])
+def test_a_delta_over_one_in_the_roster_is_warned_of(delta, warns, caplog):
+    plan(CLIENT | {"delta": delta}, 1000, 10, 10)
+    assert ("too large for the 1,000 clients" in caplog.text) == warns
+
+
+def test_a_delta_over_ten_in_the_roster_is_refused_unless_the_run_has_begun():
+    stored = {"plan": plan(CLIENT | {"delta": 0.02}, 100, 10, 10)[1].mechanism.to_json()}
+    tables = experiment(CLIENT | {"delta": 0.02}, 1, 10) | {"clients": {"count": 1000}}
+    assert PrivacyPlan.of(load_experiment(tables), stored).terms.delta == 0.02
+    with pytest.raises(InputError, match=r"delta = 0\.02 is too large for the 1,000 clients"):
+        PrivacyPlan.of(load_experiment(tables), {})
 
 
 def test_a_run_without_privacy_imports_neither_scipy_nor_opacus(tmp_path):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -122,6 +123,60 @@ def test_a_run_adds_as_much_noise_as_its_plan_says(secure, tmp_path):
     deviation = np.linalg.norm(matrix[:, [0, 3, 6]].sum(1)) / 1.666031
     expected = deviation * np.linalg.norm(np.linalg.inv(matrix).sum(0)) * CLIENT["clip"] / 3
     assert result.state_dict()["x"].std() == pytest.approx(expected, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("clients", "added"),
+    [({"target": [9, 1, 1, 1]}, ""), ({"target": "examples"}, ""), ({}, "4-19"), ({"per_round": 2}, "4-7")],
+    ids=["listed", "examples", "grown", "grown-cohort"],
+)
+def test_the_noise_that_the_log_announces_is_what_the_model_gets(clients, added, tmp_path, caplog):
+    task = fedtide.Task(
+        model=lambda: bowls.Point([0.0] * 20_000),
+        client_data=lambda client: [(torch.zeros(1), 0)] * (20 if client == "0" else 1),
+        loss=lambda x, target: 0 * x.sum(),
+    )
+    privacy = CLIENT | {"rounds": 12, "disclose": ["counts"]}
+    tables = experiment(privacy, 4, 3, clients=clients, strategy={"name": "fedavg"})
+    with caplog.at_level("INFO", "fedtide"):
+        result = fedtide.simulate(tables, task=task, out=tmp_path)
+        if added:
+            CliRunner().invoke(app, ["roster", "add", str(tmp_path), "--id", added])
+            result = fedtide.simulate(tables | {"rounds": 9}, task=task, out=tmp_path, resume=True)
+    announced = re.findall(r"It adds about (\S+) to each", caplog.text)
+    assert len(announced) == 1 + bool(added)
+    assert result.state_dict()["x"].std() == pytest.approx(float(announced[-1]), rel=0.06)
+    assert "for each client, apart from the disclosed counts" in caplog.text
+
+
+def test_after_the_roster_grows_the_step_is_still_the_mean_update(tmp_path):
+    privacy = NOISELESS | {"clip": 9, "rounds": 2}
+    tables = bowls.experiment([[4.0]] * 2 + [[7.0]] * 4, 1, privacy=privacy, local={"steps": 1, "lr": 1.0})
+    tables["clients"]["count"] = 2
+    fedtide.simulate(tables, out=tmp_path)
+    CliRunner().invoke(app, ["roster", "add", str(tmp_path), "--id", "2-5"])
+    fedtide.simulate(tables | {"rounds": 2}, out=tmp_path, resume=True)
+    assert bowls.point(tmp_path) == pytest.approx([6])
+
+
+@pytest.mark.parametrize("scale", [0.01, 3])
+def test_without_a_clip_the_run_finds_one_with_or_without_secure_sums_or_a_resume(scale, tmp_path):
+    centres = [[scale * n] for n in (8, 9, 10, 11, 12)]
+    privacy = {key: value for key, value in NOISELESS.items() if key != "clip"} | {"rounds": 30}
+
+    def tables(rounds, **more):
+        return bowls.experiment(centres, rounds, privacy=privacy | more, local={"lr": 0.2})
+
+    fedtide.simulate(tables(7), out=tmp_path / "plain")
+    fedtide.simulate(tables(30), out=tmp_path / "plain", resume=True)
+    fedtide.simulate(tables(30, **SECURE), out=tmp_path / "simulated")
+    ScriptedRun(tables(30, **SECURE), tmp_path / "masked").run()
+    steps = [
+        [line["update_norm"] for line in ledger(tmp_path / out)[:12]]
+        for out in ("plain", "simulated", "masked")
+    ]
+    assert steps[1:] == [pytest.approx(steps[0], rel=1e-3)] * 2
+    assert bowls.point(tmp_path / "plain") == pytest.approx([10 * scale], rel=0.01)
 
 
 def test_a_compressed_update_is_clipped_after_it_is_decoded(tmp_path):

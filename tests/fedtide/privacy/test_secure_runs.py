@@ -1,6 +1,7 @@
 """Whole runs under secure aggregation, with the real ClientApp."""
 
 import itertools
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -13,7 +14,10 @@ from fedtide.experiment.loading import load_experiment
 from fedtide.experiment.privacy import site_policy
 from fedtide_client.app import Handlers, client_app
 from fedtide_proto.errors import FedtideError, InputError
-from fedtide_proto.secure_aggregation.records import MASK, SHARE, UNMASK
+from fedtide_proto.secure_aggregation.records import MASK, SHARE, UNMASK, read
+from fedtide_server.privacy import secure_rounds
+from fedtide_server.privacy.last_sum import LastSum
+from fedtide_strategies.algorithm import Algorithm
 from support import bowls
 from support.private import CLIENT, EXAMPLE, SECURE, experiment
 from support.processes import ledger
@@ -240,3 +244,112 @@ def test_an_extended_run_ends_when_every_site_has_spent_its_budget(tmp_path):
     result = fedtide.simulate(tmp_path, overrides={"rounds": 100}, resume=True)
     assert (result.rounds, ledger(tmp_path)[-1]["weights"]) == (5, {})
     assert result.privacy["epsilon"] <= 4
+
+
+def evaluated(count, tmp_path, has_value=lambda n: True, **tables):
+    """Client n's metric is n, if it has one."""
+    task = fedtide.Task(
+        model=lambda: nn.Linear(1, 1),
+        loss=lambda output, target: output.square().mean(),
+        client_data=(data := lambda client: [(torch.ones(1), int(client) + 0.5)] * 2),
+        client_test_data=data,
+        metrics={"own": lambda output, target: int(target[0]) if has_value(int(target[0])) else np.nan},
+    )
+    return ScriptedRun(experiment(SECURE, count, 1, **tables), tmp_path, task=task)
+
+
+@pytest.mark.parametrize(("having", "mean"), [({1, 3}, (2 * 1 + 7 * 3) / 9), ({3}, None), (set(), None)])
+def test_all_name_the_same_metrics_and_a_mean_is_over_those_who_have_a_value(having, mean, tmp_path):
+    scripted, names = evaluated(4, tmp_path, having.__contains__, clients={"target": [1, 2, 5, 7]}), []
+
+    def record(id, request, reply):
+        if request.metadata.message_type == "evaluate":
+            names.append(read(reply.content, "metrics", str))
+        return reply
+
+    scripted.grid.tamper = record
+    assert scripted.run().metrics.get("own") == (mean and pytest.approx(mean))
+    assert names == [names[0]] * 4
+    assert "own" in names[0]
+
+
+@pytest.mark.parametrize(("count", "opened"), [(10, False), (11, True)])
+def test_an_evaluation_group_that_drops_below_ten_is_not_opened(count, opened, tmp_path):
+    scripted, masks = evaluated(count, tmp_path), itertools.count()
+    scripted.grid.seconds = lambda id, request: (
+        np.inf if (id, request.metadata.message_type) == ("0", MASK) and next(masks) else 0
+    )
+    assert scripted.run().metrics.get("own") == (pytest.approx(5.5) if opened else None)
+
+
+class Favouring(fedtide.Weighting):
+    def __init__(self, *weights):
+        self.weights = np.array(weights)
+
+    def weigh(self, state, round, counted):
+        return self.weights[counted]
+
+
+@pytest.mark.parametrize(
+    ("given", "target", "lost", "expected"),
+    [
+        ((0.9, 0.1, 0.1, 0.1), "uniform", None, [0.3, 0.1, 0.1, 0.1]),
+        ((0.9, 0.01, 0.02, 0.03), [9, 1, 1, 1], None, [0.18, 0.01, 0.02, 0.03]),
+        ((0.6, 0.1, 0.1, 0.1), [9, 1, 1, 1], "3", [0.6, 0.1, 0.1]),
+        ((0.25, 0.1, 0.1, 0.1), "uniform", "3", []),
+        ((0.1, 0.1, 0.1, 0.9), "uniform", "3", [0.1, 0.1, 0.1]),
+    ],
+)
+def test_no_client_has_over_half_of_a_sum_unless_the_target_says_so(given, target, lost, expected, tmp_path):
+    centres = np.eye(4).tolist()
+    tables = bowls.experiment(
+        centres, 1, privacy=SECURE, local={"steps": 1, "lr": 1.0}, clients={"target": target}
+    )
+    scripted, steps = ScriptedRun(tables, tmp_path, weighting=Favouring(*given)), set()
+
+    def seconds(id, request):
+        steps.add(request.metadata.message_type)
+        return np.inf if (id, request.metadata.message_type) == (lost, MASK) else 0
+
+    scripted.grid.seconds = seconds
+    with suppress(FedtideError):  # No update is counted.
+        scripted.run()
+    assert list(scripted.ledger[0]["weights"].values()) == pytest.approx(expected)
+    assert (UNMASK in steps) == bool(expected)
+    if expected:
+        assert bowls.point(tmp_path)[: len(expected)] == pytest.approx(expected)
+
+
+class Crash(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("absent", [(), ("5",)])
+def test_a_sum_that_a_crash_lost_is_repeated_as_it_was_or_its_updates_are_hidden(
+    absent, tmp_path, monkeypatch
+):
+    """Client n moves coordinate n alone, and always by the same amount."""
+    monkeypatch.setattr(secure_rounds, "LastSum", lambda run: LastSum(tmp_path))
+    server = {"patience": 0, "start_with": 5}
+    tables = bowls.experiment(np.eye(6).tolist(), 4, privacy=SECURE, server=server)
+    sums, commit = [], Algorithm.commit
+
+    def committing(self, state, plan, updates, *rest):
+        sums.append(len(updates) * next(iter(updates.values())).delta if updates else None)
+        if len(sums) == 2:
+            raise Crash
+        return commit(self, state, plan, updates, *rest)
+
+    monkeypatch.setattr(Algorithm, "commit", committing)
+    with pytest.raises(Crash):
+        ScriptedRun(tables, tmp_path).run()
+    (resumed := ScriptedRun(tables, tmp_path, absent, start="resume")).run()
+    _, lost, repeated, following, last = sums
+    if not absent:
+        assert repeated.tolist() == lost.tolist()
+        return
+    assert (repeated, set(resumed.ledger[1]["missed"].values())) == (None, {"too-few"})
+    factors = following[:5] / lost[:5]
+    assert factors.max() - factors.min() > 0.01
+    assert len(resumed.ledger[3]["weights"]) == 5
+    assert last[:5].min() > 0.05

@@ -1,5 +1,7 @@
 """[privacy] under Flower's runtime, and with the table task."""
 
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -26,15 +28,17 @@ def flwr_run(tmp_path, monkeypatch):
     monkeypatch.setattr(superlink, "POLL_SECONDS", 0.001)
     (app := tmp_path / "app").mkdir()
 
-    def run(privacy, node_configs, rounds=1):
-        tables = {"local": {"steps": 1, "lr": 1.0}, "server": {"patience": 0}, "privacy": privacy}
-        bowls.write(app, [[1.0], [2.0], [6.0]][: len(node_configs)], rounds, **tables)
+    def run(privacy, node_configs, rounds=1, out="run", names=None, away=0):
+        server = {"patience": 0, "start_with": max(1, len(node_configs) - away)}
+        tables = {"local": {"steps": 1, "lr": 1.0}, "server": server, "privacy": privacy}
+        clients = {"names": names} if names else {}
+        bowls.write(app, [[1.0], [2.0], [6.0]][: len(node_configs)], rounds, **tables, clients=clients)
         grid = LocalGrid(experiment_client(app, [as_in_a_new_process]))
-        run_config = {"out": str(tmp_path / "run")}
+        run_config = {"out": str(tmp_path / out)}
         for number, node_config in enumerate(node_configs):
             grid.start({"partition-id": number, **node_config}, run_config)
         experiment_server(app)(grid, Context(1, 1, {}, RecordDict(), run_config))
-        return tmp_path / "run"
+        return tmp_path / out
 
     return run
 
@@ -49,6 +53,42 @@ def test_a_supernodes_own_budget_holds_whatever_the_app_says(flwr_run, tmp_path)
     run = flwr_run(EXAMPLE, [accounts | {"privacy.epsilon": 3}, accounts], rounds=4)
     assert [sum(id in line["weights"] for line in ledger(run)) for id in "01"] == [2, 4]
     assert ledger(run)[2]["missed"] == {"0": "budget-spent"}
+
+
+@pytest.mark.parametrize(
+    ("change", "names"),
+    [({}, ["1", "00"]), ({"delta": 0.1, "epsilon": 1}, None), ({"accounts": "elsewhere"}, None)],
+    ids=["id", "delta", "accounts"],
+)
+def test_no_change_in_the_app_renews_a_nodes_budget(change, names, flwr_run, tmp_path):
+    """Node 0 has the default folder, and a budget for two turns."""
+    nodes = [{"privacy.epsilon": 3}, {"site": str(tmp_path / "site")}]
+    flwr_run(EXAMPLE, nodes, rounds=4)
+    with suppress(fedtide.FedtideError):
+        flwr_run(EXAMPLE | {"turns": 4} | change, nodes, out="second", names=names)
+    assert ledger(tmp_path / "second")[0]["missed"][names[0] if names else "0"] == "budget-spent"
+    assert len(list(tmp_path.glob("site/privacy-accounts/*.jsonl"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("privacy", "own", "key"),
+    [
+        (CLIENT | {"epsilon": 1}, {"epsilon": 2}, "unit"),
+        (EXAMPLE | {"disclose": ["evaluations"]}, {"epsilon": 2}, "disclose"),
+        (EXAMPLE | {"disclose": ["counts", "evaluations"]}, {"epsilon": 2, "disclose": "counts"}, "disclose"),
+        (CLIENT | {"delta": 0.1}, {"unit": "client", "epsilon": 8}, "delta"),
+        (CLIENT, {"min_cohort": 5}, "secure_aggregation"),
+        (
+            EXAMPLE | {"disclose": ["counts", "evaluations"]},
+            {"epsilon": 9, "disclose": "evaluations, counts"},
+            None,
+        ),
+    ],
+)
+def test_a_node_joins_only_an_app_that_keeps_to_its_floor(privacy, own, key, flwr_run, caplog):
+    with suppress(fedtide.FedtideError):
+        flwr_run(privacy, [{f"privacy.{name}": value for name, value in own.items()}, {}], away=1)
+    assert f"insists on privacy.{key}" in caplog.text if key else "cannot join" not in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -109,3 +109,22 @@ def test_secret_noise_is_normal_and_no_seed_repeats_it():
         draws.append(secret_randomness.normal(100_000, 2.5).numpy())
     assert stats.kstest(draws[0], stats.norm(0, 2.5).cdf).pvalue > 1e-9
     assert abs(np.corrcoef(*draws)[0, 1]) < 0.02
+
+
+def test_secret_noise_cannot_be_traced_back_to_the_bits_of_one_draw():
+    """The known test inverts the distribution function, and looks for the grid of the uniform draws."""
+
+    def on_grid(noise):
+        places = torch.special.ndtr(noise[noise < -3]) * 2**52 - 0.5
+        return ((places - places.round()).abs() < 0.05).double().mean()
+
+    assert on_grid(torch.special.ndtri(secret_randomness.uniform(200_000))) > 0.9
+    assert on_grid(secret_randomness.normal(200_000, 1.0)) < 0.3
+
+
+@pytest.mark.parametrize("noise", [CorrelatedNoise(), GOOGLES])
+def test_the_noise_in_the_model_follows_each_rounds_divisor(noise):
+    divisors = np.r_[[4.0] * 6, [20.0] * 3, [7.0] * 6]
+    expected = 3 * np.linalg.norm(1 / divisors @ np.linalg.inv(matrix(noise, 15)))
+    mechanism = Mechanism(TurnBounds(20, 5, 2), noise, deviation=3.0)
+    assert mechanism.noise_in_model(15, {1: 4.0, 7: 20.0, 10: 7.0}) == pytest.approx(expected)

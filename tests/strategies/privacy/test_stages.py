@@ -10,6 +10,7 @@ from scipy import linalg, stats
 
 from fedtide_proto.errors import InputError
 from fedtide_strategies.privacy.accounting import Mechanism, epsilon_of
+from fedtide_strategies.privacy.adaptive_clip import COUNT_SHARE, AdaptiveNoisyMean
 from fedtide_strategies.privacy.noise import CorrelatedNoise, TurnBounds
 from fedtide_strategies.privacy.recipes import CycleFilter
 from fedtide_strategies.privacy.stages import NoisyMean, TurnLimits
@@ -17,8 +18,8 @@ from fedtide_strategies.recipes import Recipe
 from support.quadratics import algorithm, update, weights
 
 
-def private(mechanism, clients, cohort, clip=1.0):
-    recipe = Recipe(turns=TurnLimits(mechanism.limits), noise=NoisyMean(mechanism, clip, cohort))
+def private(mechanism, clients, cohort, clip=1.0, kind=NoisyMean):
+    recipe = Recipe(turns=TurnLimits(mechanism.limits), noise=kind(mechanism, clip, cohort))
     return algorithm(recipe, clients, cohort)
 
 
@@ -77,15 +78,23 @@ def test_the_secret_buffers_go_with_the_last_round():
     assert not play(method, first, {}).state.stages["noise"]
 
 
-def audited_epsilon(mechanism, runs=700, confidence=1 - 1e-6):
-    """A lower bound on ε from the best test of a client that is always online and sends huge updates.
-
-    The test's two error rates bound μ (Nasr et al., 2023, arXiv 2302.07956).
-    """
-    method, (rounds, separation, turns) = private(mechanism, 2, 2), mechanism.limits
-    pairs = list(zip(mechanism.noise.decays, mechanism.noise.scales, strict=True))
+def whitening(noise, rounds):
+    pairs = list(zip(noise.decays, noise.scales, strict=True))
     column = [1.0] + [sum(scale * decay**t for decay, scale in pairs) for t in range(rounds - 1)]
-    whiten = np.tril(linalg.toeplitz(column))
+    return np.tril(linalg.toeplitz(column))
+
+
+def epsilon_bound(says_planted, runs=700, confidence=1 - 1e-6):
+    """A lower bound on ε, as a test's two error rates bound μ (Nasr et al., 2023, arXiv 2302.07956)."""
+    errors = sum(says_planted(0) for _ in range(runs)), sum(not says_planted(1e6) for _ in range(runs))
+    mu = -sum(stats.norm.ppf(stats.beta.ppf(confidence, wrong + 1, runs - wrong)) for wrong in errors)
+    return epsilon_of(max(0.0, mu), 1e-5)
+
+
+def audited_epsilon(mechanism):
+    """By the best test of a client that is always online and sends huge updates."""
+    method, (rounds, separation, turns) = private(mechanism, 2, 2), mechanism.limits
+    whiten = whitening(mechanism.noise, rounds)
     signal = whiten[:, : separation * turns : separation].sum(1)
 
     def says_planted(planted):
@@ -95,9 +104,7 @@ def audited_epsilon(mechanism, runs=700, confidence=1 - 1e-6):
             path.append(state.model.parameters[0].item())
         return signal @ whiten @ (2 * np.diff(path)) > signal @ signal / 2
 
-    errors = sum(says_planted(0) for _ in range(runs)), sum(not says_planted(1e6) for _ in range(runs))
-    mu = -sum(stats.norm.ppf(stats.beta.ppf(confidence, wrong + 1, runs - wrong)) for wrong in errors)
-    return epsilon_of(max(0.0, mu), 1e-5)
+    return epsilon_bound(says_planted)
 
 
 def test_an_audit_finds_less_than_the_stated_epsilon_and_more_once_the_noise_is_halved():
@@ -105,6 +112,54 @@ def test_an_audit_finds_less_than_the_stated_epsilon_and_more_once_the_noise_is_
     assert mechanism.noise.decays
     assert 0.5 < audited_epsilon(mechanism) < 5
     assert audited_epsilon(replace(mechanism, deviation=mechanism.deviation / 2)) > 5
+
+
+@pytest.mark.parametrize("median", [1e-3, 0.3, 50])
+def test_the_adaptive_clip_finds_the_median_norm(median):
+    method = private(noiseless(100, 1, 100), 21, 21, 0.1, AdaptiveNoisyMean)
+    state = method.init(weights([0]))
+    for _ in range(60):
+        state = play(method, state, {n: update([median * 1.2 ** (n - 10)]) for n in range(21)}).state
+    assert state.stages["noise"]["clip"] == pytest.approx(median, rel=0.2)
+
+
+def adaptive_path(mechanism, planted):
+    """What each round adds to the model and to the count, as an observer of the clip norms can work out."""
+    method = private(mechanism, 2, 2, 0.1, AdaptiveNoisyMean)
+    state, seen = method.init(weights([0])), []
+    noise = mechanism.deviation / COUNT_SHARE**0.5 / 2
+    for number in range(1, mechanism.limits.rounds):
+        result = play(method, state, {0: update([planted]), 1: update([0])})
+        before, after = state.stages["noise"].get("clip", 0.1), result.state.stages["noise"]["clip"]
+        step = (result.state.model.parameters - state.model.parameters).item()
+        rate = 1 / (1 + number / 10) / max(1, noise / 0.25)
+        count = 2 * np.log(after / before) / rate + len(result.weights) / 2
+        seen.append([2 * step / before * (1 - COUNT_SHARE) ** 0.5, count * COUNT_SHARE**0.5])
+        state = result.state
+    return np.array(seen)
+
+
+def test_under_the_adaptive_clip_a_client_adds_a_vector_of_norm_one_to_the_model_and_the_count_together():
+    assert np.linalg.norm(adaptive_path(noiseless(), 1e6), axis=1) == pytest.approx(1)
+    assert adaptive_path(noiseless(), 0) == pytest.approx(0, abs=1e-8)
+
+
+def test_an_audit_of_the_model_and_the_clip_norms_finds_less_than_the_stated_epsilon():
+    mechanism = Mechanism.calibrated(TurnBounds(3, 2, 2), epsilon=5, delta=1e-5)
+    direction = np.sqrt([1 - COUNT_SHARE, COUNT_SHARE])
+    # The last round leaves no clip norm, so the run gets a fourth, in which nobody can take part.
+    mechanism = replace(mechanism, limits=TurnBounds(4, 2, 2))
+    signal = (whiten := whitening(mechanism.noise, 3))[:, ::2].sum(1)
+
+    def audit(mechanism):
+        return epsilon_bound(
+            lambda planted: (
+                signal @ whiten @ adaptive_path(mechanism, planted) @ direction > signal @ signal / 2
+            )
+        )
+
+    assert 0.5 < audit(mechanism) < 5
+    assert audit(replace(mechanism, deviation=mechanism.deviation / 2)) > 5
 
 
 def filtered(directions, cycle):

@@ -1,0 +1,1 @@
+"""What belongs to a site and outlives a run. Nothing here imports torch."""
