@@ -38,7 +38,8 @@ def row_hashes(options: Options, table: Table) -> Hashes:
     hashes = np.zeros(len(table.rows), np.uint64)
     for key, column in zip(table.keys, table.columns, strict=True):
         if key in chosen:
-            hashes += _mix(_cells(column) ^ np.uint64(derive_seed(0, key)))
+            given = ~(column.missing if column.content == "text" else column.no_quantity)
+            hashes[given] += _mix(_cells(column)[given] ^ np.uint64(derive_seed(0, key)))
     return hashes
 
 
@@ -66,7 +67,6 @@ def _cells(column: Column) -> Hashes:
     cells, words = (numbers + 0.0).view(np.uint64), np.isnan(numbers)  # The sum turns -0 into 0.
     codes, places = np.unique(column.codes[words], return_inverse=True)
     cells[words] = np.array([_word(column.texts[code]) for code in codes], np.uint64)[places]
-    cells[column.missing if column.content == "text" else column.no_quantity] = _word("")
     return cells
 
 

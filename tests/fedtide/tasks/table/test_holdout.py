@@ -60,7 +60,7 @@ def test_the_split_does_not_depend_on_how_the_file_is_saved(tmp_path):
     assert sides(tmp_path, frame, suffix="parquet") == clean
     assert sides(tmp_path, frame, sep=";", decimal=",", date_format="%d.%m.%Y") == clean
     other = frame.assign(
-        ward=frame.ward.str.upper(), y=frame.y.map({"yes": 1, "no": 0}), patient_id=range(200)
+        ward=frame.ward.str.upper(), y=frame.y.map({"yes": 1, "no": 0}), patient_id=range(200), notes=None
     )
     assert sides(tmp_path, other.iloc[:, ::-1].rename(columns=str.title)) == clean
 
