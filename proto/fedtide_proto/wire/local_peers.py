@@ -63,7 +63,7 @@ def _users_sockets(port: int) -> Iterator[_Socket]:
     # Linux names each socket's owner, also for a process that may not be inspected, such as an SSH tunnel's.
     wanted = f":{port:04X}"
     for name in "tcp6", "tcp":
-        with suppress(FileNotFoundError), Path("/proc/net", name).open(encoding="ascii") as table:
+        with suppress(FileNotFoundError), Path("/proc/net", name).open(encoding="utf-8") as table:
             for _, near, far, state, _, _, _, owner, *_ in (row.split() for row in table if wanted in row):
                 if near.endswith(wanted) and state == _ESTABLISHED and int(owner) == os.geteuid():
                     yield _from_table(near), _from_table(far)
