@@ -34,9 +34,11 @@ class Result:
     dropped_out: list[str]
     """Clients that were counted once, but at the end were disconnected or failing."""
     verdict: Literal["complete", "incomplete"]
-    """Incomplete if a client ended set aside, or over 5% of the objective was left out undeclared."""
+    """Incomplete if a client ended set aside, or over 5% of the objective was left out."""
     left_out: dict[str, str]
     """Id to reason, for each client that the model is meant to serve and does not."""
+    shortfall: float
+    """The share of the objective that the run has not made up for."""
     best_round: int | None
     """Under evaluation.keep_best or stop_after, the round with the best evaluation."""
     best_metrics: dict[str, float]

@@ -21,7 +21,7 @@ class TrainContext:
     lr: float
     """This round's step size, with the experiment's schedule applied."""
     steps: int | None
-    """None if the experiment gives `epochs`."""
+    """The steps to take. Under `epochs` it is None, unless clients of unequal size must take equal steps."""
     epochs: int | None
     """None if the experiment gives `steps`."""
     batch_size: int

@@ -20,9 +20,10 @@ from fedtide_strategies.algorithm import Algorithm
 from fedtide_strategies.privacy.recipes import private_auto
 from fedtide_strategies.recipes import Recipe
 from fedtide_strategies.round import Declared, Need, Stage
+from fedtide_strategies.stages.cohorts import BalancedByTarget
 from fedtide_strategies.stages.model_average import RunningAverage
 from fedtide_strategies.stages.screening import Screening
-from fedtide_strategies.stages.selection import SELECTIONS, Selection
+from fedtide_strategies.stages.selection import SELECTIONS, Balanced, Selection
 from fedtide_strategies.stages.weighting import Weighting
 
 log = logging.getLogger("fedtide")
@@ -43,6 +44,10 @@ def build_recipe(
     )
     if section.name == DEFAULT_STRATEGY and terms_of(experiment).unit == "client":
         recipe = private_auto()
+    elif section.name == DEFAULT_STRATEGY and terms_of(experiment).unit == "example":
+        # DP-SGD bounds every site's pull, and gives each the same number of turns. What is left to screen
+        # is a small site's own noise.
+        recipe = recipe.replace(screening=None, selection=Balanced())
     # A run's own file names the recipe's selection, which needs no loading.
     if selection is None and section.selection not in (None, _name_of(recipe.stages["selection"])):
         known = SELECTIONS.get(str(section.selection))
@@ -54,8 +59,10 @@ def build_recipe(
     elif section.weighting:
         weighting = _own_stage(section.weighting, "weighting", Weighting)  # type: ignore[type-abstract]
     if section.screen is not None:
-        screening = Screening() if section.screen is True else Screening(section.screen)
-        recipe = recipe.replace(screening=screening if section.screen else None)
+        screening = recipe.stages.get("screening") or Screening()
+        if section.screen is not True:
+            screening = replace(screening, ratio=section.screen) if section.screen else None
+        recipe = recipe.replace(screening=screening)
     changes = {"selection": selection, "weighting": weighting, "period": section.period}
     recipe = recipe.replace(**{slot: given for slot, given in changes.items() if given})
     return covered_recipe(experiment, recipe), filled
@@ -162,4 +169,5 @@ def _own_stage(reference: str, key: str, kind: type[_Stage]) -> _Stage:
 
 def _name_of(stage: Stage) -> str:
     names: dict[type[Stage], str] = {kind: name for name, kind in SELECTIONS.items()}
+    names[BalancedByTarget] = "balanced"
     return names.get(type(stage)) or f"{type(stage).__module__}:{type(stage).__qualname__}"

@@ -190,7 +190,7 @@ class Strategy(FlowerStrategy):
         if inner is None or self._average is None:
             return
         if _contents(arrays) != self._latest:
-            if any(_holds_tensors(state) for state in inner.state.stages.values()):
+            if inner.algorithm.recipe.remembers_clients or _holds_tensors(inner.state.stages):
                 raise InputError(
                     "A wrapper has changed the model, as Flower's for differential privacy do by adding "
                     f"noise. {self._method.name} remembers updates from before that change, which would "

@@ -27,6 +27,7 @@ from fedtide.runtime.evaluation import (
 )
 from fedtide.runtime.initial_model import initial_model, loading_once, resumed
 from fedtide.runtime.memory_estimate import check_module, check_run
+from fedtide.runtime.verdict import build_judge
 from fedtide_client.privacy.protection import check_buffers, check_no_statistics
 from fedtide_client.task import Json, SurveyedTask, Task
 from fedtide_proto.errors import InputError
@@ -210,14 +211,15 @@ def build_loop(
         backend.await_round(number)
         return paused + control.hold(backend.refresh)
 
+    judge = build_judge(experiment, task, terms, roster, directory.path)
     loop = Loop(
-        config, strategy, grid, roster, divergence, recorder, membership, await_round, start, callbacks
+        config, strategy, grid, roster, divergence, recorder, membership, await_round, start, judge, callbacks
     )
     if late:
         loop.late_updates = LateUpdates(grid, strategy, roster, _late_config(experiment, algorithm))
     if terms.secure_aggregation:
         sums = SimulatedSums if backend.in_process else SecureRounds
-        loop.secure = sums(grid, strategy, roster, terms, server.deadline)
+        loop.secure = sums(grid, strategy, roster, terms, server.deadline, directory.path)
     if task.test_data is None and task.client_test_data is not None and terms.tells("evaluations"):
         loop.client_evaluation = client_evaluation(loop)
     if releases:

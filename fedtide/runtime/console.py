@@ -17,6 +17,7 @@ from fedtide.runtime.progress import LiveProgress, Progress, describe_metrics
 from fedtide.runtime.run import Runner, choose_directory
 from fedtide_proto.errors import IncompleteError, listing
 from fedtide_proto.wire.address import Address
+from fedtide_server.clients.quorum import TOLERATED_SHARE
 from fedtide_server.monitoring.prometheus import Metrics
 from fedtide_server.monitoring.tensorboard import TensorBoard
 from fedtide_server.privacy.releases import describe_spending
@@ -106,6 +107,8 @@ def summary(prepared: Prepared, result: Result) -> str:
         rows["Left out"] = f"\n{'':18}".join(lines)
     if result.privacy and result.privacy["unit"]:
         rows["Privacy"] = describe_spending(result.privacy)
+    if result.verdict == "complete" and result.shortfall > TOLERATED_SHARE:
+        rows["Bias"] = f"this strategy has not made up for {result.shortfall:.0%} of the objective"
     rows["Verdict"] = result.verdict
     rows["Results"] = f"{result.directory}: {', '.join(files)}"
     rows["Next"] = f"fedtide diagnose {shlex.quote(str(result.directory))}"

@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -26,13 +27,12 @@ from fedtide.runtime.simulation import SimulatedBackend
 from fedtide_proto.errors import DivergenceError, InputError
 from fedtide_proto.wire.address import Address
 from fedtide_server.clients.roster import Roster
-from fedtide_server.clients.verdict import judge
 from fedtide_server.loop import InterruptedRunError, Loop
 from fedtide_server.monitoring.prometheus import Metrics
 from fedtide_server.monitoring.recorder import Observer
 from fedtide_server.monitoring.status import Control
 from fedtide_server.storage.control import KnownIds, members_after, read_roster_changes
-from fedtide_server.storage.file_names import ACCOUNTS, LEDGER, METADATA, MODEL
+from fedtide_server.storage.file_names import ACCOUNTS, METADATA, MODEL
 from fedtide_server.storage.run_directory import RunDirectory, Start
 from fedtide_server.transport.grpc.server import GrpcServer
 
@@ -79,8 +79,9 @@ def _likely_cause(experiment: Experiment, culprit: str | None) -> str:
     )
     step += f" or warmup.lr = {experiment.warmup.lr:g}" if experiment.warmup.lr else ""
     if (terms := terms_of(experiment)).unit:
+        clip = f"{terms.clip:g}" if math.isfinite(terms.clip) else '"auto"'
         return (
-            f"The likely cause is the privacy noise, which grows with privacy.clip = {terms.clip:g} and "
+            f"The likely cause is the privacy noise, which grows with privacy.clip = {clip} and "
             f"shrinks with privacy.epsilon = {terms.epsilon:g}, or else too large a step ({step})."
         )
     return f"The likely cause is too large a step ({step}), or else NaN in the data."
@@ -157,17 +158,13 @@ class Runner:
         finally:
             torch.set_num_threads(threads)
         roster, state = backend.roster, loop.strategy.state
-        ledger = None if state.as_declared else self.directory.path / LEDGER
-        algorithm = loop.strategy.algorithm
-        verdict = judge(
-            roster, algorithm.set_aside(state), ledger, remembers=algorithm.recipe.remembers_clients
-        )
+        verdict = loop.judge.verdict(loop.strategy.algorithm, state)
         best = {"best": loop.recorder.best.describe()} if loop.recorder.best else {}
         if loop.recorder.best and loop.recorder.metrics and not loop.recorder.best.round:
             log.warning(
                 "No evaluation had a value for %s, so no model is the best.", loop.recorder.best.metric
             )
-        self.directory.write_metadata(self.directory.read_json(METADATA) | vars(verdict) | best)
+        self.directory.write_metadata(self.directory.read_json(METADATA) | verdict._asdict() | best)
         if self.metrics:
             self.metrics.finished.set(1)
             self.metrics.incomplete.set(verdict.verdict == "incomplete")
@@ -181,7 +178,7 @@ class Runner:
             stale=loop.client_evaluation.stale() if loop.client_evaluation else None,
             never_counted=roster.names(~counted & (roster.target > 0)),
             dropped_out=roster.names(counted & backend.missing()),
-            **vars(verdict),
+            **verdict._asdict(),
             best_round=loop.recorder.best.round if loop.recorder.best else None,
             best_metrics=best["best"]["metrics"] if best else {},
             privacy=dict(loop.snapshot.privacy) or None,
@@ -226,7 +223,7 @@ class Runner:
             _note_dominant_client(backend.roster, experiment.clients.target)
             with self.progress.showing(done, experiment.rounds):
                 loop.run()
-            if loop.recorder.stopped_improving:
+            if loop.snapshot.state.round < experiment.rounds and loop.stops_early():
                 self.progress.say(
                     f"Stopping, as {experiment.evaluation.stop_after} evaluations brought nothing better."
                 )

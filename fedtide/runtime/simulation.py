@@ -199,7 +199,7 @@ class SimulatedBackend(Backend):
             if not (examples := self.grid.runtime.examples(roster.ids[client])):
                 log.warning("Client %s has no training examples, and is left out.", roster.ids[client])
                 roster.exclude(client, empty=True)
-            elif experiment.clients.target == "examples" or roster.examples[client]:
+            else:
                 roster.note_examples(client, examples, joining=True)
 
 

@@ -88,9 +88,11 @@ class DivergenceCheck:
             return
         if self._rejected:
             raise self._all_rejected(state.round)
+        if any(reason == Missed.BUDGET_SPENT for _, reason in self._warned):
+            raise UnresumableError("The sites' privacy budgets are spent, so the model is untrained.")
         raise UnresumableError(
             "No update was counted in any round, so the model is untrained. See `missed` in the ledger, "
-            "and check server.deadline, server.min_replies and [availability]."
+            "and check server.deadline, server.min_replies, privacy.min_cohort and [availability]."
         )
 
     def _note_outliers(self, result: RoundResult) -> None:

@@ -20,6 +20,7 @@ from fedtide_server.privacy.secure_rounds import SecureRounds
 from fedtide_server.storage.file_names import MODEL
 from fedtide_server.storage.run_directory import Snapshot
 from fedtide_server.transport.grid import EventGrid
+from fedtide_server.verdict import Judge
 from fedtide_strategies.algorithm import RoundResult
 from fedtide_strategies.flower.strategy import RecipeStrategy
 from fedtide_strategies.state import State
@@ -61,6 +62,7 @@ class Loop:
     """Returns when a round may start, with the seconds for which the run was paused."""
     snapshot: Snapshot
     """The run after its last whole round."""
+    judge: Judge
     callbacks: Sequence[Callback] = ()
     client_evaluation: ClientEvaluation | None = None
     late_updates: LateUpdates | None = None
@@ -88,7 +90,7 @@ class Loop:
 
     def _run_rounds(self) -> None:
         try:
-            while not (self._is_over(self.snapshot) or self.recorder.stopped_improving):
+            while not (self._is_over(self.snapshot) or self.stops_early()):
                 self._round(self.snapshot.state.round + 1)
         except BaseException as error:
             if error is self.grid.interruption:
@@ -98,6 +100,10 @@ class Loop:
             self.recorder.drain()
         self.recorder.finish(self.snapshot)
         self.divergence.check_end(self.snapshot.state)
+
+    def stops_early(self) -> bool:
+        """Whether evaluations have stopped improving, with every client given its time to count."""
+        return self.recorder.stopped_improving and not self.judge.awaits_clients(self.snapshot.state)
 
     def _save(self) -> None:
         if self.snapshot.state.round == self.strategy.state.round:  # Otherwise a round is half recorded.

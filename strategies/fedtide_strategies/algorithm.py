@@ -31,10 +31,13 @@ from fedtide_strategies.round import (
     Step,
     changed,
 )
+from fedtide_strategies.stages.influence import Influence
 from fedtide_strategies.state import State
 
 SCHEDULE = "window schedule"
 """The slot of the stage that opens and closes windows, which is added to every recipe."""
+INFLUENCE = "influence"
+"""The slot of the stage that adds up how much each client has moved the model, which is added likewise."""
 
 
 class Report(NamedTuple):
@@ -44,6 +47,7 @@ class Report(NamedTuple):
     loss: float
     steps: int
     metrics: Mapping[str, float]
+    steps_spread: float
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,11 @@ class RoundResult:
     """Everybody who is set aside after the round."""
     staleness: dict[int, int]
     """For each late update, the rounds since it was asked for."""
+    influence: dict[int, float] | None
+    """How much each client has moved the model since the last result that had this. None while that is
+    still being added up."""
+    contraction: float | None
+    extrapolates: bool
 
 
 @dataclass(frozen=True)
@@ -100,7 +109,7 @@ class Algorithm:
 
     @cached_property
     def stages(self) -> dict[str, Stage]:
-        return self.recipe.stages | {SCHEDULE: self.schedule}
+        return self.recipe.stages | {SCHEDULE: self.schedule, INFLUENCE: Influence()}
 
     def init(self, start: ModelState) -> State:
         model = start.to(torch.float64)
@@ -108,7 +117,13 @@ class Algorithm:
         return State(0, model, model, History.blank(self.clients), True, stages)
 
     def plan(
-        self, state: State, reachable: Mask, target: Floats, busy: Sequence[int] = (), at_work: int = 0
+        self,
+        state: State,
+        reachable: Mask,
+        target: Floats,
+        busy: Sequence[int] = (),
+        at_work: int = 0,
+        examples: Floats | None = None,
     ) -> Plan:
         """Choose a round's requests. The `busy` have an open one, and `at_work` of them fill a place."""
         number, states = state.round + 1, self._states(state)
@@ -128,6 +143,8 @@ class Algorithm:
             declared=self.declared if state.as_declared else Declared(self.declared.cycle),
             seed=self.seed,
             in_place=self.in_place,
+            warms_up=number <= self.warmup,
+            examples=examples,
         )
         narrowed, stages = round, self._active_stages(number)
         if busy:
@@ -140,7 +157,7 @@ class Algorithm:
         plan = Plan(narrowed, np.zeros(0, np.int64), self.work(number))
         for slot, stage in stages.items():
             plan = stage.prepare(states[slot], plan)
-        return Plan(round, plan.asked, plan.work, plan.shifts)
+        return replace(plan, round=round)
 
     def commit(
         self,
@@ -157,13 +174,18 @@ class Algorithm:
         """
         round, states, late = plan.round, self._states(state), late or {}
         updates = {n: updates[n] for n in sorted(updates)}
+        if plan.parameters is not None:
+            late = dict.fromkeys(updates, Base(round.number, plan.parameters.to(self.dtype))) | dict(late)
         step = Step(plan, round, updates, state.model, state.average, late, dict(missed or {}), shares)
         if self.in_place:
             step.reusable = lambda tensor: not _holds(states, tensor)
         reports = None
         for slot, stage in self._active_stages(round.number).items():
             if reports is None and stage.phase > Phase.PROTECT:
-                reports = {n: Report(u.norm, u.loss, u.steps, u.metrics) for n, u in step.updates.items()}
+                reports = {
+                    n: Report(u.norm, u.loss, u.steps, u.metrics, u.steps_spread)
+                    for n, u in step.updates.items()
+                }
             states[slot] = stage.apply(states[slot], step)
             while step.to_forget:
                 states = self._forgotten(states, step.to_forget.pop(), Phase.AGGREGATE)
@@ -192,7 +214,10 @@ class Algorithm:
             imbalance=step.imbalance,
             amplified=step.amplified,
             set_aside=self.set_aside(after),
-            staleness={n: round.number - late[n].round for n in step.updates if n in late},
+            staleness={n: age for n in step.updates if n in late and (age := round.number - late[n].round)},
+            influence=step.reported_influence,
+            contraction=step.contraction,
+            extrapolates=step.extrapolates,
         )
 
     def weigh(self, state: State, plan: Plan, clients: Sequence[int]) -> dict[int, float]:

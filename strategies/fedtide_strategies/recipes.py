@@ -12,8 +12,9 @@ from fedtide_strategies.periods.windows import Period
 from fedtide_strategies.round import Need, Stage
 from fedtide_strategies.stages.aggregation import Aggregation, BufferMean, WeightedSum
 from fedtide_strategies.stages.auto import StandIns
-from fedtide_strategies.stages.cohorts import FEW_CLIENTS, UsualGap
+from fedtide_strategies.stages.cohorts import FEW_CLIENTS, BalancedByTarget, UsualGap
 from fedtide_strategies.stages.control_variates import ControlVariates, Proximal
+from fedtide_strategies.stages.local_steps import EqualSteps
 from fedtide_strategies.stages.memory import LastUpdates
 from fedtide_strategies.stages.model_average import AverageOverAbsences, RunningAverage
 from fedtide_strategies.stages.remembered_buffers import RememberedBuffers
@@ -206,8 +207,9 @@ def auto() -> Recipe:
 
     def form(few_clients: int, fallback: Recipe | None) -> Recipe:
         return Recipe(
-            selection=Balanced(),
-            screening=Screening(),
+            selection=BalancedByTarget(few_clients),
+            steps=EqualSteps(),
+            screening=Screening(counts_stale=True),
             weighting=UsualGap(few_clients),
             aggregation=StandIns(few_clients),
             buffers=RememberedBuffers(few_clients),

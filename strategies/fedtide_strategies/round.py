@@ -106,6 +106,10 @@ class Round:
     seed: int
     in_place: bool = False
     """Whether a stage may write into its old state, to save memory. Nothing will read that state again."""
+    warms_up: bool = False
+    """Whether the round belongs to the warm-up, in which the model takes FedAvg's steps."""
+    examples: Floats | None = None
+    """Each client's number of examples, or 0 where that is not known."""
 
     @property
     def closes_window(self) -> bool:
@@ -125,6 +129,8 @@ class Plan:
     work: LocalWork
     shifts: Mapping[int, torch.Tensor] = field(default_factory=dict)
     """What each client adds to its gradients."""
+    parameters: torch.Tensor | None = None
+    """What the clients train from, if not the server's model."""
 
 
 class Missed(StrEnum):
@@ -143,6 +149,7 @@ class Missed(StrEnum):
     SET_ASIDE = "set-aside"
     UNCONFIRMED = "unconfirmed"
     BUDGET_SPENT = "budget-spent"
+    NO_STEPS = "no-steps"
 
 
 REJECTIONS = frozenset(
@@ -180,6 +187,8 @@ class Step:
     missed: dict[int, Miss] = field(default_factory=dict)
     shares: Mapping[int, float] | None = None
     """Set if each of `updates` is one and the same mean, taken with weights in these proportions."""
+    scale: float = 1.0
+    """What that mean was then multiplied by."""
     to_forget: list[int] = field(default_factory=list)
     """Clients whose remembered updates must stop acting before this round's are aggregated."""
     reusable: Callable[[torch.Tensor], bool] = lambda tensor: False
@@ -189,6 +198,15 @@ class Step:
     direction: torch.Tensor | None = None
     """d, or None if the model takes no step."""
     update_norm: float = 0.0
+    influence: Floats | None = None
+    """Each client's weight in d, with what is remembered of it. None if that is just `weights`."""
+    equal_steps: float | None = None
+    """Set if each update was scaled to what this many local steps would have given."""
+    contraction: float | None = None
+    """The share of the way to the optimum that d covers, if updates respond to the model predictably."""
+    extrapolates: bool = False
+    """Whether what is remembered of a client says what it would send at any model."""
+    reported_influence: dict[int, float] | None = None
     basis: str | None = None
     """Where the weighting's inclusion probabilities came from."""
     amplified: bool = False
@@ -198,6 +216,12 @@ class Step:
     @property
     def counted(self) -> Indices:
         return np.fromiter(self.updates, np.int64, len(self.updates))
+
+    @property
+    def steps(self) -> Floats:
+        """The local steps behind each of `updates`. Where they are not known, those that were asked for."""
+        asked = self.plan.work.steps or self.plan.work.epochs or 1
+        return np.array([update.steps or asked for update in self.updates.values()], np.float64)
 
     @property
     def deltas(self) -> Mapping[int, torch.Tensor]:

@@ -53,7 +53,8 @@ class Quadratics:
         return self.curvatures[client] * (y - self.centres[client])
 
     def replies(self, state, plan, lost=()):
-        x, work, replies = state.model.parameters.numpy(), plan.work, {}
+        x = (state.model.parameters if plan.parameters is None else plan.parameters).numpy()
+        work, replies = plan.work, {}
         for client in set(plan.asked.tolist()) - set(lost):
             y, shift = x, plan.shifts[client].numpy() if plan.shifts else 0
             for _ in range(work.steps):

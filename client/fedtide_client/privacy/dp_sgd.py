@@ -86,7 +86,7 @@ class DpSgd(Engine):
 
     def _turn_for(self, work: LocalWork, count: int, *, renyi: bool) -> Turn:
         size = count if work.batch_size == "full" else min(count, work.batch_size * work.accumulate)
-        steps = math.ceil(work.epochs * count / size) if work.epochs else work.steps
+        steps = work.steps or math.ceil(work.epochs * count / size)
         terms = self._terms
         noise = noise_multiplier(terms.epsilon, terms.delta, size / count, steps * terms.turns, renyi=renyi)
         return Turn(noise, size / count, steps)

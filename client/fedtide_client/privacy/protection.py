@@ -37,7 +37,7 @@ class Protection:
         """The server's terms are refused if the site's own ask for more."""
         self.terms = Terms(**setup.privacy)
         policy.terms.check_offer(self.terms)
-        self._layout = layout
+        self._layout, self._own_loop = layout, bool(task.train)
         self.example_level: ExampleLevel | None = None
         if self.terms.unit == "example":
             check_example_level(task)
@@ -78,6 +78,8 @@ class Protection:
             update = replace(update, metrics={CLIPPED: float(was_clipped)}) if clip else update
         if not terms.tells("counts"):
             update = replace(update, examples=1)
+            if terms.unit:  # Steps can follow the number of examples.
+                update = replace(update, steps=0, epoch_steps=0)
         if terms.secure_aggregation:
             reply = write_summand(self._checked_summand(update, sent))
         else:
@@ -94,7 +96,7 @@ class Protection:
         return write_summand(Summand(metrics=metrics))
 
     def _checked_summand(self, update: Update, sent: ModelState) -> Summand:
-        summand = summand_of(update, sent)
+        summand = summand_of(update, sent, own_loop=self._own_loop)
         if not fits(summand):
             raise RefusalError(
                 NOT_FINITE, "its update or its loss is not finite, or too large for a secure sum"
@@ -149,7 +151,8 @@ def _clipped(update: Update, sent: ModelState, clip: float) -> tuple[Update, boo
         _warn_of_divergence()
         delta, length = torch.zeros_like(delta), 0.0
     delta = delta * (clip / length) if length > clip else delta
-    return Update(delta, sent.float_buffers, sent.int_buffers, update.examples, 0.0), length > clip
+    clipped = Update(delta, sent.float_buffers, sent.int_buffers, update.examples, 0.0, update.steps)
+    return clipped, length > clip
 
 
 @cache

@@ -141,6 +141,8 @@ class BatchSampler:
             yield from (self.chunked(rows, step) for step in range(work.epochs or work.steps))
         elif self.draws_rows(work):
             yield from ([(1.0, batch)] for batch in self.minibatches(work.steps, work.batch_size))
+        elif work.epochs and work.steps not in (0, self.epoch_steps(work)):
+            yield from self._accumulated(self._continued_passes(work), work.accumulate, "")
         elif work.epochs:
             for epoch in range(work.epochs):
                 yield from self._accumulated(
@@ -149,6 +151,12 @@ class BatchSampler:
         else:
             groups = self._minibatch_rows(work.steps * work.accumulate, work.batch_size, work.shuffle)
             yield from self._accumulated(groups, work.accumulate, "")
+
+    def epoch_steps(self, work: LocalWork) -> int:
+        """The steps that `work.epochs` whole passes take."""
+        if work.epochs and work.batch_size != "full" and isinstance(self.examples.data, DataLoader):
+            return work.epochs * -(-len(self._epoch(work.batch_size, 0)) // work.accumulate)
+        return int(work.epoch_steps(self.examples.count))
 
     def batch_sizes(self, work: LocalWork) -> set[int]:
         """The sizes of the batches that `steps` gives."""
@@ -209,8 +217,11 @@ class BatchSampler:
             yield [(own / sum(sizes), next(batches)) for own in sizes]
 
     def _epoch(self, size: int, epoch: int) -> list[Rows]:
+        return self._pass(size, self.seed_for(f"epoch {epoch}"))
+
+    def _pass(self, size: int, seed: int) -> list[Rows]:
         """The rows of `source` for each batch of one pass. A stream keeps its own order."""
-        examples, seed = self.examples, self.seed_for(f"epoch {epoch}")
+        examples = self.examples
         if isinstance(examples.data, DataLoader):
             with seeded(seed):
                 groups = datasets.loader_batches(examples.data, examples.count, seed)
@@ -224,6 +235,22 @@ class BatchSampler:
         if len(groups) > 1 and len(groups[-1]) < self.smallest_batch:
             groups[-2:] = [np.concatenate(groups[-2:])]
         return groups
+
+    def _continued_passes(self, work: LocalWork) -> list[Rows]:
+        """The batches of `work.steps` steps, from where a turn in every round would have got to."""
+        assert work.batch_size != "full"
+        size, wanted = work.batch_size, work.steps * work.accumulate
+        first, skipped = divmod((self.round - 1) * wanted, len(self._epoch(size, 0)))
+
+        def batches() -> Iterator[Rows]:
+            for epoch in count(first):
+                seed = derive_seed(self.seed, f"pass {epoch}", client=self.client)
+                groups = self._pass(size, seed)
+                # Otherwise data in a fixed order would give the same batches in each of a cycle's turns.
+                start = seed % len(groups)
+                yield from groups[start:] + groups[:start]
+
+        return list(islice(batches(), skipped, skipped + wanted))
 
     def _minibatch_rows(self, batches: int, size: int, shuffle: bool) -> list[Rows]:
         if not isinstance(self.examples.data, DataLoader):

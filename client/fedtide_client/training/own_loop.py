@@ -2,8 +2,9 @@
 
 import math
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -49,17 +50,29 @@ class OwnLoop(Engine):
         start = torch.cat(
             [weight.detach().flatten().to("cpu", model.layout.dtype) for weight in model.weights()]
         )
-        steps: list[int] = []
-        counting = register_optimizer_step_post_hook(lambda *_: steps.append(threading.get_ident()))
-        with counting, seeded(seed, model.device), torch.enable_grad():
+        with _counting_steps(model) as count_steps, seeded(seed, model.device), torch.enable_grad():
             metrics = _numbers(self._train(model.module, examples.data, context))
         trained = model.layout.pack(model.read())
         loss = metrics.pop("loss" if "loss" in metrics else "train_loss", math.nan)
         if math.isnan(loss):
             loss = _loss_of_one_batch(model, state, sampler, context.batch_size)
-        taken = metrics.pop("steps", steps.count(threading.get_ident()))
+        taken = metrics.pop("steps", count_steps())
         delta = trained.parameters.sub_(start)
-        return [Update(delta, *trained[1:], examples.count, loss, int(taken), metrics)]
+        epoch_steps = int(work.epoch_steps(examples.count))
+        return [Update(delta, *trained[1:], examples.count, loss, int(taken), metrics, epoch_steps)]
+
+
+@contextmanager
+def _counting_steps(model: LocalModel) -> Iterator[Callable[[], int]]:
+    """Count this thread's steps of torch.optim or, for a loop that takes none, its backward passes."""
+    steps: list[int] = []
+    passes: Counter[int] = Counter()
+    with ExitStack() as hooks:
+        hooks.enter_context(register_optimizer_step_post_hook(lambda *_: steps.append(threading.get_ident())))
+        for number, parameter in enumerate(model.parameters):
+            if parameter.requires_grad:
+                hooks.enter_context(parameter.register_hook(lambda _, n=number: passes.update([n])))
+        yield lambda: steps.count(threading.get_ident()) or max(passes.values(), default=0)
 
 
 def _numbers(returned: Any) -> dict[str, float]:

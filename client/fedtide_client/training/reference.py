@@ -77,8 +77,9 @@ def train_client(
     mean = torch.stack(losses).mean().item()
     if math.isnan(mean) and optimizer.delta.isfinite().all():  # Some batch had no label.
         mean = torch.stack(losses).nanmean().nan_to_num(0.0, math.inf, -math.inf).item()
-    buffers = model.layout.pack_buffers(model.read())
-    return Update(optimizer.delta.cpu(), *buffers, sampler.examples.count, mean, len(losses))
+    floats, integers = model.layout.pack_buffers(model.read())
+    report = sampler.examples.count, mean, len(losses)
+    return Update(optimizer.delta.cpu(), floats, integers, *report, {}, sampler.epoch_steps(work))
 
 
 class Backward:

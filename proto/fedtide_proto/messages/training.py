@@ -40,7 +40,7 @@ class LocalWork:
 
     round: int
     steps: int
-    """0 if `epochs` is given."""
+    """With `epochs`, 0 for whole passes. Otherwise every client takes this many steps through its passes."""
     batch_size: int | Literal["full"]
     lr: float
     mu: float = 0.0
@@ -57,6 +57,11 @@ class LocalWork:
     """The dtype of autocast. With float32, the model computes in its own dtypes."""
     shuffle: bool = False
     """Whether `steps` draw from shuffled passes, not with replacement."""
+
+    def epoch_steps(self, examples: Any) -> Any:
+        """The steps that `epochs` take over a number of examples, or over each of an array of numbers."""
+        size = math.inf if self.batch_size == "full" else self.batch_size * self.accumulate
+        return self.epochs * np.maximum(1, np.ceil(examples / size))
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,10 @@ class Update:
     """The optimiser steps that it took, or 0 if that is not known."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     """What the task's own training loop reported."""
+    epoch_steps: int = 0
+    """The steps that whole passes would have taken under `epochs`, or 0 if that is not known."""
+    steps_spread: float = 0.0
+    """If this is a mean of several clients' updates, the deviation of their steps over `steps`."""
 
     @cached_property
     def norm(self) -> float:
@@ -117,7 +126,7 @@ class DeferredUpdate(Update):
 
     def __init__(self, load: Callable[[], Tensor], *rest: Any) -> None:
         names = [field.name for field in fields(Update)][1:]
-        vars(self).update(zip(names, rest, strict=True), _load=load)
+        vars(self).update(zip(names, rest, strict=False), _load=load)
 
     @property
     def delta(self) -> Tensor:
@@ -218,21 +227,28 @@ def write_update(update: Update) -> RecordDict:
     metrics = flower_internals.record(
         MetricRecord, {EXAMPLES: update.examples, "loss": update.loss, "steps": update.steps}
     )
+    if update.epoch_steps:
+        metrics["epoch-steps"] = update.epoch_steps
     reply = flower_internals.record(RecordDict, {"arrays": arrays, "metrics": metrics})
     if update.metrics:
         reply["own-metrics"] = MetricRecord(dict(update.metrics))
     return reply
 
 
-def read_report(reply: RecordDict) -> tuple[int, float, int, dict[str, float]]:
+def read_report(reply: RecordDict) -> tuple[int, float, int, dict[str, float], int]:
     """The fields of an update that follow its tensors."""
     metrics = reply.get("metrics") or MetricRecord()
-    examples, loss, steps = metrics.get(EXAMPLES), metrics.get("loss"), metrics.get("steps", 0)
+    examples, loss = metrics.get(EXAMPLES), metrics.get("loss")
     if not isinstance(examples, int) or not isinstance(loss, float | int):
         raise MalformedError("the reply lacks its loss or its number of examples")
+    steps, epoch_steps = (_read_steps(metrics.get(key, 0)) for key in ("steps", "epoch-steps"))
+    return examples, loss, steps, _read_own_metrics(reply), epoch_steps
+
+
+def _read_steps(steps: object) -> int:
     if not isinstance(steps, int) or not 0 <= steps < 2**53:
         raise MalformedError(f"the reply gives {steps!r:.40} as its number of steps")
-    return examples, loss, steps, _read_own_metrics(reply)
+    return steps
 
 
 def _read_own_metrics(reply: RecordDict) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """What a client adds to a secure sum: from an update, back to an update, and as Flower records."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from fedtide_proto.model_layout import ModelState
 Values = NDArray[np.floating]
 
 RECORDS = "summand-arrays", "summand-metrics"
+_EPOCH_STEPS, _SQUARED_STEPS = "epoch steps", "squared steps"
 
 
 class Summand(NamedTuple):
@@ -25,16 +27,18 @@ class Summand(NamedTuple):
     metrics: Mapping[str, float] = {}
 
 
-def summand_of(update: Update, sent: ModelState) -> Summand:
+def summand_of(update: Update, sent: ModelState, *, own_loop: bool = False) -> Summand:
     """Buffers go as their change, so that constants stay exact.
 
-    A buffer may hold an infinity by design. For each that did, a flag says whether it still does.
+    A buffer may hold an infinity by design. For each that did, a flag says whether it still does. The steps
+    of an `own_loop` may differ between clients, which their squares show.
     """
     base, own = sent.float_buffers.double(), update.float_buffers.double()
     infinite = ~base.isfinite()
     change = torch.where(own == base, 0, own - base.nan_to_num(0, 0, 0))
     buffers = torch.cat([change, (own == base)[infinite], (update.int_buffers - sent.int_buffers).double()])
     metrics = {**update.metrics, "loss": update.loss, "steps": update.steps}
+    metrics |= {_EPOCH_STEPS: update.epoch_steps} | ({_SQUARED_STEPS: update.steps**2} if own_loop else {})
     return Summand(update.delta.numpy(), buffers.numpy(), metrics)
 
 
@@ -51,9 +55,11 @@ def update_of(mean: Summand, sent: ModelState) -> Update:
     )
     floats = base.nan_to_num(0, 0, 0) + change
     floats[infinite] = torch.where(flags > 0, base[infinite], floats[infinite])
-    loss, steps = metrics.pop("loss", 0.0), round(metrics.pop("steps", 0))
+    loss, steps = metrics.pop("loss", 0.0), metrics.pop("steps", 0)
+    spread = math.sqrt(max(0.0, metrics.pop(_SQUARED_STEPS, 0) - steps**2)) / (steps or 1)
     integers = sent.int_buffers + counts.round().long()
-    return Update(torch.from_numpy(mean.delta), floats, integers, 1, loss, steps, metrics)
+    report = loss, round(steps), metrics, round(metrics.pop(_EPOCH_STEPS, 0)), spread
+    return Update(torch.from_numpy(mean.delta), floats, integers, 1, *report)
 
 
 def write_summand(summand: Summand) -> RecordDict:

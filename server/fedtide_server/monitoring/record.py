@@ -48,6 +48,11 @@ class RoundRecord(Mapping[str, Any]):
     lr: float
     steps: int
     update_norm: float
+    influence: dict[str, float] | None = None
+    client_steps: dict[str, int] | None = None
+    steps_spread: float | None = None
+    contraction: float | None = None
+    extrapolates: bool | None = None
     epsilon: float | None = None
     train_loss: float | None = None
     train_metrics: dict[str, float] | None = None
@@ -116,14 +121,23 @@ def describe_round(result: RoundResult, roster: Roster, known_examples: Floats) 
         staleness={ids[client]: rounds for client, rounds in result.staleness.items()} or None,
         set_aside=[ids[client] for client in result.set_aside.tolist()] or None,
     )
+    if result.influence is not None:
+        record.influence = {
+            ids[client]: float(f"{amount:.4g}") for client, amount in result.influence.items()
+        }
+    record.contraction = result.contraction and brief(result.contraction)
+    record.extrapolates = result.extrapolates or None
     if result.reports:
         record.norms = {ids[client]: brief(report.norm) for client, report in result.reports.items()}
+        if len({report.steps for report in result.reports.values()}) > 1:
+            record.client_steps = {ids[client]: report.steps for client, report in result.reports.items()}
         record.losses = {ids[client]: brief(report.loss) for client, report in result.reports.items()}
     if counted := [result.reports[client] for client in result.weights]:
         metrics = [{**report.metrics, "loss": report.loss, "steps": report.steps} for report in counted]
         means = mean_metrics(metrics, [1] * len(counted))
         record.train_loss = brief(means.pop("loss"))
         record.steps = math.ceil(means.pop("steps")) or record.steps
+        record.steps_spread = float(f"{counted[0].steps_spread:.2f}") or None
         record.train_metrics = means or None
     if result.imbalance is not None:
         period = round.window_end - round.window_start + 1

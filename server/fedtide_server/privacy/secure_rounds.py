@@ -47,7 +47,7 @@ class SecureRounds:
         roster: Roster,
         terms: Terms,
         deadline: float,
-        run: Path | None = None,
+        run: Path,
     ) -> None:
         """The `deadline` holds for each step of the protocol. Each sum is noted in the `run` directory."""
         self._last_sum = LastSum(run)

@@ -69,5 +69,24 @@ def _stand_ins(memory: Tree, state: Tree, settings: Tree) -> Tree:
     }
 
 
-_STEPS: list[Callable[[Tree], Tree]] = [_from_format_1]
+def _from_format_2(tree: Tree) -> Tree:
+    state = tree["snapshot"]["state"]
+    stages, clients = state["stages"], len(state["history"]["last_counted"])
+    if "stored" in (memory := stages.get("aggregation", {})):  # The memory of `auto`.
+        senders = memory["stored"]["senders"]
+        memory["stored"]["parts"] = {k: np.full(len(own), 1 / len(own)) for k, own in senders.items()}
+        memory |= {"table": {}, "response": {}, "longest_absence": np.zeros(clients, np.int64)}
+    if "latest" in (screening := stages.get("screening", {})):
+        # Sizes for each example were not kept, and are taken to be the plain ones.
+        sizes = np.where(np.isfinite(screening["peak"]), screening["peak"], screening.pop("latest"))
+        sizes = np.where(np.isfinite(sizes).any(1, keepdims=True), sizes[:, [0, 1, 0, 2, 3, 3]], np.nan)
+        screening |= dict.fromkeys(("first", "peak"), sizes.astype(np.float32))
+        screening |= {"measured": np.zeros(clients, bool), "start": {}}
+    if state["round"] and tree["snapshot"]["settings"].get("strategy.name") == "auto":
+        # Its clients go on taking whole epochs, as in the updates that it remembers.
+        stages["steps"] = {"reported": np.zeros(clients), "active": False, "counts_steps": False}
+    return tree
+
+
+_STEPS: list[Callable[[Tree], Tree]] = [_from_format_1, _from_format_2]
 FORMAT = 1 + len(_STEPS)

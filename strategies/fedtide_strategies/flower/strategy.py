@@ -43,6 +43,7 @@ class RosterView(Protocol):
 
     nodes: list[int]
     connected: Mask
+    examples: Floats
 
     @property
     def target(self) -> Floats: ...
@@ -116,8 +117,10 @@ class RecipeStrategy(Strategy):
         at_work = sum(not request.overdue for request in self.pending.values())
         reachable = roster.reachable(server_round)
         self._plan = plan = self.algorithm.plan(
-            self.state, reachable, roster.target, list(self.pending), at_work
+            self.state, reachable, roster.target, list(self.pending), at_work, roster.examples
         )
+        if plan.parameters is not None:
+            arrays = self.format.write_model(self.state.model._replace(parameters=plan.parameters))
         self._clients, messages, asked = {}, [], plan.asked.tolist()
         contents = self.format.train_requests(arrays, config, plan.work, [plan.shifts.get(n) for n in asked])
         for client, content in zip(asked, contents, strict=True):

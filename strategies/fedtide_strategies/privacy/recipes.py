@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fedtide_strategies.recipes import Recipe
 from fedtide_strategies.round import Round, StageState
+from fedtide_strategies.stages.local_steps import EqualSteps
 from fedtide_strategies.stages.selection import Balanced
 from fedtide_strategies.stages.server_optimizer import ServerOptimizer
 
@@ -52,4 +53,6 @@ class CycleFilter(ServerOptimizer):
 
 
 def private_auto() -> Recipe:
-    return Recipe(selection=Balanced(), optimizer=CycleFilter(), period="auto", uses_schedule=False)
+    return Recipe(
+        selection=Balanced(), steps=EqualSteps(), optimizer=CycleFilter(), period="auto", uses_schedule=False
+    )

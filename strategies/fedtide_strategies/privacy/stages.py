@@ -88,8 +88,11 @@ class NoisyMean(Stage):
         # A round with no replies takes its step too, since later rounds will subtract this noise.
         step.direction, step.update_norm = mean, norm(mean)
         step.shares = {client: weights[client] for client in step.updates}
+        step.scale = sum(step.shares.values()) / self.divisor(round.target, round.members)
         _, floats, integers = round.model
-        step.updates = dict.fromkeys(step.updates, Update(mean, floats, integers, examples=1, loss=0.0))
+        steps, spread = _pooled_steps(step)
+        noisy = Update(mean, floats, integers, examples=1, loss=0.0, steps=steps, steps_spread=spread)
+        step.updates = dict.fromkeys(step.updates, noisy)
         # The buffers are secret, so none is kept once no round can follow.
         return {} if round.number == limits.rounds else state
 
@@ -104,6 +107,17 @@ class NoisyMean(Stage):
         fresh = secret_randomness.normal(size, deviation)
         noise, after = self.mechanism.noise.step([buffers[j] for j in sorted(buffers)], fresh)
         return noise, {str(j): S for j, S in enumerate(after)}
+
+
+def _pooled_steps(step: Step) -> tuple[int, float]:
+    """Their mean and relative deviation. Clients tell their steps only if counts are disclosed."""
+    weights, updates = step.round.target[step.counted], step.updates.values()
+    steps, spreads = np.array([(update.steps, update.steps_spread) for update in updates]).reshape(-1, 2).T
+    if not (weights * steps).any():
+        return 0, 0.0
+    mean = np.average(steps, weights=weights)
+    variance = np.average((steps - mean) ** 2 + (steps * spreads) ** 2, weights=weights)
+    return round(mean), float(np.sqrt(variance) / mean)
 
 
 def add_clipped(total: Tensor, delta: Tensor, clip: float, weight: float) -> bool:

@@ -15,29 +15,24 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-from torch import Tensor
 
-from fedtide_strategies.round import Floats, Indices, Mask, Need, StageState, Step, changed
-from fedtide_strategies.stages.aggregation import WeightedSum, dot, norm, weighted_sum
-from fedtide_strategies.stages.cohorts import FEW_CLIENTS, represented
-from fedtide_strategies.stages.stored_updates import SHARED, StoredUpdates
+from fedtide_strategies.round import Floats, Mask, Need, Round, StageState, Step, changed
+from fedtide_strategies.stages import client_table
+from fedtide_strategies.stages.aggregation import WeightedSum, norm
+from fedtide_strategies.stages.client_table import ClientTable
+from fedtide_strategies.stages.cohorts import FEW_CLIENTS, fits_table, represented
+from fedtide_strategies.stages.response import Response
+from fedtide_strategies.stages.stand_in_rule import Shares
+from fedtide_strategies.stages.stored_step import StoredStep
+from fedtide_strategies.stages.stored_updates import StoredUpdates
+from fedtide_strategies.stages.table_step import TableStep
 
-LARGEST_STEP = 4.0
-"""The limit of η."""
-BOOST = 0.5
-"""The limit of η f is 1 + BOOST × the share of the target that did not reply."""
-LARGEST_FRESH_SHARE = 1 / 3
-"""A sampled cohort also carries the shares of undrawn clients, up to this share of the target in all.
-Stored updates carry the rest, which smooths out the sampling noise."""
-LEAST_DECAY, LEAST_DECAY_OF_ADAM = 0.4, 0.05
-"""The floor of λ in many dimensions. Adam's updates keep their length as the gradient shrinks."""
 RECENCY = 5
 """A stand-in weighs the update of step t by t to this power, so it spans the last fifth or so of a run."""
 EARLIER_STAYS = 0.5
 """When a client returns, the weight of its earlier updates is multiplied by this."""
 NOT_DRAWN = 0.1
 """What a cohort's mean counts for in the stand-in of a client that was reachable but not in it."""
-FIT_FORGETTING = 0.95
 COPIES = 24
 """How many cohort means are stored on a large roster."""
 SPARE_COPIES = 16
@@ -50,9 +45,12 @@ FULL_ROUND_STRIDE = 8
 
 @dataclass(frozen=True)
 class StandIns(WeightedSum):
-    """Up to `few_clients`, each client has its own stored updates. Beyond, they are cohort means."""
+    """A small model's stand-ins are a table with a row for each client. Any other's are stored updates: each
+    client's own up to `few_clients`, and cohort means beyond. With 0 for that, only sums are used.
+    """
 
-    per_client = ("mass", "present", "barred")
+    in_warmup = True
+    per_client = ("mass", "present", "barred", "longest_absence")
 
     few_clients: int = FEW_CLIENTS
     most: int = FEW_CLIENTS + SPARE_COPIES
@@ -68,15 +66,7 @@ class StandIns(WeightedSum):
         return max(members + 2, min(self.most, max(COPIES, members + SPARE_COPIES)))
 
     def traits(self) -> dict[str, Any]:
-        settings = {
-            "few_clients": self.few_clients,
-            "copies": self.most,
-            "not_drawn": NOT_DRAWN,
-            "largest_step": LARGEST_STEP,
-            "boost": BOOST,
-            "largest_fresh_share": LARGEST_FRESH_SHARE,
-        }
-        return {"memory": 1.0, "stand_ins": settings}
+        return {"memory": 1.0, "stand_ins": {"few_clients": self.few_clients, "copies": self.most}}
 
     def within(self, budget: float, size: float) -> Self:
         """With as many stored updates as fit the budget."""
@@ -86,181 +76,141 @@ class StandIns(WeightedSum):
     def init(self, clients: int) -> StageState:
         return {
             "stored": StoredUpdates.empty(clients).to_state(),
+            "table": {},  # Only one of the two holds anything.
+            "response": Response()._asdict(),
             "mass": np.zeros(clients),  # How many rounds each client's stand-in averages over.
             "present": np.zeros(clients, bool),  # In the last step.
             "barred": np.zeros(clients, bool),  # Forgotten, and not counted since.
+            "longest_absence": np.zeros(clients, np.int64),
             "steps": 0,
             "fit": np.zeros(4),
             "lr": 0.0,
         }
 
     def grow(self, state: StageState, added: int) -> StageState:
-        shares = np.pad(state["stored"]["shares"], ((0, 0), (0, added)))
-        return {**super().grow(state, added), "stored": {**state["stored"], "shares": shares}}
+        stored = {**state["stored"], "shares": np.pad(state["stored"]["shares"], ((0, 0), (0, added)))}
+        table = client_table.grown(state["table"], added)
+        return {**super().grow(state, added), "stored": stored, "table": table}
 
     def forget(self, state: StageState, client: int) -> StageState:
-        stored = StoredUpdates.from_state(state["stored"])
+        stored, table, where = StoredUpdates.from_state(state["stored"]), state["table"], np.array([client])
         stored.forget(client)
+        if table:  # The rows of undrawn clients may hold its updates too.
+            table = client_table.emptied(table, changed(~table["own"], where, True))
         return {
             **state,
             "stored": stored.to_state(),
-            "mass": state["mass"] * stored.shares.any(0),
-            "present": changed(state["present"], np.array([client]), False),
-            "barred": changed(state["barred"], np.array([client]), True),
+            "table": table,
+            "mass": state["mass"] * (table["own"] if table else stored.shares.any(0)),
+            "present": changed(state["present"], where, False),
+            "barred": changed(state["barred"], where, True),
         }
 
     def apply(self, state: StageState, step: Step) -> StageState:
         round, counted = step.round, step.counted
+        absence = round.number - 1 - round.history.last_reachable
+        state = {**state, "longest_absence": np.maximum(state["longest_absence"], absence * round.reachable)}
         if not round.target[counted].any():
             return state
-        own = round.members <= self.few_clients
-        barred = changed(state["barred"], counted, False)
-        present, has_stand_in = represented(step, barred, own), state["mass"] > 0
-        target = round.target * (present | has_stand_in)
-        target /= target.sum()
-        missing = float(changed(target, counted, 0).sum())
-        stride = min(FULL_ROUND_STRIDE, 1 + round.number // 10)
-        if not (missing or step.late) and round.number % stride and state["present"][counted].all():
+        state = self._in_its_form(state, step)
+        table, barred = state["table"], changed(state["barred"], counted, False)
+        present = represented(step, barred, own=not table and round.members <= self.few_clients)
+        if table:
+            present = changed(present & ~table["own"], counted, True)
+        departed = ~round.reachable & (absence > np.maximum(2 * state["longest_absence"], round.number / 10))
+        shares = Shares.of(round.target, counted, present, state["mass"] > 0, departed)
+        if _needs_no_memory(state, step, shares):
+            response = Response(**state["response"])
+            step.contraction, step.extrapolates = response.contraction(step), response.is_exact
             return super().apply(state, step)
-
-        stored, fit, work = StoredUpdates.from_state(state["stored"]), state["fit"], step.plan.work
-        if round.in_place:  # Each stored update is then freed as soon as it is merged.
-            state["stored"]["vectors"].clear()
-        if work.lr and state["lr"] and work.lr != state["lr"]:
-            stored.rescale(work.lr / state["lr"])
-            fit = fit * [work.lr / state["lr"], 1, 1, 1]
-        solver = _StepSolver(stored, step, own)
-        share_present = float(target[present].sum())
-        fit = FIT_FORGETTING**share_present * fit + share_present * solver.fit_terms()
-
-        absent = _absent_shares(target, counted, present, has_stand_in)
-        # Clients that are merely not drawn will soon correct their stand-ins, so those need no floor.
-        away = float(absent[~present].sum() / (absent.sum() or 1.0))
-        decay = _decay(fit, away * (LEAST_DECAY if work.optimizer == "sgd" else LEAST_DECAY_OF_ADAM))
-        fresh_share = max(1 - float(absent.sum()), 1e-12)
-        size = min(LARGEST_STEP, (1 + BOOST * missing) / fresh_share)
-        step.direction = solver.direction(size * fresh_share, size * stored.weights(absent), decay)
-        step.update_norm = norm(step.direction)
-        del solver  # It holds a copy of the model, and merging is the peak in memory.
 
         steps = state["steps"] + 1
         added = changed(present * NOT_DRAWN, counted, 1.0)
         kept = (1 - 1 / steps) ** RECENCY * np.where(state["present"], 1, EARLIER_STAYS)
+        if table:  # A client's first update replaces those that stood in for it.
+            kept[counted] *= table["own"][counted]
         mass = np.where(present, state["mass"] * kept + added, state["mass"])
-        stored.assign(added / mass.clip(NOT_DRAWN), target, self.vectors(round.members))
+        take_step = _step_from_table if table else self._step_from_stored
+        memory = take_step(state, step, shares, added / mass.clip(NOT_DRAWN))
+        if round.warms_up:
+            super().apply(state, step)
+            step.influence = step.equal_steps = None
+        assert step.direction is not None
+        step.update_norm = norm(step.direction)
+        lr = step.plan.work.lr or state["lr"]
         return {
-            "stored": stored.to_state(),
+            **state,
+            **memory,
             "mass": mass,
             "present": present,
             "barred": barred,
             "steps": steps,
-            "fit": fit,
-            "lr": work.lr or state["lr"],
+            "lr": lr,
         }
 
+    def _step_from_stored(self, state: StageState, step: Step, shares: Shares, parts: Floats) -> StageState:
+        round, lr = step.round, step.plan.work.lr
+        stored, fit = StoredUpdates.from_state(state["stored"]), state["fit"]
+        if round.in_place:  # Each stored update is then freed as soon as it is merged.
+            state["stored"]["vectors"].clear()
+        if lr and state["lr"] and lr != state["lr"]:
+            stored.rescale(lr / state["lr"])
+            fit = fit * [lr / state["lr"], 1, 1, 1]
+        weights, fresh = shares.size * stored.weights(shares.absent), shares.size * shares.fresh
+        influence = stored.influence(weights)
+        solver = StoredStep(stored, step, own=round.members <= self.few_clients)
+        fit = shares.refitted(fit, solver.fit_terms())
+        step.direction, left = solver.direction(fresh, weights, shares.decay(fit, step))
+        if shares.departed.any():
+            influence[shares.departed] *= np.einsum(
+                "k,kn->n", left.clip(0, 1), stored.shares[:, shares.departed]
+            )
+        influence[step.counted] += fresh * step.weights
+        step.influence = influence
+        del solver  # It holds a copy of the model, and merging is the peak in memory.
+        stored.assign(parts, shares.target, self.vectors(round.members))
+        return {"stored": stored.to_state(), "fit": fit}
 
-class _StepSolver:
-    """Appends the round's updates to the stored ones, and computes the fit of λ and the direction d."""
-
-    def __init__(self, stored: StoredUpdates, step: Step, own: bool) -> None:
-        self._stored, self._step, self._own = stored, step, own
-        self._model = step.round.model.parameters.to(step.round.dtype)
-        self._new = np.arange(len(stored), len(stored) + (len(step.updates) if own else 1))
-        counted = step.counted
-        bases = [step.late[n].parameters if n in step.late else self._model for n in step.updates]
-        if own:
-            anchors = list(map(dot, step.deltas.values(), bases))
-            stored.append(list(step.updates.values()), np.array(anchors), counted, list(counted[:, None]))
-            late = [n in step.late for n in step.updates]
-        else:
-            mean = weighted_sum(step.weights, step.deltas.values())
-            late = [any(n in step.late for n in step.updates)]
-            base = weighted_sum(step.weights / step.weights.sum(), bases) if late[0] else self._model
-            stored.append([mean], np.array([dot(mean, base)]), np.array([SHARED]), [counted])
-        self._moved = {k: 0.0 for k, is_late in zip(self._new.tolist(), late, strict=True) if not is_late}
-
-    def taken(self, chosen: Indices, squares: Floats) -> Floats:
-        """a_k(x)."""
-        for k in chosen.tolist():
-            if k not in self._moved:
-                self._moved[k] = self._stored.product_with(k, self._model) - self._stored.anchors[k]
-        return _divide_or_zero(np.array([self._moved[k] for k in chosen.tolist()]), squares)
-
-    def fit_terms(self) -> Floats:
-        """From the new updates and their stand-ins: λ's numerator and denominator, sin² of the angle, 1."""
-        step, terms = self._step, np.zeros(4)
-        mixes = self._stored.shares[:, step.counted].astype(np.float64)
-        mixes = mixes.T if self._own else (mixes * step.weights).sum(1)[None]
-        for new, mix in zip(self._new, mixes, strict=True):
-            if not (mix > 0).any():
-                continue
-            chosen = np.append(np.flatnonzero(mix > 0), new)
-            products = self._stored.products(chosen)
-            stand_in = np.append(mix[mix > 0] / mix[mix > 0].sum(), 0)
-            # Σ mix_k (1 − λ a_k) h_k should equal (1 − λ a) Δ.
-            error = changed(stand_in, np.array([-1]), -1)
-            slope = error * self.taken(chosen, products.diagonal())
-            lengths = stand_in @ products @ stand_in * products[-1, -1]
-            cosine = (stand_in @ products[-1]) ** 2 / lengths if lengths > 0 else 1
-            terms += slope @ products @ error, slope @ products @ slope, 1 - cosine, 1
-        return terms / len(self._new)
-
-    def direction(self, fresh: float, weights: Floats, decay: float) -> Tensor:
-        """Solve d = fresh × Σ q Δ + Σ weights_k g_k(x + d). A late update has decayed like a stored one."""
-        stored, new = self._stored, self._new
-        factors = fresh * (self._step.weights if self._own else np.ones(1))
-        if self._step.late:
-            squares = np.array([stored.products(k)[0, 0] for k in new[:, None]])
-            factors *= (1 - decay * self.taken(new, squares)).clip(0, 1)
-        direction = weighted_sum(factors, map(stored.vector, new.tolist()))
-        acting = np.flatnonzero(weights > 1e-9)
-        products = stored.products(acting)
-        squares = products.diagonal()
-        ahead = np.array([stored.product_with(k, direction) for k in acting.tolist()])
-        taken = self.taken(acting, squares) + _divide_or_zero(ahead, squares)
-        for k, factor in zip(acting.tolist(), respond(products, weights[acting], taken, decay), strict=True):
-            if factor:
-                direction.add_(stored.vector(k), alpha=factor * stored.gains[k])
-        return direction
+    def _in_its_form(self, state: StageState, step: Step) -> StageState:
+        """Move the memory to or from a table, if the roster or the budget now calls for that."""
+        round, table, stored = step.round, state["table"], state["stored"]
+        few = round.members <= self.few_clients
+        fits = self.few_clients and fits_table(round)
+        if fits and not table and not (few and stored["vectors"]):
+            model = round.model.parameters.to(round.dtype).numpy()
+            work = state["lr"], float(step.steps.mean())
+            table = vars(ClientTable.of(StoredUpdates.from_state(stored), model, *work))
+            return {**state, "table": table, "stored": StoredUpdates.empty(len(round.target)).to_state()}
+        if table and not fits:
+            heard = _by_last_turn(round, state["mass"] > 0)
+            groups = np.array_split(heard, min(len(heard), self.vectors(round.members))) if len(heard) else []
+            made = ClientTable(**table).to_stored(groups, round.target, state["lr"])
+            return {**state, "table": {}, "stored": made.to_state(), "response": Response()._asdict()}
+        return state
 
 
-def respond(products: Floats, weights: Floats, taken: Floats, decay: float) -> Floats:
-    """The factors u_k = weights_k max(0, 1 − λ (taken_k + ⟨h_k, Σ u h⟩ / |h_k|²)).
-
-    In scaled form this is a linear complementarity problem with a positive definite matrix, so it has one
-    solution, and pivoting finds it (Júdice and Pires, 1994).
-    """
-    lengths, roots = np.sqrt(products.diagonal()), np.sqrt(weights)
-    scale = _divide_or_zero(roots, lengths)
-    matrix = np.eye(len(weights)) + decay * products * scale * scale[:, None]
-    wanted = roots * lengths * (1 - decay * taken)
-    active = wanted > 0
-    for attempt in range(10 + 4 * len(weights)):
-        solution = np.zeros(len(weights))
-        solution[active] = np.linalg.solve(matrix[active][:, active], wanted[active])
-        wrong = np.flatnonzero(np.where(active, solution < 0, matrix @ solution < wanted))
-        if not len(wrong):
-            break
-        # Changing all that are wrong is faster, but can go round in circles.
-        active[wrong if attempt < 10 else wrong[-1]] ^= True
-    return np.asarray(solution.clip(0) * scale)
+def _step_from_table(state: StageState, step: Step, shares: Shares, parts: Floats) -> StageState:
+    solver = TableStep(ClientTable(**state["table"]), step, shares)
+    response, fit = solver.observe(Response(**state["response"])), state["fit"]
+    if state["lr"]:
+        fit = fit * [step.plan.work.lr / state["lr"], 1, 1, 1]
+    fit = shares.refitted(fit, solver.fit_terms())
+    if response.is_close or (response.is_usable and not solver.has_uneven_steps):
+        solver.take_predicted_step(response)
+    else:
+        solver.take_step(shares.decay(fit, step))
+    return {"table": vars(solver.table_after(parts)), "response": response._asdict(), "fit": fit}
 
 
-def _divide_or_zero(numerators: Floats, denominators: Floats) -> Floats:
-    """The quotients, with 0 for a stored update of length 0."""
-    return np.asarray(numerators / np.where(denominators > 0, denominators, np.inf))
+def _needs_no_memory(state: StageState, step: Step, shares: Shares) -> bool:
+    """Whether everybody has replied, with equal steps, in a round that need not be stored."""
+    number, counted = step.round.number, step.counted
+    stride = min(FULL_ROUND_STRIDE, 1 + number // 10)
+    if step.late or not number % stride or changed(shares.target, counted, 0).any():
+        return False
+    return bool(state["present"][counted].all()) and not (state["table"] and np.ptp(step.steps))
 
 
-def _absent_shares(target: Floats, counted: Indices, present: Mask, has_stand_in: Mask) -> Floats:
-    """The part of each client's share that stored updates carry in this round."""
-    absent = changed(target * has_stand_in, counted, 0)
-    undrawn = absent * present
-    room = LARGEST_FRESH_SHARE - float(target[counted].sum())
-    return absent - undrawn * min(1.0, max(0.0, room) / (float(undrawn.sum()) or 1.0))
-
-
-def _decay(fit: Floats, least: float) -> float:
-    """λ: the least-squares fit, with a floor unless updates stay parallel to their stand-ins."""
-    if fit[1] <= 0:
-        return 1.0
-    return float(np.clip(fit[0] / fit[1], min(least, 4 * max(0.0, fit[2]) / (fit[3] or 1)), 1))
+def _by_last_turn(round: Round, clients: Mask) -> np.ndarray:
+    heard = np.flatnonzero(clients)
+    return heard[np.argsort(round.history.last_reachable[heard], kind="stable")]

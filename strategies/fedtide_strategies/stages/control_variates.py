@@ -52,6 +52,8 @@ class ControlVariates(Stage):
 
     def apply(self, state: StageState, step: Step) -> StageState:
         sums, turns, work = dict(state["sums"]), dict(state["turns"]), step.plan.work
+        # Control variates act through the replies alone.
+        step.influence = ClientVectors(**state["variates"]).influence(step, 1.0, float(step.weights.sum()))
         for client, update in step.updates.items():
             gradient = update.delta / (-work.lr * (update.steps or work.steps)) - step.plan.shifts[client]
             key = str(client)

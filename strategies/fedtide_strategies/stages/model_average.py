@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from fedtide_proto.model_layout import ModelState
 from fedtide_strategies.periods.absences import usual_absence
-from fedtide_strategies.round import Phase, Stage, StageState, Step
+from fedtide_strategies.round import Missed, Phase, Stage, StageState, Step
 from fedtide_strategies.stages.aggregation import convex_sum
+
+NEW_OBJECTIVE = 0.1
+"""A change of this share of the target makes the average start afresh, and a smaller one partly so."""
 
 
 @dataclass(frozen=True)
@@ -34,21 +38,33 @@ class AverageOverAbsences(Stage):
     """Averages over a twentieth of the rounds done, and over more if clients stay away for longer.
 
     It then averages twice in a row, which evens out a long cycle with less lag than one longer average.
+    Models from before clients joined or were removed served another objective, and are soon forgotten.
     """
 
     phase = Phase.AVERAGE
     in_warmup = True
-    per_client = ()
 
     def working_vectors(self, members: int, cohort: int) -> int:
         return 2
 
+    def grow(self, state: StageState, added: int) -> StageState:
+        return {**state, "served": np.pad(state["served"], (0, added))} if "served" in state else state
+
+    def forget(self, state: StageState, client: int) -> StageState:
+        return state
+
     def apply(self, state: StageState, step: Step) -> StageState:
-        number, model = step.round.number, step.model
-        absence = usual_absence(state.get("absence", 0.0), step.round)
+        round, model = step.round, step.model
+        absence = usual_absence(state.get("absence", 0.0), round)
+        served = round.target * (round.reachable | (round.history.first_reachable > 0))
+        served[[client for client, miss in step.missed.items() if miss.reason == Missed.SET_ASIDE]] = 0
+        served /= served.sum() or 1.0
+        change = float(np.abs(served - state.get("served", served)).sum()) / 2
+        steady = state.get("steady", round.number - 1) * max(0.0, 1 - (change / NEW_OBJECTIVE) ** 2) + 1
+        number = min(round.number, 2 * steady)
         # The limit keeps one long outage from holding the average back.
         span = min(0.55 * absence, number / 8)
-        after: dict[str, object] = {"absence": absence}
+        after: dict[str, object] = {"absence": absence, "served": served, "steady": steady}
         if span > max(1.0, number / 40):
             first = (
                 ModelState(**state["first"])

@@ -11,11 +11,11 @@ import numpy as np
 from torch import Tensor
 
 from fedtide_strategies.round import Indices, Need, Stage, StageState, Step, changed
-from fedtide_strategies.stages.aggregation import convex_sum, weighted_sum
-from fedtide_strategies.stages.cohorts import FEW_CLIENTS, represented
+from fedtide_strategies.stages.aggregation import BufferMean, convex_sum, weighted_sum
+from fedtide_strategies.stages.cohorts import FEW_CLIENTS, remembers_each, represented
 
 NONE = -1
-MOST_OWN_ROWS, MOST_OWN_VALUES = 256, 2**22
+MOST_OWN_ROWS, MOST_OWN_VALUES = 512, 2**22
 """Within these limits on clients and on values in all, each client may have a row of its own."""
 
 
@@ -27,6 +27,7 @@ class RememberedBuffers(Stage):
     one, at most `copies` cohort means are kept: the two neighbours in time that weigh least are merged.
     """
 
+    in_warmup = True
     per_client = ("place", "barred")
 
     few_clients: int = FEW_CLIENTS
@@ -43,6 +44,13 @@ class RememberedBuffers(Stage):
         return {"rows": {}, "senders": {}, "place": np.full(clients, NONE), "barred": np.zeros(clients, bool)}
 
     def apply(self, state: StageState, step: Step) -> StageState:
+        before, state = step.model, self._remember(state, step)
+        if step.round.warms_up:
+            step.model = before
+            BufferMean().apply({}, step)
+        return state
+
+    def _remember(self, state: StageState, step: Step) -> StageState:
         round, counted, (_, floats, integers) = step.round, step.counted, step.model
         if not floats.numel() + integers.numel() or not round.target[counted].any():
             return state
@@ -58,7 +66,7 @@ class RememberedBuffers(Stage):
         affordable = few or (
             self.few_clients and round.members <= min(MOST_OWN_ROWS, MOST_OWN_VALUES / floats.numel())
         )
-        present = represented(step, barred, few)
+        present = represented(step, barred, own=bool(affordable) and remembers_each(round, self.few_clients))
         if affordable and np.count_nonzero(present) == len(counted):
             place = changed(state["place"], counted, len(rows) + np.arange(len(counted)))
             rows += [update.float_buffers for update in updates]

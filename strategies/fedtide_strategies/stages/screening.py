@@ -1,126 +1,271 @@
-"""Sets aside a client whose updates are far outside anything that the fleet has sent.
+"""Sets aside a client whose updates are far outside those of most others.
 
-The bound comes from the largest updates that other clients have ever had counted, so it does not shrink as
-training converges, and an honest minority or a returning shift stays within it. It is also never below the
-median of all clients' latest updates, which makes it work in round 1.
+The reference is a median over the clients: of the largest update that each has had counted, or of their
+updates at the start if that is larger. It does not shrink as training converges, and no minority can raise
+it. Updates can be compared only at like models, so if the first clients take the model far, the next are
+measured at the initial one. If the first then stand out, the run goes back to that model without them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from fedtide_proto.messages.training import Update
-from fedtide_strategies.round import Mask, Miss, Missed, Need, Phase, Stage, StageState, Step, changed
+from fedtide_proto.model_layout import ModelState
+from fedtide_strategies.round import (
+    Mask,
+    Miss,
+    Missed,
+    Need,
+    Phase,
+    Plan,
+    Round,
+    Stage,
+    StageState,
+    Step,
+    changed,
+)
 from fedtide_strategies.stages.aggregation import norm
 
 DEFAULT_RATIO = 10.0
 LONGEST_PROBATION = 64
+SAMPLE = 5
+"""This many clients' first updates represent those of all the others that are reachable with them."""
+MOST_MEASURED = 64
+"""Newcomers are measured at the initial model until this many have been, or half the roster is known."""
+SHORTEST_WORK = 0.02
+"""The floor of the reference is the initial model's largest weight, times lr × steps between this and 1."""
 
 Sizes = NDArray[np.float32]
-"""Base-10 logarithms, for each client, of an update's norm, its norm per unit of lr × steps, the norm of its
-buffers and its loss. Zero gives −∞, which is no evidence of anything."""
-
-_POWERS = np.array([1, 1, 2, 3])
-"""The ratio's exponent for each size. Variances and squared errors grow as the data's scale squared."""
+"""Base-10 logarithms, for each client, of the columns below. Zero gives −∞, which is no evidence."""
+NORM, PER_STEP, PER_EXAMPLE, BUFFERS, LOSS, LOSS_PER_EXAMPLE = range(6)
+_CAUSES = {
+    "update": ([NORM, PER_STEP, PER_EXAMPLE], 1),
+    "buffers": ([BUFFERS], 2),
+    "training loss": ([LOSS, LOSS_PER_EXAMPLE], 3),
+}
+"""The sizes that must all stand out, since more steps or more examples explain a longer update, and the
+ratio's exponent, since variances and squared errors grow as the data's scale squared."""
 
 
 @dataclass(frozen=True)
 class Screening(Stage):
     """A client that is set aside is still asked, and is counted again once its updates are within bounds.
 
-    That takes one such update the first time, and twice as many in a row each further time.
+    That takes one such update the first time, and twice as many in a row each further time. Unless the
+    method `counts_stale` updates, one from the initial model is only measured.
     """
 
     phase = Phase.SCREEN
     needs = Need.SINGLE_UPDATES
     in_warmup = True
-    per_client = ("peak", "latest", "offences", "probation")
+    per_client = ("first", "measured", "peak", "offences", "probation")
 
     ratio: float = DEFAULT_RATIO
+    counts_stale: bool = False
 
     def init(self, clients: int) -> StageState:
-        unknown, zeros = np.full((clients, len(_POWERS)), -np.inf, np.float32), np.zeros(clients, np.int32)
-        return {"peak": unknown, "latest": unknown, "offences": zeros, "probation": zeros}
+        unknown, zeros = (
+            np.full((clients, LOSS_PER_EXAMPLE + 1), np.nan, np.float32),
+            np.zeros(clients, np.int32),
+        )
+        counts = {"offences": zeros, "probation": zeros}
+        return {"first": unknown, "measured": np.zeros(clients, bool), "peak": unknown, **counts, "start": {}}
 
     def set_aside(self, state: StageState) -> Mask:
         return np.asarray(state["probation"] > 0)
+
+    def eligible(self, state: StageState, round: Round) -> Mask:
+        newcomers = _to_measure_at_start(state, round)
+        return round.reachable if newcomers is None else newcomers
+
+    def prepare(self, state: StageState, plan: Plan) -> Plan:
+        if _to_measure_at_start(state, plan.round) is None:
+            return plan
+        return replace(plan, parameters=state["start"]["parameters"])
 
     def apply(self, state: StageState, step: Step) -> StageState:
         diverged = [client for client, miss in step.missed.items() if miss.reason == Missed.NON_FINITE]
         if not (step.updates or diverged):
             return state
-        clients, peak = step.counted, state["peak"]
-        sizes = _sizes(step)
-        latest = changed(
-            state["latest"], clients, np.where(np.isfinite(sizes), sizes, state["latest"][clients])
-        )
-        offences, probation = state["offences"].copy(), state["probation"].copy()
-
-        def put_on_probation(client: int) -> None:
-            if not probation[client]:
-                offences[client] += 1
-                step.to_forget.append(client)
-            probation[client] = min(2.0 ** min(offences[client] - 1, 30), LONGEST_PROBATION)
-
+        if "scale" not in state:
+            model = step.round.model
+            start = {} if step.round.history.times_counted.any() else model._asdict()
+            scale = float(torch.linalg.vector_norm(model.parameters, np.inf))
+            state = {**state, "scale": scale, "start": start, "at_start": _median(state["first"])}
+        work = step.plan.work.lr * float(np.median(step.steps)) if step.updates else 0.0
+        state = {**state, "work": max(state.get("work", SHORTEST_WORK), min(1.0, work))}
+        verdicts = _Verdicts(state, step, self.ratio)
         for client in diverged:
-            put_on_probation(client)
-        # Smallest first, so that each update that passes raises the bound for the next.
-        passed = peak.max(0)
-        for place in np.argsort(sizes[:, 0], kind="stable").tolist():
-            client, own = int(clients[place]), sizes[place]
-            miss = None if (own <= passed).all() else self._judge(step, client, own, peak, latest)
-            if miss and miss.reason == Missed.SET_ASIDE:
-                put_on_probation(client)
-            elif not miss and probation[client]:
-                probation[client] -= 1
-                if probation[client]:
-                    miss = Miss(
-                        Missed.SET_ASIDE, f"it needs {probation[client]} more normal updates in a row"
-                    )
-            if miss:
-                step.missed[client] = miss
-                del step.updates[client]
-            else:
-                peak = peak.copy() if peak is state["peak"] else peak
-                peak[client], passed = np.maximum(peak[client], own), np.maximum(passed, own)
-        return {"peak": peak, "latest": latest, "offences": offences, "probation": probation}
+            verdicts.put_on_probation(client)
+        verdicts.judge_earlier()
+        verdicts.judge_new()
+        if step.plan.parameters is not None and not self.counts_stale:
+            verdicts.leave_out(Miss(Missed.UNCONFIRMED, "it was measured at the initial model"))
+        return verdicts.state()
 
-    def _judge(self, step: Step, client: int, own: Sizes, peak: Sizes, latest: Sizes) -> Miss | None:
-        others = np.maximum(peak[:client].max(0, initial=-np.inf), peak[client + 1 :].max(0, initial=-np.inf))
-        heard = [column[np.isfinite(column)] for column in latest.T]
-        medians = [np.partition(c, (len(c) - 1) // 2)[(len(c) - 1) // 2] if len(c) else np.inf for c in heard]
-        excess = (own - np.maximum(others, medians)) / _POWERS
-        excess[own <= peak[client]] = -np.inf
-        # More steps or a larger step size explain a longer update, so it must stand out both ways.
-        causes = {"update": min(excess[:2]), "buffers": excess[2], "training loss": excess[3]}
-        for (name, digits), power in zip(causes.items(), _POWERS[1:], strict=True):
-            if digits > np.log10(self.ratio):
-                times = 10 ** min(float(digits * power), 300)
-                return Miss(
-                    Missed.SET_ASIDE, f"its {name} was {times:.3g} times the largest of the other clients'"
-                )
-        none_to_compare = np.isfinite(latest[:, 3]).sum() <= 1 and len(heard[0]) <= 1
-        alone = none_to_compare and np.count_nonzero(step.round.target) > 1
-        size = norm(step.round.model.parameters) if alone else 0.0
-        # A model of zeros gives no scale, so there even a reply of zeros must do as a comparison.
-        other_replies = len(step.updates) > 1 or step.round.history.times_counted.any()
-        if alone and (size or not other_replies) and self.ratio * size < step.updates[client].norm:
+
+class _Verdicts:
+    """One round's screening."""
+
+    def __init__(self, state: StageState, step: Step, ratio: float) -> None:
+        self._before, self._step, self._ratio = state, step, ratio
+        self._clients, self._sizes = step.counted, _sizes(step)
+        self._offences, self._probation = state["offences"].copy(), state["probation"].copy()
+        self._first, self._measured, self._peak = state["first"], state["measured"], state["peak"].copy()
+        new = np.isnan(self._peak[self._clients, NORM])
+        self._has_news = bool(new.any())
+        # A client that is set aside has its say in the median too, or half a roster could shut out the rest.
+        self._peak[self._clients[new]] = self._sizes[new]
+        if state["start"] and self._has_news:
+            self._note_first_updates(new)
+        self._heard = changed(self._peak, self._clients, np.fmax(self._peak[self._clients], self._sizes))
+        self._heard[self._first[:, NORM] == -np.inf] = -np.inf  # It began at its optimum, and gives no scale.
+        self._at_start = _median(self._first) if self._has_news else state["at_start"]
+        self._reference = self._with_floor(np.fmax(self._at_start, _median(self._heard)))
+
+    def state(self) -> StageState:
+        start = self._before["start"]
+        if start and self._has_news:
+            known, measured = (
+                np.count_nonzero(~np.isnan(self._first[:, NORM])),
+                np.count_nonzero(self._measured),
+            )
+            start = {} if known > self._step.round.members / 2 or measured >= MOST_MEASURED else start
+        counts = {"offences": self._offences, "probation": self._probation}
+        sizes = {"first": self._first, "peak": self._peak, "at_start": self._at_start}
+        return {**self._before, **counts, **sizes, "measured": self._measured, "start": start}
+
+    def _note_first_updates(self, new: Mask) -> None:
+        new = new & np.isnan(self._first[self._clients, NORM])
+        first = self._first = changed(self._first, self._clients[new], self._sizes[new])
+        self._measured, reachable = (
+            changed(self._measured, self._clients[new], True),
+            self._step.round.reachable,
+        )
+        if len(sample := first[self._measured & reachable]) >= SAMPLE:
+            unmeasured = np.flatnonzero(reachable & np.isnan(first[:, NORM]))
+            first[unmeasured] = sample[np.arange(len(unmeasured)) % len(sample)]
+
+    def put_on_probation(self, client: int) -> None:
+        if not self._probation[client]:
+            self._offences[client] += 1
+            self._step.to_forget.append(client)
+        self._probation[client] = min(2.0 ** min(self._offences[client] - 1, 30), LONGEST_PROBATION)
+
+    def leave_out(self, miss: Miss, clients: list[int] | None = None) -> None:
+        for client in list(self._step.updates) if clients is None else clients:
+            self._step.missed[client] = miss
+            del self._step.updates[client]
+
+    def judge_earlier(self) -> None:
+        """Newcomers can show that a client which has been counted is far outside."""
+        if not self._has_news:
+            return
+        step, start = self._step, self._before["start"]
+        counted = (step.round.history.times_counted > 0) & (self._probation == 0)
+        judged = np.flatnonzero(counted & self._measured if start else counted)
+        sizes, reference = (
+            (self._first, self._with_floor(self._at_start)) if start else (self._peak, self._reference)
+        )
+        far = judged[self._excess(sizes[judged], reference).max(0) > 0]
+        for client in far.tolist():
+            self.put_on_probation(client)
+        if start and len(far):
+            # All that has been sent since was computed at a spoilt model.
+            step.to_forget += np.flatnonzero(counted & (self._probation == 0)).tolist()
+            step.model = step.average = ModelState(**{name: own.clone() for name, own in start.items()})
+            self._peak = np.where(self._measured[:, None], self._first, np.nan)
+            self.leave_out(Miss(Missed.UNCONFIRMED, "the run went back to the initial model"))
+
+    def judge_new(self) -> None:
+        step = self._step
+        if not step.updates:
+            return
+        excess, passed = self._excess(self._sizes, self._reference), np.ones(len(self._clients), bool)
+        suspects = (excess.max(0) > 0) | (self._probation[self._clients] > 0) | self._is_alone()
+        for place in np.flatnonzero(suspects).tolist():
+            client = int(self._clients[place])
+            if miss := self._judge(client, excess[:, place]):
+                self.leave_out(miss, [client])
+                passed[place] = False
+        kept = self._clients[passed]
+        self._peak[kept] = np.fmax(self._peak[kept], self._sizes[passed])
+
+    def _judge(self, client: int, excess: Sizes) -> Miss | None:
+        for (name, (_, power)), digits in zip(_CAUSES.items(), excess.tolist(), strict=True):
+            if digits > 0:
+                self.put_on_probation(client)
+                times = self._ratio**power * 10 ** min(digits, 200)
+                return Miss(Missed.SET_ASIDE, f"its {name} was {times:.3g} times that of most other clients")
+        if self._probation[client]:
+            self._probation[client] -= 1
+            self._peak[client] = -np.inf  # What it was set aside for is no longer held against it.
+            more = self._probation[client]
+            return Miss(Missed.SET_ASIDE, f"it needs {more} more normal updates in a row") if more else None
+        if (
+            self._is_alone()
+            and 0 < self._ratio**2 * norm(self._step.round.model.parameters) < self._step.updates[client].norm
+        ):
             return Miss(
                 Missed.UNCONFIRMED,
-                f"its update is over {self.ratio:g} times as large as the model, and no other client has yet "
-                "sent one to compare it with",
+                f"its update is over {self._ratio**2:g} times as large as the model, and no other client has "
+                "yet sent one to compare it with",
             )
         return None
 
+    def _is_alone(self) -> bool:
+        if len(self._clients) > 1 or not self._before["start"]:
+            return False
+        return bool(np.count_nonzero(self._measured) == 1 < np.count_nonzero(self._step.round.target))
+
+    def _with_floor(self, reference: Sizes) -> Sizes:
+        """From a converged start all sizes are noise, so the model's own scale gives a floor."""
+        floor, scale = np.zeros(len(reference)), self._before["scale"]
+        floor[[NORM, BUFFERS, LOSS]] = scale * self._before["work"], scale, scale**2 / 2 / DEFAULT_RATIO
+        with np.errstate(divide="ignore"):
+            return np.asarray(np.maximum(reference, np.log10(floor)), np.float32)
+
+    def _excess(self, sizes: Sizes, reference: Sizes) -> Sizes:
+        """For each cause and client, the digits by which it is beyond the bound."""
+        with np.errstate(invalid="ignore"):
+            above = np.nan_to_num(sizes - reference, nan=-np.inf)
+        digits = np.log10(self._ratio)
+        return np.array([above[:, columns].min(1) - power * digits for columns, power in _CAUSES.values()])
+
+
+def _to_measure_at_start(state: StageState, round: Round) -> Mask | None:
+    """The reachable newcomers, if the model is too far from its start for a fair comparison there."""
+    if not state["start"]:
+        return None
+    newcomers = round.reachable & np.isnan(state["first"][:, NORM]) & (round.history.last_asked == 0)
+    start = state["start"]["parameters"]
+    return newcomers if newcomers.any() and norm(round.model.parameters - start) > norm(start) else None
+
+
+def _median(sizes: Sizes) -> Sizes:
+    """The lower median of each column, or NaN if it holds no evidence."""
+    ordered = np.sort(np.where(sizes > -np.inf, sizes, np.nan), 0)  # NaN sorts last.
+    counts = len(sizes) - np.isnan(ordered).sum(0)
+    return np.asarray(ordered[(counts - 1) // 2, np.arange(len(counts))])
+
 
 def _sizes(step: Step) -> Sizes:
-    def of(update: Update) -> tuple[float, ...]:
-        length, work = update.norm, step.plan.work
-        buffers = update.float_buffers
-        spread = norm(buffers.double().nan_to_num(0, 0, 0)) if buffers.numel() else 0.0
-        return length, length / (work.lr * (update.steps or work.steps)), spread, abs(update.loss)
-
+    updates, work = step.updates.values(), step.plan.work
+    lengths, losses = np.array([(u.norm, abs(u.loss)) for u in updates]).reshape(-1, 2).T
+    spreads = np.zeros(len(lengths))
+    if step.model.float_buffers.numel():
+        spreads[:] = [norm(u.float_buffers.double().nan_to_num(0, 0, 0)) for u in updates]
+    # Only a sum over all examples, or steps that nobody has counted, grow with their number.
+    examples = np.array([u.examples if work.batch_size == "full" or not u.steps else 1 for u in updates])
+    columns = (
+        lengths,
+        lengths / (work.lr * step.steps),
+        lengths / examples,
+        spreads,
+        losses,
+        losses / examples,
+    )
     with np.errstate(divide="ignore"):
-        sizes = np.log10([of(update) for update in step.updates.values()])
-    return np.asarray(sizes, np.float32).reshape(-1, len(_POWERS))
+        return np.log10(columns).T.astype(np.float32)

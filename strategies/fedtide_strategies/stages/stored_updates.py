@@ -36,22 +36,24 @@ class StoredUpdates:
     """The one client for which each stands in, or SHARED."""
     senders: list[Indices]
     """Whose updates each holds."""
+    parts: list[Floats]
+    """The weights of those updates in it, which sum to 1."""
     shares: NDArray[np.float32]
     """[k, n] is the part of client n's stand-in that is h_k. A column sums to 1, or to 0 if it has none."""
 
     @classmethod
     def empty(cls, clients: int) -> Self:
         none, shares = np.zeros(0), np.zeros((0, clients), np.float32)
-        return cls([], none, none, np.zeros((0, 0)), np.zeros(0, np.int64), [], shares)
+        return cls([], none, none, np.zeros((0, 0)), np.zeros(0, np.int64), [], [], shares)
 
     @classmethod
     def from_state(cls, state: StageState) -> Self:
-        lists = {key: list(state[key].values()) for key in ("vectors", "senders")}
+        lists = {key: list(state[key].values()) for key in ("vectors", "senders", "parts")}
         return cls(**{**state, **lists, "known_products": state["known_products"].copy()})
 
     def to_state(self) -> StageState:
-        vectors = {str(k): self.vector(k) for k in range(len(self))}
-        return vars(self) | {"vectors": vectors, "senders": {str(k): v for k, v in enumerate(self.senders)}}
+        lists = {"vectors": map(self.vector, range(len(self))), "senders": self.senders, "parts": self.parts}
+        return vars(self) | {key: {str(k): v for k, v in enumerate(own)} for key, own in lists.items()}
 
     def vector(self, k: int) -> Tensor:
         return held.delta if isinstance(held := self.vectors[k], Update) else held
@@ -74,18 +76,32 @@ class StoredUpdates:
         # Not `@`, whose last bits depend on the number of threads.
         return np.asarray(np.einsum("kn,n->k", self.shares, of_clients.astype(np.float32)), np.float64)
 
+    def influence(self, weights: Floats) -> Floats:
+        """What each client's updates weigh, if the stored updates have the given weights."""
+        if not len(self):
+            return np.zeros(self.shares.shape[1])
+        parts = [weight * own for weight, own in zip(weights.tolist(), self.parts, strict=True)]
+        sums = np.bincount(np.concatenate(self.senders), np.concatenate(parts), self.shares.shape[1])
+        return np.asarray(sums, np.float64)
+
     def rescale(self, ratio: float) -> None:
         self.gains, self.anchors = self.gains * ratio, self.anchors * ratio
         self.known_products *= ratio**2
 
     def append(
-        self, vectors: Sequence[Tensor | Update], anchors: Floats, owners: Indices, senders: list[Indices]
+        self,
+        vectors: Sequence[Tensor | Update],
+        anchors: Floats,
+        owners: Indices,
+        senders: list[Indices],
+        parts: list[Floats],
     ) -> None:
         """Add updates that stand in for nobody until `assign` is called."""
         old, size = len(self), len(self) + len(vectors)
         products = np.full((size, size), np.nan)
         products[:old, :old], self.known_products = self.known_products, products
         self.vectors, self.senders = [*self.vectors, *vectors], self.senders + senders
+        self.parts = self.parts + parts
         self.gains = np.concatenate([self.gains, np.ones(len(vectors))])
         self.anchors = np.concatenate([self.anchors, anchors])
         self.owners = np.concatenate([self.owners, owners])
@@ -142,7 +158,9 @@ class StoredUpdates:
         pair, mix, products = [j, k], np.array([1 - part, part]), self.known_products
         self.vectors[j] = weighted_sum(mix * self.gains[pair], map(self.vector, pair))
         self.gains[j], self.anchors[j] = 1, (mix * self.anchors[pair]).sum()
-        self.senders[j] = np.union1d(self.senders[j], self.senders[k])
+        parts = np.concatenate([(1 - part) * self.parts[j], part * self.parts[k]])
+        self.senders[j], places = np.unique(np.append(self.senders[j], self.senders[k]), return_inverse=True)
+        self.parts[j] = np.asarray(np.bincount(places, parts), np.float64)
         self.shares[j] += self.shares[k]
         row, larger = (mix[:, None] * products[pair]).sum(0), products[pair, pair].max()
         row[j] = (mix * row[pair]).sum()
@@ -155,6 +173,7 @@ class StoredUpdates:
 
     def _keep(self, kept: list[int], shares: NDArray[np.float32] | None = None) -> None:
         self.vectors, self.senders = [self.vectors[k] for k in kept], [self.senders[k] for k in kept]
+        self.parts = [self.parts[k] for k in kept]
         self.gains, self.anchors, self.owners = self.gains[kept], self.anchors[kept], self.owners[kept]
         self.known_products = self.known_products[kept][:, kept]
         self.shares = self.shares[kept] if shares is None else shares

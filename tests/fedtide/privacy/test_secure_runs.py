@@ -15,8 +15,6 @@ from fedtide.experiment.privacy import site_policy
 from fedtide_client.app import Handlers, client_app
 from fedtide_proto.errors import FedtideError, InputError
 from fedtide_proto.secure_aggregation.records import MASK, SHARE, UNMASK, read
-from fedtide_server.privacy import secure_rounds
-from fedtide_server.privacy.last_sum import LastSum
 from fedtide_strategies.algorithm import Algorithm
 from support import bowls
 from support.private import CLIENT, EXAMPLE, SECURE, experiment
@@ -329,7 +327,6 @@ def test_a_sum_that_a_crash_lost_is_repeated_as_it_was_or_its_updates_are_hidden
     absent, tmp_path, monkeypatch
 ):
     """Client n moves coordinate n alone, and always by the same amount."""
-    monkeypatch.setattr(secure_rounds, "LastSum", lambda run: LastSum(tmp_path))
     server = {"patience": 0, "start_with": 5}
     tables = bowls.experiment(np.eye(6).tolist(), 4, privacy=SECURE, server=server)
     sums, commit = [], Algorithm.commit

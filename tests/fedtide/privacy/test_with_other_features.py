@@ -50,7 +50,9 @@ def test_secure_aggregation_runs_under_flowers_runtime(unit, flwr_run):
 
 def test_a_supernodes_own_budget_holds_whatever_the_app_says(flwr_run, tmp_path):
     accounts = {"privacy.accounts": str(tmp_path / "accounts")}
-    run = flwr_run(EXAMPLE, [accounts | {"privacy.epsilon": 3}, accounts], rounds=4)
+    with pytest.raises(fedtide.FedtideError, match="incomplete: client 0 was left out"):
+        flwr_run(EXAMPLE, [accounts | {"privacy.epsilon": 3}, accounts], rounds=4)
+    run = tmp_path / "run"
     assert [sum(id in line["weights"] for line in ledger(run)) for id in "01"] == [2, 4]
     assert ledger(run)[2]["missed"] == {"0": "budget-spent"}
 
@@ -63,7 +65,8 @@ def test_a_supernodes_own_budget_holds_whatever_the_app_says(flwr_run, tmp_path)
 def test_no_change_in_the_app_renews_a_nodes_budget(change, names, flwr_run, tmp_path):
     """Node 0 has the default folder, and a budget for two turns."""
     nodes = [{"privacy.epsilon": 3}, {"site": str(tmp_path / "site")}]
-    flwr_run(EXAMPLE, nodes, rounds=4)
+    with pytest.raises(fedtide.FedtideError, match="incomplete"):
+        flwr_run(EXAMPLE, nodes, rounds=4)
     with suppress(fedtide.FedtideError):
         flwr_run(EXAMPLE | {"turns": 4} | change, nodes, out="second", names=names)
     assert ledger(tmp_path / "second")[0]["missed"][names[0] if names else "0"] == "budget-spent"

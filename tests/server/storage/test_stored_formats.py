@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,9 +11,12 @@ from safetensors import safe_open
 
 import fedtide
 from fedtide.report import write_report
+from fedtide_proto.messages.training import LocalWork
 from fedtide_server.storage import migrations
 from fedtide_server.storage.checkpoint import load_tree
+from fedtide_strategies.round import Plan
 from fedtide_strategies.stages.auto import StandIns
+from fedtide_strategies.stages.local_steps import EqualSteps
 
 FOLDER = Path(__file__).parent / "stored"
 STORED = sorted(FOLDER.glob("format-*/*"))
@@ -25,13 +29,23 @@ def test_a_stored_run_is_reported_on_and_resumed(stored, tmp_path):
     resumed = fedtide.simulate(run, overrides={"rounds": 12}, resume=True)
     before, after = ((folder / "rounds.jsonl").read_text().splitlines() for folder in (stored, run))
     assert (after[: len(before)], len(after)) == (before, 12)
-    if stored.match("format-1/auto*"):  # Its stored rounds followed another rule.
+    if stored.match("format-2/auto"):
+        assert resumed.metrics["loss"] == pytest.approx(1.764022, rel=1e-4)  # As 0.2.0 resumes it.
+    if stored.match("format-[12]/auto*"):  # A new run has another form of memory.
         assert resumed.metrics["averaged_loss"] < json.loads(before[-1])["metrics"]["averaged_loss"]
         return
     whole = fedtide.simulate(stored, overrides={"rounds": 12}, out=tmp_path / "whole")
     # Not the same bits, for the stored rounds ran on another machine.
     assert resumed.metrics["loss"] == pytest.approx(whole.metrics["loss"], rel=1e-4)
     assert resumed.metrics["averaged_loss"] == pytest.approx(whole.metrics["averaged_loss"], rel=1e-4)
+
+
+def test_a_stored_run_under_auto_goes_on_with_whole_epochs():
+    tree = load_tree(FOLDER / "format-2" / "auto" / "checkpoint" / "latest.safetensors")
+    round = SimpleNamespace(examples=np.array([10, 20, 30, 400]), target=np.full(4, 0.25))
+    plan, stage = Plan(round, None, LocalWork(8, 0, 10, 0.1, epochs=1)), EqualSteps()
+    assert stage.prepare(tree["snapshot"]["state"]["stages"]["steps"], plan).work.steps == 0
+    assert stage.prepare(stage.init(4), plan).work.steps == 12
 
 
 def as_written(path):

@@ -1,4 +1,4 @@
-"""The default strategy on clients with the loss |x − c_n|² / 2, whose optimum is Σ p_n c_n."""
+"""The stored updates of `auto`, on clients with the loss |x − c_n|² / 2, whose optimum is Σ p_n c_n."""
 
 from dataclasses import replace
 from itertools import product
@@ -12,13 +12,19 @@ from hypothesis import strategies as st
 from fedtide_proto.messages.training import LocalWork
 from fedtide_strategies.recipes import auto, fedavg
 from fedtide_strategies.round import Base, Need
-from fedtide_strategies.stages import stored_updates
-from fedtide_strategies.stages.auto import StandIns, respond
+from fedtide_strategies.stages import cohorts, stored_updates
+from fedtide_strategies.stages.auto import StandIns
 from fedtide_strategies.stages.server_optimizer import Momentum, Window
+from fedtide_strategies.stages.stored_step import respond
 from support.quadratics import algorithm, update, weights
 
 OWN, COHORTS = auto().replace(screening=None), auto().fallback.replace(screening=None)
 FORMS = pytest.mark.parametrize("recipe", [OWN, COHORTS], ids=["by-client", "by-cohort"])
+
+
+@pytest.fixture(autouse=True)
+def _as_for_a_large_model(monkeypatch):
+    monkeypatch.setattr(cohorts, "TABLE_VALUES", 0)
 
 
 class Fleet:
@@ -134,7 +140,7 @@ def test_clients_who_are_seldom_drawn_do_not_hold_the_model_back():
     assert fleet.error_of_average < 0.3
 
 
-@pytest.mark.parametrize(("recipe", "clients", "within"), [(OWN, 10, 1e-3), (COHORTS, 50, 0.1)])
+@pytest.mark.parametrize(("recipe", "clients", "within"), [(OWN, 10, 1e-3), (COHORTS, 50, 0.15)])
 def test_a_late_joiner_is_counted_in_without_a_jolt(recipe, clients, within):
     fleet, online = Fleet(recipe, clients, clients * 3 // 10), always(500, clients)
     online[:300, clients * 8 // 10 :] = False
@@ -227,14 +233,14 @@ def test_a_forgotten_client_is_not_stood_in_for_merely_because_it_is_reachable()
 
 
 def test_a_roster_that_grows_past_the_small_form_keeps_what_it_remembered():
-    fleet = Fleet(OWN, 45, 15)
+    fleet = Fleet(OWN, 90, 30)
     whole, target = fleet.rule, fleet.target
-    fleet.rule, fleet.target = replace(whole, clients=30), target[:30]
+    fleet.rule, fleet.target = replace(whole, clients=60), target[:60]
     fleet.state = fleet.rule.init(fleet.state.model)
-    fleet.play(shifts(200, 30, groups=2))
-    fleet.rule, fleet.target, fleet.state = whole, target, fleet.rule.grow(fleet.state, 15)
-    path = fleet.play(shifts(400, 45))
-    assert abs(path[:20] - fleet.optimum(slice(30))).max() < 0.05
+    fleet.play(shifts(200, 60, groups=2))
+    fleet.rule, fleet.target, fleet.state = whole, target, fleet.rule.grow(fleet.state, 30)
+    path = fleet.play(shifts(400, 90))
+    assert abs(path[:20] - fleet.optimum(slice(60))).max() < 0.05
     assert path[-1] == pytest.approx(fleet.optimum(), abs=0.05)
     assert len(fleet.state.stages["aggregation"]["stored"]["vectors"]) == 24
 

@@ -69,12 +69,48 @@ def test_a_larger_ratio_lets_a_far_client_in():
     assert path(play([1, 2, 3, 498], 0, np.ones((80, 4)), ratio=1000))[-1] == pytest.approx(126)
 
 
-@pytest.mark.parametrize("start", [0, 0.5])
-def test_a_far_client_that_is_first_and_alone_does_not_reach_the_model(start):
-    played = play([1e4, 1, 2, 3], start, np.tile(np.eye(4), (30, 1)).repeat(2, 0), "fedavg")
+def test_a_far_client_that_is_first_and_alone_does_not_reach_the_model():
+    played = play([1e4, 1, 2, 3], 0.5, np.tile(np.eye(4), (30, 1)).repeat(2, 0), "fedavg")
     assert played[0][1].missed[0].reason == Missed.UNCONFIRMED
     assert aside(played)[-1] == [0]
     assert abs(path(played)).max() < 3
+
+
+@given(st.permutations(range(5)), st.sampled_from([0, 0.5]), st.sampled_from(["auto", "fedavg", "mifa"]))
+def test_who_is_set_aside_does_not_depend_on_who_came_first(order, start, name):
+    online = np.tile(np.eye(5)[order].repeat(2, 1).repeat(4, 0), (6, 1))
+    played = play([45, 50, 1, 1.5, 2, 2.5, 1, 2, 3, 2], start, online, name)
+    assert aside(played)[-1] == [0, 1]
+    assert abs(path(played)[20:]).max() < 4
+
+
+def test_a_few_far_clients_that_were_drawn_first_from_a_large_shift_are_found():
+    online = np.tile(np.repeat(np.eye(4), 25, 1).repeat(10, 0), (8, 1))
+    problem = Quadratics(np.r_[np.full(25, 40.0), np.linspace(1, 3, 75)][:, None], np.ones(100))
+    played = problem.rounds(algorithm(named("auto"), 100, 5, lr=0.2), [0.5], online)
+    assert aside(played)[-1] == list(range(25))
+    assert path(played)[-1] == pytest.approx(2, abs=0.05)
+
+
+def test_a_ladder_of_ever_larger_clients_does_not_raise_the_bound():
+    played = play([1] * 7 + [3, 9, 27, 81, 243], 0, np.ones((60, 12)))
+    assert aside(played) == [[9, 10, 11]] * 60
+    assert path(played)[-1] == pytest.approx(19 / 9)
+
+
+def test_a_newcomer_at_a_converged_model_is_counted():
+    online = np.ones((30, 5))
+    online[:10, 4] = 0
+    assert not any(aside(play([5, 5.001, 4.999, 5, 8], 5, online)))
+
+
+def test_a_minority_that_is_drawn_before_the_majority_has_converged_is_counted():
+    problem = Quadratics(np.r_[np.zeros(5), np.full(95, 10.0)][:, None], np.ones(100))
+    assert not any(aside(problem.rounds(algorithm(named("auto"), 100, 2, lr=0.2), [0], np.ones((150, 100)))))
+
+
+def test_a_loss_that_sums_over_a_large_clients_examples_is_no_fault():
+    assert Fleet().round(1, 1, 1, update([500], examples=5000, loss=500)) == ([], 125.75)
 
 
 def test_a_stored_update_stops_acting_at_once_and_a_repaired_client_comes_back_ever_more_slowly():

@@ -68,14 +68,14 @@ def test_a_client_that_keeps_failing_is_left_out(tmp_path):
     assert run.run().left_out == {"1": "not counted from round 6 on: it raised errors"}
 
 
-def test_declared_absences_and_clients_that_were_not_drawn_do_not_count(tmp_path):
+def test_a_published_method_does_not_answer_for_declared_absences_or_undrawn_clients(tmp_path):
     availability = {"leave": {"0-9": 2}, "join": {"10-19": 99}, "lost": 0.3}
-    run = scripted(
-        tmp_path, 60, 5, absent=["59"], availability=availability, server={"start_with": 59}, per_round=2
-    )
+    tables = {"availability": availability, "server": {"start_with": 59}, "strategy": {"name": "fedavg"}}
+    run = scripted(tmp_path, 60, 5, absent=["59"], per_round=2, **tables)
     result = run.run()
     assert len(result.never_counted) > 10
     assert (result.verdict, list(result.left_out)) == ("complete", ["59"])
+    assert result.shortfall > 1 / 6
 
 
 def test_one_client_that_ends_set_aside_makes_a_run_incomplete(tmp_path):

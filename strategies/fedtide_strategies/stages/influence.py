@@ -1,0 +1,42 @@
+"""How much each client has moved the model: its weight in each direction, times its steps and their size."""
+
+import numpy as np
+
+from fedtide_strategies.round import Phase, Stage, StageState, Step, changed
+
+_FREE_ENTRIES = 64
+"""The sums are reported once they name at most this many more clients than there have been replies."""
+_LONGEST_SPAN = 1 / 16
+"""They are also reported once they span this share of the rounds done."""
+
+
+class Influence(Stage):
+    phase = Phase.AVERAGE
+    in_warmup = True
+    per_client = ("sums", "steps")
+
+    def init(self, clients: int) -> StageState:
+        return {"sums": np.zeros(clients), "steps": np.zeros(clients), "rounds": 0, "replies": 0}
+
+    def forget(self, state: StageState, client: int) -> StageState:
+        """What a client has done to the model stays done."""
+        return state
+
+    def apply(self, state: StageState, step: Step) -> StageState:
+        counted, taken, lr = step.counted, step.steps, step.scale * step.plan.work.lr
+        if step.influence is None and not state["rounds"]:
+            amounts = lr * step.weights * taken
+            step.reported_influence = dict(zip(step.updates, amounts.tolist(), strict=True))
+            return {**state, "steps": changed(state["steps"], counted, taken)}
+        steps, weights = changed(state["steps"], counted, taken), step.influence
+        if weights is None:
+            weights = changed(np.zeros(len(steps)), counted, step.weights)
+        # A client that has not been drawn is taken to be like those that have.
+        usual = step.equal_steps or np.where(steps, steps, taken.mean() if len(taken) else 0)
+        sums, rounds = state["sums"] + lr * usual * weights, state["rounds"] + 1
+        clients, replies = np.flatnonzero(sums), state["replies"] + len(counted)
+        affordable = len(clients) <= _FREE_ENTRIES + replies
+        if affordable or rounds >= _LONGEST_SPAN * step.round.number:
+            step.reported_influence = dict(zip(clients.tolist(), sums[clients].tolist(), strict=True))
+            sums, rounds, replies = np.zeros(len(sums)), 0, 0
+        return {"sums": sums, "steps": steps, "rounds": rounds, "replies": replies}
