@@ -145,6 +145,7 @@ class Algorithm:
             in_place=self.in_place,
             warms_up=number <= self.warmup,
             examples=examples,
+            owed=Influence.owed(states[INFLUENCE]),
         )
         narrowed, stages = round, self._active_stages(number)
         if busy:

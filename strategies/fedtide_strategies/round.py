@@ -110,6 +110,8 @@ class Round:
     """Whether the round belongs to the warm-up, in which the model takes FedAvg's steps."""
     examples: Floats | None = None
     """Each client's number of examples, or 0 where that is not known."""
+    owed: Floats | None = None
+    """The influence that each client has lately been due, over what it has had."""
 
     @property
     def closes_window(self) -> bool:
@@ -200,6 +202,8 @@ class Step:
     update_norm: float = 0.0
     influence: Floats | None = None
     """Each client's weight in d, with what is remembered of it. None if that is just `weights`."""
+    due: Floats | None = None
+    """The influence that each should have had, if the weighting can make up for the difference later."""
     equal_steps: float | None = None
     """Set if each update was scaled to what this many local steps would have given."""
     contraction: float | None = None

@@ -134,7 +134,7 @@ class StandIns(WeightedSum):
         memory = take_step(state, step, shares, added / mass.clip(NOT_DRAWN))
         if round.warms_up:
             super().apply(state, step)
-            step.influence = step.equal_steps = None
+            step.influence = step.due = step.equal_steps = None
         assert step.direction is not None
         step.update_norm = norm(step.direction)
         lr = step.plan.work.lr or state["lr"]
@@ -167,6 +167,8 @@ class StandIns(WeightedSum):
             )
         influence[step.counted] += fresh * step.weights
         step.influence = influence
+        if round.members > self.few_clients:
+            step.due = shares.size * shares.target * ~shares.departed
         del solver  # It holds a copy of the model, and merging is the peak in memory.
         stored.assign(parts, shares.target, self.vectors(round.members))
         return {"stored": stored.to_state(), "fit": fit}

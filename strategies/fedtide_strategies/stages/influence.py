@@ -2,21 +2,28 @@
 
 import numpy as np
 
-from fedtide_strategies.round import Phase, Stage, StageState, Step, changed
+from fedtide_strategies.round import Floats, Phase, Stage, StageState, Step, changed
 
 _FREE_ENTRIES = 64
 """The sums are reported once they name at most this many more clients than there have been replies."""
 _LONGEST_SPAN = 1 / 16
 """They are also reported once they span this share of the rounds done."""
+_RECENCY = 2
+"""In what a client is owed, round t counts by t to this power."""
 
 
 class Influence(Stage):
     phase = Phase.AVERAGE
     in_warmup = True
-    per_client = ("sums", "steps")
+    per_client = ("sums", "steps", "had", "due")
 
     def init(self, clients: int) -> StageState:
-        return {"sums": np.zeros(clients), "steps": np.zeros(clients), "rounds": 0, "replies": 0}
+        return {**{key: np.zeros(clients) for key in self.per_client}, "rounds": 0, "replies": 0}
+
+    @staticmethod
+    def owed(state: StageState) -> Floats | None:
+        had, due = state["had"], state["due"]
+        return np.divide(due, had, out=np.ones(len(due)), where=had > 0) if due.any() else None
 
     def forget(self, state: StageState, client: int) -> StageState:
         """What a client has done to the model stays done."""
@@ -39,4 +46,8 @@ class Influence(Stage):
         if affordable or rounds >= _LONGEST_SPAN * step.round.number:
             step.reported_influence = dict(zip(clients.tolist(), sums[clients].tolist(), strict=True))
             sums, rounds, replies = np.zeros(len(sums)), 0, 0
-        return {"sums": sums, "steps": steps, "rounds": rounds, "replies": replies}
+        if step.due is not None:
+            kept = (1 - 1 / step.round.number) ** _RECENCY
+            had = kept * state["had"] + weights * (step.due > 0)
+            state = {**state, "had": had, "due": kept * state["due"] + step.due}
+        return {**state, "sums": sums, "steps": steps, "rounds": rounds, "replies": replies}
