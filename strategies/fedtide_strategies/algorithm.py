@@ -177,6 +177,7 @@ class Algorithm:
         updates = {n: updates[n] for n in sorted(updates)}
         if plan.parameters is not None:
             late = dict.fromkeys(updates, Base(round.number, plan.parameters.to(self.dtype))) | dict(late)
+        late = {n: base._replace(lr=self.work(base.round).lr) for n, base in late.items()}
         step = Step(plan, round, updates, state.model, state.average, late, dict(missed or {}), shares)
         if self.in_place:
             step.reusable = lambda tensor: not _holds(states, tensor)

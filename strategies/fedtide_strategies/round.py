@@ -111,7 +111,7 @@ class Round:
     examples: Floats | None = None
     """Each client's number of examples, or 0 where that is not known."""
     owed: Floats | None = None
-    """The influence that each client has lately been due, over what it has had."""
+    """The influence that each client has lately been due, over what it has had, beyond chance."""
 
     @property
     def closes_window(self) -> bool:
@@ -172,6 +172,8 @@ class Base(NamedTuple):
     """The round that asked for the update."""
     parameters: torch.Tensor
     """As they were sent."""
+    lr: float = 0.0
+    """That round's step size, which `Algorithm.commit` fills in."""
 
 
 @dataclass

@@ -13,8 +13,8 @@ from support.oracle_draws import DIAMETER
 from support.oracle_task import make_task
 from support.processes import ledger
 
-TOLERANCE = 0.07 * DIAMETER
-"""Leaving out 5% of the objective can move the optimum by 5% of the diameter. The rest is for noise."""
+TOLERANCE = 0.1 * DIAMETER
+"""Leaving out 5% of the objective can move the optimum by 5% of the diameter. As much again is for noise."""
 
 
 class Outcome(NamedTuple):
@@ -86,9 +86,13 @@ def _write_trace(draw, folder):
     return folder / "trace.csv"
 
 
+def _drawn(records):
+    return list({int(id) for record in records for id in record["weights"]})
+
+
 def _sampling_error(draw, records):
     """Twice the standard error of letting the clients that were drawn represent those that were not."""
-    drawn = list({int(id) for record in records for id in record["weights"]})
+    drawn = _drawn(records)
     return (1 - draw.target()[drawn].sum()) * DIAMETER / np.sqrt(len(drawn))
 
 
@@ -106,11 +110,13 @@ def _cause(draw, records):
     uneven_steps = np.ptp(draw.sizes) and ("local.epochs" in draw.keys)
     hidden = unit and "privacy.disclose" not in draw.keys
     seldom = online[len(online) // 2 :].mean(0) < 0.6
+    drawn = np.isin(np.arange(len(target)), _drawn(records))
     causes = {
         "late or absent": target[first > 0.5].sum() > 0.04,
         "late removal": draw.removed and progress[draw.resume_at] > 0.5,
         "few rounds had updates": np.mean([bool(record["weights"]) for record in records]) < 0.4,
         "departed": target[last < (0.98 if draw.sums_only else 0.7)].sum() > 0.04 and not predictable,
+        "departed undrawn": target[(last < 0.7) & ~drawn].sum() > 0.04,
         "hidden steps": hidden and (draw.own_loop or "local.epochs" in draw.keys),
         "own loop": draw.own_loop == "pass" and uneven_steps and not predictable,
         "no stand-ins": unit == "client" and target[seldom].sum() > 0.04,

@@ -67,17 +67,15 @@ class Judge:
         """Whether stopping now would leave out clients that more rounds could still serve."""
         if state.round <= 1.25 * self.warmup:  # The running average needs time to forget those rounds.
             return True
-        if state.round >= self._awaits_until and self._is_short(*self._read(state)):
+        if state.round >= self._awaits_until and self._is_short(self._read(state)[1]):
             if not self._awaits_until:
                 log.info("Evaluations have stopped improving, but some clients have yet to count. Going on.")
             # The ledger is read anew each time, so less and less often.
             self._awaits_until = 2 ** (math.floor(8 * math.log2(state.round) + 1) / 8)
         return state.round < self._awaits_until
 
-    def _is_short(self, attendance: Attendance, shortfall: Shortfall) -> bool:
-        drawn = attendance.turns > 0
-        sampling_error = self.roster.target[~drawn].sum() / math.sqrt(np.count_nonzero(drawn) or 1)
-        awaited = max(shortfall.awaited, sampling_error)
+    def _is_short(self, shortfall: Shortfall) -> bool:
+        awaited = max(shortfall.awaited, shortfall.sampling_error, self.strict * shortfall.unsettled)
         return awaited > TOLERATED_SHARE / 2 or (self.strict and shortfall.total > TOLERATED_SHARE)
 
     def _read(self, state: State) -> tuple[Attendance, Shortfall]:

@@ -15,6 +15,8 @@ or if that is less by e to the next within each usual absence, after which stand
 CONTRACTION_PER_ABSENCE = 1.3
 _LAST_POWERS = np.array([[19.0], [7.0]])
 """Influence counts by the training done so far to these powers: over about its last twentieth and eighth."""
+_AVERAGE_POWER = 12.0
+"""The running average goes on through empty rounds, and so has a kernel of its own, in rounds."""
 
 
 class InfluenceLog:
@@ -32,7 +34,8 @@ class InfluenceLog:
         """For each client that was removed: the round, and its share until then."""
         self._roster, self._rounds = roster, rounds
         self._last, self._quarters = np.zeros((2, 2, len(roster.ids)))
-        self._reported_at = 0.0
+        self._averaged = np.zeros(len(roster.ids))
+        self._reported_at, self._reported_in = 0.0, 0
         self._spreads: list[float] = []
 
     def read(self, record: Mapping[str, Any]) -> None:
@@ -52,10 +55,13 @@ class InfluenceLog:
 
     def add(self, clients: Indices | list[int], amounts: Floats) -> None:
         """Influence since the last, up to the round that was read last."""
+        done = len(self.progress) - 1
+        kept = (self._reported_in / (done or 1)) ** _AVERAGE_POWER
+        self._averaged, self._reported_in = kept * self._averaged + (1 - kept) * self.latest, done
         if self.progress[-1]:
             self._last *= (self._reported_at / self.progress[-1]) ** _LAST_POWERS
         self._last[:, clients] += amounts
-        self._reported_at, done = self.progress[-1], len(self.progress) - 1
+        self._reported_at = self.progress[-1]
         # Whole cycles, so that neither part favours a shift.
         length = max(1, self._rounds // 4)
         length -= length % self.cycle if 0 < self.cycle <= length else 0
@@ -95,14 +101,14 @@ class InfluenceLog:
             total, deficits.min(0)[groups] * target / np.bincount(groups, target)[groups].clip(1e-300)
         )
 
-    def final_deficits(self, among: Mask, pattern: np.ndarray, levels: Indices) -> Floats:
+    def final_deficits(self, among: Mask, pattern: np.ndarray, *orders: Indices) -> Floats:
         """The shares that they lack at the end.
 
         Clients that deviate by chance partly cancel each other, and clients that are alike do not. Alike are
-        those with one `pattern` of coming and going, and those on one side of any of the `levels`.
+        those with one `pattern` of coming and going, and those on one side of a level in any of the `orders`.
         """
         target, found = self._roster.target * among, [np.zeros(len(among))]
-        recent = self._quarters[:1] if self.cycle else self._last
+        recent = self._quarters[:1] if self.cycle else np.vstack([self._last, self._averaged])
         for sums in (sums for sums in recent * among if sums.any() and target.any()):
             lacking = target - sums * (target.sum() / sums.sum())
             groups = np.unique(pattern, return_inverse=True)[1]
@@ -110,8 +116,9 @@ class InfluenceLog:
             found.append(
                 _spread(float(np.linalg.norm(deficits)) / math.sqrt(2), target * (deficits[groups] > 0))
             )
-            deficits = np.bincount(levels, lacking)
-            found.append(_spread(float(np.abs(deficits.cumsum()).max()), target * (deficits[levels] > 0)))
+            for levels in orders:
+                deficits = np.bincount(levels, lacking)
+                found.append(_spread(float(np.abs(deficits.cumsum()).max()), target * (deficits[levels] > 0)))
         return max(found, key=np.sum)
 
 

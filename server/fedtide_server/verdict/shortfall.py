@@ -5,7 +5,7 @@ import numpy as np
 from fedtide_server.clients.quorum import TOLERATED_SHARE
 from fedtide_server.verdict.attendance import FEW_ROUNDS, Attendance
 from fedtide_server.verdict.influence import InfluenceLog
-from fedtide_strategies.round import Floats, Mask
+from fedtide_strategies.round import Floats, Indices, Mask
 
 SETTLED_BEFORE_LEAVING = 0.4
 """A stand-in serves for a client that had stayed for this share of the training on the whole roster."""
@@ -38,6 +38,8 @@ class Shortfall:
         self._add_newcomers(served)
         self.awaited = float(self.shares.sum())
         """The part that more rounds could make up for."""
+        self.unsettled = 0.0
+        """The part that uneven weights account for, which more rounds may even out."""
         departed = self._add_departed(served)
         self._add_empty_rounds(served)
         hidden = dict.fromkeys(np.flatnonzero(served).tolist(), _UNEVEN_IN_SUMS)
@@ -47,6 +49,13 @@ class Shortfall:
     @property
     def total(self) -> float:
         return min(1.0, float(self.shares.sum()))
+
+    @property
+    def sampling_error(self) -> float:
+        """Of letting the clients that have been drawn represent those that have not, or only just."""
+        first = self._attendance.first_counted
+        pending = self._target * np.where(first, self._influence.left_from(first.clip(1)), 1)
+        return float(pending.sum() / np.sqrt(np.count_nonzero(first) or 1))
 
     @property
     def reasons(self) -> dict[int, str]:
@@ -91,23 +100,29 @@ class Shortfall:
         )
         stayed = progress[attendance.rounds - gone] - progress[whole - 1]
         settled = stayed >= SETTLED_BEFORE_LEAVING * (progress[-1] - progress[whole - 1])
-        trusted = departed & (settled | influence.extrapolates) & (not attendance.has_stalled)
+        # The clients that were drawn are a fair sample only of those that came and went with them.
+        drawn = attendance.turns > 0
+        sampled = drawn | np.isin(attendance.pattern, attendance.pattern[drawn])
+        trusted = departed & sampled & (settled | influence.extrapolates) & (not attendance.has_stalled)
         held = min(1.0, influence.latest[trusted].sum() / (target[trusted].sum() or 1.0))
         self._add(target * departed * (1 - held * trusted), attendance.describe(departed))
         return departed
 
     def _add_uneven_weights(self, regular: Mask) -> None:
         attendance, influence = self._attendance, self._influence
-        # In steps of a factor of two, so that clients with equal chances of being online mostly share one.
-        levels = np.rint(np.log2(attendance.presence.clip(1).max() / attendance.presence.clip(1))).astype(int)
+        levels = _levels(attendance.presence.clip(1))
         # Chance alone sets apart clients that have had few turns, unless they differ in their steps.
         few_turns = (attendance.turns <= _FEW_TURNS) & (not influence.uneven_steps)
         groups = np.where(few_turns, levels, levels.max() + 1 + np.arange(len(levels)))
         lasting = influence.lasting_deficits(regular & (self._since <= attendance.rounds / 2), groups)
-        final = influence.final_deficits(regular, attendance.pattern, levels)
+        final = influence.final_deficits(
+            regular, attendance.pattern, levels, _levels(self._target.clip(1e-12))
+        )
         final *= max(0.0, 1 - CHANCE_ALLOWANCE / (float(final.sum()) or np.inf))
         reason = _FEWER_STEPS if influence.uneven_steps else _TOO_SELDOM
-        self._add(max(lasting, final, key=np.sum), dict.fromkeys(np.flatnonzero(regular).tolist(), reason))
+        uneven = max(lasting, final, key=np.sum)
+        self.unsettled = float(uneven.sum()) * (not influence.uneven_steps)
+        self._add(uneven, dict.fromkeys(np.flatnonzero(regular).tolist(), reason))
 
     def _add_empty_rounds(self, served: Mask) -> None:
         """Training that absence has cut short, in a run that would have reached the optimum."""
@@ -118,3 +133,8 @@ class Shortfall:
             planned = unconverged ** (attendance.rounds / (attendance.rounds - attendance.empty_rounds))
             left = unconverged - planned if planned < TOLERATED_SHARE else 0.0
         self._add(self._target * served * left, attendance.describe_empty_rounds(served))
+
+
+def _levels(values: Floats | Indices) -> Indices:
+    """In steps of a factor of two, so that values which differ only by chance mostly share one."""
+    return np.asarray(np.rint(np.log2(values.max() / values)), np.int64)

@@ -14,8 +14,8 @@ FEW_CLIENTS = 64
 the inner products between their updates would cost more than a simulated round's training."""
 TABLE_VALUES, TABLE_SIDE = 2**18, 2**12
 """It does so on a larger roster too if a table of its updates is this small, and has no longer a side."""
-FEEDBACK, CHANCE = 3.0, 1.0
-"""A weight grows as this power of what its client is owed, beyond so many turns' worth."""
+FEEDBACK = 3.0
+"""A cohort's weights sum to 1, which dilutes rare clients. So each grows as this power of what it is owed."""
 EARLY_REPEATS = 6
 """So many clients are asked again before their turn. Only a second update shows how a client responds to
 the model, and a table would otherwise wait for that until everybody had been asked once."""
@@ -112,7 +112,8 @@ class UsualGap(Weighting):
             )
             total = rounds + 1 - (longest - np.maximum(second, prior)).clip(0)
             weights = weights * (total + prior) / (history.times_counted[counted] + 2)
-            weights = weights * _correction(round, counted)
+            if round.owed is not None:
+                weights = weights * round.owed[counted] ** FEEDBACK
         return weights / (float(weights.sum()) or 1.0)
 
     def update(self, state: StageState, round: Round, asked: Indices, counted: Indices) -> StageState:
@@ -127,15 +128,6 @@ class UsualGap(Weighting):
     def forget(self, state: StageState, client: int) -> StageState:
         """The gaps stay, like the history that they correct."""
         return state
-
-
-def _correction(round: Round, counted: Indices) -> Floats | float:
-    """A cohort's weights sum to 1, which dilutes its rare clients. This follows what they are owed for that."""
-    if round.owed is None:
-        return 1.0
-    owed, turns = np.log(round.owed[counted].clip(0.5, 2)), round.history.times_counted[counted]
-    beyond_chance = np.sign(owed) * (np.abs(owed) - CHANCE / turns.clip(1) - 0.02).clip(0)
-    return np.asarray(np.exp(FEEDBACK * beyond_chance))
 
 
 def _gaps_if_always_reachable(round: Round, counted: Indices) -> Floats:

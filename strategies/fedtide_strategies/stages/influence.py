@@ -8,6 +8,8 @@ _FREE_ENTRIES = 64
 """The sums are reported once they name at most this many more clients than there have been replies."""
 _LONGEST_SPAN = 1 / 16
 """They are also reported once they span this share of the rounds done."""
+_TURNS_BY_CHANCE, _CLOSE_ENOUGH = 0.5, 0.03
+"""A client is owed nothing for being off by so many turns' worth, and by this share besides."""
 _RECENCY = 2
 """In what a client is owed, round t counts by t to this power."""
 
@@ -15,7 +17,7 @@ _RECENCY = 2
 class Influence(Stage):
     phase = Phase.AVERAGE
     in_warmup = True
-    per_client = ("sums", "steps", "had", "due")
+    per_client = ("sums", "steps", "had", "due", "turns")
 
     def init(self, clients: int) -> StageState:
         return {**{key: np.zeros(clients) for key in self.per_client}, "rounds": 0, "replies": 0}
@@ -23,7 +25,11 @@ class Influence(Stage):
     @staticmethod
     def owed(state: StageState) -> Floats | None:
         had, due = state["had"], state["due"]
-        return np.divide(due, had, out=np.ones(len(due)), where=had > 0) if due.any() else None
+        if not due.any():
+            return None
+        excess = np.log(np.divide(due, had, out=np.ones(len(due)), where=had > 0).clip(0.5, 2))
+        chance = _TURNS_BY_CHANCE / state["turns"].clip(1e-9) + _CLOSE_ENOUGH
+        return np.asarray(np.exp(excess - excess.clip(-chance, chance)))
 
     def forget(self, state: StageState, client: int) -> StageState:
         """What a client has done to the model stays done."""
@@ -49,5 +55,7 @@ class Influence(Stage):
         if step.due is not None:
             kept = (1 - 1 / step.round.number) ** _RECENCY
             had = kept * state["had"] + weights * (step.due > 0)
-            state = {**state, "had": had, "due": kept * state["due"] + step.due}
+            turns = kept * state["turns"]
+            turns[counted] += 1
+            state = {**state, "turns": turns, "had": had, "due": kept * state["due"] + step.due}
         return {**state, "sums": sums, "steps": steps, "rounds": rounds, "replies": replies}

@@ -46,12 +46,12 @@ class Shares(NamedTuple):
         return cls(target, present, absent, fresh, min(LARGEST_STEP, (1 + BOOST * missing) / fresh), departed)
 
     def refitted(self, fit: Floats, terms: Floats) -> Floats:
-        """The terms are λ's numerator and denominator, sin² of the angle from stand-in to update, and 1."""
+        """The terms are λ's numerator and denominator, how far stand-in and update are from aligned, and 1."""
         share = float(self.target[self.present].sum())
         return np.asarray(FIT_FORGETTING**share * fit + share * terms)
 
     def decay(self, fit: Floats, step: Step) -> float:
-        """λ: the least-squares fit, with a floor unless updates stay parallel to their stand-ins."""
+        """λ: the least-squares fit, with a floor unless updates stay aligned with their stand-ins."""
         if fit[1] <= 0:
             return 1.0
         # Clients that are merely not drawn will soon correct their stand-ins, so those need no floor.

@@ -52,7 +52,7 @@ class StoredStep:
             error = changed(stand_in, np.array([-1]), -1)
             slope = error * self.taken(chosen, products.diagonal())
             lengths = stand_in @ products @ stand_in * products[-1, -1]
-            cosine = (stand_in @ products[-1]) ** 2 / lengths if lengths > 0 else 1
+            cosine = max(0, stand_in @ products[-1]) ** 2 / lengths if lengths > 0 else 1
             terms += slope @ products @ error, slope @ products @ slope, 1 - cosine, 1
         return terms / len(self._new)
 

@@ -26,7 +26,9 @@ class TableStep:
         if step.late:
             late = step.late
             self._bases = np.stack([late[n].parameters if n in late else self._model for n in step.updates])
-        self._work = Work(np.full(len(self._new), step.plan.work.lr), step.steps)
+        self._lr = np.array(step.plan.work.lr)
+        lr = [step.late[n].lr if n in step.late else self._lr for n in step.updates]
+        self._work = Work(np.array(lr), step.steps)
         self._again = np.flatnonzero(table.own[self._counted])
         """The places of the updates that can be compared with an earlier one."""
 
@@ -54,7 +56,7 @@ class TableStep:
         squares, products = _dots(old, old), _dots(old, new)
         taken = divide_or_zero(_dots(old, self._bases[places] - table.models[clients]), squares)
         lengths = squares * _dots(new, new)
-        sines = (lengths > 0) - divide_or_zero(products**2, lengths)
+        sines = (lengths > 0) - divide_or_zero(products.clip(0) ** 2, lengths)
         terms = (taken * (squares - products)).sum(), (taken**2 * squares).sum(), sines.sum(), len(places)
         return np.divide(terms, len(self._new))
 
@@ -64,11 +66,11 @@ class TableStep:
         factors = shares.size * shares.fresh * step.weights
         if step.late:
             taken = divide_or_zero(_dots(self._new, self._model - self._bases), _dots(self._new, self._new))
-            factors = factors * (1 - decay * taken).clip(0, 1)
+            factors = factors * (1 - decay * taken).clip(0, 1) * self._lr / self._work.lr
         step.direction = weighted_sum(factors, step.deltas.values())
         left: Floats | float = 1.0
         if shares.absent.any():
-            scales = divide_or_zero(np.array(step.plan.work.lr), table.lr)
+            scales = divide_or_zero(self._lr, table.lr)
             direction, left = self._solve(step.direction.numpy(), scales, decay)
             step.direction = torch.from_numpy(direction)
         self._note_influence(np.where(shares.departed, left, 1))
@@ -80,8 +82,9 @@ class TableStep:
         steps = table.steps.copy()
         steps[self._counted] = self._work.steps
         even = not (shares.absent.any() or np.ptp(self._work.steps))
-        step.equal_steps = float(self._work.steps[0] if even else (steps * shares.target).sum())
-        gain = float(Work(self._work.lr[0], np.array(step.equal_steps)).gain(curvature))
+        usual = float(self._work.steps[0] if even else (steps * shares.target).sum())
+        step.equal_steps = None if step.model.float_buffers.numel() else usual  # Buffers are not corrected.
+        gain = float(Work(self._lr, np.array(usual)).gain(curvature))
         factors = shares.size * shares.fresh * step.weights
         scales = divide_or_zero(np.array(gain), self._work.gain(curvature))
         direction = weighted_sum(factors * scales, step.deltas.values()).numpy()
@@ -108,7 +111,7 @@ class TableStep:
             firsts = firsts if firsts.any() else ~firsts
             mix = firsts / np.count_nonzero(firsts)
             means = _combine(mix, self._new), _combine(mix, self._bases)
-            table.add(undrawn, parts[undrawn], *means, Work(work.lr[0], (mix * work.steps).sum()))
+            table.add(undrawn, parts[undrawn], *means, Work((mix * work.lr).sum(), (mix * work.steps).sum()))
         return table
 
     def _note_influence(self, left: Floats | float) -> None:

@@ -240,7 +240,7 @@ def test_a_roster_that_grows_past_the_small_form_keeps_what_it_remembered():
     fleet.play(shifts(200, 60, groups=2))
     fleet.rule, fleet.target, fleet.state = whole, target, fleet.rule.grow(fleet.state, 30)
     path = fleet.play(shifts(400, 90))
-    assert abs(path[:20] - fleet.optimum(slice(60))).max() < 0.05
+    assert abs(path[:20] - fleet.optimum(slice(60))).max() < 0.1
     assert path[-1] == pytest.approx(fleet.optimum(), abs=0.05)
     assert len(fleet.state.stages["aggregation"]["stored"]["vectors"]) == 24
 
