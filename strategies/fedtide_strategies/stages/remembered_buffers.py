@@ -17,6 +17,8 @@ from fedtide_strategies.stages.cohorts import FEW_CLIENTS, remembers_each, repre
 NONE = -1
 MOST_OWN_ROWS, MOST_OWN_VALUES = 512, 2**22
 """Within these limits on clients and on values in all, each client may have a row of its own."""
+FRESH = 0.75
+"""A reachable client's own row gives way to a cohort's if it is from before this share of the run so far."""
 
 
 @dataclass(frozen=True)
@@ -66,13 +68,15 @@ class RememberedBuffers(Stage):
         affordable = few or (
             self.few_clients and round.members <= min(MOST_OWN_ROWS, MOST_OWN_VALUES / floats.numel())
         )
-        present = represented(step, barred, own=bool(affordable) and remembers_each(round, self.few_clients))
-        if affordable and np.count_nonzero(present) == len(counted):
-            place = changed(state["place"], counted, len(rows) + np.arange(len(counted)))
+        place, shared = state["place"].copy(), represented(step, barred, own=few)
+        each = remembers_each(round, self.few_clients)
+        if affordable and (each or np.count_nonzero(shared) == len(counted)):
+            place[counted] = len(rows) + np.arange(len(counted))
             rows += [update.float_buffers for update in updates]
             senders += list(counted[:, None])
-        else:
-            place = changed(state["place"], present, len(rows))
+            shared = changed(shared & (round.history.last_counted <= FRESH * round.number), counted, False)
+        if shared.any():
+            place[shared] = len(rows)
             mean = convex_sum(shares.tolist(), [update.float_buffers.double() for update in updates])
             rows.append(mean.to(round.dtype))
             senders.append(counted)

@@ -46,7 +46,7 @@ class Shares(NamedTuple):
         return cls(target, present, absent, fresh, min(LARGEST_STEP, (1 + BOOST * missing) / fresh), departed)
 
     def refitted(self, fit: Floats, terms: Floats) -> Floats:
-        """The terms are λ's numerator and denominator, how far stand-in and update are from aligned, and 1."""
+        """The terms are λ's numerator and denominator, the misalignment of stand-in and update, and 1."""
         share = float(self.target[self.present].sum())
         return np.asarray(FIT_FORGETTING**share * fit + share * terms)
 
