@@ -13,7 +13,10 @@ COPY . .
 RUN /opt/fedtide/bin/pip install --constraint constraints.txt .
 
 FROM ${BASE}
-RUN useradd --create-home --uid 10001 fedtide && install --directory --owner fedtide --group fedtide /results
+# A new volume takes the owner and the mode of the folder that it is mounted on.
+RUN useradd --create-home --uid 10001 fedtide \
+  && install --directory --owner fedtide --group fedtide /results \
+  && install --directory --owner fedtide --group fedtide --mode 700 /site
 COPY --from=build /opt/fedtide /opt/fedtide
 ENV PATH=/opt/fedtide/bin:$PATH PYTHONUNBUFFERED=1 FLWR_TELEMETRY_ENABLED=0
 USER 10001

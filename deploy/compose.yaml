@@ -14,6 +14,7 @@ x-fedtide: &fedtide
 
 x-check: &check {interval: 15s, timeout: 10s, retries: 4, start_period: 2m}
 
+# Each device keeps its privacy accounts in its volume at /site, so that a new container gets no new budget.
 x-device: &device
   <<: *fedtide
   # A device exits with 0 when the run is over, and then stays down.
@@ -92,28 +93,28 @@ services:
   device-1:
     <<: *device
     command: [client, *experiment, --online=0-6/30, "--server=server:7600", --certs=/certs,
-              "--metrics=0.0.0.0:9600", --give-up-after=300]
-    volumes: [*experiment-folder, "device-1-certs:/certs:ro"]
+              --site=/site, "--metrics=0.0.0.0:9600", --give-up-after=300]
+    volumes: [*experiment-folder, "device-1-certs:/certs:ro", "device-1-site:/site"]
   device-2:
     <<: *device
     command: [client, *experiment, --online=6-12/30, "--server=server:7600", --certs=/certs,
-              "--metrics=0.0.0.0:9600", --give-up-after=300]
-    volumes: [*experiment-folder, "device-2-certs:/certs:ro"]
+              --site=/site, "--metrics=0.0.0.0:9600", --give-up-after=300]
+    volumes: [*experiment-folder, "device-2-certs:/certs:ro", "device-2-site:/site"]
   device-3:
     <<: *device
     command: [client, *experiment, --online=12-18/30, "--server=server:7600", --certs=/certs,
-              "--metrics=0.0.0.0:9600", --give-up-after=300]
-    volumes: [*experiment-folder, "device-3-certs:/certs:ro"]
+              --site=/site, "--metrics=0.0.0.0:9600", --give-up-after=300]
+    volumes: [*experiment-folder, "device-3-certs:/certs:ro", "device-3-site:/site"]
   device-4:
     <<: *device
     command: [client, *experiment, --online=18-24/30, "--server=server:7600", --certs=/certs,
-              "--metrics=0.0.0.0:9600", --give-up-after=300]
-    volumes: [*experiment-folder, "device-4-certs:/certs:ro"]
+              --site=/site, "--metrics=0.0.0.0:9600", --give-up-after=300]
+    volumes: [*experiment-folder, "device-4-certs:/certs:ro", "device-4-site:/site"]
   device-5:
     <<: *device
     command: [client, *experiment, --online=24-30/30, "--server=server:7600", --certs=/certs,
-              "--metrics=0.0.0.0:9600", --give-up-after=300]
-    volumes: [*experiment-folder, "device-5-certs:/certs:ro"]
+              --site=/site, "--metrics=0.0.0.0:9600", --give-up-after=300]
+    volumes: [*experiment-folder, "device-5-certs:/certs:ro", "device-5-site:/site"]
   # devices.py: end
 
   prometheus:
@@ -145,8 +146,13 @@ volumes:
   server-certs:
   # devices.py: volumes
   device-1-certs:
+  device-1-site:
   device-2-certs:
+  device-2-site:
   device-3-certs:
+  device-3-site:
   device-4-certs:
+  device-4-site:
   device-5-certs:
+  device-5-site:
   # devices.py: end

@@ -1,6 +1,7 @@
 """Sets the number of devices in compose.yaml and prometheus.yml.
 
-Compose's own replicas would share one volume and one command, and each device needs its own key and hours.
+Compose's own replicas would share one volume and one command, and each device needs its own key, site's
+folder and hours.
 """
 
 import argparse
@@ -14,8 +15,8 @@ SERVICE = """\
 device-{n}:
   <<: *device
   command: [client, *experiment, --online={hours}, "--server=server:7600", --certs=/certs,
-            "--metrics=0.0.0.0:9600", --give-up-after=300]
-  volumes: [*experiment-folder, "device-{n}-certs:/certs:ro"]"""
+            --site=/site, "--metrics=0.0.0.0:9600", --give-up-after=300]
+  volumes: [*experiment-folder, "device-{n}-certs:/certs:ro", "device-{n}-site:/site"]"""
 
 
 def blocks(count: int, cycle: float) -> dict[str, list[str]]:
@@ -26,7 +27,7 @@ def blocks(count: int, cycle: float) -> dict[str, list[str]]:
         "count": [f"- --processes={count}"],
         "mounts": [f"- device-{n}-certs:/certs/clients/process-{n}" for n in numbers],
         "services": [SERVICE.format(n=n, hours=hours[n]) for n in numbers],
-        "volumes": [f"device-{n}-certs:" for n in numbers],
+        "volumes": [f"device-{n}-{kind}:" for n in numbers for kind in ("certs", "site")],
         "targets": [f"- device-{n}:9600" for n in numbers],
     }
 

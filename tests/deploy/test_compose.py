@@ -14,7 +14,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from prometheus_client import generate_latest
 
+from fedtide_server.monitoring.prometheus import Metrics
 from fedtide_strategies.round import REJECTIONS
 from support import free_address, require, until
 from support.prometheus import get, prometheus, promtool
@@ -54,6 +56,11 @@ def test_each_device_sees_its_own_key_alone_and_nothing_is_published_off_loopbac
         assert volumes_of(services[name]).keys() & volumes_of(services["certs"]).keys() == {own}
         assert volumes_of(services[name])[own]["read_only"]
         assert f"- {name}:9600" in (deploy / "prometheus/prometheus.yml").read_text()
+    for name in devices:
+        assert {other for other, s in services.items() if f"{name}-site" in volumes_of(s)} == {name}
+        site = volumes_of(services[name])[f"{name}-site"]
+        assert f"--site={site['target']}" in services[name]["command"]
+        assert not site.get("read_only")
     assert {name for name, s in services.items() if "authority" in volumes_of(s)} == {"certs", "permissions"}
     assert {name for name, s in services.items() if "healthcheck" not in s} == {"certs", "permissions"}
     assert {port["host_ip"] for s in services.values() for port in s.get("ports", ())} == {"127.0.0.1"}
@@ -87,7 +94,7 @@ class Stack:
         self._fedtide = fedtide
         root = fedtide.folder / "volumes"
         # The volumes of keys are laid out as the service that fills them sees them.
-        self.volumes = {"results": root / "results"}
+        self.volumes = {name: root / name for name in ("results", *(f"{device}-site" for device in DEVICES))}
         self.volumes |= {n: root / m["target"][1:] for n, m in volumes_of(self.services["certs"]).items()}
         for folder in self.volumes.values():
             folder.mkdir(parents=True)
@@ -159,8 +166,10 @@ def test_the_compose_commands_train_resume_feed_the_dashboard_and_end(fedtide, d
         promtool("check", "metrics", text=get(stack.metrics["device-1"]))
         until(lambda: any(values("fedtide_clients_idle")))
         until(lambda: values("fedtide_clients_connected + fedtide_clients_idle") == [20])
-        # Nobody is set aside in this run. tests/system/test_prometheus.py covers that series.
-        for expression in set(dashboard_queries()) - {"fedtide_set_aside"}:
+        # This run has no privacy, and nobody is set aside in it. Other tests cover those series.
+        for expression in {own for own in dashboard_queries() if "privacy" not in own} - {
+            "fedtide_set_aside"
+        }:
             until(lambda expression=expression: any(map(math.isfinite, values(expression))), seconds=60)
         rules = (deploy / "prometheus/alerts.yml").read_text()
         for metric in set(re.findall(r"[\w:]*fedtide_\w+", rules)) - {"fedtide_set_aside"}:
@@ -189,6 +198,41 @@ def test_the_compose_commands_train_resume_feed_the_dashboard_and_end(fedtide, d
     server.signal(signal.SIGTERM)
     # A run this short may end before every shift has had its share.
     assert server.wait() == (3 if "incomplete" in server.output else 0)
+
+
+def test_the_dashboard_shows_epsilon_only_with_its_terms(tmp_path):
+    metrics = Metrics()
+    metrics.show_privacy(
+        {"unit": "client", "epsilon": 2.5, "delta": 1e-5, "disclose": ["counts", "summaries"]}
+    )
+    page = generate_latest(metrics.registry).decode()
+    promtool("check", "metrics", text=page)
+    series = [line.rpartition(" ") for line in page.splitlines() if line.startswith("fedtide_privacy")]
+    (expression,) = (own for own in dashboard_queries() if "privacy" in own)
+    shown = {"labels": '{unit="client", delta="1e-05", disclosed="counts and summaries"}', "value": 2.5}
+    test = {
+        "interval": "1m",
+        "input_series": [{"series": name, "values": value} for name, _, value in series],
+        "promql_expr_test": [{"expr": expression, "eval_time": "0m", "exp_samples": [shown]}],
+    }
+    (tmp_path / "test.yml").write_text(json.dumps({"tests": [test]}))
+    promtool("test", "rules", tmp_path / "test.yml")
+
+
+def test_a_device_keeps_its_privacy_accounts_in_its_volume(fedtide, deploy):
+    experiment = deploy / "experiment/experiment.toml"
+    text = re.sub(r"(?m)^rounds = \d+", "rounds = 2", experiment.read_text()).replace(
+        "count = 20", "count = 4"
+    )
+    experiment.write_text(
+        text + '[privacy]\nunit = "example"\nepsilon = 1\ndelta = 1e-5\nclip = 1\nturns = 2\n'
+    )
+    set_devices(deploy, "1")
+    stack = Stack(fedtide, deploy, ROUND_SECONDS="0.05")
+    stack.start("certs").succeeds()
+    stack.start("server")
+    stack.start("device-1").says("final metrics stay up")
+    assert len(list((stack.volumes["device-1-site"] / "privacy-accounts").glob("*.jsonl"))) == 4
 
 
 def test_an_incomplete_run_gives_docker_nothing_to_restart(fedtide, deploy):

@@ -31,6 +31,12 @@ def test_systemd_has_nothing_to_say_about_a_unit(role, tmp_path):
     assert unit.name not in done.stdout + done.stderr
 
 
+def test_a_clients_privacy_accounts_are_where_the_unit_may_write():
+    unit = settings("client")
+    words = shlex.split(unit["ExecStart"])
+    assert Path(words[words.index("--site") + 1]).parent == Path("/var/lib", unit["StateDirectory"])
+
+
 def test_a_stop_is_clean_and_only_a_crash_would_be_restarted(fedtide, tmp_path):
     certs = make_certs(tmp_path / "certs", "0")
     bowls.write(tmp_path, [[0.0], [1.0]], 10**8, server={"start_with": 1})

@@ -1,7 +1,8 @@
 """Prometheus metrics of a run. The number of series does not grow with the roster."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -63,7 +64,16 @@ class Metrics:
         self._accuracy = gauge("accuracy_ratio", "Accuracy at the last evaluation.", "model")
         self._train_loss = unknown("train_loss", "Mean local training loss in the last round with replies.")
         self._update_norm = unknown("update_norm", "Norm of the last round's direction.")
-        self.epsilon = unknown("privacy_epsilon", "The privacy budget spent so far.")
+        self.epsilon = unknown(
+            "privacy_epsilon", "The privacy budget spent so far, on the terms in privacy_info."
+        )
+        self._privacy = gauge(
+            "privacy_info",
+            "1, with the unit and delta of epsilon, and what is disclosed outside it.",
+            "unit",
+            "delta",
+            "disclosed",
+        )
         self._amplifications = counter("amplifications", "Windows whose progress was amplified.")
         self._imbalance = unknown(
             "window_imbalance", "Squared distance of the last window's weights from target."
@@ -88,6 +98,12 @@ class Metrics:
         self._planned.set(rounds)
         self._connected.set_function(connected)
         self._awaited.set_function(awaited)
+
+    def show_privacy(self, privacy: Mapping[str, Any]) -> None:
+        """`privacy` is as in run.json."""
+        disclosed = " and ".join(privacy["disclose"]) or "nothing"
+        self._privacy.labels(privacy["unit"], f"{privacy['delta']:g}", disclosed).set(1)
+        self.epsilon.set(privacy["epsilon"])
 
     def resume(self, rounds_done: int, elapsed: float, metrics: dict[str, float]) -> None:
         self._rounds.inc(rounds_done)
