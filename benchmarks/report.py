@@ -61,6 +61,7 @@ def generate(folder, rounds, count, online_in):
                 "lr": 0.01,
                 "steps": 5,
                 "update_norm": 0.0123456,
+                "influence": {id: float(f"{0.05 / (len(asked) - late):.4g}") for id in asked[late:]},
                 "train_loss": float(f"{loss * random.uniform(0.5, 1):.6g}"),
                 "time": round * 0.125,
                 "seconds": SECONDS,

@@ -1,7 +1,8 @@
 """Numbers and tables as text, the same in `diagnose`, `compare` and the report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import ROUND_UP, Context
+from typing import Any
 
 
 def format_duration(seconds: float) -> str:
@@ -18,6 +19,27 @@ def format_metric(name: str, value: float) -> str:
 def format_epsilon(epsilon: float) -> str:
     """Rounded up, so that the figure never promises more than the run does."""
     return f"{float(Context(3, ROUND_UP).create_decimal(f'{float(epsilon):.9g}')):g}"
+
+
+def format_metrics(metrics: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {format_metric(name, value)}" for name, value in metrics.items())
+
+
+def format_terms(privacy: Mapping[str, Any]) -> str:
+    """The words that follow every ε: its δ, its unit, and what was disclosed outside it."""
+    return f"at δ = {privacy['delta']:g}, {_scope(privacy)}"
+
+
+def format_spending(privacy: Mapping[str, Any]) -> str:
+    spent = (
+        f"ε = {format_epsilon(privacy['epsilon'])} at δ = {privacy['delta']:g} is spent, {_scope(privacy)}."
+    )
+    return spent + (f" The budget is {privacy['budget']:g}." if "budget" in privacy else "")
+
+
+def _scope(privacy: Mapping[str, Any]) -> str:
+    disclosed = " and ".join(privacy.get("disclose", ()))
+    return f"for each {privacy['unit']}" + (f", apart from the disclosed {disclosed}" if disclosed else "")
 
 
 def format_table(rows: Sequence[Sequence[str]], indent: str = "  ") -> Iterator[str]:

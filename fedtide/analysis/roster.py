@@ -16,8 +16,6 @@ class Interval(NamedTuple):
     first: int
     members: Mask
     target: Floats
-    forgotten: Mask
-    """The clients whose remembered updates stop acting as the interval begins."""
 
 
 class RosterHistory:
@@ -73,13 +71,10 @@ class RosterHistory:
         members, examples = np.arange(len(self.ids)) < len(self._clients.ids), examples.copy()
         for round in sorted({1, *self.changes, *(recounts if self._target == "examples" else ())}):
             changes = self.changes.get(round, {})
-            added, removed, revoked = (self.mask(changes.get(k, ())) for k in ("added", "removed", "revoked"))
-            members = (members | added) & ~removed
+            members = (members | self.mask(changes.get("added", ()))) & ~self.mask(changes.get("removed", ()))
             for client, count in recounts.get(round, {}).items():
                 examples[client] = count
-            yield Interval(
-                round, members, target_weights(self._target, examples, ~members), removed | revoked
-            )
+            yield Interval(round, members, target_weights(self._target, examples, ~members))
 
     def mask(self, ids: Iterable[str]) -> Mask:
         mask = np.zeros(len(self.ids), bool)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fedtide.analysis.local_steps import LocalSteps
 from fedtide.analysis.roster import Interval
 from fedtide.analysis.stored_run import RECORD_ERRORS, StoredRun
 from fedtide.analysis.updates import ClientUpdates
@@ -27,6 +28,8 @@ class RunLog:
         """How many rounds counted any update, and the last that did."""
         self.missed: Counter[str] = Counter()
         """The number of requests that gave no counted update, by reason."""
+        self.last_miss: dict[str, tuple[int, str]] = {}
+        """For each client that has had one, the round and the reason of the latest."""
         self.windows = self.last_window_end = 0
         """How many windows have closed since the warm-up, and the round in which the last one closed."""
         self.probabilities: str | None = None
@@ -34,12 +37,14 @@ class RunLog:
         self.probes: list[Mapping[str, Any]] = []
         self.worst: Mapping[str, Mapping[str, float]] = {}
         """When clients evaluate, the latest metrics of those with the highest loss."""
+        self._stale = array("d")
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._points: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
         self._examples, self._first_examples = np.zeros((2, len(run.ids)), np.int64)
         self.recounts: defaultdict[int, dict[int, int]] = defaultdict(dict)
         """By round and client, each count of examples that replaced an earlier one."""
         self.updates = ClientUpdates(run, self._examples)
+        self.local_steps = LocalSteps(run.roster.position)
         self.cycle = cycle_of(self._read())
 
     def intervals(self) -> Iterator[Interval]:
@@ -83,10 +88,58 @@ class RunLog:
     @property
     def late_metrics(self) -> dict[str, float]:
         """Means over the last tenth of the rounds, because under a cycle one round is not representative."""
-        curves = {name: self.curves[name] for name in self.metrics}
-        end = max((points[-1, 0] for points in curves.values()), default=0)
-        late = {name: points[points[:, 0] > 0.9 * end, 3] for name, points in curves.items()}
+        curves, first = {name: self.curves[name] for name in self.metrics}, self.late_from
+        late = {name: points[points[:, 0] >= first, 3] for name, points in curves.items()}
         return {name: fmean(values) for name, values in late.items() if len(values)}
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The `metric`, `round`, `value` and `metrics` of best.safetensors, if the run ended with one."""
+        best = self.run.metadata.get("best")
+        if not best or best.get("value") is None or not self.run.keeps_best:
+            return None
+        # Up to 0.2.0, only the ledger had the other metrics of that round.
+        averaged = best["metric"].startswith("averaged_")
+        in_ledger = {
+            name.removeprefix("averaged_"): float(value)
+            for name, points in self.curves.items()
+            if name.startswith("averaged_") == averaged and name not in ("coverage", "train_loss")
+            for value in points[points[:, 0] == best["round"], 3]
+        }
+        return {"metrics": in_ledger, **best}
+
+    def stale(self, first: float, last: float = np.inf) -> dict[str, float] | None:
+        """The largest `share` of absent clients in these rounds' evaluations, and their oldest round."""
+        rows = np.frombuffer(self._stale).reshape(-1, 3)
+        rows = rows[(first <= rows[:, 0]) & (rows[:, 0] <= last)]
+        return {"share": float(rows[:, 1].max()), "since": int(rows[:, 2].min())} if len(rows) else None
+
+    @property
+    def late_from(self) -> int:
+        """The first round of the last tenth, up to the latest evaluation."""
+        return int(0.9 * max((self._points[name][-4] for name in self.metrics), default=0)) + 1
+
+    @property
+    def has_unrecorded_steps(self) -> bool:
+        """Whether unequal steps went into rounds that a release up to 0.2.0 wrote."""
+        return self._has_uneven_epochs and self.local_steps.recorded_from != 1
+
+    @property
+    def has_hidden_steps(self) -> bool:
+        """Whether [privacy] keeps steps from the server that nothing has evened out."""
+        run = self.run
+        if "privacy.unit" in run.settings:
+            return self._has_uneven_epochs and "counts" not in run.settings.get("privacy.disclose", ())
+        unseen = not ("stand_ins" in run.method or self.local_steps.misplaced_within_sums)
+        return self._has_uneven_epochs and run.secure_aggregation and unseen
+
+    @property
+    def _has_uneven_epochs(self) -> bool:
+        """Whether local.epochs may take more steps at some clients than at others."""
+        local, counts = self.run.experiment.local, self._examples[self._examples > 0]
+        if not local.epochs or local.batch_size == "full" or len(self.run.ids) == 1:
+            return False
+        return len(np.unique(-(-counts // local.batch_size))) != 1
 
     @property
     def seconds(self) -> dict[str, float]:
@@ -123,12 +176,15 @@ class RunLog:
         self.bytes += sum(record.get("bytes", {}).values())
         for phase, spent in record["seconds"].items():
             self._seconds[phase] += spent
-        for reason in record["missed"].values():
+        for id, reason in record["missed"].items():
             self.missed[reason] += 1
+            self.last_miss[id] = self.rounds, reason
         if "train_loss" in record:
             self._points["train_loss"].extend((self.rounds, self.steps, self.elapsed, record["train_loss"]))
         for name, value in record.get("metrics", {}).items():
             self._points[name].extend((self.rounds, self.steps, self.elapsed, value))
+        if "stale" in record:
+            self._stale.extend((self.rounds, record["stale"]["share"], record["stale"]["since"]))
         for id, count in record.get("examples", {}).items():
             client = self.run.roster.position[id]
             if not self._first_examples[client]:
@@ -137,6 +193,7 @@ class RunLog:
                 self.recounts[self.rounds][client] = count
             self._examples[client] = count
         self.updates.add(record)
+        self.local_steps.add(record)
         self.worst = record.get("worst", self.worst)
         if "window" in record and self.rounds > self.run.experiment.warmup.rounds:
             self.windows, self.last_window_end = self.windows + 1, self.rounds

@@ -22,6 +22,8 @@ from fedtide_server.storage.file_names import AVERAGED, BEST, EXPERIMENT, LEDGER
 
 RECORD_ERRORS = (AttributeError, KeyError, TypeError, ValueError)
 """What is raised by using a ledger line that is not a round of this run."""
+TOLERATED_SHARE = 0.05
+"""The shortfall that the verdict accepts. The server's own constant would import torch."""
 
 
 @dataclass(frozen=True)
@@ -86,14 +88,41 @@ class StoredRun:
         return dict(self.metadata.get("left_out", {}))
 
     @property
+    def shortfall(self) -> float | None:
+        """The share of the objective that the verdict found not made up for. Up to 0.2.0 it had none."""
+        return self.metadata.get("shortfall") if self.verdict else None
+
+    @property
+    def falls_short(self) -> bool:
+        """Whether the verdict found the run incomplete, or its method biased."""
+        return self.verdict == "incomplete" or (self.shortfall or 0) > TOLERATED_SHARE
+
+    @property
+    def method(self) -> dict[str, Any]:
+        """The traits of the method's stages."""
+        memory = {"memory": 1.0 if self.metadata.get("remembers_clients") else 0.0}
+        if "method" in self.metadata:
+            return memory | dict(self.metadata["method"])
+        # Release 0.1 stored none. It had one method that holds the model, and one key that amplifies.
+        factor = self.settings.get("strategy.amplification")
+        holds = self.experiment.strategy.name == "wait-for-all"
+        return memory | {"holds": holds, "amplification": factor if isinstance(factor, int | float) else 1.0}
+
+    @property
     def privacy(self) -> dict[str, Any] | None:
-        """The `unit`, the `epsilon` spent so far and the `delta` of a run with differential privacy."""
+        """Under differential privacy: the `unit`, the `epsilon` spent so far, `delta` and `disclose`."""
         spent = self.metadata.get("privacy") or {}
         return spent if spent.get("epsilon") is not None else None
 
     @property
     def secure_aggregation(self) -> bool:
         return self.settings.get("privacy.secure_aggregation") is True
+
+    @property
+    def screens(self) -> bool:
+        """Whether the server screened the updates. By default only a method with stand-ins does."""
+        by_default = "stand_ins" in self.method and "privacy.unit" not in self.settings
+        return by_default if (screen := self.experiment.strategy.screen) is None else bool(screen)
 
     @property
     def simulated(self) -> bool:
@@ -145,9 +174,10 @@ class StoredRun:
     def _lines(self) -> Iterator[bytes]:
         left = self.ledger_bytes
         try:
-            with (self.path / LEDGER).open("rb") as file:
-                while line := file.readline(left):
-                    left -= len(line)
+            with (self.path / LEDGER).open("rb", buffering=2**18) as file:
+                for line in file:
+                    if (left := left - len(line)) < 0:
+                        return
                     if not line.isspace():
                         yield line
         except OSError as error:

@@ -1,7 +1,6 @@
 """What a ledger says about each client's updates: their norms, losses and delays, and which stand out."""
 
 from collections.abc import Mapping
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from fedtide_strategies.round import Floats, Indices
 OUTLIER_RATIO = 10.0
 """The default ratio of screening."""
 _BATCH = 20_000
+_SUMMARIES = "mean", "first", "latest", "largest"
 
 
 class Outlier(NamedTuple):
@@ -31,8 +31,8 @@ class ClientValues:
         self._position = position
         self._clients: list[int] = []
         self._values: list[float] = []
-        self._count, self._sum = np.zeros((2, len(position)))
-        self._first, self._latest, self._largest = np.full((3, len(position)), np.nan)
+        # Zeros take no memory until they are written to.
+        self._count, self._sum, self._first, self._latest, self._largest = np.zeros((5, len(position)))
 
     def add(self, by_id: Mapping[str, float]) -> None:
         self._clients.extend(map(self._position.__getitem__, by_id))
@@ -42,15 +42,20 @@ class ClientValues:
 
     def summary(self) -> dict[str, Floats]:
         self._summarise()
-        mean = self._sum / np.where(self._count > 0, self._count, np.nan)
-        columns = self._count, mean, self._first, self._latest, self._largest
-        return dict(zip(("count", "mean", "first", "latest", "largest"), columns, strict=True))
+        if not self._count.any():
+            return {"count": self._count} | dict.fromkeys(
+                _SUMMARIES, np.broadcast_to(np.nan, self._count.shape)
+            )
+        columns = self._sum / self._count.clip(1), self._first, self._latest, self._largest
+        known = (np.where(self._count > 0, column, np.nan) for column in columns)
+        return {"count": self._count} | dict(zip(_SUMMARIES, known, strict=True))
 
     def _summarise(self) -> None:
         clients, values = np.array(self._clients, np.intp), np.array(self._values).clip(-1e200, 1e200)
         self._clients, self._values = [], []
         seen, first = np.unique(clients, return_index=True)
-        self._first[seen] = np.where(self._count[seen] > 0, self._first[seen], values[first])
+        new = self._count[seen] == 0
+        self._first[seen[new]] = self._largest[seen[new]] = values[first[new]]
         self._latest[seen] = values[::-1][np.unique(clients[::-1], return_index=True)[1]]
         np.add.at(self._count, clients, 1)
         np.add.at(self._sum, clients, values)
@@ -68,16 +73,23 @@ class ClientUpdates:
         self.has_norms = self.has_late_updates = False
         screen = run.experiment.strategy.screen
         self._ratio = OUTLIER_RATIO if screen is None or isinstance(screen, bool) else screen
+        # DP-SGD bounds each site's pull, and what stands out is a small site's noise.
+        self._seeks_outliers = run.settings.get("privacy.unit") != "example"
+        self._screens = run.screens
+        self._starts_trained = bool(run.experiment.start_from)
         self._examples = examples if run.experiment.local.epochs else None
         self._position = run.roster.position
         self._usual = self._usual_per_work = 0.0
         """The largest norm that was no outlier: as it is, and divided by the step size and local work."""
 
     def add(self, record: Mapping[str, Any]) -> None:
+        if self._screens and "influence" in record:  # Such a release's screening judges in hindsight too.
+            self._seeks_outliers = False
         if norms := record.get("norms"):
             self.has_norms = True
             self.norms.add(norms)
-            self._find_outliers(record, norms)
+            if self._seeks_outliers:
+                self._find_outliers(record, norms)
         if losses := record.get("losses"):
             self.losses.add(losses)
         if delays := record.get("staleness"):
@@ -88,21 +100,31 @@ class ClientUpdates:
             self.first_set_aside.setdefault(id, record["round"])
 
     def outliers_in_hindsight(self, model_learnt: bool) -> dict[str, Outlier]:
-        """The outliers, except harmless ones whose size other clients' updates reached later."""
-        return {
-            id: found
+        """The outliers, except harmless ones whose size other clients' updates reached later.
+
+        At a model that is already trained, the first updates are mere noise, and no measure for a newcomer's.
+        """
+        excused = {
+            id
             for id, found in self.outliers.items()
-            if not (model_learnt and found.alone and found.norm <= self._ratio * self._usual)
+            if model_learnt
+            and (found.alone or self._starts_trained)
+            and found.norm <= self._ratio * self._usual
         }
+        return {id: found for id, found in self.outliers.items() if id not in excused}
 
     def _find_outliers(self, record: Mapping[str, Any], norms: Mapping[str, float]) -> None:
         """Check the updates from the smallest up, as screening does. Each normal one raises the bound."""
-        lr, examples = record.get("lr") or 1.0, self._examples
-        if examples is None and max(norms.values()) <= min(self._usual, self._usual_per_work * lr):
+        lr, work = record.get("lr") or 1.0, record.get("client_steps")
+        if work is None and self._examples is not None and "influence" not in record:
+            # Up to 0.2.0 the ledger had no steps, and under local.epochs they follow from the examples.
+            work = {id: self._examples[self._position[id]] for id in norms}
+        usual = lr * (record["steps"] or 1)
+        if work is None and max(norms.values()) <= min(self._usual, self._usual_per_work * usual):
             return
-        # Under local.epochs a client with more examples takes more steps.
-        work = repeat(1) if examples is None else (max(examples[self._position[id]], 1) for id in norms)
-        sizes = sorted((norms[id], norms[id] / (lr * own), id) for id, own in zip(norms, work, strict=False))
+        sizes = sorted(
+            (norm, norm / (lr * max(work[id], 1) if work else usual), id) for id, norm in norms.items()
+        )
         sizes = [size for size in sizes if size[0] > 0 and size[2] in record["weights"]]
         for place, (norm, per_work, id) in enumerate(sizes):
             # The lower half of a round is normal. A lone update is compared with earlier ones, unless an

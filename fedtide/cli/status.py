@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from fedtide.analysis.formatting import format_metrics, format_spending
 from fedtide.cli.arguments import RunPath
 from fedtide_proto.errors import InputError, listing
 from fedtide_server.storage.control import is_live
@@ -39,13 +40,24 @@ def status(
             rows[name.replace("_", " ").capitalize()] = f"{count:,}: {shown}"
     if found.get("paused"):
         rows["Paused"] = f"also after a resume, until: fedtide continue {run}"
+    if best := found.get("best"):
+        rows["Best model"] = f"{format_metrics(best['metrics'])} (round {best['round']:,})"
     if found.get("metrics"):
         rows["Metrics"] = ", ".join(f"{name} {value:.4g}" for name, value in found["metrics"].items())
-    if found.get("privacy"):
-        rows["Privacy"] = ", ".join(f"{name} {value}" for name, value in found["privacy"].items())
+    if stale := found.get("stale"):
+        since = f"round {stale['since']:,} or later"
+        rows["Stale"] = f"{stale['share']:.0%} of the objective counts by evaluations from {since}"
+    if (privacy := found.get("privacy") or {}).get("unit"):
+        rows["Privacy"] = format_spending(privacy)
+    if privacy.get("secure_aggregation"):
+        disclosed = " and ".join(privacy.get("disclose", ()))
+        rows["Secure sums"] = "yes" + (f", apart from the disclosed {disclosed}" if disclosed else "")
     if found.get("verdict"):
-        left_out = f", without client {listing(list(found['left_out']))}" if found["left_out"] else ""
-        rows["Verdict"] = found["verdict"] + left_out
+        rows["Verdict"] = found["verdict"]
+        if found["verdict"] == "incomplete" and found["left_out"]:
+            rows["Verdict"] += f", without client {listing(list(found['left_out']))}"
+    if round(found.get("shortfall", 0), 3):
+        rows["Shortfall"] = f"{found['shortfall']:.1%} of the objective is not made up for"
     typer.echo(
         "\n".join([f"{run} is {found['state']}.", *(f"  {name:<14}{text}" for name, text in rows.items())])
     )

@@ -2,7 +2,7 @@
 
 import csv
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from fedtide.analysis.formatting import format_epsilon, format_table
+from fedtide.analysis.formatting import format_epsilon, format_table, format_terms
 from fedtide.analysis.run_log import RANKING_METRICS
+from fedtide.analysis.stored_run import TOLERATED_SHARE
 from fedtide.comparison.trial import FINISHED, Trial
 from fedtide.tables.escaping import escape_cell
 from fedtide_server.storage.atomic import replacing
@@ -58,7 +59,12 @@ def _row(own: Sequence[Trial]) -> Row:
     for name in dict.fromkeys(name for trial in ended for name in trial.metrics):
         values = [trial.metrics[name] for trial in ended if name in trial.metrics]
         row[name], row[f"{name}_std"] = fmean(values), stdev(values) if len(values) > 1 else None
-    return row
+    if "epsilon" in row:  # A guarantee holds for every seed only at the largest.
+        row["epsilon"] = max(trial.metrics["epsilon"] for trial in ended)
+    shortfalls = [trial.shortfall for trial in ended if trial.shortfall is not None]
+    return (
+        row | (ended[0].privacy if ended else {}) | {"shortfall": fmean(shortfalls) if shortfalls else None}
+    )
 
 
 def _ranking_metric(rows: Sequence[Row]) -> str | None:
@@ -107,13 +113,29 @@ def as_text(rows: Sequence[Row]) -> str:
         ]
     if times := [row["ranked_at_seconds"] for row in rows if "ranked_at_seconds" in row]:
         columns[f"Averaged{unit} at {_seconds(times[0])} s"] = [cell(row, "ranked_value") for row in rows]
+    if any((row.get("shortfall") or 0) > TOLERATED_SHARE for row in rows):
+        columns["Shortfall"] = [
+            "-" if row["shortfall"] is None else f"{row['shortfall']:.0%}" for row in rows
+        ]
     if any("epsilon" in row for row in rows):
         columns["ε"] = [format_epsilon(row["epsilon"]) if "epsilon" in row else "-" for row in rows]
     if len(rows) > 1 and any(row["rank"] for row in rows):
         columns["Rank"] = [str(row["rank"] or "-") for row in rows]
     lines = format_table([list(columns), *zip(*columns.values(), strict=True)], indent="")
     notes = ["", *("" if row["status"] == FINISHED else f"  {row['status']}" for row in rows)]
-    return "\n".join(line + note for line, note in zip(lines, notes, strict=True))
+    return "\n".join([*(line + note for line, note in zip(lines, notes, strict=True)), *_terms(rows)])
+
+
+def _terms(rows: Sequence[Row]) -> list[str]:
+    """What the column of ε means, for each group of rows in which it means the same."""
+    labels = defaultdict(list)
+    for row in (row for row in rows if "epsilon" in row):
+        disclosed = [row["disclosed"]] if row["disclosed"] else []
+        terms = format_terms({"unit": row["privacy_unit"], "delta": row["delta"], "disclose": disclosed})
+        labels[terms].append(row["strategy"])
+    return [
+        f"ε is {terms}" + f": {'; '.join(own)}" * (len(labels) > 1) + "." for terms, own in labels.items()
+    ]
 
 
 def _seconds(seconds: float | None) -> str:

@@ -40,6 +40,9 @@ class Trial:
     """Or "simulated"."""
     metrics: dict[str, float] = field(default_factory=dict)
     """If the run reached its end: means over the last tenth of the rounds, its best evaluation, and ε."""
+    shortfall: float | None = None
+    privacy: dict[str, Any] = field(default_factory=dict)
+    """The terms of that ε: `privacy_unit`, `delta` and `disclosed`."""
     curves: dict[str, Floats] = field(default_factory=dict, repr=False)
     """For each metric that can rank runs, rows of time and value."""
 
@@ -48,8 +51,10 @@ class Trial:
         return self.status in (FINISHED, INCOMPLETE)
 
     def row(self) -> dict[str, Any]:
-        plain = {key: value for key, value in vars(self).items() if key not in ("metrics", "curves")}
-        return plain | self.metrics
+        plain = {
+            key: value for key, value in vars(self).items() if key not in ("metrics", "privacy", "curves")
+        }
+        return plain | self.metrics | self.privacy
 
 
 def run_trial(entry: Entry, directory: Path, device: str, workers: int) -> Trial:
@@ -80,8 +85,10 @@ def _add_results(trial: Trial, log: RunLog) -> None:
     trial.metrics = log.late_metrics
     if (best := log.run.metadata.get("best")) and best["value"] is not None:
         trial.metrics[f"best_{best['metric']}"] = best["value"]
-    if log.run.privacy:
-        trial.metrics["epsilon"] = log.run.privacy["epsilon"]
+    trial.shortfall = log.run.shortfall
+    if spent := log.run.privacy:
+        trial.metrics["epsilon"], disclosed = spent["epsilon"], " and ".join(spent.get("disclose", ()))
+        trial.privacy = {"privacy_unit": spent["unit"], "delta": spent["delta"], "disclosed": disclosed}
     for name in RANKING_METRICS.keys() & log.curves.keys():
         points = log.curves[name][:, 2:]
         trial.curves[name] = points[:: -(1 + len(points) // MOST_POINTS)][::-1].copy()

@@ -7,7 +7,7 @@ const zooms = {
   curves: new Zoom(["last", "averaged"], showCurves),
   picture: new Zoom(["picture"], showPicture),
   values: new Zoom(["values"], showValues),
-  weights: new Zoom(["weights"], () => drawWeights(view.group, zooms.weights)),
+  weights: new Zoom(["weights"], () => view.group.realised && drawWeights(view.group, zooms.weights)),
 };
 
 function choose(buttons, chosen, onChoice) {
@@ -82,12 +82,13 @@ function showGroup(place) {
   document.querySelectorAll(".diagnosis").forEach((part, at) => { part.hidden = at !== place; });
   byId("picture-controls").replaceChildren(...(close ? [switcher(SPANS, "picture", zooms.picture)] : []));
   byId("values-controls").replaceChildren(switcher({ ...group.values.map(([name]) => name) }, "values", zooms.values));
+  for (const id of ["weights", "imbalance"]) byId(id).parentElement.hidden = !group.realised;
   byId("weights-note").textContent = [
-    group.memory ? "Each client's share of all steps, through its replies and what the server remembers of them." : "Each client's share of all the weight that moved the model.",
+    group.memory ? "Each client's share of what moved the model over the whole run, through its replies and what the server remembers of them." : "Each client's share of what moved the model over the whole run.",
     group.clients_a_row > 1 ? `A bar is the mean of ${count(group.clients_a_row)} clients.` : "",
   ].join(" ");
   [zooms.picture, zooms.values, zooms.weights].forEach((zoom) => zoom.set({}));
-  drawImbalance(group);
+  if (group.realised) drawImbalance(group);
 }
 
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
@@ -97,7 +98,7 @@ const labelThemeButton = () => { byId("theme").textContent = isDark() ? "Light t
 function redrawAll() {
   labelThemeButton();
   Object.values(zooms).forEach((zoom) => zoom.redraw());
-  drawImbalance(view.group);
+  if (view.group.realised) drawImbalance(view.group);
 }
 
 const axes = switcher({ round: "by round", steps: "by local steps", time: "by time" }, "x", zooms.curves);

@@ -1,12 +1,13 @@
 """The results table: each group's scores, what is wrong with any of its seeds, and which group is best."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from statistics import mean, stdev
 from typing import Any
 
 from fedtide.analysis.diagnosis.learning import judge_learning
 from fedtide.analysis.diagnosis.problems import LABELS
-from fedtide.analysis.formatting import format_duration, format_epsilon, format_metric
+from fedtide.analysis.formatting import format_duration, format_epsilon, format_metric, format_terms
 from fedtide.analysis.run_log import RANKING_METRICS, RunLog
 
 
@@ -16,25 +17,29 @@ def finished_or_all(seeds: Sequence[RunLog]) -> Sequence[RunLog]:
 
 
 def summary(seeds: Sequence[RunLog], metric: str) -> dict[str, Any]:
-    def spread(name: str) -> str:
-        values = _scores(seeds, name)
+    def spread(values: Sequence[float]) -> str:
         if len(values) < 2:
-            return format_metric(name, values[0]) if values else "–"
-        return f"{format_metric(name, mean(values))} ± {format_metric(name, stdev(values))}"
+            return format_metric(metric, values[0]) if values else "–"
+        return f"{format_metric(metric, mean(values))} ± {format_metric(metric, stdev(values))}"
 
     time = format_duration(mean(sum(log.seconds.values()) for log in finished_or_all(seeds)))
-    spent = [privacy["epsilon"] for log in seeds if (privacy := log.run.privacy)]
+    spent = max(filter(None, (log.run.privacy for log in seeds)), key=itemgetter("epsilon"), default=None)
+    kept = [best["metrics"] for log in finished_or_all(seeds) if (best := log.best)]
+    stale = [own["share"] for log in finished_or_all(seeds) if (own := log.stale(log.late_from))]
     return {
         "seeds": len(seeds),
         "faults": [
             f"seed {log.run.experiment.seed} {fault}" for log in seeds if (fault := _fault(log, seeds))
         ],
         "rounds": max(log.rounds for log in seeds),
-        "last": spread(metric),
-        "averaged": spread(f"averaged_{metric}"),
+        "best": spread([own[metric] for own in kept if metric in own]) if kept else None,
+        "last": spread(_scores(seeds, metric)),
+        "averaged": spread(_scores(seeds, f"averaged_{metric}")),
+        "stale": max(stale, default=0.0),
         "time": time,
         "simulated_clock": seeds[0].run.simulated_clock,
-        "epsilon": format_epsilon(max(spent)) if spent else None,
+        "epsilon": format_epsilon(spent["epsilon"]) if spent else None,
+        "terms": format_terms(spent) if spent else "",
     }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from fedtide_proto.errors import InputError
 from fedtide_server.storage.control import is_live
-from fedtide_server.storage.file_names import EXPERIMENT, LEDGER, METADATA, PAUSE, STATUS
+from fedtide_server.storage.file_names import BEST, EXPERIMENT, LEDGER, METADATA, PAUSE, STATUS
 
 
 def read_run(run: Path) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -33,11 +33,15 @@ def read_status(run: Path) -> dict[str, Any]:
         "rounds": experiment.get("rounds"),
         "seconds_per_round": last["time"] / last["round"] if last else None,
         "set_aside": last.get("set_aside", []),
-        **{key: metadata[key] for key in ("verdict", "left_out", "privacy") if key in metadata},
+        **{key: metadata[key] for key in ("verdict", "left_out", "shortfall", "privacy") if key in metadata},
     }
+    if (metadata.get("best") or {}).get("metrics") and (run / BEST).exists():
+        status["best"] = metadata["best"]
+    evaluated = _last_record(run, b'"metrics":{')
+    status |= {"stale": evaluated["stale"]} if "stale" in evaluated else {}
     if not live:
         status |= {"paused": True} if (run / PAUSE).exists() else {}
-        return status | {"metrics": _last_record(run, b'"metrics":{').get("metrics", {})}
+        return status | {"metrics": evaluated.get("metrics", {})}
     with suppress(FileNotFoundError):
         status |= json.loads((run / STATUS).read_bytes())
     return status | {"round": max(status["round"], last.get("round", 0))}

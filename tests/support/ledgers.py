@@ -17,7 +17,10 @@ def shifts(rounds, clients, groups, rounds_online):
 
 
 def write_run(folder, online, per_round=None, seed=0, tables=(), fields=lambda record: {}, metadata=()):
-    """FedAvg with uniform selection on these rows of who is online. `fields` changes each round's record."""
+    """FedAvg with uniform selection on these rows of who is online.
+
+    `fields` changes each round's record, and takes out the keys that it sets to None.
+    """
     rounds, count = np.shape(online)
     tables = dict(tables)
     clients = {"count": count, "per_round": per_round or count} | tables.pop("clients", {})
@@ -39,11 +42,14 @@ def write_run(folder, online, per_round=None, seed=0, tables=(), fields=lambda r
                 "reachable": int(now.sum()),
                 "online": ids[now & ~before].tolist(),
                 "offline": ids[before & ~now].tolist(),
+                "lr": 0.1,
                 "steps": 5,
                 "time": number / 2,
                 "seconds": {"train": 0.4, "stragglers": 0.1},
             }
-            ledger.write(json.dumps(record | fields(record)) + "\n")
+            record |= fields(record)
+            record.setdefault("influence", {id: q / 2 for id, q in record["weights"].items()})
+            ledger.write(json.dumps({key: own for key, own in record.items() if own is not None}) + "\n")
             before = now
     return folder
 

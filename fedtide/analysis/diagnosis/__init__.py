@@ -12,9 +12,10 @@ from fedtide.analysis.diagnosis.learning import Learning, judge_learning
 from fedtide.analysis.diagnosis.probes import ProbeFindings, explain_probes
 from fedtide.analysis.diagnosis.problems import Problem, find_problems
 from fedtide.analysis.diagnosis.recommendations import Recommendation, recommend, recommend_for_trace
+from fedtide.analysis.diagnosis.shares import Shares
 from fedtide.analysis.participation import Participation
 from fedtide.analysis.participation.chunks import Chunk, chunks_of_run, chunks_of_trace
-from fedtide.analysis.participation.effective_weights import UpdateRule
+from fedtide.analysis.participation.method import Method
 from fedtide.analysis.run_log import RunLog
 from fedtide.analysis.stored_run import StoredRun
 from fedtide_proto.errors import InputError
@@ -31,6 +32,7 @@ MOST_TRACE_CELLS = 2 * 10**9
 @dataclass(frozen=True)
 class Diagnosis:
     participation: Participation
+    shares: Shares
     log: RunLog | None
     """None for a trace, whose weights are those that FedAvg would give."""
     problems: list[Problem]
@@ -46,7 +48,7 @@ class Diagnosis:
         measured, counts = self.participation, self.participation.counts
         columns = {
             "target": measured.target,
-            "realised": measured.realised,
+            "realised": measured.realised if measured.method.shares_from else measured.realised * np.nan,
             "replied": measured.replied,
             "online": counts.online_share,
             "counted": counts.counted,
@@ -63,25 +65,28 @@ class Diagnosis:
 
     def to_json(self) -> dict[str, Any]:
         measured, log = self.participation, self.log
+        bias = {
+            "misplaced_weight": measured.misplaced,
+            "lasting_imbalance": measured.bias.lasting,
+            "chance_imbalance": measured.bias.noise,
+        }
         return {
             "source": "run" if log else "trace",
             "problems": [vars(problem) for problem in self.problems],
             **({"learning": self.learning.status} if self.learning else {}),
             "rounds": measured.counts.last_round,
-            "first_round": measured.rule.first_round,
-            "strategy": measured.rule.name,
-            "remembers_clients": measured.rule.memory > 0,
+            "first_round": measured.method.first_round,
+            "strategy": measured.method.name,
+            "remembers_clients": measured.method.traits.memory > 0,
             "cycle_rounds": log.cycle if log else measured.cycle,
-            "biased": measured.bias.found,
-            "misplaced_weight": measured.misplaced,
-            "lasting_imbalance": measured.bias.lasting,
-            "chance_imbalance": measured.bias.noise,
+            "biased": self.shares.biased,
+            **(bias if measured.method.shares_from else dict.fromkeys(bias)),
             "imbalance": {str(period): value for period, value in measured.imbalance.items()},
             "cohort": measured.cohort,
             "effective_cohort": measured.effective_cohort,
             "speed_up": measured.speed_up,
             "staleness": measured.staleness,
-            "starved": {measured.ids[client]: cause for client, cause in measured.starved.items()},
+            "starved": self.shares.starved,
             **(_run_totals(log) if log else {}),
             "probes": self.probes.to_json() if self.probes else None,
             "exposure": vars(self.exposure) if self.exposure else None,
@@ -95,25 +100,26 @@ def diagnose_run(log: RunLog, chunks: Iterable[Chunk] | None = None) -> Diagnosi
     run = log.run
     if not log.rounds:
         raise no_rounds(run)
-    rule, learning, exposure = UpdateRule.of(log), judge_learning(log), None
+    method, learning, exposure = Method.of(log), judge_learning(log), None
     measured = Participation(
         chunks or chunks_of_run(log),
         run.ids,
-        log.mean_target(rule.first_round),
-        rule,
+        log.mean_target(method.first_round),
+        method,
         log.rounds,
         log.cycle or log.declared_cycle,
         excused=run.roster.mask([*log.updates.first_set_aside, *log.updates.outliers, *run.roster.revoked]),
-        statistics=not rule.traits.remembers_buffers and run.has_running_statistics,
+        statistics=not method.traits.remembers_buffers and run.has_running_statistics,
     )
     if run.secure_aggregation:
         from fedtide.analysis.diagnosis.exposure import find_exposure  # SciPy is slow to import
 
         exposure = find_exposure(run)
-    problems = find_problems(measured, log, learning, exposure)
-    advice = recommend(measured, log, learning, problems)
+    shares = Shares.of_run(measured, log)
+    problems = find_problems(measured, shares, log, learning, exposure)
+    advice = recommend(measured, shares, log, learning, problems)
     probes = explain_probes(log.probes, run.experiment)
-    return Diagnosis(measured, log, problems, advice, learning, probes, exposure)
+    return Diagnosis(measured, shares, log, problems, advice, learning, probes, exposure)
 
 
 def no_rounds(run: StoredRun) -> InputError:
@@ -137,8 +143,10 @@ def diagnose_trace(path: Path, round_seconds: float) -> Diagnosis:
     cycle = cycle_of(map(trace.online, range(1, trace.rounds + 1)))
     target = np.full(clients, 1 / clients)
     chunks = chunks_of_trace(trace.online, target, trace.rounds)
-    measured = Participation(chunks, trace.clients, target, UpdateRule(), trace.rounds, cycle)
-    return Diagnosis(measured, None, find_problems(measured, None, None, None), recommend_for_trace(measured))
+    measured = Participation(chunks, trace.clients, target, Method(), trace.rounds, cycle)
+    shares = Shares.of_trace(measured)
+    problems = find_problems(measured, shares, None, None, None)
+    return Diagnosis(measured, shares, None, problems, recommend_for_trace(measured, shares))
 
 
 def _run_totals(log: RunLog) -> dict[str, Any]:
@@ -146,10 +154,12 @@ def _run_totals(log: RunLog) -> dict[str, Any]:
     return {
         "verdict": run.verdict,
         "left_out": run.left_out,
+        "shortfall": run.shortfall,
         "set_aside": log.updates.set_aside,
         "removed": list(run.roster.removed),
         "privacy": run.privacy,
-        "best": run.metadata.get("best"),
+        "best": log.best or run.metadata.get("best"),
+        "stale": log.stale(log.late_from),
         "clock": "simulated" if run.simulated_clock else "wall",
         "finished": log.finished,
         "metrics": log.metrics,

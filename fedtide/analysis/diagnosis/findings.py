@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from fedtide.analysis.diagnosis import Diagnosis
-from fedtide.analysis.diagnosis.problems import UNDECIDED, by_reason
-from fedtide.analysis.formatting import format_duration, format_epsilon, format_metric
+from fedtide.analysis.diagnosis.problems import UNDECIDED, by_reason, what_is_unrecorded
+from fedtide.analysis.diagnosis.shares import Shares
+from fedtide.analysis.formatting import format_duration, format_metrics, format_spending
 from fedtide.analysis.participation import Participation
 from fedtide.analysis.participation.bias import NEGLIGIBLE
-from fedtide.analysis.participation.counts import OFFLINE_SHARE
 from fedtide.analysis.redaction import HIDDEN, is_hidden, shown
 from fedtide.analysis.run_log import RunLog
+from fedtide.analysis.stored_run import TOLERATED_SHARE
 from fedtide_proto.errors import listing
 
 PHASES = {
@@ -29,6 +30,10 @@ PHASES = {
     "other": "other",
 }
 CHANGES_SHOWN = 8
+SAME_SEED = (
+    "Two runs with one seed can be subtracted: if one of them lacks a client, the difference of their sums "
+    "is that client's update. Give each run a seed of its own."
+)
 
 
 def findings(diagnosis: Diagnosis) -> dict[str, list[str]]:
@@ -40,8 +45,8 @@ def findings(diagnosis: Diagnosis) -> dict[str, list[str]]:
         "Run": _run(log) if log else [],
         "Changes": _changes(log) if log else [],
         "Privacy": _privacy(diagnosis, log) if log else [],
-        "Weights": _weights(measured, log),
-        "Starved": _starved(measured, log),
+        "Weights": _weights(measured, diagnosis.shares, log),
+        "Starved": _starved(measured, diagnosis.shares, log),
         "Clients": _clients(diagnosis, log) if log else [],
         "Cycle": _cycle(measured, log),
         "Staleness": _staleness(measured) + (_delays(log) if log else []),
@@ -57,6 +62,12 @@ def no_advice(diagnosis: Diagnosis) -> str:
     kinds = [problem.kind for problem in diagnosis.problems]
     if kinds and kinds[0] in ("skewed", "too-short"):
         return "Too short to tell. Run more rounds, and diagnose again."
+    if kinds == ["unrecorded"] and diagnosis.log and not diagnosis.log.has_hidden_steps:
+        return "Train again with this release, or resume the run for more rounds, to have the shares checked."
+    if kinds and kinds[0] in ("not-learnt", "worse"):
+        return (
+            "The curves do not blame the step size. Check the task's labels and loss, and the other findings."
+        )
     if kinds:
         told = "says what is missing" if kinds[0] in UNDECIDED else "says what is wrong"
         return f"No single setting fixes this. The verdict {told}."
@@ -81,10 +92,6 @@ def describe_change(changes: Mapping[str, Any], settings: Mapping[str, Any]) -> 
     return "; ".join(parts)
 
 
-def format_privacy(spent: Mapping[str, Any]) -> str:
-    return f"ε = {format_epsilon(spent['epsilon'])} at δ = {spent.get('delta', 0):g}"
-
-
 def _run(log: RunLog) -> list[str]:
     run = log.run
     if not log.finished:
@@ -93,7 +100,8 @@ def _run(log: RunLog) -> list[str]:
         return [f"Unfinished, after {planned or f'round {log.rounds:,} of {run.experiment.rounds:,}'}."]
     lines = [f"It ended after round {log.rounds:,}" + (f", and is {run.verdict}." if run.verdict else ".")]
     if run.left_out and run.verdict != "incomplete":
-        lines.append(f"It left out {by_reason(run.left_out)}.")
+        verb = "left out" if run.shortfall is None else "falls short for"
+        lines.append(f"It {verb} {by_reason(run.left_out)}.")
     return lines
 
 
@@ -116,14 +124,16 @@ def _changes(log: RunLog) -> list[str]:
 
 def _privacy(diagnosis: Diagnosis, log: RunLog) -> list[str]:
     spent, exposure, lines = log.run.privacy, diagnosis.exposure, []
+    bounded = spent and spent["unit"] == "example"
     if spent:
-        lines.append(f"{format_privacy(spent)} is spent, for each {spent.get('unit')}.")
+        lines.append(format_spending(spent))
     if exposure:
         rounds = f"the last {exposure.cohorts:,} different cohorts" if exposure.cohorts else "all rounds"
         found = f"{len(exposure.clients):,} of the clients" if exposure.clients else "no client"
         lines.append(f"Under secure aggregation, the sums of {rounds} together single out {found}.")
         if exposure.cohorts:
             lines.append("The run is too large to examine whole. More of its sums could single out more.")
+        lines.append(SAME_SEED + (" The noise of this run's ε bounds what that reveals." if bounded else ""))
     if lines and not log.updates.has_norms:
         lines.append("The clients' norms and losses are withheld, so outlying clients cannot be named.")
     return lines
@@ -142,8 +152,7 @@ def _clients(diagnosis: Diagnosis, log: RunLog) -> list[str]:
             )
     if log.worst:
         id, metrics = next(iter(log.worst.items()))
-        scores = ", ".join(f"{name} {format_metric(name, value)}" for name, value in metrics.items())
-        lines.append(f"On its own held-out data, client {id} does worst: {scores}.")
+        lines.append(f"On its own held-out data, client {id} does worst: {format_metrics(metrics)}.")
     removed = log.run.roster.removed
     if back := [id for id in updates.first_set_aside if id not in updates.set_aside and id not in removed]:
         lines.append(f"Client {listing(back)} was set aside for a time.")
@@ -161,43 +170,29 @@ def _delays(log: RunLog) -> list[str]:
     ]
 
 
-def _weights(measured: Participation, log: RunLog | None) -> list[str]:
+def _weights(measured: Participation, shares: Shares, log: RunLog | None) -> list[str]:
+    method, traits, counts = measured.method, measured.method.traits, measured.counts
+    if not method.shares_from:
+        return ["Not recorded. The table has each client's share of the replies' weights instead."]
     if not measured.realised.any():
         return ["No update has moved the model yet."]
-    rule, off = measured.rule, f"{measured.misplaced:.1%} of the weight"
-    if measured.bias.found:
-        wanted = np.flatnonzero(measured.target > 0)
-        ratio = measured.realised[wanted] / measured.target[wanted]
-        lines = [
-            f"Biased: {off} {'went' if log else 'would go'} to the wrong clients. "
-            f"Client {measured.ids[wanted[ratio.argmax()]]} has {ratio.max():.3g} times its target, "
-            f"and client {measured.ids[wanted[ratio.argmin()]]} has {ratio.min():.2g} times."
-        ]
-    elif measured.bias.found is None:
-        lines = [f"Too short to tell bias from chance. So far {off} is off target."]
-    elif measured.misplaced < 0.0005:
-        lines = ["On target: every client has its share."]
-    elif measured.bias.lasting < NEGLIGIBLE and measured.misplaced < 0.05:
-        lines = [f"On target: only {off} is off."]
-    else:
-        lines = [f"No lasting bias: {off} is off target, but not in the same way throughout."]
-    if measured.follows_cycle and not rule.memory and not rule.holds_model:
+    lines = [_standing(measured, shares, log)]
+    if log and (undrawn := np.count_nonzero((counts.online > 0) & (counts.counted + counts.missed == 0))):
+        lines.append(f"{undrawn:,} clients were reachable but not drawn. The sample represents them.")
+    if measured.follows_cycle and not traits.memory and not traits.holds:
         lines.append("Within a cycle, the weight goes to the clients that are online.")
-    if rule.cohort_rates is not None:
-        lines.append(
-            "These are effective weights: an absent client's share goes to the cohorts that were drawn while "
-            "it was online."
-        )
-    elif rule.memory:
+    if traits.memory:
         lines.append("These are effective weights: an absent client acts through what the server remembers.")
-    if rule.name == "auto" and rule.memory and measured.counts.offline_share > OFFLINE_SHARE:
-        lines.append("auto decays a stored update as the model follows it, so it only approximates a client.")
     if measured.statistics and (measured.statistics.biased or measured.follows_cycle):
         lines.append("That holds for the parameters. BatchNorm statistics follow each round's replies.")
-    if rule.holds_model:
+    if traits.holds:
         lines.append("The model moves once a window, so only whole windows count.")
-    if rule.first_round > 1:
-        lines.append(f"The {rule.first_round - 1:,} rounds of warm-up are left out.")
+    if method.shares_from > method.first_round:
+        lines.append(
+            f"They start at round {method.shares_from:,}, since an earlier release did not record them."
+        )
+    elif method.first_round > 1:
+        lines.append(f"The {method.first_round - 1:,} rounds of warm-up are left out.")
     elif log and log.run.experiment.warmup.rounds:
         lines.append("The run is still in its warm-up, which is plain FedAvg.")
     if log and log.probabilities:
@@ -205,15 +200,62 @@ def _weights(measured: Participation, log: RunLog | None) -> list[str]:
     return lines
 
 
-def _starved(measured: Participation, log: RunLog | None) -> list[str]:
-    by_cause, set_aside = defaultdict(list), set(log.updates.set_aside if log else ())
-    for client, cause in measured.starved.items():
-        by_cause["set aside" if measured.ids[client] in set_aside else cause].append(client)
+def _standing(measured: Participation, shares: Shares, log: RunLog | None) -> str:
+    """Whether the clients have their shares. It never says more for them than the verdict does."""
+    off, wanted = f"{measured.misplaced:.1%} of the weight", np.flatnonzero(measured.target > 0)
+    ratio = measured.realised[wanted] / measured.target[wanted]
+    extremes = (
+        f" Client {measured.ids[wanted[ratio.argmax()]]} has {ratio.max():.3g} times its target, "
+        f"and client {measured.ids[wanted[ratio.argmin()]]} has {ratio.min():.2g} times."
+    ) * (measured.misplaced > TOLERATED_SHARE / 2)
+    if shares.is_momentary:
+        cause = "a window's order" if measured.method.traits.holds else "the chance of the draw"
+        return f"No lasting bias. In the last rounds, {cause} leaves a shortfall of {shares.shortfall:.1%}."
+    if log and log.run.falls_short:
+        share = f"{shares.shortfall:.1%}" if shares.shortfall else "part"
+        whole_run = f" Over the whole run, {off} is off target.{extremes}" if extremes else ""
+        return f"Off target: the run has not made up for {share} of the objective.{whole_run}"
+    if shares.biased and measured.bias.found:
+        return f"Biased: {off} {'went' if log else 'would go'} to the wrong clients.{extremes}"
+    if shares.biased or (log and what_is_unrecorded(measured, log)):
+        return f"Apart from the clients' own numbers of steps, which are hidden, {off} is off target."
+    if shares.stepless:
+        return f"Off target: the weight of client {listing(shares.stepless)} moves nothing."
+    if shares.biased is None:
+        return f"Too short to tell bias from chance. So far {off} is off target."
+    if max(measured.misplaced, shares.shortfall or 0) < 0.0005 and not (log and log.run.left_out):
+        return "On target: every client has its share."
+    if shares.shortfall is not None:
+        made_up = f"all but {shares.shortfall:.1%} of the" if shares.shortfall >= 0.0005 else "the whole"
+        whole_run = (
+            f" Over the whole run {off} is off, but by chance or in rounds that the model has forgotten."
+        )
+        return f"On target: the run has made up for {made_up} objective." + whole_run * (
+            measured.misplaced > TOLERATED_SHARE
+        )
+    if measured.bias.lasting < NEGLIGIBLE and measured.misplaced < TOLERATED_SHARE:
+        return f"On target: only {off} is off."
+    if measured.bias.found:
+        return f"On target by now. Over the whole run {off} is off, mostly in its early rounds."
+    return f"No lasting bias: {off} is off target, but not in the same way throughout."
+
+
+def _starved(measured: Participation, shares: Shares, log: RunLog | None) -> list[str]:
+    causes = shares.starved
+    if log:
+        causes = causes | dict.fromkeys(log.updates.set_aside, "set aside")
+        causes |= dict.fromkeys(shares.stepless, "takes no step")
+        causes = {id: cause for id, cause in causes.items() if id not in log.run.roster.removed}
+    by_cause, target = (
+        defaultdict(list),
+        {id: p for id, p in zip(measured.ids, measured.target, strict=True) if id in causes},
+    )
+    for id, cause in causes.items():
+        by_cause[cause].append(id)
     return [
-        f"{cause.capitalize()}: client {listing([measured.ids[client] for client in clients])} "
-        f"({measured.target[clients].sum():.1%} of the objective)."
-        for cause, clients in by_cause.items()
-    ] or ["Nobody."]
+        f"{cause.capitalize()}: client {listing(ids)} ({sum(target[id] for id in ids):.1%} of the objective)."
+        for cause, ids in by_cause.items()
+    ] or ["Nobody."] * (not (log and (log.run.left_out or log.run.falls_short)))
 
 
 def _cycle(measured: Participation, log: RunLog | None) -> list[str]:
@@ -231,11 +273,11 @@ def _cycle(measured: Participation, log: RunLog | None) -> list[str]:
 
 
 def _staleness(measured: Participation) -> list[str]:
-    if not measured.rule.remembers_each_client or not measured.staleness:
+    if not measured.method.traits.memory or not measured.staleness:
         return []
     stalest, oldest = int(np.nanargmax(measured.counts.staleness)), int(np.nanargmax(measured.counts.age))
     return [
-        f"A remembered update is {measured.staleness:,.1f} rounds old on average, and "
+        f"A client's latest update is {measured.staleness:,.1f} rounds old on average, and "
         f"{measured.counts.staleness[stalest]:,.1f} for the stalest client, {measured.ids[stalest]}. "
         f"The oldest now is client {measured.ids[oldest]}'s, at {measured.counts.age[oldest]:,.0f}."
     ]
@@ -249,7 +291,7 @@ def _cohort(measured: Participation, log: RunLog | None) -> list[str]:
         online += f", and nobody in {empty / counts.rounds:.1%} of the rounds"
     lines = [f"{online}."]
     if log:
-        step = "window" if measured.rule.holds_model else "round"
+        step = "window" if measured.method.traits.holds else "round"
         cohort, effective = measured.cohort, measured.effective_cohort
         lines.append(f"{cohort:,.1f} replies a {step}, an effective cohort of {effective:,.1f}.")
         if log.missed:
@@ -259,24 +301,37 @@ def _cohort(measured: Participation, log: RunLog | None) -> list[str]:
 
 
 def _model(diagnosis: Diagnosis, log: RunLog) -> list[str]:
-    learning, metrics, lines = diagnosis.learning, log.late_metrics, []
+    learning, late, lines = diagnosis.learning, log.late_metrics, []
+    if best := log.best:
+        use = ", which `fedtide predict` uses" if log.run.experiment.task.name == "table" else ""
+        scores = format_metrics(best["metrics"] or {best["metric"]: best["value"]})
+        lines.append(f"Best model{use}: {scores}. It is from round {best['round']:,}, by {best['metric']}.")
+        lines += _stale(log.stale(best["round"], best["round"]), "In that evaluation, ")
+    names = [name for name in late if not name.startswith("averaged_") and name != "coverage"]
+    for prefix, model in ("averaged_", "Running average"), ("", "Last model"):
+        if own := {name: late[prefix + name] for name in names if prefix + name in late}:
+            lines.append(f"{model}: {format_metrics(own)}.")
+    if names:
+        these = "The last two" if best else "These"
+        lines.append(f"{these} are means over the evaluations in the last tenth of the rounds.")
+        if late.get("coverage", 1) < 0.995:
+            lines.append(f"They cover the held-out data of {late['coverage']:.0%} of the objective.")
+        lines += _stale(log.stale(log.late_from), "In those, up to ")
+    if not best and (peak := log.run.metadata.get("best")) and peak.get("value") is not None:
+        value = format_metrics({peak["metric"]: peak["value"]})
+        lines.append(f"The best evaluation was in round {peak['round']:,}: {value}.")
     if learning and all(problem.text != learning.text for problem in diagnosis.problems):
         lines.append(learning.text)
-    names = [name for name in metrics if not name.startswith("averaged_")]
-    for prefix, model in ("", "Last model"), ("averaged_", "Running average"):
-        scores = [
-            f"{name} {format_metric(name, metrics[prefix + name])}"
-            for name in names
-            if prefix + name in metrics
-        ]
-        if scores:
-            lines.append(f"{model}: {', '.join(scores)}.")
-    if names:
-        lines.append("These are means over the evaluations in the last tenth of the rounds.")
-    if (best := log.run.metadata.get("best")) and best.get("value") is not None:
-        value = format_metric(best["metric"], best["value"])
-        lines.append(f"The best evaluation was in round {best['round']:,}: {best['metric']} {value}.")
     return lines
+
+
+def _stale(stale: Mapping[str, float] | None, opening: str) -> list[str]:
+    if not stale:
+        return []
+    return [
+        f"{opening}{stale['share']:.0%} of the objective was away, and counts by stale evaluations of "
+        f"earlier models, from round {stale['since']:,} or later."
+    ]
 
 
 def _time(log: RunLog) -> list[str]:

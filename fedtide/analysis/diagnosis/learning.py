@@ -1,4 +1,4 @@
-"""Whether the model learnt at all, judged from its curves."""
+"""Whether the model learnt at all, judged from its curves, and whether those blame the step size."""
 
 import json
 import math
@@ -14,6 +14,7 @@ from fedtide.analysis.stored_run import StoredRun
 from fedtide_server.storage.file_names import AGREEMENT
 from fedtide_strategies.round import Floats
 
+Step = Literal["smaller", "larger"]
 Status = Literal["learnt", "slow", "overfits", "worse", "not-learnt", "diverged", "too-short", "unknown"]
 
 FEWEST_ROUNDS = 10
@@ -29,6 +30,13 @@ FAR_WORSE = 3
 """A loss of this many times the untrained model's means that the model got worse."""
 CLEAR_GAIN = 0.05
 """A gain in accuracy that shows learning, even if the loss has not fallen."""
+CLEAR_AUC = 0.55
+"""Above it the model has learnt to rank, even if its accuracy is that of a guess."""
+STEADY, STEADY_WITH_NOISE = 0.9, 0.5
+"""The least share of a curve's movement that must be a fall: of the running average, and the last model."""
+OVERSHOOT = 1.15
+"""A loss of this many times the starting model's shows that steps went too far."""
+FULL_COVERAGE = 0.95
 PARTS = 10
 BUILT_IN_CLASSES = 10
 USUAL_LR = {"sgd": (0.01, 0.1), "adam": (1e-4, 1e-3), "adamw": (1e-4, 1e-3)}
@@ -38,8 +46,8 @@ USUAL_LR = {"sgd": (0.01, 0.1), "adam": (1e-4, 1e-3), "adamw": (1e-4, 1e-3)}
 class Learning:
     status: Status
     text: str
-    step: Literal["smaller", "larger"] | None = None
-    """The change of the step size that the curves call for."""
+    step: Step | None = None
+    """The change of the step size, if the curves give evidence for one."""
     still_falling: bool = False
     """Whether the second half of the run brought a large part of all progress."""
 
@@ -57,6 +65,9 @@ def judge_learning(log: RunLog) -> Learning:
                 "diverged", f"{text} The likely cause is client {log.run.culprit}. Check its data."
             )
         return Learning("diverged", text, "smaller")
+    if log.updates.has_norms and not (log.updates.norms.summary()["largest"] > 0).any():
+        text = "The model did not learn: every update was 0. Check that the training takes steps."
+        return Learning("not-learnt", text, "larger" if _has_tiny_step(log) else None)
     if _grows_without_bound(train) or _grows_without_bound(test):
         return Learning("diverged", "Training diverges: the loss keeps growing.", "smaller")
     if not log.updated_rounds:
@@ -68,57 +79,121 @@ def judge_learning(log: RunLog) -> Learning:
     )
     if log.updated_rounds < FEWEST_ROUNDS:
         return too_short
-    if len(test) > 1:
-        learning = _from_evaluations(log, test, train)
-    elif len(train) >= FEWEST_ROUNDS:
-        learning = _from_training_loss(log, train)
-    else:
-        return Learning("unknown", "The ledger has no losses, so it cannot tell whether the model learnt.")
+    learning = _from_curves(log, 0)
+    if learning.status != "learnt" and (since := _same_clients_since(log)):
+        learning = _from_curves(log, since)
+        if learning.status in ("not-learnt", "unknown") and not learning.step:
+            text = (
+                f"The losses before round {since:,} are over other clients, and show no clear change since."
+            )
+            learning = Learning("unknown", text)
     warming_up = log.rounds <= (log.run.experiment.local.lr_warmup or 0) and not log.finished
     return too_short if learning.failed and (log.updated_rounds < ROUNDS_TO_FAIL or warming_up) else learning
 
 
-def _from_evaluations(log: RunLog, test: Floats, train: Floats) -> Learning:
-    late, accuracies = log.late_metrics, _values(log, "averaged_accuracy", "accuracy")
+def _same_clients_since(log: RunLog) -> int:
+    """The round from which the clients' losses can be compared, or 0 if all can."""
+    coverage = log.curves.get("coverage")
+    if coverage is None and log.metrics:  # The server's test data stays the same.
+        return 0
+    changes = [round for round, own in log.run.roster.changes.items() if "added" in own or "removed" in own]
+    if coverage is not None and (first := np.argmax(coverage[:, 3] >= FULL_COVERAGE * coverage[-1, 3])):
+        changes.append(int(coverage[first, 0]))
+    return max(changes, default=0)
+
+
+def _from_curves(log: RunLog, since: int) -> Learning:
+    train, test = _values(log, "train_loss", since=since), _values(log, "averaged_loss", "loss", since=since)
+    if len(test) > 1:
+        return _from_evaluations(log, test, train, since)
+    if len(train) >= FEWEST_ROUNDS:
+        return _from_training_loss(log, train)
+    return Learning("unknown", "The ledger has no losses, so it cannot tell whether the model learnt.")
+
+
+def _from_evaluations(log: RunLog, test: Floats, train: Floats, since: int) -> Learning:
+    late, accuracies = log.late_metrics, _values(log, "averaged_accuracy", "accuracy", since=since)
     start, end = float(test[0]), min(late.get(name, test[-1]) for name in ("loss", "averaged_loss"))
     fell, change = _fall(start, end), f"the test loss went from {start:.3g} to {end:.3g}"
-    erratic = _fall(test.max(), test.min()) > 0.15 or _has_spike(train)
-    step: Literal["smaller", "larger"] = "smaller" if erratic or fell < -FLAT else "larger"
+    has_start = "first_metrics" in log.run.metadata
+    creeps, step = _creeps(log, test, since), _step_to_blame(log, test, train, since)
     gained = lost = 0.0
     if len(accuracies):
         accuracy = max(late.get(name, accuracies[-1]) for name in ("accuracy", "averaged_accuracy"))
         gained, lost = accuracy - accuracies[0], _parts(accuracies).max() - accuracy
         shown = format_metric("accuracy", accuracy)
-        if _is_chance(accuracy, end, _classes(log.run)):
+        ranks = any(value > CLEAR_AUC for name, value in late.items() if name.endswith("auc"))
+        if not ranks and _is_chance(accuracy, end, _classes(log.run)):
             return Learning(
                 "not-learnt", f"The model did not learn: its accuracy of {shown} is chance.", step
             )
         # Only a model that is wrong with great confidence loses so much loss and gains no accuracy.
-        if accuracy < 0.6 and gained < 0.02 and (fell > 0.25 or end > 3 - 3 * math.log(max(accuracy, 1e-9))):
+        confident = fell > 0.25 or end > 3 - 3 * math.log(max(accuracy, 1e-9))
+        if not ranks and accuracy < 0.6 and gained < 0.02 and confident:
             return Learning(
                 "not-learnt", f"The model did not learn: its accuracy stayed at {shown}.", "smaller"
             )
         change += f", and the accuracy from {format_metric('accuracy', accuracies[0])} to {shown}"
 
-    untrained = "first_metrics" in log.run.metadata and not log.run.experiment.start_from
+    untrained = has_start and not log.run.experiment.start_from
     if untrained and end > FAR_WORSE * start > 0:  # Noise can do this and still leave a gain in accuracy.
         return Learning("worse", f"The model got worse: {change}.", "smaller")
     if worse := _worsening(log, test, train, end, lost if len(accuracies) else None):
         return worse
     if fell >= FLAT or gained >= CLEAR_GAIN:
-        middle = test[len(test) * 2 // 5 : math.ceil(len(test) * 3 / 5)].mean()
-        falling = bool(middle - end > 0.3 * (start - end) > 0)
-        steady = _fall(test.max(), start) < FLAT and not _has_spike(train)
-        if falling and fell < 0.2 and len(test) >= 4 and steady:
+        if creeps and fell < 0.2:
             return Learning(
                 "slow", f"The model learns slowly, and is far from done: {change}.", "larger", True
             )
-        return Learning("learnt", f"The model learnt: {change}.", None, falling)
+        return Learning(
+            "learnt", f"The model learnt: {change}.", None, _keeps_falling(test, STEADY_WITH_NOISE)
+        )
     if log.run.experiment.start_from:
         return Learning("not-learnt", f"The model is no better than the one it started from: {change}.")
-    if "first_metrics" not in log.run.metadata and _settled_early(log, train):
+    fits = len(train) >= FEWEST_ROUNDS and _fell_clearly(log, train) and not _has_spike(train)
+    if fits and fell < -WORSE and not has_start:
+        return Learning("overfits", f"The model overfits: {change}, while the training loss fell.")
+    if has_start or step:
+        return Learning("not-learnt", f"The model did not learn: {change}.", step)
+    if fits or _settled_early(log, train):
         return Learning("learnt", f"The model learnt before its first evaluation, and then {change}.")
-    return Learning("not-learnt", f"The model did not learn: {change}.", step)
+    text = f"From the first evaluation on, {change}. The model may have learnt all that it can before then."
+    return Learning("unknown", text)
+
+
+def _step_to_blame(log: RunLog, test: Floats, train: Floats, since: int) -> Step | None:
+    """A flat loss alone is no evidence, since a model that has learnt all that it can has one too."""
+    overshot = "first_metrics" in log.run.metadata and test.max() > OVERSHOOT * test[0] > 0
+    if _has_spike(train) or overshot:
+        return "smaller"
+    fell = len(train) >= FEWEST_ROUNDS and _fell_clearly(log, train)
+    return "larger" if _creeps(log, test, since) or (_has_tiny_step(log) and not fell) else None
+
+
+def _creeps(log: RunLog, test: Floats, since: int) -> bool:
+    """Whether the loss falls steadily to the end. Where noise moves it too, a larger step adds more noise."""
+    last = _values(log, "loss", since=since)
+    quiet = bool(log.cycle or log.declared_cycle) or _steadiness(last) >= STEADY_WITH_NOISE
+    return quiet and len(test) >= 4 and _keeps_falling(test, STEADY)
+
+
+def _keeps_falling(values: Floats, steadiness: float) -> bool:
+    """Whether the second half brought a large part of a steady fall."""
+    middle = values[len(values) * 2 // 5 : math.ceil(len(values) * 3 / 5)].mean()
+    return (
+        bool(middle - values[-1] > 0.3 * (values[0] - values[-1]) > 0) and _steadiness(values) >= steadiness
+    )
+
+
+def _steadiness(values: Floats) -> float:
+    """The net fall, as a share of all movement."""
+    changes = np.diff(values)
+    return float(-changes.sum() / (np.abs(changes).sum() or 1.0))
+
+
+def _has_tiny_step(log: RunLog) -> bool:
+    local = log.run.experiment.local
+    return local.lr < USUAL_LR[local.optimizer][0] / 10
 
 
 def _worsening(log: RunLog, test: Floats, train: Floats, end: float, lost: float | None) -> Learning | None:
@@ -135,7 +210,11 @@ def _worsening(log: RunLog, test: Floats, train: Floats, end: float, lost: float
         then = _parts(train)[int(parts.argmin()) * PARTS // len(parts)]
         if _fall(then, _parts(train)[-1]) > 0.2 and end < 2 * abs(test[0]):
             return Learning("overfits", f"The model overfits: {rise} while the training loss fell.")
-    return Learning("worse", f"The model got worse: {rise}.", "smaller")
+    # While the training loss keeps falling, the steps do what they should.
+    stable = (
+        len(train) >= PARTS and not _has_spike(train) and _keeps_falling(_parts(train), STEADY_WITH_NOISE)
+    )
+    return Learning("worse", f"The model got worse: {rise}.", None if stable else "smaller")
 
 
 def _from_training_loss(log: RunLog, train: Floats) -> Learning:
@@ -153,9 +232,9 @@ def _from_training_loss(log: RunLog, train: Floats) -> Learning:
     if log.run.experiment.start_from or not _is_flat(log, parts):
         text = "The training loss shows no clear fall, and there is no evaluation."
         return Learning("unknown", f"{text} Give the task test data to see whether the model learns.")
-    return Learning(
-        "not-learnt", f"The model did not learn: the training loss stayed at {end:.3g}.", "larger"
-    )
+    text = f"The model did not learn: the training loss stayed at {end:.3g}."
+    too_small = _has_tiny_step(log) or _keeps_falling(parts, STEADY)
+    return Learning("not-learnt", text, "larger" if too_small else None)
 
 
 def _fell_clearly(log: RunLog, train: Floats) -> bool:
@@ -241,10 +320,11 @@ def _grows_without_bound(values: Floats) -> bool:
     return bool(late > 10 * middle > 100 * early > 0)
 
 
-def _values(log: RunLog, *names: str) -> Floats:
+def _values(log: RunLog, *names: str, since: int = 0) -> Floats:
     """The first of these curves that the run has, beginning at the untrained model if that was recorded."""
     curves = log.curves
-    values = next((curves[name][:, 3] for name in names if name in curves), np.zeros(0))
+    points = next((curves[name] for name in names if name in curves), np.zeros((0, 4)))
+    values = points[np.searchsorted(points[:, 0], since) :, 3]
     first = log.run.metadata.get("first_metrics", {}).get(names[-1])
     return (values if first is None or not len(values) else np.append(first, values)).clip(-1e100, 1e100)
 

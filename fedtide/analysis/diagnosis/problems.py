@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fedtide.analysis.diagnosis.learning import Learning, was_unstable
+from fedtide.analysis.diagnosis.shares import Shares
 from fedtide.analysis.participation import Participation
 from fedtide.analysis.run_log import RunLog
 from fedtide_proto.errors import listing
@@ -20,6 +21,7 @@ LABELS = {
     "incomplete": "incomplete",
     "outlier": "outlying client",
     "set-aside": "client set aside",
+    "no-steps": "client takes no step",
     "diverged": "diverged",
     "no-updates": "rounds without updates",
     "not-learnt": "did not learn",
@@ -33,14 +35,17 @@ LABELS = {
     "overfits": "overfits",
     "slow": "learns slowly",
     "exposed": "clients exposed",
+    "unrecorded": "shares not recorded",
     "too-short": "too short to tell",
     "unknown": "cannot tell",
 }
 """Each kind of problem in its order, with the words for a table."""
-UNDECIDED = ("too-short", "unknown")
+UNDECIDED = ("unrecorded", "too-short", "unknown")
 REASONS_SHOWN = 5
 EMPTY_SHARE = 0.9
 STALE_ROUNDS = 50
+SILENT_SHARE = 0.1
+"""A client that was not counted in this last share of the run is taken to be away."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +60,23 @@ class Problem:
 
 
 def find_problems(
-    measured: Participation, log: RunLog | None, learning: Learning | None, exposure: "Exposure | None"
+    measured: Participation,
+    shares: Shares,
+    log: RunLog | None,
+    learning: Learning | None,
+    exposure: "Exposure | None",
 ) -> list[Problem]:
-    found = [*_of_weights(measured, log), *_of_starved(measured, log)]
+    found = [
+        *_of_shares(measured, shares, log),
+        *_of_method(measured, shares),
+        *_of_starved(measured, shares, log),
+    ]
     if log and learning:
-        found += [*_of_clients(log, learning), *_of_rounds(measured, log)]
+        found += [
+            *_of_left_out(measured, shares, log),
+            *_of_outliers(log, learning),
+            *_of_rounds(measured, log),
+        ]
         kept_best = learning.status == "overfits" and log.run.keeps_best
         if learning.status != "learnt" and not kept_best:
             found.insert(0, Problem(learning.status, learning.text))
@@ -74,7 +91,7 @@ def find_problems(
     if learning and learning.failed:
         first_of_kind.pop("too-short", None)
     clients_missing = first_of_kind.keys() & {"incomplete", "set-aside", "starved"}
-    if clients_missing and not measured.bias_among_counted.found:
+    if clients_missing and not (shares.by_absence or shares.by_steps):
         first_of_kind.pop("biased", None)  # It would only say again that these clients are missing.
     return [first_of_kind[kind] for kind in LABELS if kind in first_of_kind]
 
@@ -89,18 +106,32 @@ def by_reason(reasons: Mapping[str, str]) -> str:
     return "; ".join(parts) + (f"; and {rest:,} more" if rest else "")
 
 
-def _of_clients(log: RunLog, learning: Learning) -> Iterator[Problem]:
-    run, updates = log.run, log.updates
+def _of_left_out(measured: Participation, shares: Shares, log: RunLog) -> Iterator[Problem]:
+    run = log.run
     gone = {*run.roster.removed, *run.roster.to_remove}
     if run.verdict == "incomplete":
-        text = f"The run is incomplete, because it left out {by_reason(run.left_out)}."
-        if removed := [id for id in run.left_out if id in gone]:
+        named = list(run.left_out)
+        text = "The run is incomplete" + (
+            f", because it left out {by_reason(run.left_out)}." if named else "."
+        )
+        text += f" It has not made up for {run.shortfall:.1%} of the objective." if run.shortfall else ""
+        if removed := [id for id in named if id in gone]:
             text += f" Client {listing(removed)} has since been removed."
-        yield Problem("incomplete", text + _remedy(log, list(run.left_out)), list(run.left_out))
-    elif aside := [id for id in updates.set_aside if id not in gone]:
+        yield Problem("incomplete", text + _remedy(measured, shares, log, named), named)
+    elif aside := [id for id in log.updates.set_aside if id not in gone]:
         text = f"Client {listing(aside)} is set aside, so the model does not learn from it. Check its data."
         yield Problem("set-aside", text, aside)
+    if shares.stepless:
+        text = (
+            f"Client {listing(shares.stepless)} takes no training step, so the model does not learn from it. "
+            "If a loader's drop_last discards its only batch, turn that off or use smaller batches."
+        )
+        yield Problem("no-steps", text, shares.stepless)
 
+
+def _of_outliers(log: RunLog, learning: Learning) -> Iterator[Problem]:
+    run, updates = log.run, log.updates
+    gone = {*run.roster.removed, *run.roster.to_remove}
     outliers = updates.outliers_in_hindsight(learning.status == "learnt")
     # A removed client no longer matters, unless the model has not recovered from its update.
     outliers = {id: found for id, found in outliers.items() if id not in gone or learning.failed}
@@ -119,7 +150,7 @@ def _of_clients(log: RunLog, learning: Learning) -> Iterator[Problem]:
         yield Problem("outlier", f"{text} {remedy}", list(outliers))
 
 
-def _remedy(log: RunLog | None, ids: Sequence[str]) -> str:
+def _remedy(measured: Participation, shares: Shares, log: RunLog | None, ids: Sequence[str]) -> str:
     """What to do about absent clients. Nobody that was removed, revoked or told to leave is asked back."""
     if log is None:
         return ""
@@ -133,8 +164,14 @@ def _remedy(log: RunLog | None, ids: Sequence[str]) -> str:
         )
     if aside := [id for id in ids if id in log.updates.set_aside and id not in revoked]:
         text += f" Check the data of client {listing(aside)}."
-    explained = {*revoked, *aside, *(log.run.experiment.availability.leave or ())}
-    if not log.run.simulated and (absent := [id for id in ids if id not in explained]):
+    silent = ~(measured.counts.age <= SILENT_SHARE * log.rounds)
+    came = set(shares.latecomers)
+    if late := [id for id in ids if id in came and not silent[roster.position[id]] and id not in aside]:
+        text += f" Client {listing(late)} came late, so raise `rounds` and resume the run."
+    present = (id for id, (_, why) in log.last_miss.items() if why in (Missed.NO_STEPS, Missed.BUDGET_SPENT))
+    explained = {*revoked, *aside, *present, *(log.run.experiment.availability.leave or ())}
+    absent = [id for id in ids if id not in explained and silent[roster.position[id]]]
+    if absent and not log.run.simulated:
         text += (
             f" If client {listing(absent)} should take part, get it online and replying. If not, remove it "
             "with `fedtide roster remove`."
@@ -158,53 +195,107 @@ def _of_rounds(measured: Participation, log: RunLog) -> Iterator[Problem]:
         yield Problem("no-updates", f"Only {log.updated_rounds:,} of {log.rounds:,} rounds had any update.")
 
 
-def _of_starved(measured: Participation, log: RunLog | None) -> Iterator[Problem]:
-    reasons = {measured.ids[client]: cause for client, cause in measured.starved.items()}
+def _of_starved(measured: Participation, shares: Shares, log: RunLog | None) -> Iterator[Problem]:
+    reasons = shares.starved
     if log:
         run = log.run
         reported = {
             *run.roster.to_remove,
             *log.updates.set_aside,
             *log.updates.outliers,
+            *shares.stepless,
             *(run.left_out if run.verdict == "incomplete" else ()),
         }
-        reasons = {id: reason for id, reason in (reasons | run.left_out).items() if id not in reported}
+        # A verdict with a shortfall also lists the clients that lack only a little of their shares.
+        lost = run.left_out.keys() & {*reasons, *run.roster.revoked} if run.shortfall else run.left_out
+        reasons = reasons | {id: reason for id, reason in run.left_out.items() if id in lost}
+        reasons = {id: reason for id, reason in reasons.items() if id not in reported}
     if reasons:
         text = f"The model has learnt too little from {by_reason(reasons)}."
-        yield Problem("starved", text + _remedy(log, list(reasons)), list(reasons))
+        yield Problem("starved", text + _remedy(measured, shares, log, list(reasons)), list(reasons))
 
 
-def _of_weights(measured: Participation, log: RunLog | None) -> Iterator[Problem]:
-    statistics, misplaced = measured.statistics, f"{measured.misplaced:.1%} of the weight"
-    if not measured.realised.any():
-        yield Problem("too-short", "Too short to tell: no update has moved the model yet.")
+def _of_shares(measured: Participation, shares: Shares, log: RunLog | None) -> Iterator[Problem]:
+    misplaced = f"{measured.misplaced:.1%} of the weight {'went' if log else 'would go'} to the wrong clients"
+    if log and (unrecorded := what_is_unrecorded(measured, log)):
+        yield Problem("unrecorded", unrecorded)
+    if shares.shortfall is not None:
+        if not shares.biased or (log and log.run.verdict == "incomplete"):
+            return
+        lacks = f"has not made up for {shares.shortfall:.1%} of the objective"
+        if measured.follows_availability and not (measured.bias.found or shares.by_steps):
+            yield Problem("cycle", f"{_favours_the_online(measured)} At the end, the strategy {lacks}.")
+        else:
+            yield Problem(
+                "biased", f"The model is biased: the strategy {lacks}.{_causes(measured, shares, log)}"
+            )
+    elif shares.biased:
+        text = f"The weights are biased: {misplaced}." if measured.bias.found else "The weights are biased."
+        yield Problem("biased", text + _causes(measured, shares, log))
+    elif not measured.method.shares_from:
         return
-    if measured.bias.found:
-        text = f"The weights are biased: {misplaced} {'went' if log else 'would go'} to the wrong clients."
-        also = " So are the model's BatchNorm statistics." if statistics and statistics.biased else ""
-        yield Problem("biased", text + also)
-    elif measured.bias.found is None and measured.skewed:
-        text = (
-            f"So far {misplaced} went to the wrong clients. The run is too short to tell if that evens out."
-        )
-        yield Problem("skewed", text)
-    elif measured.bias.found is None:
+    elif not measured.realised.any():
+        yield Problem("too-short", "Too short to tell: no update has moved the model yet.")
+    elif shares.biased is None and measured.skewed and not measured.method.traits.stand_ins:
+        yield Problem("skewed", f"So far {misplaced}. The run is too short to tell if that evens out.")
+    elif shares.biased is None:
         yield Problem("too-short", "Too short to tell whether the weights are biased.")
-    if statistics and statistics.biased and not measured.bias.found:
+
+
+def what_is_unrecorded(measured: Participation, log: RunLog) -> str:
+    """Why the ledger cannot tell the clients' shares, if it cannot."""
+    remedy = "Set local.steps in place of local.epochs"
+    if log.has_hidden_steps and log.run.verdict != "incomplete":
+        return (
+            "Under local.epochs a client with more examples takes more steps and weighs more, and [privacy] "
+            f"hides by how much. {remedy}."
+        )
+    if measured.method.shares_from:
+        return ""
+    text = "The clients' shares of the model cannot be told, because an earlier release wrote this ledger."
+    if log.has_unrecorded_steps:
+        return f"{text} Under its local.epochs, a client with more examples weighed more. {remedy}."
+    return f"{text} It did not record how much the remembered updates moved the model."
+
+
+def _causes(measured: Participation, shares: Shares, log: RunLog | None) -> str:
+    text = " So are its BatchNorm statistics." if measured.statistics and measured.statistics.biased else ""
+    if shares.by_absence and not measured.counts.all_always_there:
+        text += " Clients that are away or miss rounds weigh less."
+    if log and shares.by_steps:
+        text += " The clients take unequal numbers of local steps, and those with more weigh more."
+        if log.run.experiment.local.epochs and log.run.metadata.get("engine") != "own":
+            steps = round(log.steps / log.asked)
+            text += f" To keep this strategy, replace local.epochs with local.steps = {steps}."
+        else:
+            text += " Have the task's `train` take `context.steps` steps, and set local.steps."
+    if shares.latecomers and shares.shortfall:
+        text += _remedy(measured, shares, log, shares.latecomers)
+    if log and log.run.roster.changed and not text:
+        text = " It has not yet followed the change of the roster, so raise `rounds` and resume the run."
+    return text
+
+
+def _favours_the_online(measured: Participation) -> str:
+    span = f"in a cycle of {measured.cycle or 0:,} rounds"
+    if not measured.follows_cycle:
+        span = f"for at least {measured.uneven_interval:,} rounds at a time"
+    return f"The model favours the clients that are online, {span}."
+
+
+def _of_method(measured: Participation, shares: Shares) -> Iterator[Problem]:
+    statistics, counts, traits = measured.statistics, measured.counts, measured.method.traits
+    if statistics and statistics.biased and not shares.biased:
         text = (
             "The model's BatchNorm statistics are biased: they follow whoever replies, and "
             f"{statistics.misplaced:.1%} of their weight went to the wrong clients."
         )
         yield Problem("statistics", text)
     if measured.follows_availability:
-        span = f"in a cycle of {measured.cycle or 0:,} rounds"
-        if not measured.follows_cycle:
-            span = f"for at least {measured.uneven_interval:,} rounds at a time"
-        yield Problem("cycle", f"The model favours the clients that are online, {span}.")
-    counts = measured.counts
+        yield Problem("cycle", _favours_the_online(measured))
     once = np.count_nonzero(counts.counted == 1) > np.count_nonzero(counts.counted > 1)
     age = np.nanmean(np.append(counts.age, 0))
-    if measured.rule.remembers_each_client and once and age > STALE_ROUNDS:
+    if traits.memory and not traits.stand_ins and once and age > STALE_ROUNDS:
         text = (
             "Most clients that were heard at all were heard only once. Their remembered updates are "
             f"{age:,.0f} rounds old on average, and hold the model back. Ask more clients in a round."

@@ -9,13 +9,18 @@ import tomli_w
 
 from fedtide.analysis.diagnosis.learning import USUAL_LR, Learning
 from fedtide.analysis.diagnosis.problems import Problem
+from fedtide.analysis.diagnosis.shares import Shares
 from fedtide.analysis.participation import Participation
 from fedtide.analysis.run_log import RunLog
+from fedtide_strategies.stages.cohorts import FEW_CLIENTS
 
 BALANCED = 0.1
 """A window whose imbalance is below this is balanced enough."""
+FEWEST_WINDOWS = 10
+"""A window that leaves the run fewer costs more than its balance gains."""
 MOST_GIGABYTES = 256
-ENOUGH_COHORT_MEANS = 12
+FEW_COPIES, ENOUGH_COPIES = 12, 24
+"""Of the model, for the memory of `auto`. It needs one more for each client that it remembers by itself."""
 LATE_SHARE = 0.05
 SLOW_ROUND_SECONDS = 1.0
 SLOW_TRANSFER_SECONDS = 0.05
@@ -55,25 +60,26 @@ class Recommendation:
 
 
 def recommend(
-    measured: Participation, log: RunLog, learning: Learning, problems: Sequence[Problem]
+    measured: Participation, shares: Shares, log: RunLog, learning: Learning, problems: Sequence[Problem]
 ) -> list[Recommendation]:
     kinds, run = {problem.kind for problem in problems}, log.run
     advice = _for_outliers(log) if "outlier" in kinds or run.culprit else _for_learning(log, learning, kinds)
     # Client-level privacy covers only some strategies, and chooses the best of them by itself.
     may_switch = run.settings.get("privacy.unit") != "client" and log.rounds > run.experiment.warmup.rounds
-    if may_switch and (problem := _weight_problem(measured)):
-        advice += _for_strategy(measured, log, problem, learning)
+    if may_switch and (problem := _weight_problem(measured, shares)):
+        advice += _for_strategy(measured, shares, log, problem, learning)
+    elif log.has_hidden_steps and "privacy.unit" not in run.settings:
+        advice.append(_use_auto("the clients with more examples weigh more"))
     return advice + _for_waiting(measured, log) + _for_transfer(log)
 
 
-def recommend_for_trace(measured: Participation) -> list[Recommendation]:
-    problem = _weight_problem(measured)
+def recommend_for_trace(measured: Participation, shares: Shares) -> list[Recommendation]:
+    problem = _weight_problem(measured, shares)
     return [_use_auto(problem)] if problem else []
 
 
 def _for_outliers(log: RunLog) -> list[Recommendation]:
-    strategy = log.run.experiment.strategy
-    if strategy.screen or log.updates.first_set_aside:
+    if log.run.screens or log.updates.first_set_aside:
         return []
     reason = "Such a client is then set aside before its update reaches the model. Start a new run with it."
     return [Recommendation("Screen the updates", reason, "strategy", {"screen": True})]
@@ -84,16 +90,11 @@ def _for_learning(log: RunLog, learning: Learning, kinds: set[str]) -> list[Reco
         reason = "The run then saves the model with the lowest test loss as best.safetensors."
         return [Recommendation("Keep the best model", reason, "evaluation", {"keep_best": "averaged_loss"})]
     # Clients that were absent or left out explain a model that got worse better than the step size does.
-    absences = kinds & {"no-updates", "biased", "starved", "incomplete"}
+    absences = kinds & {"no-updates", "no-steps", "biased", "cycle", "starved", "incomplete"}
     if learning.step is None or "no-updates" in kinds or (learning.status == "worse" and absences):
         return []
     if learning.step == "smaller" and log.run.settings.get("privacy.unit") == "client":
-        reason = (
-            "The noise on each step is in proportion to the clip, whatever the learning rate. If the model "
-            "then learns too slowly, the run needs more clients or a larger privacy.epsilon."
-        )
-        clip = _rounded((log.run.privacy or {}).get("clip", 1.0) / 10)
-        return [Recommendation("Lower the clip", reason, "privacy", {"clip": clip})]
+        return [_lower_noise(log)]
     advice = [_change_step(log, larger=learning.step == "larger", far=learning.status != "slow")]
     if learning.step == "smaller" and not log.updates.has_norms and not _is_private(log):
         reason = (
@@ -104,6 +105,17 @@ def _for_learning(log: RunLog, learning: Learning, kinds: set[str]) -> list[Reco
         usual = log.run.experiment.local.lr <= USUAL_LR[log.run.experiment.local.optimizer][1]
         advice.insert(0 if usual else 1, screen)
     return advice
+
+
+def _lower_noise(log: RunLog) -> Recommendation:
+    limit = "If the model then learns too slowly, the run needs more clients or a larger privacy.epsilon."
+    if isinstance(clip := log.run.settings.get("privacy.clip"), int | float):
+        reason = f"The noise on each step is in proportion to the clip, whatever the learning rate. {limit}"
+        return Recommendation("Lower the clip", reason, "privacy", {"clip": _rounded(clip / 10)})
+    reason = (
+        f'Under clip = "auto", the noise follows the size of the updates, and so the learning rate. {limit}'
+    )
+    return replace(_change_step(log, larger=False, far=True), reason=reason)
 
 
 def _is_private(log: RunLog) -> bool:
@@ -130,38 +142,46 @@ def _change_step(log: RunLog, *, larger: bool, far: bool) -> Recommendation:
     return Recommendation("Raise the learning rate", reason, table, {key: _rounded(raised)})
 
 
-def _weight_problem(measured: Participation) -> str | None:
-    """What is wrong with the weights that a better weighting would fix."""
-    if measured.bias_among_counted.found:
+def _weight_problem(measured: Participation, shares: Shares) -> str | None:
+    """What is wrong with the weights that a better strategy would fix."""
+    favours = "the model favours the clients that"
+    if shares.by_steps:
+        return f"{favours} take more local steps"
+    if shares.by_absence and shares.shortfall:
+        return f"{shares.shortfall:.0%} of the objective is not made up for"
+    if shares.by_absence:
         return f"{measured.misplaced:.0%} of the weight goes to the wrong clients"
+    if shares.shortfall is not None and measured.method.traits.memory:
+        return None
     if measured.follows_cycle:
-        return f"the model favours the clients that are online, in a cycle of {measured.cycle:,} rounds"
+        return f"{favours} are online, in a cycle of {measured.cycle:,} rounds"
     if measured.uneven_interval:
-        return (
-            f"the model favours the clients that are online, for at least {measured.uneven_interval:,} rounds"
-        )
-    if measured.skewed and measured.bias.found is None and not measured.counts.all_take_part:
-        return "the model favours the clients that are online most"
+        return f"{favours} are online, for at least {measured.uneven_interval:,} rounds"
+    if measured.skewed and shares.biased is None and not measured.counts.all_take_part:
+        return f"{favours} are online most"
     return None
 
 
 def _for_strategy(
-    measured: Participation, log: RunLog, problem: str, learning: Learning
+    measured: Participation, shares: Shares, log: RunLog, problem: str, learning: Learning
 ) -> list[Recommendation]:
-    rule, experiment, period = measured.rule, log.run.experiment, measured.rule.period
-    factor = rule.traits.amplification
-    if rule.memory == 1:
-        return _more_memory(measured, log, problem)
-    if (rule.holds_model or factor > 1) and not measured.bias_among_counted.found:
+    traits, experiment, period = measured.method.traits, log.run.experiment, measured.method.period
+    factor = traits.amplification
+    if traits.stand_ins:
+        return _more_memory(traits.stand_ins, log, problem)
+    if traits.memory == 1 and not (shares.by_steps or (shares.by_absence and shares.shortfall)):
+        return []
+    if (traits.holds or factor > 1) and not (measured.bias_among_counted.found or shares.by_steps):
         balanced = measured.normalised_imbalance.get(period or measured.cycle or 0, 0.0) < BALANCED
-        if balanced and not _oscillates(log):
+        if balanced and not (shares.by_absence or _oscillates(log)):
             return []
         if not balanced and measured.cycle and period and period % measured.cycle:
-            return [_fit_period(measured, measured.cycle, period, experiment.clients.cohort)]
+            fitting = measured.cycle * math.ceil(
+                len(measured.ids) / experiment.clients.cohort / measured.cycle
+            )
+            if fitting * FEWEST_WINDOWS <= experiment.rounds:
+                return [_fit_period(period, fitting)]
     advice = [_use_auto(problem)]
-    if rule.name == "auto":
-        reason = f"It had no room to remember the clients, so {problem}. It now needs far less memory."
-        return [replace(advice[0], action="Train again with this version's auto", reason=reason)]
     if factor > 1 and not learning.step:
         lr = _rounded(experiment.local.lr * factor)
         reason = f"The learning rate was low because each window was amplified {factor:g} times."
@@ -181,25 +201,26 @@ def _oscillates(log: RunLog) -> bool:
 
 
 def _use_auto(problem: str) -> Recommendation:
-    reason = f"Without it, {problem}. auto selects clients evenly and accounts for absent ones."
+    reason = f"Without it, {problem}. auto evens out turns and steps, and stands in for absent clients."
     return Recommendation("Use the auto strategy", reason, "strategy", {"name": "auto"})
 
 
-def _fit_period(measured: Participation, cycle: int, period: int, cohort: int) -> Recommendation:
-    fitting = cycle * math.ceil(len(measured.ids) / cohort / cycle)
+def _fit_period(period: int, fitting: int) -> Recommendation:
     reason = f"A window of {period:,} rounds is not a whole number of cycles, so it favours some clients."
     return Recommendation("Fit the window to the cycle", reason, "strategy", {"period": fitting})
 
 
-def _more_memory(measured: Participation, log: RunLog, problem: str) -> list[Recommendation]:
-    stand_ins = measured.rule.traits.stand_ins
-    if stand_ins is None or stand_ins.copies >= ENOUGH_COHORT_MEANS:
+def _more_memory(stand_ins: dict[str, int], log: RunLog, problem: str) -> list[Recommendation]:
+    run, copies = log.run, stand_ins["copies"]
+    # A secure sum leaves only sums to remember, whatever the budget.
+    each = not (stand_ins["few_clients"] or run.secure_aggregation)
+    if not each and copies >= FEW_COPIES:
         return []
-    # A cohort's mean takes four bytes a parameter.
-    needed = math.ceil(ENOUGH_COHORT_MEANS * log.run.metadata.get("parameters", 0) * 4 / 1e9)
-    if not log.run.experiment.server.memory_budget_gb < needed <= MOST_GIGABYTES:
+    wanted = ENOUGH_COPIES + (run.roster.size if each and run.roster.size <= FEW_CLIENTS else 0)
+    needed = math.ceil(wanted * run.metadata.get("parameters", 0) * 4 / 1e9)  # Four bytes a parameter.
+    if not run.experiment.server.memory_budget_gb < needed <= MOST_GIGABYTES:
         return []
-    reason = f"auto had room for only {stand_ins.copies} means of cohorts, so {problem}."
+    reason = f"auto had room for only {copies} sums of updates, so {problem}. Start a new run with it."
     action = f"Let auto use {needed:,} GB, if the server has them"
     return [Recommendation(action, reason, "server", {"memory_budget_gb": needed})]
 
@@ -216,9 +237,9 @@ def _for_waiting(measured: Participation, log: RunLog) -> list[Recommendation]:
     if slow <= max(log.elapsed / 2, SLOW_ROUND_SECONDS * log.rounds) or server.buffer or _is_private(log):
         return []
     reason = f"Waiting for the slowest took {slow / log.elapsed:.0%} of the time."
-    takes_late_updates = log.updates.has_late_updates or measured.rule.name == "auto"
+    takes_late_updates = log.updates.has_late_updates or bool(measured.method.traits.stand_ins)
     can_buffer = takes_late_updates and server.late_updates is not False
-    if can_buffer and measured.rule.memory and cohort > 1 and not server.over_select:
+    if can_buffer and measured.method.traits.memory and cohort > 1 and not server.over_select:
         reason += " With a buffer the others keep working, and a slow client's update still counts."
         buffer = max(math.ceil(cohort / 4), server.min_replies)
         return [Recommendation("Use buffered rounds", reason, "server", {"buffer": buffer})]

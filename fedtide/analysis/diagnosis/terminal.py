@@ -58,9 +58,10 @@ def _findings(diagnosis: Diagnosis) -> Iterator[str]:
 def _clients(diagnosis: Diagnosis) -> Iterator[str]:
     measured, values = diagnosis.participation, diagnosis.columns
     counts, count = measured.counts, len(measured.ids)
-    ratio = np.divide(
-        measured.realised, measured.target, out=np.full(count, np.nan), where=measured.target > 0
-    )
+    share, name = measured.realised, "effective" if measured.method.traits.memory else "realised"
+    if not measured.method.shares_from:
+        share, name = measured.replied, "replied"
+    ratio = np.divide(share, measured.target, out=np.full(count, np.nan), where=measured.target > 0)
     listed = np.arange(count)
     if count > 2 * CLIENTS_SHOWN:
         ranked = np.argsort(np.nan_to_num(ratio, nan=1), kind="stable")
@@ -68,7 +69,7 @@ def _clients(diagnosis: Diagnosis) -> Iterator[str]:
         yield f"The {CLIENTS_SHOWN} clients furthest below and above their targets (--json has all):"
     columns = {
         "target": (100 * measured.target, "{:.3g}%"),
-        "effective" if measured.rule.memory else "realised": (100 * measured.realised, "{:.3g}%"),
+        name: (100 * share, "{:.3g}%"),
         "ratio": (ratio, "{:.2f}"),
         "online": (counts.online_share, "{:.1%}"),
         "counted": (counts.counted, "{:,}"),

@@ -8,8 +8,9 @@ import numpy as np
 from fedtide.analysis.participation.bias import NEGLIGIBLE, BiasTest
 from fedtide.analysis.participation.chunks import Chunk
 from fedtide.analysis.participation.counts import OFFLINE_SHARE, ClientCounts
-from fedtide.analysis.participation.effective_weights import EffectiveWeights, UpdateRule
 from fedtide.analysis.participation.imbalance import Imbalance, periods
+from fedtide.analysis.participation.method import Method
+from fedtide.analysis.participation.steps import ModelSteps, Steps
 from fedtide_strategies.round import Floats, Mask
 
 SKEWED = 0.15
@@ -22,7 +23,7 @@ class Participation:
         chunks: Iterable[Chunk],
         ids: Sequence[str],
         target: Floats,
-        rule: UpdateRule,
+        method: Method,
         rounds: int,
         cycle: int | None,
         *,
@@ -33,50 +34,57 @@ class Participation:
 
         `statistics` says that the model has buffers that take the mean of each round's replies.
         """
-        self.ids, self.rule, self.cycle = ids, rule, cycle
-        held = rule.holds_model
-        steps = rule.windows if held else rounds - rule.first_round + 1
-        lengths = periods(steps, () if held else (cycle, rule.period))
-        rounds_a_step = (rule.last_window_end - rule.first_round + 1) / steps if held and steps else 1
+        self.ids, self.method, self.cycle = ids, method, cycle
+        held, memory, first = method.traits.holds, method.traits.memory, method.first_round
+        shares_from = method.shares_from or rounds + 1
+        steps = method.windows if held else rounds - first + 1
+        lengths = periods(steps, () if held else (cycle, method.period))
+        rounds_a_step = (method.last_window_end - first + 1) / steps if held and steps else 1
 
         self.counts = ClientCounts(target)
-        weights, totals = EffectiveWeights(rule, len(ids)), _Totals(len(ids))
-        bias_test = BiasTest(steps, None if held else cycle, len(ids))
-        of_effective = Imbalance(lengths, target, rounds_a_step)
-        of_replies = Imbalance(lengths, target, rounds_a_step) if rule.memory else of_effective
-        self.statistics = _Statistics(target, rounds - rule.first_round + 1, cycle) if statistics else None
+        model, totals = ModelSteps(method, len(ids)), _Totals(len(ids))
+        bias_test = BiasTest(steps if held else rounds - shares_from + 1, None if held else cycle, len(ids))
+        of_influence, of_replies = (Imbalance(lengths, target, rounds_a_step) for _ in range(2))
+        apart = bool(memory) or shares_from > first
+        self.statistics = _Statistics(target, rounds - first + 1, cycle) if statistics else None
         for chunk in chunks:
-            if chunk.rounds[-1] < rule.first_round:
+            if chunk.rounds[-1] < first:
                 continue
-            chunk = chunk.since(rule.first_round)
+            chunk = chunk.since(first)
             self.counts.add(chunk)
             if self.statistics:
                 self.statistics.add(chunk)
-            gain, replies, effective = weights.steps(chunk)
-            if len(gain):
-                totals.add(gain, replies, effective, chunk.interval.target)
-                effective = _relative_to(target, effective, chunk)
-                bias_test.add(effective)
-                of_effective.add(effective)
-                if rule.memory:
-                    of_replies.add(_relative_to(target, replies, chunk))
+            if len(replies := model.replies(chunk)):
+                totals.add_replies(replies)
+                if apart:
+                    of_replies.add(_relative_to(target, replies, chunk.interval.target))
+            for taken in model.influence(chunk.since(shares_from)) if chunk.rounds[-1] >= shares_from else ():
+                if len(taken.size):
+                    totals.add_influence(taken)
+                    weights = _relative_to(target, taken.weights, taken.target)
+                    bias_test.add(weights)
+                    of_influence.add(weights)
 
         self.target = totals.target / totals.target.sum() if totals.target.any() else target
-        """Each client's target weight, averaged over the steps in proportion to their weight."""
-        self.realised = totals.effective / float(totals.effective.sum() or 1)
-        """Each client's share of all the weight that moved the model, including remembered updates."""
+        """Each client's target weight, averaged over the steps in proportion to their size."""
+        self.realised = totals.influence / float(totals.influence.sum() or 1)
+        """Each client's share of all the influence on the model. All are 0 if the ledger does not tell."""
+        self.latest = latest if (latest := bias_test.latest()).any() else self.realised
+        """The same for the last quarter of the run."""
         self.replied = totals.replies / float(totals.replies.sum() or 1)
-        """Its share of the weights q on replies, which is the same unless the strategy has memory."""
+        """Its share of the weights q on replies, without remembered updates, local steps or step sizes."""
         self.misplaced = float((self.realised - self.target).clip(0).sum())
-        """The share of all weight that went to clients beyond their targets."""
-        self.starved = self.counts.starved(self.realised, self.replied, self.target, cycle)
+        """The share of all influence that went to clients beyond their targets."""
+        shares = self.realised if method.shares_from else self.replied
+        self.starved = self.counts.starved(shares, self.replied, self.target, cycle)
         self.bias = bias_test.bias(target, target > 0)
         counted = self.counts.counted > 0
         self.bias_among_counted = bias_test.bias(target, counted if excused is None else counted & ~excused)
         """The part of the bias that another weighting could remove."""
-        self.imbalance = of_effective.values()
-        self.normalised_imbalance = of_effective.normalised_values()
-        self.imbalance_of_replies = of_replies.normalised_values()
+        shortest = model.longest_span
+        self.normalised_imbalance = _from(shortest, of_influence.normalised_values())
+        self.imbalance = self.normalised_imbalance if memory else _from(shortest, of_influence.values())
+        self.imbalance_of_replies = of_replies.normalised_values() if apart else self.normalised_imbalance
         """The imbalance that memory has to make up for."""
         self.cohort = totals.count / max(totals.steps, 1)
         """The mean number of replies in a step that had any."""
@@ -85,7 +93,7 @@ class Participation:
         self.speed_up = 1 / totals.largest_squares if totals.steps else 0.0
         """1/ρ², from the step with the largest Σ q²."""
         self.skewed = self.misplaced > SKEWED and not self._is_chance(totals.steps)
-        if rule.memory and self.skewed and self.counts.all_take_part:
+        if memory and self.skewed and self.counts.all_take_part:
             # Memory favours those that were heard first, and with everybody online they are a random sample.
             self.skewed = False
             self.bias = self.bias_among_counted = replace(self.bias, found=None)
@@ -99,7 +107,8 @@ class Participation:
             return True
         # About the 99.9% quantile of χ² over its degrees of freedom, or more.
         margin = 3 + 8 / max(len(self.ids) - 1, 1)
-        return by_period[-1] <= NEGLIGIBLE + margin * by_period[0] / max(steps, 1)
+        shortest = 1 if self.method.traits.holds else min(self.normalised_imbalance)
+        return by_period[-1] <= NEGLIGIBLE + margin * by_period[0] * shortest / max(steps, 1)
 
     @property
     def staleness(self) -> float | None:
@@ -115,26 +124,30 @@ class Participation:
     @property
     def follows_availability(self) -> bool:
         """Whether the model leans toward whoever is online for long, and nothing corrects that."""
-        traits = self.rule.traits
+        traits = self.method.traits
         corrected = traits.memory or traits.holds or traits.amplification > 1
         return not corrected and (self.follows_cycle or bool(self.uneven_interval))
 
     @property
     def uneven_interval(self) -> int | None:
         """The longest P over which the weights are far more uneven than independent rounds would give."""
-        first, counts = self.normalised_imbalance.get(1, np.inf), self.counts
+        first, counts = self.imbalance_of_replies.get(1, np.inf), self.counts
         busy = counts.busy_rounds / counts.rounds
         uneven = [
             period
-            for period, imbalance in self.normalised_imbalance.items()
+            for period, imbalance in self.imbalance_of_replies.items()
             if imbalance - self.bias.lasting > max(0.5, 3 * first / (1 + (period - 1) * busy))
         ]
         return max((period for period in uneven if period <= counts.rounds / 8), default=None)
 
 
-def _relative_to(mean_target: Floats, weights: Floats, chunk: Chunk) -> Floats:
+def _from(shortest: int, by_period: dict[int, float]) -> dict[int, float]:
+    return {period: value for period, value in by_period.items() if period >= shortest}
+
+
+def _relative_to(mean_target: Floats, weights: Floats, target: Floats) -> Floats:
     """Weights that are as far from the run's mean target as these are from the target of their own rounds."""
-    shift = mean_target - chunk.interval.target
+    shift = mean_target - target
     return weights + np.outer(weights.sum(1), shift) if shift.any() else weights
 
 
@@ -147,7 +160,8 @@ class _Statistics:
 
     def add(self, chunk: Chunk) -> None:
         weights = chunk.counted * chunk.interval.target
-        weights = _relative_to(self._target, weights / weights.sum(1, keepdims=True).clip(1e-300), chunk)
+        weights /= weights.sum(1, keepdims=True).clip(1e-300)
+        weights = _relative_to(self._target, weights, chunk.interval.target)
         self._test.add(weights)
         self._total += weights.sum(0)
 
@@ -162,15 +176,17 @@ class _Statistics:
 
 class _Totals:
     def __init__(self, clients: int) -> None:
-        self.effective, self.replies, self.target = np.zeros((3, clients))
+        self.influence, self.replies, self.target = np.zeros((3, clients))
         self.steps = self.count = 0
         self.mass = self.squares = self.largest_squares = 0.0
 
-    def add(self, gain: Floats, replies: Floats, effective: Floats, target: Floats) -> None:
-        moved = np.einsum("t,tn->n", gain, effective)
-        self.effective += moved
-        self.target += moved.sum() * target
-        self.replies += np.einsum("t,tn->n", gain, replies)
+    def add_influence(self, steps: Steps) -> None:
+        moved = np.einsum("t,tn->n", steps.size, steps.weights)
+        self.influence += moved
+        self.target += moved.sum() * steps.target
+
+    def add_replies(self, replies: Floats) -> None:
+        self.replies += replies.sum(0)
         squares = np.einsum("tn,tn->t", replies, replies)
         self.steps += int(np.count_nonzero(squares))
         self.count += int(np.count_nonzero(replies != 0))

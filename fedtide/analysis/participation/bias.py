@@ -45,6 +45,12 @@ class BiasTest:
         for part in np.unique(parts).tolist():
             self._sums[part] += weights[: len(parts)][parts == part].sum(0)
 
+    def latest(self) -> Floats:
+        """Each client's share of the last quarter of the parts, or 0 if there are none."""
+        parts = self._sums[self._sums.any(1)]
+        sums: Floats = parts[len(parts) * 3 // 4 :].sum(0)
+        return sums / float(sums.sum() or 1)
+
     def bias(self, target: Floats, among: Mask) -> Bias:
         """Test some of the clients, as if they were the whole roster."""
         among = among & (target > 0)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fedtide.analysis.roster import Interval
 from fedtide.analysis.run_log import RunLog
-from fedtide.analysis.stored_run import RECORD_ERRORS, StoredRun
+from fedtide.analysis.stored_run import RECORD_ERRORS
 from fedtide_strategies.round import Floats, Indices, Mask
 
 CELLS = 200_000
@@ -28,6 +28,10 @@ class Chunk(NamedTuple):
     set_aside: Mask
     weights: Floats
     closes_window: Mask
+    lr: Floats
+    influence: Floats
+    """Since the last `recorded` round. For a round that a release up to 0.2.0 wrote, q × lr × its steps."""
+    recorded: Mask
 
     def since(self, round: int) -> "Chunk":
         skipped = max(0, round - int(self.rounds[0]))
@@ -35,7 +39,7 @@ class Chunk(NamedTuple):
 
 
 def chunks_of_run(log: RunLog) -> Iterator[Chunk]:
-    run, length = log.run, _length(len(log.run.ids))
+    run, length = log.run, chunk_length(len(log.run.ids))
     records, online = run.records(), np.zeros(len(run.ids), bool)
     if log.updates.has_late_updates:
         records = _with_working(records)
@@ -43,19 +47,22 @@ def chunks_of_run(log: RunLog) -> Iterator[Chunk]:
         assert interval is not None
         own = islice(records, (following.first if following else log.rounds + 1) - interval.first)
         for first in own:
-            chunk = _read_chunk(run, interval, chain([first], islice(own, length - 1)), online)
+            chunk = _read_chunk(log, interval, chain([first], islice(own, length - 1)), online)
             online = chunk.online[-1]
             yield chunk
 
 
 def chunks_of_trace(online_in: Callable[[int], Mask], target: Floats, rounds: int) -> Iterator[Chunk]:
     """One pass, with the weights that FedAvg gives on average: an equal share for each online client."""
-    interval, length = Interval(1, target > 0, target, target < 0), _length(len(target))
+    interval, length = Interval(1, target > 0, target), chunk_length(len(target))
     for first in range(1, rounds + 1, length):
         numbers = np.arange(first, min(first + length, rounds + 1))
         online = np.array([online_in(round) for round in numbers.tolist()])
         weights, never = online / online.sum(1, keepdims=True).clip(1), np.zeros_like(online)
-        yield Chunk(interval, numbers, online, online, never, never, never, weights, numbers > 0)
+        always, lr = numbers > 0, np.ones(len(numbers))
+        yield Chunk(
+            interval, numbers, online, online, never, never, never, weights, always, lr, weights, always
+        )
 
 
 def accumulate(operation: np.ufunc, start: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
@@ -66,7 +73,7 @@ def accumulate(operation: np.ufunc, start: NDArray[Any], rows: NDArray[Any]) -> 
     return result
 
 
-def _length(clients: int) -> int:
+def chunk_length(clients: int) -> int:
     return min(max(CELLS // clients, 4), 1024)
 
 
@@ -82,39 +89,53 @@ def _with_working(records: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]
 
 
 def _read_chunk(
-    run: StoredRun, interval: Interval, records: Iterable[Mapping[str, Any]], online_before: Mask
+    log: RunLog, interval: Interval, records: Iterable[Mapping[str, Any]], online_before: Mask
 ) -> Chunk:
-    rounds, closes_window, values = [], [], list[float]()
+    run, lines, values, amounts = log.run, list[float](), list[float](), list[float]()
     # For each ledger key: the clients that it names, and how many it names in each round.
-    keys = "online", "offline", "weights", "missed", "working", "set_aside"
+    keys = "online", "offline", "weights", "missed", "working", "set_aside", "influence"
     named, position = {key: (list[int](), list[int]()) for key in keys}, run.roster.position.__getitem__
+    unused = {"working": not log.updates.has_late_updates, "set_aside": not log.updates.first_set_aside}
+    used = [
+        (key, clients.extend, sizes.append) for key, (clients, sizes) in named.items() if not unused.get(key)
+    ]
     try:
         for record in records:
-            rounds.append(record["round"])
-            closes_window.append("window" in record)
+            number, has_influence = record["round"], "influence" in record
+            lines += number, "window" in record, has_influence, record.get("lr", 1), record["steps"] or 1
             values.extend(record["weights"].values())
-            for key, (clients, sizes) in named.items():
+            if has_influence:
+                amounts.extend(record["influence"].values())
+            for key, add_clients, add_size in used:
                 if ids := record.get(key, ()):
-                    clients.extend(map(position, ids))
-                sizes.append(len(ids))
+                    add_clients(map(position, ids))
+                add_size(len(ids))
+        rounds, closes_window, recorded, lr, steps = np.array(lines, float).reshape(-1, 5).T
         rows = np.arange(len(rounds))
-        cells = {key: (rows.repeat(sizes), np.array(clients, int)) for key, (clients, sizes) in named.items()}
-        weights = np.zeros((len(rounds), len(online_before)))
-        weights[cells["weights"]] = values
+        cells = {
+            key: (rows.repeat(sizes or 0), np.fromiter(clients, np.intp, len(clients)))
+            for key, (clients, sizes) in named.items()
+        }
+        weights, influence = np.zeros((2, len(rounds), len(online_before)))
+        weights[cells["weights"]], influence[cells.pop("influence")] = values, amounts
     except RECORD_ERRORS as error:
-        raise run.damaged(rounds[-1], error) from None
-    came, went, counted, missed, working, set_aside = masks = np.zeros((len(keys), *weights.shape), bool)
+        raise run.damaged(number, error) from None
+    if (before := rounds < (log.local_steps.recorded_from or np.inf)).any():
+        influence[before] = weights[before] * (lr * steps)[before, None]
+    came, went, counted, missed, working, set_aside = masks = np.zeros((len(cells), *weights.shape), bool)
     for mask, own in zip(masks, cells.values(), strict=True):
         mask[own] = True
-    online = accumulate(np.logical_xor, online_before, came | went)
     return Chunk(
         interval,
-        np.array(rounds),
-        online,
+        rounds.astype(np.int64),
+        accumulate(np.logical_xor, online_before, came | went),
         counted,
         missed,
         working,
         set_aside,
         weights,
-        np.array(closes_window),
+        closes_window > 0,
+        lr,
+        influence,
+        before | (recorded > 0),
     )

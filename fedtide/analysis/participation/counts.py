@@ -16,6 +16,7 @@ class ClientCounts:
         self.rounds = self.last_round = 0
         self.online, self.counted, self.missed = np.zeros((3, len(target)), np.int64)
         self.first_counted, self.last_counted, self._last_online = np.zeros((3, len(target)), np.int64)
+        self.first_online = np.zeros(len(target), np.int64)
         """Round numbers, or 0 for never."""
         self.busy_rounds = 0
         """Rounds in which anybody was online."""
@@ -26,18 +27,23 @@ class ClientCounts:
 
     def add(self, chunk: Chunk) -> None:
         self.rounds, self.last_round = self.rounds + len(chunk.rounds), int(chunk.rounds[-1])
-        self.online += chunk.online.sum(0)
-        latest = chunk.rounds[-1 - chunk.online[::-1].argmax(0)]
-        self._last_online = np.where(chunk.online.any(0), latest, self._last_online)
-        self.missed += chunk.missed.sum(0)
+        online = chunk.online.sum(0)
+        new = np.flatnonzero((online > 0) & (self.online == 0))
+        self.first_online[new] = chunk.rounds[chunk.online[:, new].argmax(0)]
+        self.online += online
+        left = np.flatnonzero((online > 0) & ~chunk.online[-1])
+        self._last_online[left] = chunk.rounds[-1 - chunk.online[::-1, left].argmax(0)]
+        self._last_online[chunk.online[-1]] = self.last_round
+        np.add.at(self.missed, np.flatnonzero(chunk.missed) % len(self.missed), 1)
         members, busy = chunk.interval.members, int(chunk.online.any(1).sum())
         self.busy_rounds += busy
         self.member_rounds += members * len(chunk.rounds)
         self._busy_member_rounds += members * busy
         self._members, self._wanted = members, chunk.interval.target > 0
         # The counted updates, by client and then by round. Most cells are empty, so this beats a matrix.
-        clients, rows = np.divmod(np.flatnonzero(chunk.counted.T), len(chunk.rounds))
-        rounds = chunk.rounds[rows]
+        rows, clients = np.divmod(np.flatnonzero(chunk.counted), len(self.online))
+        order = np.argsort(clients, kind="stable")
+        clients, rounds = clients[order], chunk.rounds[rows[order]]
         first, last = np.diff(clients, prepend=-1) > 0, np.diff(clients, append=len(self.online)) > 0
         before = np.where(first, self.last_counted[clients], np.roll(rounds, 1))
         gaps = np.where(before > 0, rounds - before, 0)
@@ -76,6 +82,10 @@ class ClientCounts:
         """Whether nearly everybody is online, and replies when asked."""
         online = self._target.dot(self.online / self._busy_member_rounds.clip(1))
         return bool(online >= 1 - OFFLINE_SHARE and self.missed.sum() <= OFFLINE_SHARE * self.counted.sum())
+
+    @property
+    def all_always_there(self) -> bool:
+        return not self.missed.any() and bool((self.online == self._busy_member_rounds).all())
 
     def starved(self, realised: Floats, replied: Floats, target: Floats, cycle: int | None) -> dict[int, str]:
         """The cause for each member that has under half its weight or is long silent, beyond chance."""

@@ -34,7 +34,9 @@ class Imbalance:
         for period, opening in self._total_at_opening.items():
             ends = totals[(-self._steps - 1) % period :: period]
             if len(ends):
-                sums = np.diff(ends, axis=0, prepend=opening[None])
+                sums = np.empty_like(ends)
+                np.subtract(ends[0], opening, sums[0])
+                np.subtract(ends[1:], ends[:-1], sums[1:])
                 # Not `@`, whose threads cost more than these small products.
                 mass = np.einsum("tn,n->t", sums, self._wanted) / period
                 squares = np.einsum("tn,tn,n->", sums, sums, self._inverse) / period**2
@@ -60,4 +62,5 @@ class Imbalance:
 
 
 def _above_rounding(value: float) -> float:
-    return float(value) if value > 1e-12 else 0.0
+    """The ledger has four digits of each influence."""
+    return float(value) if value > 1e-6 else 0.0

@@ -48,11 +48,14 @@ def with_changes(folder: Path, strategy, last_part=(), **tables):
 def test_each_round_is_judged_by_its_own_roster(tmp_path):
     run = with_changes(tmp_path / "run", "fedavg", {"local.lr": 0.01})
     diagnosis = diagnosed(run)
-    expected = np.mean([[1 / 3, 1 / 3, 1 / 3, 0], [1 / 4] * 4, [0, 1 / 3, 1 / 3, 1 / 3]], 0)
-    assert column(diagnosis, "target") == pytest.approx(expected)
-    assert column(diagnosis, "realised") == pytest.approx(expected)
+    targets = [[1 / 3, 1 / 3, 1 / 3, 0], [1 / 4] * 4, [0, 1 / 3, 1 / 3, 1 / 3]]
+    expected = np.average(targets, 0, weights=[0.05, 0.05, 0.01])
+    assert column(diagnosis, "target") == pytest.approx(expected, abs=1e-4)
+    assert column(diagnosis, "realised") == pytest.approx(expected, abs=1e-4)
     assert column(diagnosis, "online") == pytest.approx(1)
-    assert (problems(diagnosis), set(diagnosis["imbalance"].values())) == ([], {0})
+    assert set(diagnosis["imbalance"].values()) == {0}
+    assert (problems(diagnosis), diagnosis["recommendations"]) == (["biased"], [])
+    assert "not yet followed the change of the roster" in printed(run)
     for text in printed(run), write_report([run]).read_text("utf-8"):
         assert "Before round 21: added client 3." in text
         assert "Before round 41: removed client 0; local.lr from 0.05 to 0.01." in text
@@ -70,7 +73,7 @@ def test_each_round_is_judged_by_its_own_roster(tmp_path):
 def test_realised_weight_is_the_share_of_the_models_movement_as_the_roster_changes(tmp_path, strategy):
     run = with_changes(tmp_path, strategy, clients={"per_round": 2, "target": [3.0, 2.0, 1.0]})
     moved = np.array(bowls.point(run))
-    assert column(diagnosed(run), "realised") == pytest.approx(moved / moved.sum(), abs=1e-6)
+    assert column(diagnosed(run), "realised") == pytest.approx(moved / moved.sum(), abs=1e-4)
 
 
 def test_the_target_follows_a_count_of_examples_that_changes(tmp_path):
@@ -90,7 +93,7 @@ def test_buffered_rounds_show_their_delays_bias_and_simulated_time(tmp_path):
     experiment = bowls.experiment([[0.0]] * 4, 80, strategy={"name": "fedbuff"}) | tables
     fedtide.simulate(experiment, task=OWN_AXIS, out=tmp_path)
     diagnosis, ledger, moved = diagnosed(tmp_path), read_ledger(tmp_path), np.array(bowls.point(tmp_path))
-    assert column(diagnosis, "realised") == pytest.approx(moved / moved.sum())
+    assert column(diagnosis, "realised") == pytest.approx(moved / moved.sum(), abs=1e-4)
     delays = [line["staleness"]["3"] for line in ledger if "3" in line.get("staleness", ())]
     assert diagnosis["clients"]["3"]["delay"] == pytest.approx(np.mean(delays))
     assert (diagnosis["biased"], diagnosis["clock"]) == (True, "simulated")

@@ -125,6 +125,24 @@ def test_an_incomplete_run_is_shown_as_such_and_has_no_rank(tmp_path):
     assert "client 2 (never counted" in rows(tmp_path / "runs.csv")[0]["reason"]
 
 
+def test_epsilon_comes_with_its_terms_and_a_bias_with_its_size(tmp_path):
+    privacy = {"unit": "client", "epsilon": 1e6, "delta": 1e-5, "clip": 5.0, "disclose": ["counts"]}
+    away = {"availability.probability": [1.0, 1.0, 0.1]}
+    grid = {"privacy.delta": [1e-5, 1e-3]}
+    result = fedtide.compare(
+        EXPERIMENT | {"privacy": privacy}, grid=grid, overrides=away, out=tmp_path, jobs=1
+    )
+    text = as_text(result.rows)
+    assert (
+        "ε is at δ = 0.001, for each client, apart from the disclosed counts: fedavg privacy.delta=0.001."
+        in text
+    )
+    assert f"{result.rows[0]['shortfall']:.0%}" in text.splitlines()[1]
+    for name in "compare.csv", "runs.csv":
+        terms = [(row["privacy_unit"], row["delta"], row["disclosed"]) for row in rows(tmp_path / name)]
+        assert terms == [("client", "1e-05", "counts"), ("client", "0.001", "counts")]
+
+
 def test_runs_on_the_simulated_clock_are_ranked_at_the_same_time(tmp_path):
     # The slow variant ends with the better model, but has hardly begun when the quick one ends.
     variants = {

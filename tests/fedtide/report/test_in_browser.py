@@ -6,7 +6,7 @@ import pytest
 from fedtide.report import write_report
 from support import free_address, until
 from support.browser import chromium
-from support.ledgers import shifts, write_run
+from support.ledgers import learning_well, shifts, write_run
 
 CLIENTS = ["</script><b>x", "<a href=y>%{y}", "&lt;<br>", "<img src=z>"]
 LABEL = "<img src=w> %{x}"
@@ -63,6 +63,23 @@ def test_the_report_draws_names_as_text_with_no_error_and_no_request(browser, pa
     assert browser.evaluate("document.documentElement.scrollWidth") == 390
     browser.evaluate(CLICK_EVERYTHING)
     assert (browser.errors, browser.requests) == ([], [])
+
+
+def test_a_run_whose_shares_were_not_recorded_has_no_chart_of_them(browser, tmp_path):
+    online, remembers = shifts(40, 4, 2, 5), {"remembers_clients": True}
+    old = write_run(
+        tmp_path / "old",
+        online,
+        fields=lambda own: learning_well(own) | {"influence": None},
+        metadata=remembers,
+    )
+    browser.open(write_report([old, write_run(tmp_path / "new", online, fields=learning_well)]))
+    for label, hidden in ("old", True), ("new", False):
+        browser.click("#tabs button", label)
+        assert browser.evaluate("document.getElementById('weights').parentElement.hidden") == hidden
+    assert browser.texts("#weights .point")
+    browser.evaluate(CLICK_EVERYTHING)
+    assert browser.errors == []
 
 
 def test_the_check_sees_an_error_and_a_request(browser, tmp_path):

@@ -165,21 +165,17 @@ def test_following_the_advice_gives_a_better_model_and_ends_it(tmp_path, availab
     assert advised(diagnosed(tmp_path / "after")) == []
 
 
-def with_cohort_means(copies):
-    return StandIns(few_clients=0, most=copies).traits()
-
-
 @pytest.mark.parametrize(
-    ("method", "advice"),
+    ("stand_ins", "tables", "advice"),
     [
-        # 12 means × 500 million parameters × 4 bytes.
-        (with_cohort_means(2), ["server.memory_budget_gb=24"]),
-        (with_cohort_means(24), []),
-        ({}, ["strategy.name=auto"]),  # Version 0.1 remembered nothing when it was over the budget.
+        # 24 means × 500 million parameters × 4 bytes.
+        (StandIns(few_clients=0, most=2), {}, ["server.memory_budget_gb=48"]),
+        (StandIns(most=24), {}, []),
+        (StandIns(few_clients=0, most=24), {"privacy": {"secure_aggregation": True}}, []),
     ],
 )
-def test_auto_with_little_memory_under_a_cycle_calls_for_more(tmp_path, method, advice):
-    metadata = {"parameters": 500_000_000, "method": method}
-    tables = {"strategy": {"name": "auto"}}
+def test_auto_with_little_memory_under_a_cycle_calls_for_more(tmp_path, stand_ins, tables, advice):
+    metadata = {"parameters": 500_000_000, "method": stand_ins.traits()}
+    tables = {"strategy": {"name": "auto"}} | tables
     run = write_run(tmp_path, shifts(100, 100, 2, 5), 5, tables=tables, metadata=metadata)
     assert advised(diagnosed(run)) == advice

@@ -1,19 +1,22 @@
 """Findings that need runs of a kind that is slow to make, on hand-made ledgers."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 from fedtide import InputError
+from fedtide.cli import app
 from fedtide.report import write_report
 from support.ledgers import advised, diagnosed, learning_well, printed, problems, shifts, write_run
 
 EVERYBODY = np.ones((60, 4), bool)
 LAST_LEAVES = np.arange(60)[:, None] < [60, 60, 60, 10]
 LEFT_OUT = {"verdict": "incomplete", "left_out": {"3": "not counted from round 11 on: it was not connected"}}
-SPENT = {"privacy": {"unit": "client", "epsilon": 7.9912, "delta": 1e-5}}
+SPENT = {"privacy": {"unit": "client", "epsilon": 7.9912, "delta": 1e-5, "disclose": ["counts"]}}
 
 
 def changing(changes):
@@ -57,17 +60,20 @@ def test_a_live_run_names_who_is_set_aside(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("tables", "expected"),
+    ("tables", "more", "expected"),
     [
-        ({}, ["outlier"]),
-        ({"local": {"epochs": 1}}, []),
-        ({"strategy": {"name": "fedavg", "screen": 50.0}}, []),
+        ({}, {}, ["outlier"]),
+        ({}, {"client_steps": {"0": 1, "1": 1, "2": 2, "3": 40}}, []),
+        ({"local": {"epochs": 1}}, {"influence": None}, ["unrecorded"]),
+        ({"strategy": {"name": "fedavg", "screen": 50.0}}, {"influence": None}, []),
+        ({"strategy": {"name": "fedavg", "screen": True}}, {}, []),
+        ({"privacy": {"unit": "example", "epsilon": 1.0, "delta": 1e-5, "clip": 1.0}}, {}, []),
     ],
-    ids=["unexplained", "more examples", "allowed"],
+    ids=["unexplained", "more steps", "more examples", "allowed", "screened", "its own noise"],
 )
-def test_a_long_update_is_an_outlier_unless_something_explains_it(tmp_path, tables, expected):
+def test_a_long_update_is_an_outlier_unless_something_explains_it(tmp_path, tables, more, expected):
     sizes = {"norms": {"0": 1, "1": 1, "2": 2, "3": 40}, "examples": {"0": 10, "1": 10, "2": 20, "3": 400}}
-    run = write_run(tmp_path, EVERYBODY, tables=tables, fields=lambda record: learning_well(record) | sizes)
+    run = write_run(tmp_path, EVERYBODY, tables=tables, fields=lambda own: learning_well(own) | sizes | more)
     assert problems(diagnosed(run)) == expected
 
 
@@ -113,6 +119,27 @@ def test_a_run_that_stopped_improving_is_finished_and_shows_its_best(tmp_path):
     assert "best evaluation was in round 40: averaged_loss 0.25" in printed(run)
 
 
+def test_the_model_that_is_delivered_comes_first_and_stale_evaluations_are_named(tmp_path):
+    def fields(record):
+        stale = {40: {"share": 0.25, "since": 31}, 60: {"share": 0.5, "since": 52}}.get(record["round"])
+        return learning_well(record) | {"stale": stale}
+
+    best = {"metric": "averaged_loss", "round": 40, "value": 0.25, "metrics": {"loss": 0.25, "auc": 0.9}}
+    tables, ended = {"evaluation": {"keep_best": "averaged_loss"}}, {"verdict": "complete", "best": best}
+    run = write_run(tmp_path, EVERYBODY, tables=tables, fields=fields, metadata=ended)
+    text, page = printed(run), write_report([run]).read_text("utf-8")
+    assert "Model Best model: loss 0.25, auc 0.9. It is from round 40" in text
+    assert "In that evaluation, 25% of the objective was away" in text
+    assert "up to 50% of the objective was away, and counts by stale evaluations" in text
+    assert diagnosed(run)["stale"] == {"share": 0.5, "since": 52}
+    assert re.findall(r'data-label="([\w ]+), loss" class="score">(.*?)<', page)[0] == ("Best model", "0.25")
+    assert "up to 50% of the metrics is from stale evaluations" in page
+
+    del best["metrics"]  # As release 0.2.0 stored it.
+    run = write_run(tmp_path, EVERYBODY, tables=tables, fields=fields, metadata=ended)
+    assert diagnosed(run)["best"]["metrics"] == {"loss": 0.25}
+
+
 def test_a_users_own_recipe_is_judged_by_its_recorded_traits(tmp_path):
     tables = {"strategy": {"name": "/home/ada/method.py:mine"}}
     plain = write_run(tmp_path / "plain", shifts(200, 4, 2, 5), tables=tables, fields=learning_well)
@@ -134,7 +161,17 @@ def test_a_private_run_shows_epsilon_and_claims_nothing_that_it_withholds(tmp_pa
         SPENT["privacy"],
     )
     for text in printed(run), write_report([run]).read_text("utf-8"):
-        assert "ε = 8 at δ = 1e-05 is spent, for each client" in text
+        assert "ε = 8 at δ = 1e-05 is spent, for each client, apart from the disclosed counts." in text
+    cell = '8<small class="terms">at δ = 1e-05, for each client, apart from the disclosed counts'
+    assert cell in write_report([run]).read_text("utf-8")
+    status = CliRunner().invoke(app, ["status", str(run)], catch_exceptions=False).stdout
+    assert "ε = 8 at δ = 1e-05 is spent, for each client, apart from the disclosed counts." in status
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_a_secure_run_warns_of_a_second_run_with_its_seed(tmp_path, secure):
+    run = write_run(tmp_path, EVERYBODY, tables={"privacy": {"secure_aggregation": True}} if secure else {})
+    assert ("Two runs with one seed can be subtracted" in printed(run)) == secure
 
 
 @pytest.mark.parametrize(
@@ -176,4 +213,4 @@ def test_extreme_losses_give_strict_json(tmp_path):
         return {"train_loss": 1e300, "norms": huge, "losses": huge, "metrics": {"loss": 1e300}}
 
     run = write_run(tmp_path, EVERYBODY, fields=fields)
-    assert json.loads(json.dumps(diagnosed(run), allow_nan=False))["learning"] == "not-learnt"
+    assert json.loads(json.dumps(diagnosed(run), allow_nan=False))["metrics"] == {"loss": 1e300}

@@ -124,10 +124,15 @@ BAD = {
         ALWAYS | {"privacy": {"unit": "client", "epsilon": 8, "delta": 1e-5, "clip": 0.3}},
         *("worse", [], "privacy.clip=0.03"),
     ),
-    "half-a-cycle": (None, {"rounds": 20}, "skewed", [], "strategy.name=auto"),
+    "drowned-under-an-adaptive-clip": (
+        None,
+        ALWAYS | {"privacy": {"unit": "client", "epsilon": 8, "delta": 1e-5}},
+        *("worse", [], "local.lr=0.003"),
+    ),
+    "half-a-cycle": (None, {"rounds": 20}, "cycle", [], "strategy.name=auto"),
     "one-cycle": (None, {"rounds": 40}, "cycle", [], "strategy.name=auto"),
-    "one-cycle-memory": (None, {"rounds": 40, "strategy.name": "mifa"}, "skewed", [], None),
-    "few-uneven-rounds": (four_values, UNEVEN | {"rounds": 11}, "skewed", [], "strategy.name=auto"),
+    "one-cycle-memory": (None, {"rounds": 40, "strategy.name": "mifa"}, "biased", [], "strategy.name=auto"),
+    "few-uneven-rounds": (four_values, UNEVEN | {"rounds": 11}, "biased", [], "strategy.name=auto"),
     "three-rounds": (pixels, {"rounds": 3}, "too-short", [], None),
 }
 HEALTHY = {

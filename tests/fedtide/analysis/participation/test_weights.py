@@ -1,5 +1,7 @@
 """The measurements of a diagnosis, against real runs and direct sums over their ledgers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -66,11 +68,11 @@ def test_realised_weight_is_the_share_of_the_models_movement(tmp_path, strategy)
     fedtide.simulate(experiment, task=own_axis_task(4), out=tmp_path, workers=1)
     moved = np.array(bowls.point(tmp_path))
     # auto decays its stand-ins for a round or two, until it has seen that these updates stay the same.
-    slack = 0.005 if strategy["name"] == "auto" else 1e-6
+    slack = 0.005 if strategy["name"] == "auto" else 1e-4
     assert column(diagnosed(tmp_path), "realised") == pytest.approx(moved / moved.sum(), abs=slack)
 
 
-def test_on_a_large_roster_auto_is_judged_by_the_cohorts_that_stand_in(tmp_path):
+def test_a_short_shift_counts_by_its_stand_ins(tmp_path):
     rows = "".join(f"{n},0,15\n" if n < 20 else f"{n},15,18\n" for n in range(40))
     (trace := tmp_path / "shifts.csv").write_text("client,start,end\n" + rows)
     tables = {
@@ -82,9 +84,34 @@ def test_on_a_large_roster_auto_is_judged_by_the_cohorts_that_stand_in(tmp_path)
     experiment = bowls.experiment(np.eye(40).tolist(), 108, clients={"per_round": 4}, **tables)
     model = fedtide.simulate(experiment, out=tmp_path / "run", workers=1).model(averaged=True).x.detach()
     diagnosis, short_shift = diagnosed(tmp_path / "run"), float(model[20:].sum() / model.sum())
-    # The stand-ins also decay, which the ledger does not show. The target of 0.5 would fail this.
     assert column(diagnosis, "realised")[20:].sum() == pytest.approx(short_shift, abs=0.08)
     assert column(diagnosis, "replied")[20:].sum() < short_shift / 2
+
+
+@pytest.mark.parametrize("per_round", [1, 4])
+def test_local_steps_and_step_sizes_count_toward_a_share(tmp_path, per_round):
+    task = own_axis_task(4)
+    task = replace(task, client_data=lambda id, rows=task.client_data: rows(id) * (1 + 3 * int(id)))
+    tables = {"local": {"epochs": 1, "batch_size": 1, "schedule": "cosine"}, "strategy": {"name": "fedavg"}}
+    fedtide.simulate(
+        {"rounds": 100, "clients": {"count": 4, "per_round": per_round}} | tables, task=task, out=tmp_path
+    )
+    moved, diagnosis = np.array(bowls.point(tmp_path)), diagnosed(tmp_path)
+    assert column(diagnosis, "realised") == pytest.approx(moved / moved.sum(), abs=1e-4)
+    assert diagnosis["lasting_imbalance"] > 0.2
+
+
+@pytest.mark.parametrize("cells", [4, 2_000])
+def test_influence_that_is_recorded_every_few_rounds_is_spread_over_them(tmp_path, monkeypatch, cells):
+    def fields(record):
+        return {"influence": None if record["round"] % 10 != 1 else {"0": 3.0, "1": 1.0}}
+
+    monkeypatch.setattr(chunks, "CELLS", cells)
+    run = write_run(tmp_path, shifts(95, 2, 2, 5), fields=fields, metadata={"method": {"memory": 1.0}})
+    diagnosis = diagnosed(run)
+    assert column(diagnosis, "realised") == pytest.approx([0.75, 0.25])
+    assert min(map(int, diagnosis["imbalance"])) == 10
+    assert list(diagnosis["imbalance"].values()) == pytest.approx([0.25] * len(diagnosis["imbalance"]))
 
 
 def test_clients_that_left_are_named_although_they_were_seldom_asked(tmp_path):
