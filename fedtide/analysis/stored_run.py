@@ -17,13 +17,12 @@ from fedtide.analysis.roster import RosterHistory
 from fedtide.experiment.schema import Experiment
 from fedtide.experiment.validation_errors import explain
 from fedtide_proto.errors import InputError
+from fedtide_server.clients.target import TOLERATED_SHARE
 from fedtide_server.storage.control import read_roster_changes
 from fedtide_server.storage.file_names import AVERAGED, BEST, EXPERIMENT, LEDGER, METADATA, MODEL
 
 RECORD_ERRORS = (AttributeError, KeyError, TypeError, ValueError)
 """What is raised by using a ledger line that is not a round of this run."""
-TOLERATED_SHARE = 0.05
-"""The shortfall that the verdict accepts. The server's own constant would import torch."""
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ import numpy as np
 
 from fedtide.analysis.formatting import format_epsilon, format_table, format_terms
 from fedtide.analysis.run_log import RANKING_METRICS
-from fedtide.analysis.stored_run import TOLERATED_SHARE
 from fedtide.comparison.trial import FINISHED, Trial
 from fedtide.tables.escaping import escape_cell
+from fedtide_server.clients.target import TOLERATED_SHARE
 from fedtide_server.storage.atomic import replacing
 
 Row = dict[str, Any]

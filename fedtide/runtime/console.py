@@ -17,7 +17,7 @@ from fedtide.runtime.progress import LiveProgress, Progress, describe_metrics
 from fedtide.runtime.run import Runner, choose_directory
 from fedtide_proto.errors import IncompleteError, listing
 from fedtide_proto.wire.address import Address
-from fedtide_server.clients.quorum import TOLERATED_SHARE
+from fedtide_server.clients.target import TOLERATED_SHARE
 from fedtide_server.monitoring.prometheus import Metrics
 from fedtide_server.monitoring.tensorboard import TensorBoard
 from fedtide_server.privacy.releases import describe_spending

@@ -208,7 +208,7 @@ class Runner:
             if self.metrics:
                 self.metrics.resume(done - bool(loop.unwritten), loop.snapshot.elapsed, loop.recorder.metrics)
         if self.metrics and loop.releases and loop.releases.terms.unit:
-            self.metrics.epsilon.set(loop.releases.epsilon)
+            self.metrics.show_privacy(loop.releases.state)
         cohort, clients = loop.strategy.algorithm.per_round, (~roster.excluded).sum()
         say(f"Strategy {experiment.strategy.name}: {min(cohort, clients):,} of {clients:,} clients a round.")
         say(f"Objective: {self.prepared.objective}.")

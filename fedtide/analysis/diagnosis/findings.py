@@ -14,8 +14,8 @@ from fedtide.analysis.participation import Participation
 from fedtide.analysis.participation.bias import NEGLIGIBLE
 from fedtide.analysis.redaction import HIDDEN, is_hidden, shown
 from fedtide.analysis.run_log import RunLog
-from fedtide.analysis.stored_run import TOLERATED_SHARE
 from fedtide_proto.errors import listing
+from fedtide_server.clients.target import TOLERATED_SHARE
 
 PHASES = {
     "download": "download",

@@ -12,7 +12,7 @@ import numpy as np
 from fedtide.analysis.participation import Participation
 from fedtide.analysis.participation.bias import NEGLIGIBLE, PARTS
 from fedtide.analysis.run_log import RunLog
-from fedtide.analysis.stored_run import TOLERATED_SHARE
+from fedtide_server.clients.target import TOLERATED_SHARE
 from fedtide_strategies.round import Missed
 
 NOTABLE_SHARE = TOLERATED_SHARE / 2

@@ -15,15 +15,14 @@ from fedtide_server.clients.health import ClientHealth
 from fedtide_server.clients.registration import Registration
 from fedtide_server.clients.roster import Roster
 from fedtide_server.clients.shifts import Shifts, find_shifts, off_duty
+from fedtide_server.clients.target import TOLERATED_SHARE
 from fedtide_server.transport.grid import EventGrid
 from fedtide_strategies.round import Mask
 
 log = logging.getLogger("fedtide")
 
-TOLERATED_SHARE = 0.05
-"""The share of the objective that may be newly absent without stopping the rounds."""
 FAILING_SHARE = 0.4
-"""The same for clients that are connected but have begun to raise errors."""
+"""The share of the objective that may begin to raise errors without pausing the rounds."""
 SHARED_PERIODS = 4
 """An unpaced run whose clients are never all online spreads its rounds over this many periods."""
 LONGEST_SHARED_PERIOD = 150.0

@@ -9,6 +9,9 @@ from fedtide_strategies.round import Floats, Indices, Mask
 
 Target = Literal["uniform", "examples"] | Sequence[float]
 
+TOLERATED_SHARE = 0.05
+"""The share of the objective that may be absent without stopping the rounds, or making a run incomplete."""
+
 
 def target_weights(target: Target, examples: Floats | Indices, excluded: Mask | None = None) -> Floats:
     """p, summing to 1. Under "examples", a client that has not reported yet counts as average."""

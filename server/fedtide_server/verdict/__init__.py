@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from fedtide_server.clients.quorum import TOLERATED_SHARE
 from fedtide_server.clients.roster import Roster
+from fedtide_server.clients.target import TOLERATED_SHARE
 from fedtide_server.verdict.attendance import NO_STEP, Attendance
 from fedtide_server.verdict.influence import InfluenceLog
 from fedtide_server.verdict.shortfall import Shortfall
@@ -86,7 +86,7 @@ class Judge:
                 influence.read(record)
         if (unreported := state.stages.get(INFLUENCE, {}).get("sums")) is not None:
             influence.add(np.arange(len(unreported)), unreported)
-        return attendance, Shortfall(self.roster.target, attendance, influence)
+        return attendance, Shortfall(self.roster.target, attendance, influence, lasting_only=not self.strict)
 
     def _undeclared(self, algorithm: Algorithm) -> dict[int, str]:
         attendance = Attendance(self.roster, excuses=True)

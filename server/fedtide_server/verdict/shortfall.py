@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedtide_server.clients.quorum import TOLERATED_SHARE
+from fedtide_server.clients.target import TOLERATED_SHARE
 from fedtide_server.verdict.attendance import FEW_ROUNDS, Attendance
 from fedtide_server.verdict.influence import InfluenceLog
 from fedtide_strategies.round import Floats, Indices, Mask
@@ -17,13 +17,14 @@ _NEGLIGIBLE = 0.1
 _REMEDY = "Have the task's `train` take `context.steps` steps, or set local.steps in place of local.epochs"
 _FEWER_STEPS = f"it took fewer local steps than others, and so weighs less. {_REMEDY}"
 _UNEVEN_IN_SUMS = f"the clients took unequal numbers of local steps, and so some weigh less. {_REMEDY}"
-_TOO_SELDOM = (
-    "it counted for less than its share toward the end, and only sums of updates are known to make up for it"
-)
+_TOO_SELDOM = "it counted for less than its share toward the end"
 
 
 class Shortfall:
-    def __init__(self, target: Floats, attendance: Attendance, influence: InfluenceLog) -> None:
+    def __init__(
+        self, target: Floats, attendance: Attendance, influence: InfluenceLog, *, lasting_only: bool
+    ) -> None:
+        """With `lasting_only`, a swing that the end of the run happens to catch does not count."""
         self.shares = np.zeros(len(target))
         """What each client lacks of its share of the objective."""
         self._reasons: dict[int, str] = {}
@@ -44,7 +45,7 @@ class Shortfall:
         self._add_empty_rounds(served)
         hidden = dict.fromkeys(np.flatnonzero(served).tolist(), _UNEVEN_IN_SUMS)
         self._add(target * served * influence.misplaced_within_sums, hidden)
-        self._add_uneven_weights(served & ~departed)
+        self._add_uneven_weights(served & (~departed | influence.uneven_steps), lasting_only)
 
     @property
     def total(self) -> float:
@@ -108,7 +109,7 @@ class Shortfall:
         self._add(target * departed * (1 - held * trusted), attendance.describe(departed))
         return departed
 
-    def _add_uneven_weights(self, regular: Mask) -> None:
+    def _add_uneven_weights(self, regular: Mask, lasting_only: bool) -> None:
         attendance, influence = self._attendance, self._influence
         levels = _levels(attendance.presence.clip(1))
         # Chance alone sets apart clients that have had few turns, unless they differ in their steps.
@@ -120,7 +121,7 @@ class Shortfall:
         )
         final *= max(0.0, 1 - CHANCE_ALLOWANCE / (float(final.sum()) or np.inf))
         reason = _FEWER_STEPS if influence.uneven_steps else _TOO_SELDOM
-        uneven = max(lasting, final, key=np.sum)
+        uneven = lasting if lasting_only else max(lasting, final, key=np.sum)
         self.unsettled = float(uneven.sum()) * (not influence.uneven_steps)
         self._add(uneven, dict.fromkeys(np.flatnonzero(regular).tolist(), reason))
 

@@ -39,7 +39,7 @@ class ControlVariates(Stage):
         return 3 * cohort + 5 + (members if self.per_window else 0)
 
     def traits(self) -> dict[str, Any]:
-        return {"memory": 1.0, "variates": True, "per_window": self.per_window}
+        return {"memory": 1.0}
 
     def init(self, clients: int) -> StageState:
         return {"variates": {}, "sums": {}, "turns": {}}

@@ -37,6 +37,8 @@ class Influence(Stage):
 
     def apply(self, state: StageState, step: Step) -> StageState:
         counted, taken, lr = step.counted, step.steps, step.scale * step.plan.work.lr
+        if any(update.steps for update in step.updates.values()):
+            taken = taken * [bool(update.steps or update.norm) for update in step.updates.values()]
         if step.influence is None and not state["rounds"]:
             amounts = lr * step.weights * taken
             step.reported_influence = dict(zip(step.updates, amounts.tolist(), strict=True))

@@ -9,10 +9,8 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import fedtide
-from fedtide.analysis import stored_run
 from fedtide.experiment.loading import parse_settings
 from fedtide.report import write_report
-from fedtide_server.clients import quorum
 from support import bowls
 from support.ledgers import advised, diagnosed, printed, problems, read_ledger
 from support.oracle import outcome
@@ -59,10 +57,6 @@ def without(folder, *keys):
     metadata = json.loads((folder / "run.json").read_text())
     (folder / "run.json").write_text(json.dumps({key: metadata[key] for key in metadata if key not in keys}))
     return folder
-
-
-def test_the_tolerated_shortfall_is_the_servers():
-    assert stored_run.TOLERATED_SHARE == quorum.TOLERATED_SHARE
 
 
 @pytest.mark.parametrize("seed", [17, 19, 20, 21, 23, 25, 27, 31])
