@@ -71,7 +71,10 @@ def outcome(draw, folder):
     model = result.state_dict(averaged=True)
     error = float(np.linalg.norm(model["w"].numpy() - draw.optimum()))
     if draw.has_buffer:
-        error = max(error, abs(float(model["level"]) - draw.target() @ draw.centres[:, 0]))
+        # Where only sums are known, the latest cohort's buffers represent all who were reachable then.
+        sampled = draw.sums_only and draw.cohort < len(draw.centres)
+        allowed = sampled * DIAMETER / 4 / np.sqrt(draw.cohort)
+        error = max(error, abs(float(model["level"]) - draw.target() @ draw.centres[:, 0]) - allowed)
     records = ledger(out)
     return Outcome(error, TOLERANCE + _sampling_error(draw, records), result, _cause(draw, records))
 
@@ -118,7 +121,7 @@ def _cause(draw, records):
         "departed": target[last < (0.98 if draw.sums_only else 0.7)].sum() > 0.04 and not predictable,
         "departed undrawn": target[(last < 0.7) & ~drawn].sum() > 0.04,
         "hidden steps": hidden and (draw.own_loop or "local.epochs" in draw.keys),
-        "own loop": draw.own_loop == "pass" and uneven_steps and not predictable,
+        "own loop": draw.own_loop == "pass" and uneven_steps and (draw.has_buffer or not predictable),
         "no stand-ins": unit == "client" and target[seldom].sum() > 0.04,
         "long, unequal absences in sums": draw.sums_only and draw.trace is not None,
         "void sums": any("too-few" in record["missed"].values() for record in records[len(records) // 2 :]),

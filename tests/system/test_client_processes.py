@@ -90,7 +90,7 @@ print(len(os.listdir("/proc/self/task")))
 
 
 def test_a_device_trains_without_the_packages_for_tables_and_reports(fedtide):
-    short = "demo", "--set", "rounds=4"
+    short = "demo", "--set", "rounds=4", "--set", "availability.kind=always"
     server = fedtide.server(*short)
     command = "client", *short, "--id", "0-19", "--server", fedtide.address, "--metrics", "0", "--linger", "0"
     client = subprocess.run(

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import fedtide as api
 from support import bowls
 
-SHORT = "--set", "rounds=12"
+SHORT = "--set", "rounds=12", "--set", "availability.rounds_online=1"
 
 
 def test_the_number_of_processes_changes_no_bit(fedtide, tmp_path):
@@ -28,7 +28,9 @@ def test_the_number_of_processes_changes_no_bit(fedtide, tmp_path):
         tmp_path / "three/model.safetensors"
     ).read_bytes()
 
-    simulated = api.simulate("demo", overrides={"rounds": 12}, out=tmp_path / "simulated")
+    simulated = api.simulate(
+        "demo", overrides={"rounds": 12, "availability.rounds_online": 1}, out=tmp_path / "simulated"
+    )
     networked = load_file(tmp_path / "one/model.safetensors")
     for name, tensor in simulated.state_dict().items():
         assert tensor.numpy() == pytest.approx(networked[name].numpy(), abs=1e-5)

@@ -255,7 +255,8 @@ def replay(path, ledger, resumes):
             state, np.isin(ids, list(online)), target, [*map(ids.index, requests)], len(requests)
         )
         assert [ids[n] for n in plan.asked] == line["asked"], line
-        requests |= dict.fromkeys(line["asked"], (line["round"], state.model, plan.work))
+        sent = state.model if plan.parameters is None else state.model._replace(parameters=plan.parameters)
+        requests |= dict.fromkeys(line["asked"], (line["round"], sent, plan.work))
         answered = {id: requests.pop(id) for id in (*line["weights"], *line["missed"])}
         updates, late = {}, {}
         for id in line.get("norms", ()):

@@ -79,12 +79,13 @@ class Judge:
         return awaited > TOLERATED_SHARE / 2 or (self.strict and shortfall.total > TOLERATED_SHARE)
 
     def _read(self, state: State) -> tuple[Attendance, Shortfall]:
-        attendance, influence = Attendance(self.roster, excuses=False), InfluenceLog(self.roster, state.round)
+        attendance = Attendance(self.roster, excuses=False)
+        influence = InfluenceLog(self.roster, state.round, has_buffers=bool(len(state.model.float_buffers)))
         with self.ledger.open("rb") as lines:
             for record in map(json.loads, lines):
                 attendance.read(record)
                 influence.read(record)
-        if (unreported := state.stages.get(INFLUENCE, {}).get("sums")) is not None:
+        if (unreported := state.stages.get(INFLUENCE, {}).get("sums", np.zeros(0))).any():
             influence.add(np.arange(len(unreported)), unreported)
         return attendance, Shortfall(self.roster.target, attendance, influence, lasting_only=not self.strict)
 

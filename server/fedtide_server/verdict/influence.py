@@ -22,7 +22,9 @@ _AVERAGE_POWER = 12.0
 class InfluenceLog:
     """Give it every record of a run of so many `rounds` in order."""
 
-    def __init__(self, roster: Roster, rounds: int) -> None:
+    def __init__(self, roster: Roster, rounds: int, *, has_buffers: bool) -> None:
+        """A model's buffers follow the latest rounds, however small their step size."""
+        self._has_buffers = has_buffers
         self.progress = [0.0]
         """For each round, the sum of lr × steps over the rounds up to it that had an update."""
         self.contracted = [0.0]
@@ -35,7 +37,7 @@ class InfluenceLog:
         self._roster, self._rounds = roster, rounds
         self._last, self._quarters = np.zeros((2, 2, len(roster.ids)))
         self._averaged = np.zeros(len(roster.ids))
-        self._reported_at, self._reported_in = 0.0, 0
+        self._reported_at, self._reported_in, self._trained = 0.0, 0, 0
         self._spreads: list[float] = []
 
     def read(self, record: Mapping[str, Any]) -> None:
@@ -45,6 +47,7 @@ class InfluenceLog:
         self.progress.append(self.progress[-1] + trained * record["lr"] * (record["steps"] or 1))
         self.contracted.append(self.contracted[-1] - math.log1p(-contraction))
         if trained:
+            self._trained += 1
             self.measured, self.extrapolates = bool(contraction), record.get("extrapolates", False)
         if trained and 2 * record["round"] > self._rounds:
             self.uneven_steps |= "client_steps" in record
@@ -58,10 +61,10 @@ class InfluenceLog:
         done = len(self.progress) - 1
         kept = (self._reported_in / (done or 1)) ** _AVERAGE_POWER
         self._averaged, self._reported_in = kept * self._averaged + (1 - kept) * self.latest, done
-        if self.progress[-1]:
-            self._last *= (self._reported_at / self.progress[-1]) ** _LAST_POWERS
-        self._last[:, clients] += amounts
-        self._reported_at = self.progress[-1]
+        now = self._trained if self._has_buffers else self.progress[-1]
+        self._last *= (self._reported_at / (now or 1.0)) ** _LAST_POWERS
+        self._last[:, clients] += amounts * ((now - self._reported_at) / (float(amounts.sum()) or np.inf))
+        self._reported_at = now
         # Whole cycles, so that neither part favours a shift.
         length = max(1, self._rounds // 4)
         length -= length % self.cycle if 0 < self.cycle <= length else 0

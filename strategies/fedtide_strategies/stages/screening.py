@@ -34,8 +34,10 @@ SAMPLE = 5
 """This many clients' first updates represent those of all the others that are reachable with them."""
 MOST_MEASURED = 64
 """Newcomers are measured at the initial model until this many have been, or half the roster is known."""
-SHORTEST_WORK = 0.02
-"""The floor of the reference is the initial model's largest weight, times lr × steps between this and 1."""
+FLOOR, SHORTEST_WORK = 3.0, 0.01
+"""The reference is at least so many times the largest initial weight, times lr × steps from this up to 1."""
+_MIDDLE_GAP = np.float32(0.5)
+"""In digits."""
 
 Sizes = NDArray[np.float32]
 """Base-10 logarithms, for each client, of the columns below. Zero gives −∞, which is no evidence."""
@@ -222,7 +224,7 @@ class _Verdicts:
 
     def _with_floor(self, reference: Sizes) -> Sizes:
         """From a converged start all sizes are noise, so the model's own scale gives a floor."""
-        floor, scale = np.zeros(len(reference)), self._before["scale"]
+        floor, scale = np.zeros(len(reference)), FLOOR * self._before["scale"]
         floor[[NORM, BUFFERS, LOSS]] = scale * self._before["work"], scale, scale**2 / 2 / DEFAULT_RATIO
         with np.errstate(divide="ignore"):
             return np.asarray(np.maximum(reference, np.log10(floor)), np.float32)
@@ -245,10 +247,14 @@ def _to_measure_at_start(state: StageState, round: Round) -> Mask | None:
 
 
 def _median(sizes: Sizes) -> Sizes:
-    """The lower median of each column, or NaN if it holds no evidence."""
+    """The median of each column, or NaN if it holds no evidence.
+
+    Of two middle values it is the larger, unless that is itself far outside: half the clients may be faulty.
+    """
     ordered = np.sort(np.where(sizes > -np.inf, sizes, np.nan), 0)  # NaN sorts last.
     counts = len(sizes) - np.isnan(ordered).sum(0)
-    return np.asarray(ordered[(counts - 1) // 2, np.arange(len(counts))])
+    lower, upper = (ordered[place, np.arange(len(counts))] for place in ((counts - 1) // 2, counts // 2))
+    return np.asarray(np.minimum(upper, lower + _MIDDLE_GAP))
 
 
 def _sizes(step: Step) -> Sizes:

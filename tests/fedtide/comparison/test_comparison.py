@@ -127,7 +127,7 @@ def test_an_incomplete_run_is_shown_as_such_and_has_no_rank(tmp_path):
 
 def test_epsilon_comes_with_its_terms_and_a_bias_with_its_size(tmp_path):
     privacy = {"unit": "client", "epsilon": 1e6, "delta": 1e-5, "clip": 5.0, "disclose": ["counts"]}
-    away = {"availability.probability": [1.0, 1.0, 0.1]}
+    away = {"availability.probability": [1.0, 1.0, 0.0]}
     grid = {"privacy.delta": [1e-5, 1e-3]}
     result = fedtide.compare(
         EXPERIMENT | {"privacy": privacy}, grid=grid, overrides=away, out=tmp_path, jobs=1
