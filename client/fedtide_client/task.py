@@ -88,3 +88,6 @@ class SurveyedTask:
     """A client's summary. Called only where that client runs; the result goes to the server."""
     agree: Callable[[Mapping[str, Json]], Json]
     build: Callable[[Json], Task]
+    protect_examples: Callable[[Json], Json] = dict
+    """Under example-level privacy a site builds from what this makes of the server's agreement. It overrides
+    whatever would let one row change another's example."""

@@ -4,6 +4,7 @@ Each site summarises its rows (`summary`), the server merges the summaries (`agr
 turns rows into the same tensors (`encoding`). docs/tables.md is the manual.
 """
 
+import logging
 from collections.abc import Mapping
 from functools import wraps
 from typing import Any
@@ -20,6 +21,10 @@ from fedtide_client.task import Json, SurveyedTask
 
 __all__ = ["make_task", "predict"]
 
+logger = logging.getLogger(__name__)
+
+_STRICT = {"split": "strict hash"}
+
 
 @wraps(Options, assigned=["__annotations__"], updated=[])  # Its parameters are the fields of Options.
 def make_task(**given: Any) -> SurveyedTask:
@@ -35,10 +40,21 @@ def make_task(**given: Any) -> SurveyedTask:
             agreement = agree(options, summaries)
         else:
             agreement = inherit(options, parse(Agreement, earlier, "The agreement of start_from"), summaries)
-        return agreement.model_dump(mode="json") | ({"split": "strict hash"} if private_rows else {})
+        return agreement.model_dump(mode="json") | (_STRICT if private_rows else {})
 
     return SurveyedTask(
         describe=lambda client: summarise(options, files.rows_of(client)).model_dump(mode="json"),
         agree=merge,
         build=lambda agreed: build(parse(Agreement, agreed, "The agreement"), options, files),
+        protect_examples=_with_strict_split,
     )
+
+
+def _with_strict_split(agreed: Json) -> Json:
+    if not agreed.items() >= _STRICT.items():
+        logger.warning(
+            "The server asks for a hold-out in which one row can move others, as in a run that Fedtide 0.2.0 "
+            "began. Example-level privacy rules that out, so this site holds rows out by their hash. Its "
+            "metrics are too optimistic if earlier rounds trained on those rows."
+        )
+    return agreed | _STRICT

@@ -12,6 +12,7 @@ from fedtide.tables.column import Column, Content, Floats, Rows
 from fedtide.tables.table import Table
 from fedtide.tables.times import DAY
 from fedtide.tables.words import name_key
+from fedtide.tasks.table.holdout import hashed_columns
 from fedtide.tasks.table.metrics import task_metrics
 from fedtide.tasks.table.model import loss, network
 from fedtide.tasks.table.options import Options
@@ -19,7 +20,7 @@ from fedtide.tasks.table.outliers import check_rows
 from fedtide.tasks.table.records import Agreement
 from fedtide.tasks.table.sites import SiteFiles
 from fedtide_client.task import Task
-from fedtide_proto.errors import InputError, listing
+from fedtide_proto.errors import InputError, MismatchError, listing
 
 MAX_DEVIATIONS = 10
 """Inputs are clipped here, so that one mistyped cell cannot make training diverge."""
@@ -39,6 +40,7 @@ def build(agreement: Agreement, options: Options, files: SiteFiles) -> Task:
     @cache
     def split(client: str) -> tuple[TensorDataset, TensorDataset]:
         table, training, held_out = files.rows_of(client, agreement.split)
+        _check_features(agreement, options, table)
         if client not in summarised:
             check_rows(options, agreement, table, training)
         return examples(table, training), examples(table, held_out)
@@ -58,6 +60,19 @@ def build(agreement: Agreement, options: Options, files: SiteFiles) -> Task:
         test_data=partial(test_data, options.test_file) if options.test_file else None,
         metrics=task_metrics(agreement, pooled=options.test_file is not None),
     )
+
+
+def _check_features(agreement: Agreement, options: Options, table: Table) -> None:
+    """Refuse a column that the site's own options keep out. The strict split must also see every feature."""
+    allowed = {*(options.named("features") or table.keys)} - options.not_features
+    if agreement.split == "strict hash":
+        allowed &= hashed_columns(options, table)
+    for name in (feature.name for feature in agreement.features):
+        if name_key(name) in table.keys and name_key(name) not in allowed:
+            raise MismatchError(
+                f"This run learns from the column {name!r}, which this site's [task] leaves out. List it in "
+                "task.features and not in task.ignore, or start a run without it."
+            )
 
 
 def inputs(agreement: Agreement, table: Table, rows: Rows) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fedtide.tables.column import Column, Rows
+from fedtide.tables.column import Column, Floats, Rows
 from fedtide.tables.table import Table
 from fedtide.tables.words import SHORT_ANSWERS, label_key
 from fedtide.tasks.table.identifiers import is_identifier
@@ -24,22 +24,25 @@ privacy needs that. "shuffle" is the rule of runs that 0.2.0 began.
 Hashes = NDArray[np.uint64]
 
 
-def row_hashes(options: Options, table: Table) -> Hashes:
-    """Of each row's target and features, however they are spelt and in whichever order the columns stand.
-
-    Identifiers are left out, because an export may number its rows anew.
-    """
+def hashed_columns(options: Options, table: Table) -> set[str]:
+    """The target and the possible features. Identifiers are left out, as an export may number rows anew."""
     chosen = {*options.named("features")} or {
         *(key for key, name in zip(table.keys, table.names, strict=True) if not is_identifier(name)),
-        *options.named("categorical"),
-        *options.named("categories"),
+        *options.coded,
     }
-    chosen = chosen - options.not_features | options.named("target").keys()
-    hashes = np.zeros(len(table.rows), np.uint64)
+    return chosen - options.not_features | options.named("target").keys()
+
+
+def row_hashes(options: Options, table: Table) -> Hashes:
+    """Of each row's `hashed_columns`, however they are spelt and in whichever order the columns stand."""
+    chosen, hashes = hashed_columns(options, table), np.zeros(len(table.rows), np.uint64)
     for key, column in zip(table.keys, table.columns, strict=True):
         if key in chosen:
-            given = ~(column.missing if column.content == "text" else column.no_quantity)
-            hashes[given] += _mix(_cells(column)[given] ^ np.uint64(derive_seed(0, key)))
+            # Categories are words whatever they look like, or one odd cell would change how all are read.
+            coded = key in options.coded
+            given = ~(column.missing if coded or column.content == "text" else column.no_quantity)
+            cells = _cells(column, np.full(len(hashes), np.nan) if coded else _numbers(column))
+            hashes[given] += _mix(cells[given] ^ np.uint64(derive_seed(0, key)))
     return hashes
 
 
@@ -59,11 +62,15 @@ def divide(options: Options, client: str, rows: Rows, hashes: Hashes, split: Spl
     return rows[~held] if usable or split == "strict hash" else rows, rows[held & usable]
 
 
-def _cells(column: Column) -> Hashes:
-    numbers = column.either_mark[0]
+def _numbers(column: Column) -> Floats:
     with suppress(InputError):  # It is reported where the column is used.
         if column.content in ("numbers", "dates"):
-            numbers = column.numbers if column.content == "numbers" else column.timestamps
+            return column.numbers if column.content == "numbers" else column.timestamps
+    return column.either_mark[0]
+
+
+def _cells(column: Column, numbers: Floats) -> Hashes:
+    """A cell whose number is NaN counts as a word."""
     cells, words = (numbers + 0.0).view(np.uint64), np.isnan(numbers)  # The sum turns -0 into 0.
     codes, places = np.unique(column.codes[words], return_inverse=True)
     cells[words] = np.array([_word(column.texts[code]) for code in codes], np.uint64)[places]

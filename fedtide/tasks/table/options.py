@@ -62,6 +62,11 @@ class Options:
         return {*self.named("target"), *self.named("client_column"), *self.named("ignore"), ""}
 
     @property
+    def coded(self) -> set[str]:
+        """The columns that are categories, whatever their cells look like."""
+        return {*self.named("categorical"), *self.named("categories")}
+
+    @property
     def spelling(self) -> Spelling:
         return Spelling(self.decimal, self.day_first, tuple(self.column_names or ()) or None)
 

@@ -21,8 +21,7 @@ SMALL_CLASSES = range(-1, 11)
 
 def summarise(options: Options, site: SiteRows) -> Summary:
     table, chosen = site.table, options.named("features")
-    categorical = options.named("categorical") | options.named("categories")
-    columns = []
+    categorical, columns = options.coded, []
     for key, name in (chosen or dict(zip(table.keys, table.names, strict=True))).items():
         if key in options.not_features:
             continue

@@ -3,13 +3,21 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 import pytest
+from flwr.app import RecordDict
 from hypothesis import given
 from hypothesis import strategies as st
 
 import fedtide
 from fedtide.cli import roster
+from fedtide.runtime.initial_model import initial_model
+from fedtide.tasks.table import make_task
 from fedtide.tasks.table.options import Options
 from fedtide.tasks.table.sites import SiteFiles
+from fedtide_client.app import Handlers
+from fedtide_client.site.folder import SiteFolder
+from fedtide_client.site.policy import SitePolicy
+from fedtide_proto.messages.setup import Setup, read_json, write_json
+from support.tables import survey
 
 
 def patients(rows, seed=0):
@@ -90,3 +98,51 @@ def test_example_level_privacy_takes_the_strict_split_and_an_added_site_finds_it
     assert '"split": "strict hash"' in (run / "agreement.json").read_text()
     roster.add(run, "c")
     assert fedtide.simulate(run, overrides={"rounds": 2}, resume=True).never_counted == []
+
+
+@pytest.mark.parametrize("cells", [["2024-01-13", "2024-02-14"], ["yes", "no", "unknown"], ["1", "2", "-"]])
+def test_one_odd_cell_among_categories_moves_no_other_row(tmp_path, cells):
+    def training(frame):
+        frame.to_csv(path := tmp_path / "a.csv", index=False)
+        options = Options(clients=["a"], seed=0, data=path, target="y", categorical="code")
+        return set(SiteFiles(options).rows_of("a", "strict hash").training.tolist())
+
+    frame = patients(121).assign(code=[*cells * (120 // len(cells)), "later"])
+    assert training(frame) - {120} == training(frame[:120])
+
+
+def site_of(folder, frame, unit, change, **own):
+    """The examples that a site with its `own` options counts, if the server's agreement has this change."""
+    _, _, agreement = survey(folder, {"a": frame}, holdout=0.2, features=[*frame.columns.drop("y")])
+    task = make_task(clients=["a"], seed=0, data=folder / "a.csv", target="y", **own)
+    layout = initial_model(task.build(agreement), 0, None)[0].describe()
+    terms = {"unit": unit, "epsilon": 8, "delta": 1e-5, "clip": 1, "turns": 1, "disclose": ["counts"]}
+    setup = Setup("run", 0, 1, "single", {}, layout, agreement | change, False, "", privacy=terms)
+    handlers = Handlers(task, {}, "cpu", SitePolicy(folder=SiteFolder(folder / "site")))
+    return read_json(handlers.setup("a", write_json(vars(setup)), RecordDict()))["examples"]
+
+
+@pytest.mark.parametrize("split", ["hash", "shuffle", "strict hash"])
+def test_a_site_under_example_level_privacy_keeps_the_strict_split_whatever_it_is_sent(
+    tmp_path, split, caplog
+):
+    frame = patients(15)
+    strict, asked = (len(sides(tmp_path, frame, rule)[0]) for rule in ("strict hash", split))
+    assert (strict == asked) == (split == "strict hash")
+    assert site_of(tmp_path, frame, "client", {"split": split}) == asked
+    assert site_of(tmp_path, frame, "example", {"split": split}) == strict
+    assert ("holds rows out by their hash" in caplog.text) == (split != "strict hash")
+
+
+@pytest.mark.parametrize(
+    ("unit", "own", "column"),
+    [
+        ("client", {"ignore": "dose"}, "dose"),
+        ("client", {"features": ["dose", "seen", "address"]}, "ward"),
+        ("example", {}, "address"),
+    ],
+)
+def test_a_site_does_not_train_on_a_column_that_its_own_options_leave_out(tmp_path, unit, own, column):
+    frame = patients(40).assign(address=["hill", "shore"] * 20)
+    with pytest.raises(fedtide.InputError, match=f"learns from the column '{column}'"):
+        site_of(tmp_path, frame, unit, {}, **own)
