@@ -9,7 +9,7 @@ from flwr.clientapp.typing import Mod
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from fedtide_client.failures import DeviceError, Failures
+from fedtide_client.failures import Failures
 from fedtide_client.runtime import ClientRuntime
 from fedtide_client.site.policy import SitePolicy
 from fedtide_client.task import SurveyedTask, Task
@@ -25,7 +25,7 @@ from fedtide_proto.secure_aggregation.client import Participant
 CLIENT_ID = "client-id"
 """The key of `Context.node_config` that holds a node's roster id."""
 _READY = "ready"
-"""Is in a node's state from when its data has passed the checks until its device fails."""
+"""Is in a node's state from when its data has passed the checks until DP-SGD fails."""
 
 
 class Handlers:
@@ -37,7 +37,7 @@ class Handlers:
         shared: Mapping[str, Any],
         device: str,
         policy: SitePolicy | None = None,
-        stop: Callable[[DeviceError], None] = lambda error: None,
+        stop: Callable[[Exception], None] = lambda error: None,
     ) -> None:
         """`stop` may end the process. If it does not, the client takes no more turns."""
         self._policy = policy or SitePolicy()
@@ -82,12 +82,15 @@ class Handlers:
     def train(self, client: str, request: RecordDict, state: RecordDict) -> RecordDict:
         if _READY not in state:
             raise MismatchError("It has stopped training, as its log explains.")
-        [result] = self.runtime(state).train([client], [request])
-        if isinstance(result, DeviceError):
+        runtime = self.runtime(state)
+        [result] = runtime.train([client], [request])
+        if isinstance(result, RefusalError):
+            if result.code == BUDGET_SPENT:
+                self._took_turn.setdefault(client, False)
+        elif isinstance(result, Exception) and runtime.terms.unit == "example":
+            # Each new try would spend a turn, and start from whatever a row has left in the task's code.
             del state[_READY]
             self._stop(result)
-        if isinstance(result, RefusalError) and result.code == BUDGET_SPENT:
-            self._took_turn.setdefault(client, False)
         if isinstance(result, Exception):
             raise result
         self._took_turn[client] = True
@@ -140,6 +143,8 @@ class Handlers:
             return self._source
         if setup.agreement is None:
             raise MismatchError("This client's task needs a survey, and the server's makes none.")
+        if setup.privacy.get("unit") == "example":
+            return self._source.build(self._source.protect_examples(setup.agreement))
         return self._source.build(setup.agreement)
 
     def _has_frozen(self, setup: Setup, state: RecordDict) -> bool:

@@ -16,7 +16,6 @@ from fedtide.experiment.schema import Experiment
 from fedtide.experiment.task import load_task
 from fedtide.runtime import logs
 from fedtide_client.app import Handlers, client_app
-from fedtide_client.failures import DeviceError
 from fedtide_client.privacy.task_state import Loading
 from fedtide_client.task import Task
 from fedtide_client.training.batches import Examples
@@ -105,8 +104,8 @@ def _check_data(task: Task, experiment: Experiment, client: str) -> None:
         Examples.of_client(loading.task, experiment.seed, client)
 
 
-def _stop(error: DeviceError) -> None:
+def _stop(error: Exception) -> None:
     """End the process from the thread that trains. After a device error, torch may hang as it shuts down."""
-    logs.report_failure(error, 2, expected=True)
+    logs.report_failure(error, 2, expected=isinstance(error, FedtideError))
     sys.stderr.flush()
     os._exit(2)

@@ -5,11 +5,13 @@ globals, class attributes and gradient hooks. It does not look into what install
 themselves, and `trial.py` refuses a task whose results show such state.
 """
 
+import argparse
 import operator
 import site
 import sys
+import threading
 import zlib
-from collections import OrderedDict, deque
+from collections import ChainMap, OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -39,6 +41,8 @@ _MANY_ITEMS = 1_000
 _MANY_VALUES = 2**16
 """Larger containers and tensors would take too long to compare after each example."""
 _CONTAINERS = (dict, list, set, deque)
+_HOLDERS = (Dataset, SimpleNamespace, argparse.Namespace, threading.local, UserDict, UserList, ChainMap)
+"""Classes of libraries whose attributes are the user's own."""
 
 
 class Snapshot:
@@ -116,9 +120,7 @@ class Snapshot:
 
     def _keep_attributes(self, value: Any) -> list[Any]:
         kind = type(value)
-        if _is_library(kind.__module__) and not (
-            callable(value) or isinstance(value, Dataset | SimpleNamespace)
-        ):
+        if _is_library(kind.__module__) and not (callable(value) or isinstance(value, _HOLDERS)):
             return []
         own = [base for base in kind.__mro__ if not _is_library(base.__module__)]
         slots = [
@@ -143,8 +145,10 @@ class Snapshot:
     def _keep_names(self, owner: Any, names: list[str]) -> list[Any]:
         values = {}
         for name in names:
-            with suppress(AttributeError, ValueError):  # An empty slot or cell.
+            try:
                 values[name] = getattr(owner, name)
+            except (AttributeError, ValueError):  # An empty slot or cell.
+                self._resets.append(partial(_empty, owner, name))
         setter = object.__setattr__  # A frozen dataclass forbids its own.
         self._resets += [partial(setter, owner, name, value) for name, value in values.items()]
         return list(values.values())
@@ -251,6 +255,11 @@ def _reset_values(array: Any, values: Any) -> None:
         np.copyto(array, values)
     else:
         array.data = array.data.copy_(values) if array.shape == values.shape else values.clone()
+
+
+def _empty(owner: Any, name: str) -> None:
+    with suppress(AttributeError):
+        object.__delattr__(owner, name)
 
 
 def _reset_globals(namespace: dict[str, Any], values: dict[str, Any]) -> None:

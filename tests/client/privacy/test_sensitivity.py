@@ -1,8 +1,10 @@
 """One row moves DP-SGD's clipped sum by at most one clip norm, or the task is refused by name."""
 
+import argparse
 import random
 import re
 import tempfile
+import threading
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -169,6 +171,16 @@ def with_stacked_state():
     return loss
 
 
+def with_holder(holder, output, target):
+    if is_wild(output):
+        holder.largest = 1e3
+    return F.cross_entropy(output, target) / getattr(holder, "largest", 1)
+
+
+class EmptySlot:
+    __slots__ = ("largest",)
+
+
 LOSSES = {
     "plain": lambda: F.cross_entropy,
     "object": RunningScale,
@@ -177,6 +189,9 @@ LOSSES = {
     "global": lambda: with_global,
     "array": lambda: partial(with_array, np.ones(1)),
     "tensor": with_stacked_state,
+    "parsed arguments": lambda: partial(with_holder, argparse.Namespace()),
+    "thread-local": lambda: partial(with_holder, threading.local()),
+    "empty slot": lambda: partial(with_holder, EmptySlot()),
 }
 
 

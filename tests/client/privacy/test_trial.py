@@ -151,3 +151,21 @@ def test_a_failure_of_the_machine_stops_the_site_in_that_turn(tmp_path, error, c
         train(tmp_path, loss, ROWS, rounds=9, engine=engine, batch_size=8, steps=3)
     [account] = tmp_path.glob("privacy-accounts/*.jsonl")
     assert (len(ledger(tmp_path)), len(account.read_text().splitlines())) == (2, 3)
+
+
+def test_a_site_whose_large_state_changes_in_a_turn_takes_no_further_one(tmp_path):
+    """The next turn would take that state for the task's own, and every gradient would depend on it."""
+    bank = torch.ones(100_000)
+
+    def loss(output, target):
+        if len(ledger(tmp_path / "run")) == 1:
+            bank[0] = 1000
+        return F.cross_entropy(output, target) / bank[0]
+
+    task = fedtide.Task(model=lambda: nn.Linear(4, 3), loss=loss, client_data=lambda client: ROWS)
+    tables = {"rounds": 4, "task": {"name": "digits"}, "clients": {"count": 3}, "privacy": EXAMPLE}
+    scripted = ScriptedRun(tables | {"local": {"steps": 1, "engine": "single"}}, tmp_path / "run", task=task)
+    scripted.run()
+    assert ["0" in line["weights"] for line in scripted.ledger] == [True, False, False, False]
+    [account] = tmp_path.glob("privacy-accounts/0-*.jsonl")
+    assert len(account.read_text().splitlines()) == 2
