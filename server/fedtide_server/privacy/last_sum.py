@@ -1,4 +1,4 @@
-"""Keeps a crash from putting the same updates into two secure sums, whose difference would give one away."""
+"""Keeps the same updates out of two secure sums, whose difference would give one away."""
 
 import json
 from collections.abc import Mapping
@@ -26,9 +26,13 @@ class LastSum:
 
     def needs_secret_weights(self, round: int) -> bool:
         """Call it at the start of each round."""
+        self.note_lost(round)
+        return bool(self._note["lost"] and round > self._note["round"])
+
+    def note_lost(self, round: int) -> None:
+        """If a sum of this round was approved, note that it did not reach the model."""
         if round <= self._note["round"] and not self._note["lost"]:
             self._write(self._note | {"lost": True})
-        return bool(self._note["lost"] and round > self._note["round"])
 
     def approve(self, round: int, shares: Mapping[int, float]) -> None:
         """Note a sum that is about to be opened, or raise if it must not be."""

@@ -85,6 +85,9 @@ class SecureRounds:
             partial(self._approve_training, number),
             secret_weights=secret,
         )
+        causes = {self._missed[n].reason for n in weights if n in self._missed} - {Missed.TOO_FEW}
+        if mean is None and causes != {Missed.DISCONNECTED}:  # Shares that come late would still open it.
+            self._last_sum.note_lost(number)
         update = mean and update_of(mean, sent)
         if update and self._terms.unit != "client":  # Rounding must not come before the noise.
             update = replace(update, delta=update.delta.to(strategy.algorithm.dtype))

@@ -58,7 +58,7 @@ def test_under_client_privacy_only_the_noisy_model_and_timing_depend_on_the_data
     def train(model, data, context):
         with torch.no_grad():
             model.weight += data[0][0]
-        return {"loss": float(len(data)), "secret": float(data[0][0][0])}
+        return {"loss": float(len(data)), "secret": float(data[0][0][0]), "steps": len(data)}
 
     tasks = (
         linear_task(train=train),
@@ -95,6 +95,27 @@ def test_the_ledger_holds_only_what_each_mode_covers_or_discloses(privacy, kept,
     fedtide.simulate(experiment(privacy, 4, 1), task=linear_task(), out=tmp_path)
     [line] = ledger(tmp_path)
     assert line.keys() & {"norms", "losses", "train_loss", "examples", "metrics", "worst"} == kept
+
+
+@pytest.mark.parametrize("privacy", [CLIENT, EXAMPLE, CLIENT | SECURE])
+def test_under_epochs_neither_the_wire_nor_the_ledger_nor_the_verdict_shows_a_clients_steps(
+    privacy, tmp_path
+):
+    def released(name, examples):
+        tables, told = experiment(privacy, 3, 2), []
+        tables["local"] = {"epochs": 1, "batch_size": 4}
+        scripted = ScriptedRun(tables, tmp_path / name / "run", task=linear_task(examples=examples))
+
+        def record(id, request, reply):
+            told.append((dict(request.content.get("config", {})), dict(reply.content.get("metrics", {}))))
+            return reply
+
+        scripted.grid.tamper = record
+        left_out = scripted.run().left_out
+        noisy = "update_norm", "norms", "epsilon"
+        return told, left_out, [{k: v for k, v in line.items() if k not in noisy} for line in scripted.ledger]
+
+    assert released("equal", lambda client: 8) == released("unequal", lambda client: 4 + 8 * int(client))
 
 
 def test_the_same_seed_gives_other_noise(tmp_path):

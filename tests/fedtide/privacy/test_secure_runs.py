@@ -1,6 +1,7 @@
 """Whole runs under secure aggregation, with the real ClientApp."""
 
 import itertools
+from collections import defaultdict
 from contextlib import suppress
 
 import numpy as np
@@ -350,3 +351,36 @@ def test_a_sum_that_a_crash_lost_is_repeated_as_it_was_or_its_updates_are_hidden
     assert factors.max() - factors.min() > 0.01
     assert len(resumed.ledger[3]["weights"]) == 5
     assert last[:5].min() > 0.05
+
+
+@pytest.mark.parametrize("how", ["late", "gone"])
+def test_a_void_sum_that_late_shares_could_open_is_followed_by_one_with_secret_weights(how, tmp_path):
+    """Client n moves coordinate n alone. Round 1 is void, so round 2 has the same updates."""
+    tables = bowls.experiment(np.eye(6).tolist(), 2, privacy=SECURE, server={"patience": 0, "deadline": 5})
+    scripted = ScriptedRun(tables, tmp_path)
+
+    def seconds(id, request):
+        if int(id) < 4 or (request.metadata.message_type, request.metadata.group_id) != (UNMASK, "1"):
+            return 0
+        scripted.grid.at(6 if how == "late" else 1, lambda: scripted.grid.disconnect(id))
+        return 5.5
+
+    scripted.grid.seconds = seconds
+    scripted.run()
+    assert [len(line["weights"]) >= 4 for line in scripted.ledger] == [False, True]
+    assert (np.ptp(bowls.point(tmp_path)[:4]) > 1e-6) == (how == "late")
+
+
+def test_auto_keeps_a_rare_client_to_half_of_each_sum_that_is_opened(tmp_path):
+    availability = {"kind": "bernoulli", "probability": [0.1, 1, 1, 1]}
+    scripted = ScriptedRun(experiment(SECURE, 4, 30, availability=availability), tmp_path)
+    weights = defaultdict(dict)
+
+    def record(id, request, reply):
+        if request.metadata.message_type == MASK:
+            [weights[request.metadata.group_id][id]] = read(request.content, "weight", float)
+        return reply
+
+    scripted.grid.tamper = record
+    scripted.run()
+    assert max(max(own.values()) / sum(own.values()) for own in weights.values()) == pytest.approx(0.5)
