@@ -57,7 +57,7 @@ def compare(
         jobs: How many runs go at a time. -1 means one for each core.
         device: "cpu", "cuda", "cuda:1", or "auto" for a GPU if there is one.
 
-    >>> comparison = compare("demo", ["fedavg", "auto"], overrides={"rounds": 3}, jobs=1)
+    >>> comparison = compare("demo", ["fedavg", "auto"], overrides={"rounds": 120}, jobs=1)
     >>> [(row["strategy"], row["status"]) for row in comparison.rows]
     [('fedavg', 'finished'), ('auto', 'finished')]
     """

@@ -16,7 +16,9 @@ def build_judge(experiment: Experiment, task: Task, terms: Terms, roster: Roster
     strict = strategy.name == DEFAULT_STRATEGY and strategy.selection in SELECTIONS and not strategy.weighting
     turns = terms.turns if terms.unit == "example" else 0
     warmup = experiment.warmup.rounds + (experiment.local.lr_warmup or 0)
-    return Judge(roster, run / LEDGER, strict, turns, _hidden_steps(experiment, task, terms), warmup)
+    # Noisy stand-ins count for what is left of them, which swings with every shift.
+    swings = strict and (terms.unit != "example" or terms.secure_aggregation)
+    return Judge(roster, run / LEDGER, strict, turns, _hidden_steps(experiment, task, terms), warmup, swings)
 
 
 def _hidden_steps(experiment: Experiment, task: Task, terms: Terms) -> str:

@@ -44,6 +44,8 @@ class Judge:
     """Why the clients' local steps may differ unseen, and what to change, if they may."""
     warmup: int = 0
     """The rounds before the method and its step size are under way."""
+    counts_swings: bool = False
+    """Whether weights that are uneven only toward the end add to the shortfall."""
     _awaits_until = 0.0
 
     def verdict(self, algorithm: Algorithm, state: State) -> Verdict:
@@ -87,7 +89,7 @@ class Judge:
                 influence.read(record)
         if (unreported := state.stages.get(INFLUENCE, {}).get("sums", np.zeros(0))).any():
             influence.add(np.arange(len(unreported)), unreported)
-        return attendance, Shortfall(self.roster.target, attendance, influence, lasting_only=not self.strict)
+        return attendance, Shortfall(self.roster.target, attendance, influence, lasting_only=not self.counts_swings)
 
     def _undeclared(self, algorithm: Algorithm) -> dict[int, str]:
         attendance = Attendance(self.roster, excuses=True)

@@ -20,7 +20,7 @@ from fedtide_strategies.round import Floats, Mask, Need, Round, StageState, Step
 from fedtide_strategies.stages import client_table
 from fedtide_strategies.stages.aggregation import WeightedSum, norm
 from fedtide_strategies.stages.client_table import ClientTable
-from fedtide_strategies.stages.cohorts import FEW_CLIENTS, fits_table, represented
+from fedtide_strategies.stages.cohorts import FEW_CLIENTS, fits_table, remembers_each, represented
 from fedtide_strategies.stages.response import Response
 from fedtide_strategies.stages.stand_in_rule import Shares
 from fedtide_strategies.stages.stored_step import StoredStep
@@ -55,6 +55,8 @@ class StandIns(WeightedSum):
     few_clients: int = FEW_CLIENTS
     most: int = FEW_CLIENTS + SPARE_COPIES
     """How many stored updates the memory budget allows."""
+    noisy: bool = False
+    """Whether updates hold privacy noise. The model follows that too, which makes stand-ins fade too soon."""
 
     @property
     def needs(self) -> Need:  # type: ignore[override]
@@ -118,6 +120,8 @@ class StandIns(WeightedSum):
         if table:
             present = changed(present & ~table["own"], counted, True)
         departed = ~round.reachable & (absence > np.maximum(2 * state["longest_absence"], round.number / 10))
+        if self.noisy and remembers_each(round, self.few_clients):
+            departed = ~present
         shares = Shares.of(round.target, counted, present, state["mass"] > 0, departed)
         if _needs_no_memory(state, step, shares):
             response = Response(**state["response"])

@@ -90,3 +90,10 @@ def test_a_run_whose_budgets_end_it_early_is_incomplete(tmp_path):
     assert points.simulate(tmp_path / "first", [0, 2], 8, privacy=privacy).verdict == "complete"
     second = points.simulate(tmp_path / "second", [0, 2], 10, privacy=privacy)
     assert second.left_out == dict.fromkeys("01", "its privacy budget was spent after 2 of its 10 turns")
+
+
+def test_stand_ins_that_privacy_noise_wears_down_count_for_what_is_left(tmp_path):
+    availability = {"kind": "bernoulli", "probability": [0.15, 0.9]}
+    tables = {"availability": availability, "privacy": EXAMPLE | {"clip": 3}, "local": {"steps": 2}}
+    result = points.simulate(tmp_path, [2, 0], 100, [64, 64], large=True, **tables)
+    assert (result.verdict, list(result.left_out)) == ("incomplete", ["0"])
