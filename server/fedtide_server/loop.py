@@ -103,7 +103,9 @@ class Loop:
 
     def stops_early(self) -> bool:
         """Whether evaluations have stopped improving, with every client given its time to count."""
-        return self.recorder.stopped_improving and not self.judge.awaits_clients(self.snapshot.state)
+        if not self.recorder.stopped_improving or self.membership.has_pending:
+            return False
+        return not self.judge.awaits_clients(self.snapshot.state)
 
     def _save(self) -> None:
         if self.snapshot.state.round == self.strategy.state.round:  # Otherwise a round is half recorded.

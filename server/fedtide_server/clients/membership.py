@@ -51,6 +51,11 @@ class Membership:
         cohort = min(self._per_round or size, size - excluded)
         strategy.algorithm = replace(strategy.algorithm, clients=size, excluded=excluded, per_round=cohort)
 
+    @property
+    def has_pending(self) -> bool:
+        """Whether the roster has been changed since the last round."""
+        return bool(self.changes) or len(self._read_changes()) > len(self.state["applied"])
+
     def poll(self, strategy: RecipeStrategy) -> bool:
         """Apply whatever has changed since the last call, and tell whether anything has."""
         if (certificates := self._grid.certificates) != self.state["certificates"]:

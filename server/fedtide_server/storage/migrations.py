@@ -73,9 +73,9 @@ def _from_format_2(tree: Tree) -> Tree:
     state = tree["snapshot"]["state"]
     stages, clients = state["stages"], len(state["history"]["last_counted"])
     if "stored" in (memory := stages.get("aggregation", {})):  # The memory of `auto`.
-        senders = memory["stored"]["senders"]
+        senders, zeros = memory["stored"]["senders"], np.zeros(clients, np.int64)
         memory["stored"]["parts"] = {k: np.full(len(own), 1 / len(own)) for k, own in senders.items()}
-        memory |= {"table": {}, "response": {}, "longest_absence": np.zeros(clients, np.int64)}
+        memory |= {"table": {}, "response": {}, "longest_absence": zeros, "presence": zeros}
     if "latest" in (screening := stages.get("screening", {})):
         # Sizes for each example were not kept, and are taken to be the plain ones.
         sizes = np.where(np.isfinite(screening["peak"]), screening["peak"], screening.pop("latest"))

@@ -89,7 +89,9 @@ class Judge:
                 influence.read(record)
         if (unreported := state.stages.get(INFLUENCE, {}).get("sums", np.zeros(0))).any():
             influence.add(np.arange(len(unreported)), unreported)
-        return attendance, Shortfall(self.roster.target, attendance, influence, lasting_only=not self.counts_swings)
+        return attendance, Shortfall(
+            self.roster.target, attendance, influence, lasting_only=not self.counts_swings
+        )
 
     def _undeclared(self, algorithm: Algorithm) -> dict[int, str]:
         attendance = Attendance(self.roster, excuses=True)

@@ -5,6 +5,7 @@ import numpy as np
 from fedtide_server.clients.target import TOLERATED_SHARE
 from fedtide_server.verdict.attendance import FEW_ROUNDS, Attendance
 from fedtide_server.verdict.influence import InfluenceLog
+from fedtide_strategies.periods.absences import is_overdue
 from fedtide_strategies.round import Floats, Indices, Mask
 
 SETTLED_BEFORE_LEAVING = 0.4
@@ -77,6 +78,7 @@ class Shortfall:
         absence = float((self._target * self._attendance.usual_absence).sum())
         unconverged = influence.left_from(np.ones(1, np.int64), absence)
         shares = self._target * served * (influence.left_from(since, absence) - unconverged)
+        self._of_newcomers = float(shares.sum())
         late = np.flatnonzero(shares > 1e-3 * self._target).tolist()
         self._add(shares, {n: f"first counted in round {since[n]}, too late to get its share" for n in late})
         for client, (round, share) in influence.removed.items():
@@ -89,7 +91,8 @@ class Shortfall:
     def _add_departed(self, served: Mask) -> Mask:
         attendance, influence, target = self._attendance, self._influence, self._target
         gone, span = attendance.gone, attendance.rounds + 1 - attendance.joined
-        departed = served & ((gone > np.maximum(2 * attendance.longest_gone, FEW_ROUNDS)) | (gone > span / 2))
+        overdue = is_overdue(gone, attendance.longest_gone) & (gone > FEW_ROUNDS)
+        departed = served & (overdue | (gone > span / 2))
         if not departed.any():
             return departed
         progress = np.array(influence.progress)
@@ -122,6 +125,8 @@ class Shortfall:
         final *= max(0.0, 1 - CHANCE_ALLOWANCE / (float(final.sum()) or np.inf))
         reason = _FEWER_STEPS if influence.uneven_steps else _TOO_SELDOM
         uneven = lasting if lasting_only else max(lasting, final, key=np.sum)
+        # Newcomers have been counted already.
+        uneven = uneven * max(0.0, 1 - self._of_newcomers / (float(uneven.sum()) or np.inf))
         self.unsettled = float(uneven.sum()) * (not influence.uneven_steps)
         self._add(uneven, dict.fromkeys(np.flatnonzero(regular).tolist(), reason))
 

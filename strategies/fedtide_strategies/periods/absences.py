@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedtide_strategies.round import Round
+from fedtide_strategies.round import Indices, Mask, Round
 
 _RECENT = 5
 """The mean is over the last fifth or so of the run."""
@@ -18,3 +18,9 @@ def usual_absence(before: float, round: Round) -> float:
     back = np.flatnonzero(round.reachable & (last < round.number - 1) & (last > 0))
     ended = float((round.target[back] * (round.number - 1.0 - last[back]) ** 2).sum())
     return before + (ended - before) * min(1.0, _RECENT / round.number)
+
+
+def is_overdue(absence: Indices, longest: Indices) -> Mask:
+    """Whether each absence is over twice the client's `longest` before, and twice that of most clients."""
+    usual = np.partition(longest, len(longest) // 2)[len(longest) // 2] if absence.any() else 0
+    return np.asarray(absence > 2 * np.maximum(longest, usual))

@@ -16,13 +16,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from fedtide_strategies.periods.absences import is_overdue
 from fedtide_strategies.round import Floats, Mask, Need, Round, StageState, Step, changed
 from fedtide_strategies.stages import client_table
 from fedtide_strategies.stages.aggregation import WeightedSum, norm
 from fedtide_strategies.stages.client_table import ClientTable
 from fedtide_strategies.stages.cohorts import FEW_CLIENTS, fits_table, remembers_each, represented
 from fedtide_strategies.stages.response import Response
-from fedtide_strategies.stages.stand_in_rule import Shares
+from fedtide_strategies.stages.stand_in_rule import LARGEST_FRESH_SHARE, Shares, divide_or_zero
 from fedtide_strategies.stages.stored_step import StoredStep
 from fedtide_strategies.stages.stored_updates import StoredUpdates
 from fedtide_strategies.stages.table_step import TableStep
@@ -50,7 +51,7 @@ class StandIns(WeightedSum):
     """
 
     in_warmup = True
-    per_client = ("mass", "present", "barred", "longest_absence")
+    per_client = ("mass", "present", "barred", "longest_absence", "presence")
 
     few_clients: int = FEW_CLIENTS
     most: int = FEW_CLIENTS + SPARE_COPIES
@@ -84,6 +85,7 @@ class StandIns(WeightedSum):
             "present": np.zeros(clients, bool),  # In the last step.
             "barred": np.zeros(clients, bool),  # Forgotten, and not counted since.
             "longest_absence": np.zeros(clients, np.int64),
+            "presence": np.zeros(clients, np.int64),  # The rounds in which each has been reachable.
             "steps": 0,
             "fit": np.zeros(4),
             "lr": 0.0,
@@ -111,7 +113,8 @@ class StandIns(WeightedSum):
     def apply(self, state: StageState, step: Step) -> StageState:
         round, counted = step.round, step.counted
         absence = round.number - 1 - round.history.last_reachable
-        state = {**state, "longest_absence": np.maximum(state["longest_absence"], absence * round.reachable)}
+        longest = np.maximum(state["longest_absence"], absence * round.reachable)
+        state = {**state, "longest_absence": longest, "presence": state["presence"] + round.reachable}
         if not round.target[counted].any():
             return state
         state = self._in_its_form(state, step)
@@ -119,40 +122,28 @@ class StandIns(WeightedSum):
         present = represented(step, barred, own=not table and round.members <= self.few_clients)
         if table:
             present = changed(present & ~table["own"], counted, True)
-        departed = ~round.reachable & (absence > np.maximum(2 * state["longest_absence"], round.number / 10))
         if self.noisy and remembers_each(round, self.few_clients):
             departed = ~present
-        shares = Shares.of(round.target, counted, present, state["mass"] > 0, departed)
+        else:
+            departed = ~round.reachable & (absence > round.number / 10) & is_overdue(absence, longest)
+        response = Response(**state["response"])
+        fresh = 0.0 if response.is_close else LARGEST_FRESH_SHARE
+        shares = Shares.of(round.target, counted, present, state["mass"] > 0, departed, fresh)
         if _needs_no_memory(state, step, shares):
-            response = Response(**state["response"])
             step.contraction, step.extrapolates = response.contraction(step), response.is_exact
             return super().apply(state, step)
 
-        steps = state["steps"] + 1
-        added = changed(present * NOT_DRAWN, counted, 1.0)
-        kept = (1 - 1 / steps) ** RECENCY * np.where(state["present"], 1, EARLIER_STAYS)
-        if table:  # A client's first update replaces those that stood in for it.
-            kept[counted] *= table["own"][counted]
-        mass = np.where(present, state["mass"] * kept + added, state["mass"])
-        take_step = _step_from_table if table else self._step_from_stored
-        memory = take_step(state, step, shares, added / mass.clip(NOT_DRAWN))
+        state = {**state, "steps": state["steps"] + 1}
+        memory = (_step_from_table if table else self._step_from_stored)(state, step, shares)
         if round.warms_up:
             super().apply(state, step)
             step.influence = step.due = step.equal_steps = None
         assert step.direction is not None
         step.update_norm = norm(step.direction)
         lr = step.plan.work.lr or state["lr"]
-        return {
-            **state,
-            **memory,
-            "mass": mass,
-            "present": present,
-            "barred": barred,
-            "steps": steps,
-            "lr": lr,
-        }
+        return {**state, **memory, "present": present, "barred": barred, "lr": lr}
 
-    def _step_from_stored(self, state: StageState, step: Step, shares: Shares, parts: Floats) -> StageState:
+    def _step_from_stored(self, state: StageState, step: Step, shares: Shares) -> StageState:
         round, lr = step.round, step.plan.work.lr
         stored, fit = StoredUpdates.from_state(state["stored"]), state["fit"]
         if round.in_place:  # Each stored update is then freed as soon as it is merged.
@@ -174,8 +165,11 @@ class StandIns(WeightedSum):
         if round.members > self.few_clients:
             step.due = shares.size * shares.target * ~shares.departed
         del solver  # It holds a copy of the model, and merging is the peak in memory.
+        mass, parts = _masses(
+            state, shares, _kept(state), changed(shares.present * NOT_DRAWN, step.counted, 1.0)
+        )
         stored.assign(parts, shares.target, self.vectors(round.members))
-        return {"stored": stored.to_state(), "fit": fit}
+        return {"stored": stored.to_state(), "fit": fit, "mass": mass}
 
     def _in_its_form(self, state: StageState, step: Step) -> StageState:
         """Move the memory to or from a table, if the roster or the budget now calls for that."""
@@ -195,8 +189,8 @@ class StandIns(WeightedSum):
         return state
 
 
-def _step_from_table(state: StageState, step: Step, shares: Shares, parts: Floats) -> StageState:
-    solver = TableStep(ClientTable(**state["table"]), step, shares)
+def _step_from_table(state: StageState, step: Step, shares: Shares) -> StageState:
+    solver = TableStep(ClientTable(**state["table"]), step, shares, state["presence"])
     response, fit = solver.observe(Response(**state["response"])), state["fit"]
     if state["lr"]:
         fit = fit * [step.plan.work.lr / state["lr"], 1, 1, 1]
@@ -205,7 +199,25 @@ def _step_from_table(state: StageState, step: Step, shares: Shares, parts: Float
         solver.take_predicted_step(response)
     else:
         solver.take_step(shares.decay(fit, step))
-    return {"table": vars(solver.table_after(parts)), "response": response._asdict(), "fit": fit}
+    # A client's first update replaces those that stood in for it. If updates are predictable, old ones stand
+    # in for the undrawn as well as new ones.
+    own = state["table"]["own"]
+    kept = np.where(own | (not response.is_usable), _kept(state), 1)
+    kept[step.counted] *= own[step.counted]
+    mass, parts = _masses(state, shares, kept, changed(NOT_DRAWN * solver.likeness, step.counted, 1))
+    table = vars(solver.table_after(parts))
+    return {"table": table, "response": response._asdict(), "fit": fit, "mass": mass}
+
+
+def _kept(state: StageState) -> Floats:
+    """What a client's earlier updates go on counting for, when another is added."""
+    return np.asarray((1 - 1 / state["steps"]) ** RECENCY * np.where(state["present"], 1, EARLIER_STAYS))
+
+
+def _masses(state: StageState, shares: Shares, kept: Floats, added: Floats) -> tuple[Floats, Floats]:
+    """How many rounds each stand-in averages over once this one is `added`, and this one's part in it."""
+    mass = np.where(shares.present, state["mass"] * kept + added, state["mass"])
+    return mass, divide_or_zero(added, mass)
 
 
 def _needs_no_memory(state: StageState, step: Step, shares: Shares) -> bool:

@@ -16,6 +16,9 @@ TABLE_VALUES, TABLE_SIDE = 2**18, 2**12
 """It does so on a larger roster too if a table of its updates is this small, and has no longer a side."""
 FEEDBACK = 3.0
 """A cohort's weights sum to 1, which dilutes rare clients. So each grows as this power of what it is owed."""
+_SHORT_SWEEP, _MOST_TURNS_DUE = 4, 3.0
+"""If asking everybody takes more rounds, turns come at random until a client is due so many. In a fixed
+order, every stored update is corrected after the same delay, and the model oscillates with that period."""
 EARLY_REPEATS = 6
 """So many clients are asked again before their turn. Only a second update shows how a client responds to
 the model, and a table would otherwise wait for that until everybody had been asked once."""
@@ -52,11 +55,13 @@ class BalancedByTarget(Balanced):
 
     def select(self, state: StageState, round: Round) -> Indices:
         reachable = np.flatnonzero(round.reachable)
-        if len(reachable) > round.cohort and np.ptp(round.target[reachable]):
-            chosen = reachable[np.argpartition(-_turns_due(round, reachable), round.cohort)[: round.cohort]]
+        long_sweep = len(reachable) > _SHORT_SWEEP * round.cohort and remembers_each(round, self.few_clients)
+        if long_sweep or (len(reachable) > round.cohort and np.ptp(round.target[reachable])):
+            due = (_shuffled if long_sweep else _turns_due)(round, reachable)
+            chosen = reachable[np.argpartition(-due, round.cohort)[: round.cohort]]
         else:
             chosen = super().select(state, round)
-        if not (self.few_clients and fits_table(round) and len(reachable) > 4 * round.cohort):
+        if not (long_sweep and fits_table(round)):
             return chosen
         turns, last = round.history.times_counted, round.history.last_counted
         heard = reachable[turns[reachable] > 0]
@@ -83,6 +88,14 @@ def _turns_due(round: Round, clients: Indices) -> Floats:
     waited = round.number - np.where(last, last, np.where(first, first, round.number) - 1)
     head_start = generator(round.seed, "first turn").random(len(round.target))[clients] * (last == 0)
     return np.where(chances < 1, chances * waited + head_start * (chances > 0), np.inf)
+
+
+def _shuffled(round: Round, clients: Indices) -> Floats:
+    """A priority for each: first turns and those that are long due come first, and the rest at random."""
+    due, chances = _turns_due(round, clients), _chances(round, clients)
+    heard = round.history.last_asked[clients] > 0
+    luck = np.arctan2(chances, round.random("selection").exponential(size=len(clients)))
+    return np.where(heard & (due < _MOST_TURNS_DUE), luck, due + _MOST_TURNS_DUE * (chances > 0))
 
 
 @dataclass(frozen=True)

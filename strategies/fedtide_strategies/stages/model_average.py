@@ -38,7 +38,8 @@ class AverageOverAbsences(Stage):
     """Averages over a twentieth of the rounds done, and over more if clients stay away for longer.
 
     It then averages twice in a row, which evens out a long cycle with less lag than one longer average.
-    Models from before clients joined or were removed served another objective, and are soon forgotten.
+    Models from the warm-up, or from before clients joined or were removed, served another objective,
+    and are soon forgotten.
     """
 
     phase = Phase.AVERAGE
@@ -61,10 +62,13 @@ class AverageOverAbsences(Stage):
         served /= served.sum() or 1.0
         change = float(np.abs(served - state.get("served", served)).sum()) / 2
         steady = state.get("steady", round.number - 1) * max(0.0, 1 - (change / NEW_OBJECTIVE) ** 2) + 1
+        if state.get("warms_up") and not round.warms_up:
+            steady = 1.0
         number = min(round.number, 2 * steady)
         # The limit keeps one long outage from holding the average back.
         span = min(0.55 * absence, number / 8)
         after: dict[str, object] = {"absence": absence, "served": served, "steady": steady}
+        after["warms_up"] = round.warms_up
         if span > max(1.0, number / 40):
             first = (
                 ModelState(**state["first"])

@@ -17,7 +17,8 @@ from fedtide_strategies.stages.cohorts import FEW_CLIENTS, remembers_each, repre
 NONE = -1
 MOST_OWN_ROWS, MOST_OWN_VALUES = 512, 2**22
 """Within these limits on clients and on values in all, each client may have a row of its own."""
-FRESH = 0.75
+RENEWAL = 0.1
+FRESH = 0.5
 """A reachable client's own row gives way to a cohort's if it is from before this share of the run so far."""
 
 
@@ -75,6 +76,8 @@ class RememberedBuffers(Stage):
             rows += [update.float_buffers for update in updates]
             senders += list(counted[:, None])
             shared = changed(shared & (round.history.last_counted <= FRESH * round.number), counted, False)
+            # Only some move to this cohort, so that together they average over several.
+            shared &= (place == NONE) | (round.random("buffers").random(len(place)) < RENEWAL)
         if shared.any():
             place[shared] = len(rows)
             mean = convex_sum(shares.tolist(), [update.float_buffers.double() for update in updates])

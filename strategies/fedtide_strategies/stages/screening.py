@@ -31,9 +31,11 @@ from fedtide_strategies.stages.aggregation import norm
 DEFAULT_RATIO = 10.0
 LONGEST_PROBATION = 64
 SAMPLE = 5
-"""This many clients' first updates represent those of all the others that are reachable with them."""
+"""This many clients' first updates represent those of all that became reachable in the same round."""
 MOST_MEASURED = 64
-"""Newcomers are measured at the initial model until this many have been, or half the roster is known."""
+"""Newcomers are measured at the initial model until this many have been."""
+SMALL_MODEL = 2**20
+"""Up to this many parameters, the initial model is also kept for clients that the roster may gain."""
 FLOOR, SHORTEST_WORK = 3.0, 0.01
 """The reference is at least so many times the largest initial weight, times lr × steps from this up to 1."""
 _MIDDLE_GAP = np.float32(0.5)
@@ -130,11 +132,9 @@ class _Verdicts:
     def state(self) -> StageState:
         start = self._before["start"]
         if start and self._has_news:
-            known, measured = (
-                np.count_nonzero(~np.isnan(self._first[:, NORM])),
-                np.count_nonzero(self._measured),
-            )
-            start = {} if known > self._step.round.members / 2 or measured >= MOST_MEASURED else start
+            awaited = self._step.round.target[np.isnan(self._first[:, NORM])].any()
+            kept = awaited or len(start["parameters"]) <= SMALL_MODEL
+            start = start if kept and np.count_nonzero(self._measured) < MOST_MEASURED else {}
         counts = {"offences": self._offences, "probation": self._probation}
         sizes = {"first": self._first, "peak": self._peak, "at_start": self._at_start}
         return {**self._before, **counts, **sizes, "measured": self._measured, "start": start}
@@ -142,13 +142,12 @@ class _Verdicts:
     def _note_first_updates(self, new: Mask) -> None:
         new = new & np.isnan(self._first[self._clients, NORM])
         first = self._first = changed(self._first, self._clients[new], self._sizes[new])
-        self._measured, reachable = (
-            changed(self._measured, self._clients[new], True),
-            self._step.round.reachable,
-        )
-        if len(sample := first[self._measured & reachable]) >= SAMPLE:
-            unmeasured = np.flatnonzero(reachable & np.isnan(first[:, NORM]))
-            first[unmeasured] = sample[np.arange(len(unmeasured)) % len(sample)]
+        self._measured, round = changed(self._measured, self._clients[new], True), self._step.round
+        arrival = np.where(round.history.first_reachable, round.history.first_reachable, round.reachable * -1)
+        for group in (arrival == when for when in set(arrival[self._clients[new]].tolist())):
+            if len(sample := first[self._measured & group]) >= SAMPLE:
+                unmeasured = np.flatnonzero(group & np.isnan(first[:, NORM]))
+                first[unmeasured] = sample[np.arange(len(unmeasured)) % len(sample)]
 
     def put_on_probation(self, client: int) -> None:
         if not self._probation[client]:

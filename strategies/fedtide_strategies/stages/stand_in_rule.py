@@ -36,11 +36,14 @@ class Shares(NamedTuple):
     count as their full influence. These clients' count only for what is left of them."""
 
     @classmethod
-    def of(cls, target: Floats, counted: Indices, present: Mask, has_stand_in: Mask, departed: Mask) -> Self:
+    def of(
+        cls, target: Floats, counted: Indices, present: Mask, has_stand_in: Mask, departed: Mask, fresh: float
+    ) -> Self:
+        """The cohort carries the shares of undrawn clients too, up to `fresh` in all."""
         target = target * (present | has_stand_in)
         target /= target.sum()
         absent = changed(target * has_stand_in, counted, 0)
-        undrawn, room = absent * present, LARGEST_FRESH_SHARE - float(target[counted].sum())
+        undrawn, room = absent * present, fresh - float(target[counted].sum())
         absent = absent - undrawn * min(1.0, max(0.0, room) / (float(undrawn.sum()) or 1.0))
         fresh, missing = max(1 - float(absent.sum()), 1e-12), float(changed(target, counted, 0).sum())
         return cls(target, present, absent, fresh, min(LARGEST_STEP, (1 + BOOST * missing) / fresh), departed)

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from fedtide_strategies.round import Floats, Step
+from fedtide_strategies.round import Floats, Indices, Step, changed
 from fedtide_strategies.stages.aggregation import weighted_sum
 from fedtide_strategies.stages.client_table import ClientTable, Rows
 from fedtide_strategies.stages.response import Response, Work
@@ -11,6 +11,8 @@ from fedtide_strategies.stages.stand_in_rule import Shares, divide_or_zero
 
 _MOST_OBSERVATIONS = 8
 """Of a round's clients, this many are enough to fit the response."""
+_LIKENESS = 4
+"""An update counts in an undrawn client's row by the ratio of their times online, to this power."""
 _EVEN_STEPS = 1.5
 """Up to this ratio between clients' steps, a rough fit corrects them well enough."""
 _MOST_ITERATIONS, _CLOSE_ENOUGH = 4, 0.05
@@ -18,7 +20,8 @@ _MOST_ITERATIONS, _CLOSE_ENOUGH = 4, 0.05
 
 
 class TableStep:
-    def __init__(self, table: ClientTable, step: Step, shares: Shares) -> None:
+    def __init__(self, table: ClientTable, step: Step, shares: Shares, presence: Indices) -> None:
+        """`presence` has the number of rounds in which each client has been reachable."""
         self._table, self._step, self._shares, self._counted = table, step, shares, step.counted
         self._model = step.round.model.parameters.to(step.round.dtype).numpy()
         self._new = torch.stack(list(step.deltas.values())).numpy()
@@ -31,6 +34,13 @@ class TableStep:
         self._work = Work(np.array(lr), step.steps)
         self._again = np.flatnonzero(table.own[self._counted])
         """The places of the updates that can be compared with an earlier one."""
+        # The undrawn are like those that are drawn for the first time and have been online as often.
+        self._undrawn = np.flatnonzero(changed(shares.present, self._counted, False))
+        firsts = ~table.own[self._counted]
+        ratios = presence[self._undrawn, None].clip(1) / presence[self._counted].clip(1)
+        self._mixes = np.minimum(ratios, 1 / ratios) ** _LIKENESS * (firsts if firsts.any() else 1)
+        self.likeness = changed(np.zeros(len(presence)), self._undrawn, self._mixes.mean(1))
+        """For each undrawn client, how well this round's updates represent it, from 0 to 1."""
 
     @property
     def has_uneven_steps(self) -> bool:
@@ -103,15 +113,17 @@ class TableStep:
     def table_after(self, parts: Floats) -> ClientTable:
         """`parts` are those of each client's row that this round's updates get."""
         table, counted, work = self._table.copy(), self._counted, self._work
-        firsts = ~table.own[counted]
         table.add(counted, parts[counted], self._new, self._bases, work)
         table.own[counted] = True
-        if len(undrawn := np.flatnonzero(self._shares.present & ~table.own)):
-            # Those that are drawn for the first time are a sample of those that have not been.
-            firsts = firsts if firsts.any() else ~firsts
-            mix = firsts / np.count_nonzero(firsts)
-            means = _combine(mix, self._new), _combine(mix, self._bases)
-            table.add(undrawn, parts[undrawn], *means, Work((mix * work.lr).sum(), (mix * work.steps).sum()))
+        if len(self._undrawn):
+            mixes = self._mixes / self._mixes.sum(1, keepdims=True)
+            # Few clients differ in their time online, and each different mix is made once.
+            mixes, places = np.unique(mixes, axis=0, return_inverse=True)
+            new, bases, lr, steps = (
+                np.einsum("un,n...->u...", mixes.astype(values.dtype), values)[places]
+                for values in (self._new, self._bases, *work)
+            )
+            table.add(self._undrawn, parts[self._undrawn], new, bases, Work(lr, steps))
         return table
 
     def _note_influence(self, left: Floats | float) -> None:

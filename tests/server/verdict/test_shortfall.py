@@ -97,3 +97,12 @@ def test_stand_ins_that_privacy_noise_wears_down_count_for_what_is_left(tmp_path
     tables = {"availability": availability, "privacy": EXAMPLE | {"clip": 3}, "local": {"steps": 2}}
     result = points.simulate(tmp_path, [2, 0], 100, [64, 64], large=True, **tables)
     assert (result.verdict, list(result.left_out)) == ("incomplete", ["0"])
+
+
+def test_a_client_that_is_added_after_an_early_stop_is_trained(tmp_path):
+    tables = {"clients": {"count": 2}, "evaluation": {"stop_after": 3, "every": 2}}
+    keys = {"task": {"test_data": lambda: rows(1)}, **tables}
+    assert points.simulate(tmp_path, [0, 2, 10], 200, **keys).rounds < 50
+    (tmp_path / "roster.jsonl").write_text('{"add": ["2"]}\n')
+    result = points.simulate(tmp_path, [0, 2, 10], 200, resume=True, **keys)
+    assert (point(result), result.verdict) == (pytest.approx(4, abs=0.15), "complete")

@@ -119,3 +119,21 @@ def test_the_memory_moves_between_its_forms_without_a_jolt(monkeypatch):
         played = problem.rounds(replace(rule), played[-1][2], shifts(30, 90))
         assert bool(memory(played)["table"]) == has_table
         assert abs(path(played) - problem.centres.mean(0)).max() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("clients", "cohort", "values"), [(250, 10, 2**18), (60, 3, 0)], ids=["table", "own"]
+)
+def test_a_long_sweep_does_not_make_the_model_oscillate(clients, cohort, values, monkeypatch):
+    monkeypatch.setattr(cohorts, "TABLE_VALUES", values)
+    centres = np.random.default_rng(0).normal(0, 0.1, (clients, 100)) + (np.arange(clients) % 2)[:, None]
+    rule = algorithm(AUTO, clients, cohort, steps=1, lr=0.4)
+    played = Quadratics(centres, np.ones(clients)).rounds(rule, np.tile([1, 0], 50), np.ones((250, clients)))
+    assert np.linalg.norm(path(played)[-50:] - centres.mean(0), axis=1).max() < 0.1
+
+
+def test_undrawn_clients_are_represented_by_those_that_are_online_as_often(tmp_path):
+    tables = {"availability": {"kind": "bernoulli", "groups": 2, "probability": [0.9, 0.2]}}
+    result = points.simulate(tmp_path, [0] * 150 + [10] * 150, 50, clients={"per_round": 4}, **tables)
+    assert len(result.never_counted) > 100
+    assert point(result) == pytest.approx(5, abs=0.5)

@@ -131,3 +131,18 @@ def test_an_update_that_is_longer_because_it_took_more_steps_is_counted():
     longer = update([100])
     object.__setattr__(longer, "steps", 300)
     assert Fleet().round(1, 1, 1, longer) == ([], 25.75)
+
+
+def test_far_clients_that_are_most_of_those_heard_so_far_are_found_later():
+    played = play(
+        [45, 50, 55, 60, 1, 2, 3, 1, 2, 3], 0.1, np.tile(np.eye(5).repeat(2, 1).repeat(4, 0), (6, 1))
+    )
+    assert aside(played)[-1] == [0, 1, 2, 3]
+    assert path(played)[-1] == pytest.approx(2, abs=0.01)
+
+
+def test_a_few_far_clients_with_a_head_start_do_not_speak_for_the_newcomers():
+    online = np.ones((150, 100))
+    online[:9, 5:] = 0
+    problem = Quadratics(np.r_[np.full(5, 90.0), np.linspace(1, 3, 95)][:, None], np.ones(100))
+    assert aside(problem.rounds(algorithm(named("auto"), 100, 2, lr=0.2), [0], online))[-1] == [0, 1, 2, 3, 4]
