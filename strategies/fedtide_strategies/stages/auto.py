@@ -166,7 +166,7 @@ class StandIns(WeightedSum):
             step.due = shares.size * shares.target * ~shares.departed
         del solver  # It holds a copy of the model, and merging is the peak in memory.
         mass, parts = _masses(
-            state, shares, _kept(state), changed(shares.present * NOT_DRAWN, step.counted, 1.0)
+            state, shares, _kept(state), changed(np.where(shares.present, NOT_DRAWN, 0.0), step.counted, 1.0)
         )
         stored.assign(parts, shares.target, self.vectors(round.members))
         return {"stored": stored.to_state(), "fit": fit, "mass": mass}
