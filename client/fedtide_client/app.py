@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from fedtide_client.failures import Failures
+from fedtide_client.model.built import build_model
+from fedtide_client.model.module_state import read_tensors
 from fedtide_client.runtime import ClientRuntime
 from fedtide_client.site.policy import SitePolicy
 from fedtide_client.task import SurveyedTask, Task
-from fedtide_client.training.model import build_model
-from fedtide_client.training.module_state import read_tensors
 from fedtide_proto.errors import MismatchError
 from fedtide_proto.messages import training
 from fedtide_proto.messages.privacy import BUDGET_SPENT, RefusalError

@@ -7,7 +7,7 @@ import torch
 from flwr.app import MetricRecord, RecordDict
 from torch import Tensor
 
-from fedtide_client.evaluation import Evaluator
+from fedtide_client.evaluation.evaluator import Evaluator
 from fedtide_client.privacy.protection import Protection
 from fedtide_client.probes.measurement import answer_probe
 from fedtide_client.site.policy import SitePolicy

@@ -16,10 +16,10 @@ from fedtide.experiment.schema import Experiment
 from fedtide.experiment.task import load_task
 from fedtide.runtime import logs
 from fedtide_client.app import Handlers, client_app
+from fedtide_client.model.devices import choose_device
 from fedtide_client.privacy.task_state import Loading
 from fedtide_client.task import Task
 from fedtide_client.training.batches import Examples
-from fedtide_client.training.devices import choose_device
 from fedtide_client.transport.connection import Connection
 from fedtide_client.transport.online_hours import OnlineHours
 from fedtide_client.transport.prometheus import ClientMetrics

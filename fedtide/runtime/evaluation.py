@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedtide.experiment.local_work import batch_size
 from fedtide.experiment.schema import Experiment
-from fedtide_client.evaluation import Evaluator
+from fedtide_client.evaluation.evaluator import Evaluator
 from fedtide_client.task import Json, Task
 from fedtide_proto.errors import InputError
 from fedtide_proto.model_layout import Layout, ModelState

@@ -9,12 +9,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from fedtide_client.model.built import BuiltModel
+from fedtide_client.model.local_model import check_layout
+from fedtide_client.model.module_state import read_tensors
+from fedtide_client.model.seeding import CPU
 from fedtide_client.task import Task
 from fedtide_client.training.batches import Examples
-from fedtide_client.training.local_model import check_layout
-from fedtide_client.training.model import BuiltModel
-from fedtide_client.training.module_state import read_tensors
-from fedtide_client.training.seeding import CPU
 from fedtide_proto.errors import InputError, MismatchError, listing
 from fedtide_proto.messages.setup import digest
 from fedtide_proto.model_layout import Layout, ModelState, TensorSpec

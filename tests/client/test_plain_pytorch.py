@@ -11,9 +11,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedtide.runtime.initial_model import initial_model
-from fedtide_client.evaluation import Evaluator
+from fedtide_client.evaluation.evaluator import Evaluator
+from fedtide_client.model.built import build_model, restore_model
 from fedtide_client.task import Task
-from fedtide_client.training.model import build_model, restore_model
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.messages.training import LocalWork
 from fedtide_proto.model_layout import ModelState, dense_tensors

@@ -90,7 +90,7 @@ def test_hugging_faces_trainer_as_the_loop_gives_what_the_built_in_loop_gives(ba
 
 
 def test_a_pretrained_model_inside_peft_trains_in_train_mode(base, example):
-    from fedtide_client.training.modes import kept_in_eval_mode
+    from fedtide_client.model.modes import kept_in_eval_mode
 
     assert kept_in_eval_mode(example["build_model"](base, 8)) == []
 

@@ -10,12 +10,12 @@ import numpy as np
 from fedtide_client.metrics.joining import close, differing
 from fedtide_client.metrics.memory import Allocations, bytes_of
 from fedtide_client.metrics.pooling import BatchValue, measure
-from fedtide_client.training.arguments import NoLossError, tensors_in
+from fedtide_client.model.arguments import NoLossError, tensors_in
+from fedtide_client.model.built import BuiltModel
+from fedtide_client.model.seeding import seeded
 from fedtide_client.training.batches import BatchSampler
 from fedtide_client.training.datasets import Rows
-from fedtide_client.training.model import BuiltModel
 from fedtide_client.training.reductions import Reductions
-from fedtide_client.training.seeding import seeded
 from fedtide_proto.randomness import derive_seed
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedtide_client.metrics.joining import map_tensors
-from fedtide_client.training.arguments import scores
+from fedtide_client.model.arguments import scores
 
 Values = Mapping[str, float]
 Metric = Callable[[Any, Any], Values]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedtide_client.training.arguments import tensors_in
+from fedtide_client.model.arguments import tensors_in
 
 
 def join(batches: Sequence[Any], rows: Sequence[int], padding: int = 0) -> Any:

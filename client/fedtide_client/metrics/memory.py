@@ -7,8 +7,8 @@ from typing import Any
 from torch import strided
 
 from fedtide_client.metrics.joining import map_tensors
-from fedtide_client.training.arguments import tensors_in
-from fedtide_client.training.module_state import address
+from fedtide_client.model.arguments import tensors_in
+from fedtide_client.model.module_state import address
 from fedtide_client.training.watching import Watcher
 
 MOST_BYTES = 4 * 10**9

@@ -21,7 +21,7 @@ from fedtide_client.metrics.accuracy import Accuracy
 from fedtide_client.metrics.batching import BatchRunner, Footprint, Output, Splitting
 from fedtide_client.metrics.joining import differing, join, map_tensors
 from fedtide_client.metrics.pooling import BatchValue, Function
-from fedtide_client.training.arguments import own_loss, scores, tensors_in
+from fedtide_client.model.arguments import own_loss, scores, tensors_in
 from fedtide_client.training.batches import chunks
 from fedtide_client.training.datasets import Rows, UnequalShapesError
 from fedtide_proto.errors import InputError

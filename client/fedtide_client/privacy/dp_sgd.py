@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedtide_client.model.local_model import LocalModel
 from fedtide_client.privacy.account import Account, Turn
 from fedtide_client.privacy.accountant import noise_multiplier
 from fedtide_client.privacy.example_gradients import ExampleGradients, Form, Gradients, can_stack
 from fedtide_client.privacy.trial import check_rows
 from fedtide_client.training.batches import BatchSampler
-from fedtide_client.training.local_model import LocalModel
 from fedtide_client.training.optimizer import LocalOptimizer
 from fedtide_client.training.reference import Client, Engine
 from fedtide_proto import secret_randomness

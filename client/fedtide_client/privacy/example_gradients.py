@@ -20,12 +20,12 @@ from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
 from fedtide_client.failures import raise_if_device_failed
+from fedtide_client.model.local_model import LocalModel
+from fedtide_client.model.seeding import seeded
 from fedtide_client.privacy.task_state import Snapshot, code_of, gradient_hooks
 from fedtide_client.training.batches import CHUNK_SIZE, BatchSampler
 from fedtide_client.training.datasets import Batch, IterableRows, Rows
-from fedtide_client.training.local_model import LocalModel
 from fedtide_client.training.reference import Backward
-from fedtide_client.training.seeding import seeded
 from fedtide_proto.errors import InputError
 from fedtide_proto.model_layout import ModelState
 

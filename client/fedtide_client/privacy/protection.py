@@ -12,9 +12,9 @@ import torch
 from flwr.app import RecordDict
 from torch import nn
 
+from fedtide_client.model.modes import kept_in_eval_mode
 from fedtide_client.site.policy import SitePolicy
 from fedtide_client.task import Task
-from fedtide_client.training.modes import kept_in_eval_mode
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import InputError, MismatchError, listing
 from fedtide_proto.messages.privacy import CLIPPED, NOT_FINITE, TOO_LARGE, RefusalError, Terms, with_epsilon

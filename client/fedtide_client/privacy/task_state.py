@@ -33,8 +33,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset
 
+from fedtide_client.model.module_state import ABSENT, checksum, same
 from fedtide_client.task import Task
-from fedtide_client.training.module_state import ABSENT, checksum, same
 from fedtide_proto.errors import InputError
 
 _MANY_ITEMS = 1_000

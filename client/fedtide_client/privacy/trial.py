@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 
 from fedtide_client.failures import raise_if_device_failed
+from fedtide_client.model.local_model import LocalModel
+from fedtide_client.model.module_state import copied
+from fedtide_client.model.seeding import CPU, seeded
 from fedtide_client.privacy.example_gradients import ExampleGradients, one_pass, single_gradient
 from fedtide_client.privacy.task_state import Snapshot
 from fedtide_client.training.batches import BatchSampler
 from fedtide_client.training.datasets import IterableRows, Rows
-from fedtide_client.training.local_model import LocalModel
-from fedtide_client.training.module_state import copied
-from fedtide_client.training.seeding import CPU, seeded
 from fedtide_proto.errors import InputError
 from fedtide_proto.model_layout import ModelState, leaves
 from fedtide_proto.randomness import derive_seed

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedtide_client.model.local_model import LocalModel
 from fedtide_client.training.batches import Step
-from fedtide_client.training.local_model import LocalModel
 
 LANCZOS_STEPS = 12
 

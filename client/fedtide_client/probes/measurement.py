@@ -10,10 +10,10 @@ import torch
 from flwr.app import RecordDict
 from torch import Tensor
 
+from fedtide_client.model.seeding import seeded
 from fedtide_client.probes.curvature import hessian_times, largest_eigenvalue, norm, unit
 from fedtide_client.training.batches import Step
 from fedtide_client.training.reference import Backward
-from fedtide_client.training.seeding import seeded
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import FedtideError
 from fedtide_proto.messages import probe, training

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
+from fedtide_client.model.seeding import seeded
 from fedtide_client.task import Task
 from fedtide_client.training import datasets
 from fedtide_client.training.datasets import Batch, BulkDataset, Columns, IterableRows, Rows, UnreadableError
-from fedtide_client.training.seeding import seeded
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork
 from fedtide_proto.randomness import derive_seed, generator

@@ -9,11 +9,11 @@ from fedtide_client.metrics import memory, pooling
 from fedtide_client.metrics.batching import BatchRunner, Footprint
 from fedtide_client.metrics.joining import close, map_tensors
 from fedtide_client.metrics.whole_set import LOSS, TooLargeError, WholeSet
-from fedtide_client.training.arguments import tensors_in
+from fedtide_client.model.arguments import tensors_in
+from fedtide_client.model.local_model import LocalModel
+from fedtide_client.model.module_state import copied, same
 from fedtide_client.training.batches import CHUNK_SIZE, BatchSampler
 from fedtide_client.training.datasets import Rows
-from fedtide_client.training.local_model import LocalModel
-from fedtide_client.training.module_state import copied, same
 from fedtide_client.training.reductions import Reductions
 from fedtide_proto.model_layout import ModelState
 

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from fedtide_client.model.local_model import LocalModel
+from fedtide_client.model.seeding import seeded
 from fedtide_client.task import Task, TrainContext
 from fedtide_client.training.batches import BatchSampler
-from fedtide_client.training.local_model import LocalModel
 from fedtide_client.training.reference import Client, Engine
-from fedtide_client.training.seeding import seeded
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import MOST_METRICS, LocalWork, Update
 from fedtide_proto.model_layout import ModelState

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedtide_client.model.local_model import LocalModel
+from fedtide_client.model.seeding import seeded
 from fedtide_client.training.batches import BatchSampler, Step
-from fedtide_client.training.local_model import LocalModel
 from fedtide_client.training.optimizer import LocalOptimizer
 from fedtide_client.training.reductions import Reductions
-from fedtide_client.training.seeding import seeded
 from fedtide_client.training.watching import Watcher
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork, Update

@@ -14,11 +14,11 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from fedtide_client.model.devices import choose_device
+from fedtide_client.model.local_model import LocalModel
 from fedtide_client.task import Task
 from fedtide_client.training.batches import CHUNK_SIZE, BatchSampler, Examples
-from fedtide_client.training.devices import choose_device
 from fedtide_client.training.full_batch import chunk_size
-from fedtide_client.training.local_model import LocalModel
 from fedtide_client.training.own_loop import OwnLoop
 from fedtide_client.training.reference import REFERENCE, Client, Engine
 from fedtide_proto.messages.training import LocalWork, Update

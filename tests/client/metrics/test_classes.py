@@ -12,7 +12,7 @@ from torchmetrics import classification as tm
 from torchmetrics.functional.classification import binary_auroc
 
 from fedtide import Task
-from fedtide_client.evaluation import Evaluator
+from fedtide_client.evaluation.evaluator import Evaluator
 from support.training import start
 
 pytestmark = pytest.mark.filterwarnings("ignore")

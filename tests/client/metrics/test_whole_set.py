@@ -12,10 +12,10 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import TensorDataset
 
-from fedtide_client.evaluation import Evaluator
+from fedtide_client.evaluation.evaluator import Evaluator
 from fedtide_client.metrics import memory, whole_set
 from fedtide_client.metrics.memory import Allocations
-from fedtide_client.training.model import build_model
+from fedtide_client.model.built import build_model
 from fedtide_proto.errors import InputError
 from fedtide_proto.model_layout import Layout
 from support.losses import LOSSES

@@ -9,10 +9,10 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
+from fedtide_client.model.built import build_model
 from fedtide_client.probes.curvature import largest_eigenvalue
 from fedtide_client.probes.measurement import answer_probe
 from fedtide_client.task import Task
-from fedtide_client.training.model import build_model
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import FedtideError, InputError
 from fedtide_proto.messages import probe, training

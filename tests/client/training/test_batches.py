@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
 
-from fedtide_client.evaluation import Evaluator
+from fedtide_client.evaluation.evaluator import Evaluator
 from fedtide_client.training import datasets
 from fedtide_client.training.batches import BatchSampler, Examples
 from fedtide_proto.errors import InputError

@@ -10,7 +10,7 @@ from torch.nn.utils import parameters_to_vector
 from torch.utils.data import TensorDataset
 
 from fedtide_client.metrics import memory
-from fedtide_client.training.model import BuiltModel, build_model
+from fedtide_client.model.built import BuiltModel, build_model
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork

@@ -11,9 +11,9 @@ from torch import nn
 
 import fedtide
 from fedtide.runtime.initial_model import initial_model
-from fedtide_client.training.model import BuiltModel
+from fedtide_client.model.built import BuiltModel
+from fedtide_client.model.inspection.trial import Findings
 from fedtide_client.training.trainer import Trainer
-from fedtide_client.training.trial import Findings
 from fedtide_proto.errors import InputError, MismatchError
 from fedtide_proto.messages.training import LocalWork
 from fedtide_proto.model_layout import Layout
@@ -65,7 +65,7 @@ def teacher():
 def test_a_stored_run_that_took_a_changing_parameter_for_frozen_resumes_and_carries_it(tmp_path, monkeypatch):
     with monkeypatch.context() as earlier:
         earlier.setattr(BuiltModel, "try_out", lambda built, *_, **__: Findings(Layout.of(built.module)))
-        earlier.setattr("fedtide_client.training.module_state.checksum", lambda _: [])
+        earlier.setattr("fedtide_client.model.module_state.checksum", lambda _: [])
         stored = simulate(teacher(), tmp_path / "run", rounds=2).state_dict()
     simulate(teacher(), tmp_path / "run", resume=True, rounds=3)
     resumed = simulate(teacher(), tmp_path / "run", resume=True).state_dict()

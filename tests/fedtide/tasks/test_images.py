@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from fedtide.tasks import cifar10, digits, fashion_mnist
-from fedtide_client.evaluation import Evaluator
+from fedtide_client.evaluation.evaluator import Evaluator
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork

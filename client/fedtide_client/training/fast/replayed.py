@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedtide_client.model.local_model import LocalModel
 from fedtide_client.training.fast import operations
 from fedtide_client.training.fast.tracer import (
     Call,
@@ -17,7 +18,6 @@ from fedtide_client.training.fast.tracer import (
     signature_of,
     trace_model,
 )
-from fedtide_client.training.local_model import LocalModel
 from fedtide_client.training.reference import Client, Engine, train_client
 from fedtide_client.training.watching import Watcher
 from fedtide_proto.messages.training import LocalWork, Update

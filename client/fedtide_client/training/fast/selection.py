@@ -7,11 +7,11 @@ from functools import cache
 import numpy as np
 import torch
 
+from fedtide_client.model.local_model import LocalModel
 from fedtide_client.training.batches import BatchSampler
 from fedtide_client.training.fast.replayed import ReplayedEngine
 from fedtide_client.training.fast.stacked import StackedEngine, find_mlp_layers, max_block_size
 from fedtide_client.training.fast.tracer import RecordedCalls, Signature, signature_of, trace_model
-from fedtide_client.training.local_model import LocalModel
 from fedtide_client.training.reference import REFERENCE, Engine
 from fedtide_proto.messages.training import LocalWork
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fedtide_client.model.local_model import ROLES, LocalModel
 from fedtide_client.training.batches import move, stacked_minibatches
 from fedtide_client.training.fast import operations
 from fedtide_client.training.fast.tracer import Call, RecordedCalls, Untraceable, Value
-from fedtide_client.training.local_model import ROLES, LocalModel
 from fedtide_client.training.optimizer import FactoredGradient, LocalOptimizer
 from fedtide_client.training.reference import Client, Engine
 from fedtide_proto.messages.training import LocalWork, Update

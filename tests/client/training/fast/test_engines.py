@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import Subset, TensorDataset, default_collate
 
+from fedtide_client.model.local_model import LocalModel
 from fedtide_client.training.fast import operations, stacked
 from fedtide_client.training.fast.tracer import signature_of, trace_model
-from fedtide_client.training.local_model import LocalModel
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.messages.training import LocalWork
 from support.training import CLIENTS, Net, bits, distance, mlp, points, start, task_of, train

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import fedtide_client
-from fedtide_client.evaluation import Evaluator
+from fedtide_client.evaluation.evaluator import Evaluator
 from fedtide_client.training import fast
 from fedtide_proto.messages.training import LocalWork
 from support.training import bits, points, start, task_of, train

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fedtide_client.training.devices import choose_device
+from fedtide_client.model.devices import choose_device
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork

@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset, random_split
 
-from fedtide_client.evaluation import Evaluator
-from fedtide_client.training.model import build_model
+from fedtide_client.evaluation.evaluator import Evaluator
+from fedtide_client.model.built import build_model
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork

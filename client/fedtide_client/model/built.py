@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from fedtide_client.model import arguments, module_state
+from fedtide_client.model.devices import device_for
+from fedtide_client.model.inspection.trial import Findings, Subject, materialize, try_model
+from fedtide_client.model.modes import kept_in_eval_mode
+from fedtide_client.model.seeding import CPU, seeded
 from fedtide_client.task import Task
-from fedtide_client.training import arguments, module_state
 from fedtide_client.training.batches import CHUNK_SIZE, BatchSampler, Examples, move
 from fedtide_client.training.datasets import Batch, UnequalShapesError
-from fedtide_client.training.devices import device_for
-from fedtide_client.training.modes import kept_in_eval_mode
-from fedtide_client.training.seeding import CPU, seeded
-from fedtide_client.training.trial import Findings, Subject, materialize, try_model
 from fedtide_client.training.watching import Watcher, uncompiled
 from fedtide_proto.errors import InputError, listing
 from fedtide_proto.model_layout import Layout, TensorSpec

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from fedtide_client.model import module_state
+from fedtide_client.model.built import BuiltModel, build_model
 from fedtide_client.task import Task
-from fedtide_client.training import module_state
 from fedtide_client.training.batches import Examples
-from fedtide_client.training.model import BuiltModel, build_model
 from fedtide_proto.errors import MismatchError, listing
 from fedtide_proto.model_layout import Layout, ModelState, Role, dense_tensors
 

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from fedtide_client.training.arguments import tensors_in
-from fedtide_client.training.module_state import (
+from fedtide_client.model.arguments import tensors_in
+from fedtide_client.model.module_state import (
     ABSENT,
     RestorePoint,
     address,

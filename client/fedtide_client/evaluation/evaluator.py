@@ -17,12 +17,12 @@ from fedtide_client.metrics.batching import BatchRunner, Footprint, Splitting
 from fedtide_client.metrics.classes import Classes, ClassNeeds
 from fedtide_client.metrics.pooling import by_rows
 from fedtide_client.metrics.whole_set import LOSS, SMALL_BYTES, BatchMeans, WholeSet
+from fedtide_client.model.arguments import scores
+from fedtide_client.model.devices import choose_device
+from fedtide_client.model.local_model import LocalModel
 from fedtide_client.task import Task
-from fedtide_client.training.arguments import scores
 from fedtide_client.training.batches import CHUNK_SIZE, BatchSampler, Examples, NoExamplesError
 from fedtide_client.training.datasets import UnequalShapesError
-from fedtide_client.training.devices import choose_device
-from fedtide_client.training.local_model import LocalModel
 from fedtide_proto.errors import InputError
 from fedtide_proto.model_layout import Layout, ModelState
 

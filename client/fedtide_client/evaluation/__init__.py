@@ -1,0 +1,1 @@
+"""Measures a model on test data or on a client's held-out data."""
