@@ -18,6 +18,7 @@ from fedtide import Task
 from fedtide.runtime.allocator import reuse_memory
 from fedtide_client.app import Handlers, client_app
 from fedtide_client.transport.connection import Connection
+from fedtide_client.transport.options import ClientOptions
 from fedtide_proto.messages import training
 from fedtide_proto.messages.setup import OPTION
 from fedtide_proto.messages.training import Update
@@ -63,7 +64,7 @@ def free_address():
 
 def connect(address, ids, parameters, certs=None, **idle):
     reuse_memory()  # As `fedtide client` does.
-    Connection(client_app(Idle(parameters, **idle)), Address.parse(address), ids, certs=certs).run()
+    Connection(client_app(Idle(parameters, **idle)), ClientOptions(Address.parse(address), ids, certs)).run()
 
 
 @contextmanager

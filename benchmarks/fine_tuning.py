@@ -21,7 +21,7 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import fedtide
-from fedtide_client.training.batches import BatchSampler, Examples
+from fedtide_client.data.batches import BatchSampler, Examples
 from fedtide_proto.messages.training import LocalWork
 
 EXAMPLE = Path(__file__).parents[1] / "examples/lora"

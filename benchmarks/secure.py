@@ -28,6 +28,7 @@ from fedtide.flower import join, serve
 from fedtide.runtime.allocator import reuse_memory
 from fedtide_client.app import Handlers, client_app
 from fedtide_client.transport.connection import Connection
+from fedtide_client.transport.options import ClientOptions
 from fedtide_proto.messages.setup import OPTION
 from fedtide_proto.messages.training import Update
 from fedtide_proto.secure_aggregation.primitives import threshold
@@ -50,7 +51,7 @@ def our_client(address, id):
     handlers = Untrained(
         make_task(PARAMETERS), {"seed": 0, f"{OPTION}name": None, f"{OPTION}parameters": None}, "cpu"
     )
-    Connection(client_app(handlers), Address.parse(address), [str(id)]).run()
+    Connection(client_app(handlers), ClientOptions(Address.parse(address), [str(id)])).run()
 
 
 def ours(rounds, secure):

@@ -1,18 +1,20 @@
 """One process's share of a run: its task, and the trainer built for the server's setup."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from flwr.app import MetricRecord, RecordDict
 from torch import Tensor
 
+from fedtide_client.data.batches import NoExamplesError
 from fedtide_client.evaluation.evaluator import Evaluator
+from fedtide_client.model.local_model import ModelConfig
 from fedtide_client.privacy.protection import Protection
 from fedtide_client.probes.measurement import answer_probe
 from fedtide_client.site.policy import SitePolicy
 from fedtide_client.task import Task
-from fedtide_client.training.batches import NoExamplesError
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import FedtideError, MismatchError
 from fedtide_proto.messages import training
@@ -41,30 +43,16 @@ class ClientRuntime:
             setup, policy or SitePolicy(), task, layout, simulated=workers is not None
         )
         self.terms, private = self._protection.terms, self._protection.example_level
+        config = ModelConfig(task, setup.seed, device, frozen, layout, setup.batch_size)
         self.trainer = Trainer(
-            private.task if private else task,
-            seed=setup.seed,
-            device=device,
-            frozen=frozen,
-            layout=layout,
-            batch_size=setup.batch_size,
+            replace(config, task=private.task) if private else config,
+            private.engine if private else setup.engine,
             together=workers is not None,
-            engine=setup.engine,
             workers=workers or 1,
-            only=private.engine if private else None,
         )
         exact = training.NativeFormat if workers is None else training.LocalFormat
         self.format = CompressedFormat(layout, setup.seed) if setup.compression else exact(layout)
-        self._make_evaluator = partial(
-            Evaluator,
-            task,
-            seed=setup.seed,
-            device=device,
-            frozen=frozen,
-            layout=layout,
-            batch_size=setup.evaluation_batch_size,
-            training_batch_size=setup.batch_size,
-        )
+        self._make_evaluator = partial(Evaluator, config, setup.evaluation_batch_size)
         self._evaluator: Evaluator | None = None
 
     def examples(self, client: str) -> int:

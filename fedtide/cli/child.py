@@ -63,7 +63,8 @@ def _serve(orders: dict[str, Any], ids: list[str]) -> None:
     import torch
 
     from fedtide.experiment.loading import load_experiment
-    from fedtide.runtime.client import connect
+    from fedtide.runtime.client import run_client
+    from fedtide_client.transport.options import ClientOptions
     from fedtide_proto.wire.address import Address
 
     threading.Thread(target=_end_with_server, daemon=True).start()
@@ -71,7 +72,7 @@ def _serve(orders: dict[str, Any], ids: list[str]) -> None:
     np.random.seed()
     torch.default_generator.seed()
     experiment = load_experiment(orders["experiment"])
-    connect(experiment, Address.parse(orders["server"]), ids, device=orders["device"]).run()
+    run_client(experiment, ClientOptions(Address.parse(orders["server"]), ids, device=orders["device"]))
 
 
 def _end_with_server() -> None:

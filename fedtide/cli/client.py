@@ -77,42 +77,35 @@ def client(
     preload("fedtide.runtime.client")
     from fedtide.experiment.ids import parse_ids, split_ids
     from fedtide.experiment.loading import load_experiment, parse_settings
-    from fedtide.runtime import metrics_endpoint
-    from fedtide.runtime.client import connect
+    from fedtide.runtime.client import run_client
     from fedtide_client.transport.online_hours import OnlineHours
-    from fedtide_client.transport.prometheus import ClientMetrics
+    from fedtide_client.transport.options import ClientOptions
     from fedtide_client.transport.proxy import Proxy
 
     loaded = load_experiment(experiment, parse_settings(settings or ()))
-    where, doubt = "--id or --certs" if certs else "--id", None
+    where, unknown_ids = "--id or --certs" if certs else "--id", None
     try:
         own = parse_ids(ids, loaded.clients.ids, where)
     except InputError as unknown:
         if loaded.task.is_partitioned:
             raise
         # The server's roster may have grown since the file was written. A certificate rules out a typo.
-        own, doubt = split_ids(ids, where, loaded.clients.ids), None if certs else unknown
-    counted = ClientMetrics()
-    connection = connect(
-        loaded,
+        own, unknown_ids = split_ids(ids, where, loaded.clients.ids), None if certs else unknown
+    options = ClientOptions(
         address,
         own,
-        site=site,
-        doubt=doubt,
-        device=device,
-        hours=OnlineHours.parse(online) if online else None,
         certs=certs,
         insecure=insecure,
         proxy=Proxy.parse(proxy) if proxy else None,
+        hours=OnlineHours.parse(online) if online else None,
         give_up_after=inf if give_up_after is None else give_up_after,
-        metrics=counted if metrics else None,
+        site=site,
+        device=device,
+        metrics=Address.parse(metrics) if metrics else None,
+        linger=linger,
+        unknown_ids=unknown_ids,
     )
-    if not metrics:
-        connection.run()
-        return
-    with metrics_endpoint.exposed(counted.registry, Address.parse(metrics)):
-        connection.run()
-        metrics_endpoint.linger(linger)
+    run_client(loaded, options)
 
 
 def _certified_ids(certs: Path | None) -> str:

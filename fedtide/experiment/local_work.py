@@ -3,8 +3,8 @@
 from dataclasses import fields, replace
 
 from fedtide.experiment.schema import Experiment
+from fedtide_client.data.batches import CHUNK_SIZE
 from fedtide_client.task import Task
-from fedtide_client.training.batches import CHUNK_SIZE
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalSchedule, LocalWork
 from fedtide_strategies.round import Need

@@ -13,7 +13,7 @@ from fedtide.experiment import code
 from fedtide.experiment.options import as_written, bind, is_path, named_parameters
 from fedtide.experiment.schema import FROM_PYTHON, Experiment, TaskSection
 from fedtide.experiment.section import plain_word
-from fedtide_client.model.seeding import seeded
+from fedtide_client.seeding import seeded
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_proto.errors import InputError, suggestion
 from fedtide_proto.messages.setup import OPTION

@@ -16,6 +16,7 @@ from fedtide.flower.nodes import PARTITION_ID
 from fedtide.flower.project import Config, load
 from fedtide_client.app import CLIENT_ID
 from fedtide_client.transport.connection import Connection
+from fedtide_client.transport.options import ClientOptions
 from fedtide_client.transport.proxy import Proxy
 from fedtide_proto import flower_internals
 from fedtide_proto.errors import FedtideError, InputError
@@ -96,19 +97,18 @@ def join(
             f'as in node_config={{"{PARTITION_ID}": 0, "num-partitions": 2}}.'
         )
     client, config = load(app, ClientApp, run_config or {})
-    with _naming_arguments():
-        Connection(
-            client,
-            Address.parse(address),
-            list(nodes),
-            node_configs=nodes,
-            run_config=config,
-            certs=_path(certs),
-            insecure=insecure,
-            proxy=Proxy.parse(proxy) if proxy else None,
-            proxy_option="`proxy`",
-            give_up_after=give_up_after,
-        ).run()
+    options = ClientOptions(
+        Address.parse(address),
+        list(nodes),
+        certs=_path(certs),
+        insecure=insecure,
+        proxy=Proxy.parse(proxy) if proxy else None,
+        give_up_after=give_up_after,
+        node_configs=nodes,
+        run_config=config,
+        names=_ARGUMENTS,
+    )
+    Connection(client, options).run()
 
 
 @contextmanager

@@ -28,7 +28,7 @@ from fedtide.runtime.evaluation import (
 from fedtide.runtime.initial_model import initial_model, loading_once, resumed
 from fedtide.runtime.memory_estimate import check_module, check_run
 from fedtide.runtime.verdict import build_judge
-from fedtide_client.privacy.protection import check_buffers, check_no_statistics
+from fedtide_client.privacy.buffers import check_buffers, check_no_statistics
 from fedtide_client.task import Json, SurveyedTask, Task
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.compression import CompressedFormat

@@ -11,6 +11,7 @@ from torch import Tensor
 from fedtide.experiment.local_work import batch_size
 from fedtide.experiment.schema import Experiment
 from fedtide_client.evaluation.evaluator import Evaluator
+from fedtide_client.model.local_model import ModelConfig
 from fedtide_client.task import Json, Task
 from fedtide_proto.errors import InputError
 from fedtide_proto.model_layout import Layout, ModelState
@@ -25,15 +26,8 @@ from fedtide_server.storage.run_directory import Checkpoint, RunDirectory
 def build_evaluator(
     experiment: Experiment, task: Task, layout: Layout, frozen: Mapping[str, Tensor], device: str
 ) -> Evaluator:
-    return Evaluator(
-        task,
-        seed=experiment.seed,
-        device=device,
-        frozen=frozen,
-        layout=layout,
-        training_batch_size=batch_size(experiment),
-        batch_size=experiment.evaluation.batch_size,
-    )
+    config = ModelConfig(task, experiment.seed, device, frozen, layout, batch_size(experiment))
+    return Evaluator(config, experiment.evaluation.batch_size)
 
 
 def server_evaluation(

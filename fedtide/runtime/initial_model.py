@@ -9,12 +9,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from fedtide_client.data.batches import Examples
 from fedtide_client.model.built import BuiltModel
+from fedtide_client.model.inspection.layout import try_model
 from fedtide_client.model.local_model import check_layout
 from fedtide_client.model.module_state import read_tensors
-from fedtide_client.model.seeding import CPU
+from fedtide_client.seeding import CPU
 from fedtide_client.task import Task
-from fedtide_client.training.batches import Examples
 from fedtide_proto.errors import InputError, MismatchError, listing
 from fedtide_proto.messages.setup import digest
 from fedtide_proto.model_layout import Layout, ModelState, TensorSpec
@@ -51,7 +52,7 @@ def initial_model(
     examples = _some_examples(task, seed, clients)
     if stored is not None and examples is None:
         built.shape_lazy_layers(Layout.parse(stored))
-    layout, refusal = built.try_out(examples, batch_size)
+    layout, refusal, _ = try_model(built, examples, batch_size)
     if refusal and stored is None:
         raise refusal
     if stored is not None and _covers(Layout.parse(stored), layout):

@@ -15,10 +15,10 @@ from fedtide.experiment.local_work import batch_size
 from fedtide.experiment.schema import Experiment
 from fedtide.runtime.evaluation import build_evaluator
 from fedtide.runtime.initial_model import initial_model, saved_attributes
+from fedtide_client.data.batches import Examples, NoExamplesError
 from fedtide_client.evaluation.evaluator import Evaluator
-from fedtide_client.model.built import restore_model
+from fedtide_client.model.local_model import restore_model
 from fedtide_client.task import SurveyedTask, Task
-from fedtide_client.training.batches import Examples, NoExamplesError
 from fedtide_proto.errors import InputError
 from fedtide_proto.model_layout import Layout, ModelState
 from fedtide_server.storage.file_names import AGREEMENT, AVERAGED, BEST, MODEL

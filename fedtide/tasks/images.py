@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.utils.data import Subset
 
 from fedtide.tasks.partitions import Partition, Partitioner
+from fedtide_client.data.datasets import BulkDataset
 from fedtide_client.task import Task
-from fedtide_client.training.datasets import BulkDataset
 from fedtide_proto.errors import InputError
 
 Split = Literal["train", "test"]

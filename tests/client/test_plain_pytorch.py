@@ -11,15 +11,16 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedtide.runtime.initial_model import initial_model
-from fedtide_client.evaluation.evaluator import Evaluator
-from fedtide_client.model.built import build_model, restore_model
+from fedtide_client.model.built import build_model
+from fedtide_client.model.local_model import restore_model
+from fedtide_client.model.module_state import dense_tensors
 from fedtide_client.task import Task
-from fedtide_client.training.trainer import Trainer
 from fedtide_proto.messages.training import LocalWork
-from fedtide_proto.model_layout import ModelState, dense_tensors
+from fedtide_proto.model_layout import ModelState
 from fedtide_proto.randomness import derive_seed
 from support.layers import LAYERS, TRACEABLE, WIDTH
 from support.losses import LOSSES
+from support.training import evaluator_of, trainer_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR", "ignore:`torch.jit.script`")
 
@@ -93,8 +94,8 @@ def assert_plain(layers, loss, work):
     drops = any("Dropout" in str(LAYERS[name]()) for name in layers)
     task = task_of(layers, loss, count=300 if work.batch_size == "full" and not drops else 28)
     layout, start, frozen = initial_model(task, 0, None, clients=["a"])
-    options = {"seed": 0, "device": "cpu", "frozen": frozen, "layout": layout}
-    trainers = [Trainer(task, **options, **engine) for engine in ENGINES]
+    options = {"frozen": frozen, "layout": layout}
+    trainers = [trainer_of(task, **options, **engine) for engine in ENGINES]
     model = plain_loop(task, work, layout.unpack(start, frozen), trainers[0])
     expected = {name: tensor.clone() for name, tensor in dense_tensors(model.state_dict()).items()}
     # clip_grad_norm_ adds 1e-6 to the norm, and Adam magnifies the rounding of a gradient that is zero.
@@ -110,7 +111,7 @@ def assert_plain(layers, loss, work):
     inputs, targets = task.test_data().tensors
     with torch.no_grad():
         test_loss = task.loss(model.eval()(inputs), targets).item()
-    assert Evaluator(task, **options).evaluate(state).metrics["loss"] == pytest.approx(test_loss, rel=1e-4)
+    assert evaluator_of(task, **options).evaluate(state).metrics["loss"] == pytest.approx(test_loss, rel=1e-4)
     return engines
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fedtide
+from fedtide_client.model.inspection.layout import layout_of
 from fedtide_proto.errors import DivergenceError, FedtideError
-from fedtide_proto.model_layout import Layout
 from fedtide_server.clients.roster import Roster
 from fedtide_server.divergence import DivergenceCheck
 from fedtide_strategies.round import Miss, Missed
@@ -20,7 +20,7 @@ RULE = algorithm(named("fedavg"), 5, 5)
 def check(first_test_loss=None, **options):
     roster = Roster("abcde", "uniform")
     roster.join(0, 7)
-    return DivergenceCheck(roster, Layout.of(torch.nn.Linear(1, 1, bias=False)), first_test_loss, **options)
+    return DivergenceCheck(roster, layout_of(torch.nn.Linear(1, 1, bias=False)), first_test_loss, **options)
 
 
 def result(losses=(), missed=(), reason=Missed.NON_FINITE, delta=0.0):

@@ -7,6 +7,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedtide.runtime.initial_model import initial_model
+from fedtide_client.evaluation.evaluator import Evaluator
+from fedtide_client.model.local_model import ModelConfig
 from fedtide_client.task import Task
 from fedtide_client.training.trainer import Trainer
 
@@ -46,9 +48,17 @@ def start(task, clients=()):
     return initial_model(replace(task, test_data=None), 0, None, clients=clients)[1]
 
 
+def trainer_of(task, device="cpu", frozen=None, layout=None, **options):
+    return Trainer(ModelConfig(task, 0, device, frozen, layout), **options)
+
+
+def evaluator_of(task, frozen=None, layout=None, training_batch_size=32, batch_size=None):
+    return Evaluator(ModelConfig(task, 0, "cpu", frozen, layout, training_batch_size), batch_size)
+
+
 def train(task, work, clients=CLIENTS, shifts=None, **options):
     """Return the engine that a new Trainer chose, and its updates."""
-    trainer = Trainer(task, seed=0, device="cpu", **options)
+    trainer = trainer_of(task, **options)
     trainer.prepare(clients[0], work)
     updates = trainer.train(start(task, clients), work, clients, shifts)
     for update in updates:

@@ -17,13 +17,13 @@ from fedtide.experiment.loading import load_experiment
 from fedtide.experiment.method import within_budget
 from fedtide.experiment.prepared import Prepared
 from fedtide.runtime.initial_model import initial_model
-from fedtide_client.training.trainer import Trainer
 from fedtide_server.clients.target import target_weights
 from fedtide_server.monitoring.record import brief
 from fedtide_strategies.round import Base
 from support import bowls, until
 from support.methods import METHODS
 from support.proxy import Proxy
+from support.training import trainer_of
 
 CENTRES = [[float(n), float(-n * n)] for n in range(6)]
 ENDLESS = 10**8
@@ -225,7 +225,7 @@ def replay(path, ledger, resumes):
     """
     prepared = Prepared.of(load_experiment(path))
     task, algorithm = prepared.task.source, prepared.algorithm
-    trainer = Trainer(task, seed=0)
+    trainer = trainer_of(task)
     layout, model = initial_model(task, 0, None)[:2]
     algorithm = within_budget(algorithm, layout, prepared.experiment)
     state = replace(algorithm.init(model), as_declared=False)

@@ -235,13 +235,11 @@ def other_server(**methods):
         server.stop(0)
 
 
-def test_a_server_of_protocol_1_gets_to_refuse_and_any_other_is_not_fedtide():
-    def attend(frames, context):
-        yield Frame(close=Close(cause=Close.REFUSED, reason=f"You speak {next(frames).hello.version}."))
-
-    with other_server(Attend=attend) as address, pytest.raises(InputError, match=f"speak {limits.VERSION}"):
-        joining(address).result(60)
-    with other_server() as address, pytest.raises(InputError, match="not a Fedtide server"):
+def test_a_server_of_protocol_1_is_to_be_upgraded():
+    with (
+        other_server(Attend=lambda *_: iter(())) as address,
+        pytest.raises(InputError, match="upgrade the server"),
+    ):
         joining(address).result(60)
 
 

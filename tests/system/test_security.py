@@ -19,8 +19,9 @@ from fedtide.certs.groups import ClientGroup
 from fedtide.certs.signing import Signer
 from fedtide.certs.store import Store
 from fedtide.experiment.loading import load_experiment
-from fedtide.runtime.client import connect
+from fedtide.runtime.client import run_client
 from fedtide_client.transport.connection import Connection
+from fedtide_client.transport.options import ClientOptions
 from fedtide_proto.errors import InputError
 from fedtide_proto.wire import local_peers
 from fedtide_proto.wire.address import Address
@@ -140,7 +141,9 @@ def test_a_client_whose_clock_hides_the_expiry_is_still_told(fedtide, tmp_path, 
     certs = make_certs(tmp_path / "certs", "0", client_days=-0.5)
     monkeypatch.setattr(Identity, "check_dates", lambda _: None)
     with listening(fedtide, certs) as server, pytest.raises(InputError, match="clocks of both machines"):
-        Connection(ClientApp(), server.address, ["0"], certs=certs / "clients/0", give_up_after=60).run()
+        Connection(
+            ClientApp(), ClientOptions(server.address, ["0"], certs / "clients/0", give_up_after=60)
+        ).run()
 
 
 def test_a_client_outlasts_a_restart_of_a_tls_server(fedtide, experiment, certs):
@@ -234,9 +237,9 @@ def test_without_certificates_a_client_works_for_another_user_only_if_it_is_inse
     server, address = fedtide.server(experiment, "--insecure"), Address.parse(fedtide.address)
     server.says("Listening")
     with pytest.raises(InputError, match=r"not a process of this user.*--insecure"):
-        connect(load_experiment(experiment), address, list("012")).run()
+        run_client(load_experiment(experiment), ClientOptions(address, list("012")))
     assert "joined" not in server.output
-    connect(load_experiment(experiment), address, list("012"), insecure=True).run()
+    run_client(load_experiment(experiment), ClientOptions(address, list("012"), insecure=True))
     server.succeeds()
 
 

@@ -3,14 +3,12 @@
 import inspect
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import is_dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from fedtide_client.training.datasets import TARGET_COLUMNS, Columns, is_graph
+from fedtide_client.data.datasets import TARGET_COLUMNS, Columns, is_graph
 from fedtide_proto.errors import InputError, listing
-from fedtide_proto.model_layout import leaves
 
 _TOTALS = ("loss", "total_loss", "loss_total", "total")
 
@@ -95,14 +93,3 @@ def scores(outputs: Any) -> Any:
 
 def is_torch_loss(loss: object) -> bool:
     return getattr(loss, "__module__", None) in ("torch.nn.functional", "torch.nn.modules.loss")
-
-
-def tensors_in(value: Any) -> dict[str, Tensor]:
-    """The tensors in a batch or an output, by their dotted path."""
-    tensors: dict[str, Tensor] = {}
-    for name, leaf in leaves(value):
-        if isinstance(leaf, Tensor):
-            tensors[name] = leaf
-        elif is_dataclass(leaf):
-            tensors |= {f"{name}.{key}".lstrip("."): tensor for key, tensor in tensors_in(vars(leaf)).items()}
-    return tensors

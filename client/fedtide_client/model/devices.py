@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from fedtide_client.model.seeding import CPU
+from fedtide_client.seeding import CPU
 from fedtide_proto.errors import InputError
 
 

@@ -1,53 +1,63 @@
 """Moves the server's state into a copy of the task's model, and out of it after training."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from fedtide_client.model import module_state
+from fedtide_client.data.batches import Examples
 from fedtide_client.model.built import BuiltModel, build_model
+from fedtide_client.model.devices import choose_device
+from fedtide_client.model.inspection.finding import warn_once
+from fedtide_client.model.inspection.layout import try_model
+from fedtide_client.model.module_state import dense_tensors, read_tensors, unfrozen_error, write_tensors
+from fedtide_client.model.restoring import RestorePoint, checksum
+from fedtide_client.seeding import CPU
 from fedtide_client.task import Task
-from fedtide_client.training.batches import Examples
-from fedtide_proto.errors import MismatchError, listing
-from fedtide_proto.model_layout import Layout, ModelState, Role, dense_tensors
+from fedtide_proto.errors import InputError, MismatchError, listing
+from fedtide_proto.model_layout import Layout, ModelState, Role, TensorSpec
 
 ROLES: tuple[Role, ...] = ("parameters", "float_buffers", "int_buffers")
+
+
+@dataclass
+class ModelConfig:
+    """What each copy of a run's model is built from."""
+
+    task: Task
+    seed: int
+    device: str = "auto"
+    frozen: Mapping[str, Tensor] | None = None
+    layout: Layout | None = None
+    """The server's. Without it, a trial on the first examples decides it."""
+    batch_size: int = 32
+    """That of training, for trying out a model that takes no other."""
+
+    def __post_init__(self) -> None:
+        self.chosen_device = choose_device(self.device)
 
 
 class LocalModel(BuiltModel):
     """One thread's copy of the model. Nothing in it passes from one client to the next."""
 
-    def __init__(
-        self,
-        task: Task,
-        seed: int,
-        device: torch.device,
-        frozen: Mapping[str, Tensor] | None,
-        layout: Layout | None = None,
-        examples: Examples | None = None,
-        *,
-        batch_size: int = 32,
-        check: bool = False,
-    ) -> None:
-        """Without the server's `layout`, the `examples` decide it. `check` compares the two."""
-        super().__init__(task, seed, device)
-        state = self.module.state_dict(keep_vars=True)
-        tensors = dense_tensors(state)
+    def __init__(self, config: ModelConfig, examples: Examples | None = None, *, check: bool = False) -> None:
+        """The `examples` shape lazy layers. With `check`, they are training data to test the layout on."""
+        super().__init__(config.task, config.seed, config.chosen_device)
+        layout, tensors = config.layout, read_tensors(self.module)
         built = [spec.names[0] for spec in layout.specs if spec.origin == "built"] if layout else []
-        if layout is None or check:
-            own = self.try_out(examples, batch_size).layout
-        else:
-            lazy = any(name not in tensors or is_lazy(tensors[name]) for name in built)
-            own = self.try_out(examples if lazy else None, batch_size, fully=False).layout
+        fully = check or layout is None
+        needed = fully or any(name not in tensors or is_lazy(tensors[name]) for name in built)
+        own, _, untried = try_model(self, examples if needed else None, config.batch_size, fully=fully)
+        if check and untried and not self.task.train:  # An own loop may call the model in any way.
+            warn_once(untried)
         self.layout = layout or own
         check_layout(own, self.layout)
-        self._frozen = frozen or {}
-        module_state.write_tensors(self.module, self._frozen)
-        self._checksums = self._frozen_checksums(module_state.read_tensors(self.module))
+        self._frozen = config.frozen or {}
+        write_tensors(self.module, self._frozen)
+        self._checksums = self._frozen_checksums(read_tensors(self.module))
         self._frozen_unchecked = False
         self._untrained = {n: p for n, p in self.module.named_parameters() if not p.requires_grad}
 
@@ -63,24 +73,24 @@ class LocalModel(BuiltModel):
             for name in names[: len(self.layout.having("parameters"))]
         ]
         loaded = [state[s.names[0]] for s in self.layout.specs if s.origin == "built" and s.names[0] in state]
-        self._built = module_state.RestorePoint(self._parts().values(), unsaved=loaded)
+        self._built = RestorePoint(self.parts().values(), unsaved=loaded)
 
     @torch.no_grad()
     def load(self, state: ModelState, *, training: bool) -> None:
         """Set the model to `state`, and everything else in it to how it was built."""
         self.reset()
         if self._frozen_unchecked:
-            found = self._frozen_checksums(module_state.read_tensors(self.module))
+            found = self._frozen_checksums(read_tensors(self.module))
             if found != self._checksums:
-                frozen = self._frozen or self.layout.frozen(build_model(self._task, self._seed).state_dict())
-                module_state.write_tensors(self.module, frozen)
+                frozen = self._frozen or self.layout.frozen(read_tensors(build_model(self.task, self.seed)))
+                write_tensors(self.module, frozen)
         values = self.layout.values(state)
         if self.is_plain:
             for tensor, value in zip(self.tensors, values.values(), strict=True):
                 tensor.copy_(value)
         else:
             saved = {name: v.to(s.dtype) for s, v in values.items() if s.saved for name in s.names}
-            module_state.write_tensors(self.module, saved)
+            write_tensors(self.module, saved)
             for spec in (spec for spec in values if not spec.saved):
                 self.set_attribute(spec, values[spec])
         self._frozen_unchecked = bool(self._checksums)
@@ -89,14 +99,6 @@ class LocalModel(BuiltModel):
     def reset(self) -> None:
         """Restore the modes and the attributes, which a task may share between its models."""
         self._built.restore()
-
-    @property
-    def task(self) -> Task:
-        return self._task
-
-    def modules(self) -> Collection[nn.Module]:
-        """The parts of the model and of the loss, whose own attributes `reset` restores."""
-        return self._parts().values()
 
     def weights(self) -> list[Tensor]:
         """The trainable values as dense tensors that can be written to."""
@@ -108,11 +110,11 @@ class LocalModel(BuiltModel):
         if names is not None:
             unfrozen = unfrozen.intersection(names)
         if unfrozen:
-            raise module_state.unfrozen_error(unfrozen)
+            raise unfrozen_error(unfrozen)
 
     def read(self) -> dict[str, Tensor]:
         """The tensors of the layout after training. Raises if training changed what cannot be sent."""
-        tensors = module_state.read_tensors(self.module)
+        tensors = read_tensors(self.module)
         if self._checksums != (found := self._frozen_checksums(tensors)):
             changed = [name for name in found if found[name] != self._checksums[name]]
             self.check_still_frozen(changed)
@@ -129,14 +131,36 @@ class LocalModel(BuiltModel):
                     "before round 1 did not. Give it its final shape when the model is built."
                 )
         for spec in (spec for spec in self.layout.deferred if not spec.saved):
-            value = getattr(*self._owner(spec), None)
+            value = getattr(*self.owner(spec), None)
             if isinstance(value, Tensor | int | float):
                 tensors |= dense_tensors({spec.names[0]: value})
         return tensors
 
+    def state(self) -> ModelState:
+        return self.layout.pack(self.read())
+
     def _frozen_checksums(self, tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:
         names = (spec.names[0] for spec in self.layout.having("frozen"))
-        return {name: module_state.checksum(tensors[name]) for name in names}
+        return {name: checksum(tensors[name]) for name in names}
+
+
+def restore_model(
+    task: Task,
+    seed: int,
+    tensors: Mapping[str, Tensor],
+    attributes: Mapping[TensorSpec, Tensor] | None = None,
+) -> nn.Module:
+    """Build the task's model with the tensors of a run's model file. What the file lacks stays as built."""
+    built = BuiltModel(task, seed, CPU)
+    known = read_tensors(built.module)
+    if task.test_data and any(name not in known or is_lazy(known[name]) for name in tensors):
+        try_model(built, Examples.for_evaluation(task, seed, None), fully=False)
+    write_tensors(built.module, tensors)
+    if unknown := sorted(tensors.keys() - read_tensors(built.module).keys()):
+        raise InputError(f"The task's model lacks {listing(unknown)}. Use the model that the run trained.")
+    for spec, value in (attributes or {}).items():
+        built.set_attribute(spec, value)
+    return built.module
 
 
 def check_layout(own: Layout, servers: Layout) -> None:

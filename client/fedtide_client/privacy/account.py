@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from fedtide_client.privacy.accountant import History, Step, quick_epsilon, renyi_epsilon, tight_epsilon
+from fedtide_client.privacy.accountant import History, Mechanism, quick_epsilon, renyi_epsilon, tight_epsilon
 from fedtide_client.site.folder import OWNER_ONLY, file_name
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.privacy import BUDGET_SPENT, RefusalError, Terms
@@ -45,7 +45,7 @@ class Account:
         self.path = account_file(folder, client)
         self.others = [path for path in others if path.exists() and path.resolve() != self.path.resolve()]
         self._unmerged = list(self.others)
-        self._steps: Counter[Step] = Counter()
+        self._steps: Counter[Mechanism] = Counter()
         self._runs: set[str] = set()
         self._renyi = False
         self._bytes_read = 0
@@ -66,7 +66,7 @@ class Account:
     def charge(self, turn: Turn, budgets: Sequence[Terms], run: str = "", round: int = 0) -> None:
         """Put a turn on disk before it is taken, or refuse it if it would exceed one of the budgets."""
         with self._locked():
-            after = self._steps + Counter({Step(*turn[:2]): turn.steps})
+            after = self._steps + Counter({Mechanism(*turn[:2]): turn.steps})
             for budget in budgets:
                 if not (
                     turn.is_valid and self._epsilon(after, budget.delta, budget.epsilon) <= budget.epsilon
@@ -95,7 +95,7 @@ class Account:
                     self._unmerged.pop()
                 entries, self._bytes_read = _read(self.path, self._bytes_read)
                 for entry in entries:
-                    self._steps[Step(entry["noise_multiplier"], entry["sample_rate"])] += entry["steps"]
+                    self._steps[Mechanism(entry["noise_multiplier"], entry["sample_rate"])] += entry["steps"]
                     self._runs.add(str(entry.get("run")))
                     self._renyi |= "time" not in entry
                 yield

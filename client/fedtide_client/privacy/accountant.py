@@ -27,12 +27,12 @@ _LARGEST_LOSS = 300
 """Beyond these two, rounding and overflow would spoil the PRV accountant's bound."""
 
 
-class Step(NamedTuple):
+class Mechanism(NamedTuple):
     noise_multiplier: float
     sample_rate: float
 
 
-History = Mapping[Step, int]
+History = Mapping[Mechanism, int]
 """How often each kind of step was taken."""
 
 
@@ -60,7 +60,7 @@ def noise_multiplier(epsilon: float, delta: float, sample_rate: float, steps: in
     accountant = renyi_epsilon if renyi else tight_epsilon
 
     def spent(noise: float) -> float:
-        return accountant({Step(noise, sample_rate): steps}, delta)
+        return accountant({Mechanism(noise, sample_rate): steps}, delta)
 
     low, high = 0.0, 20.0 if renyi else noise_multiplier(epsilon, delta, sample_rate, steps, renyi=True)
     while (found := spent(high)) > (budget := epsilon * (1 - 1e-9)):
@@ -77,13 +77,13 @@ def noise_multiplier(epsilon: float, delta: float, sample_rate: float, steps: in
 
 
 @lru_cache(4096)
-def _divergence(step: Step) -> NDArray[np.float64]:
+def _divergence(step: Mechanism) -> NDArray[np.float64]:
     noise, rate = step
     return np.asarray(compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=ORDERS))
 
 
 @lru_cache(2**14)
-def _prv_epsilon(history: tuple[tuple[Step, int], ...], delta: float) -> float:
+def _prv_epsilon(history: tuple[tuple[Mechanism, int], ...], delta: float) -> float:
     """Infinity where it cannot be computed."""
     if not history or delta < _SMALLEST_DELTA:
         return math.inf
@@ -104,7 +104,7 @@ def _prv_epsilon(history: tuple[tuple[Step, int], ...], delta: float) -> float:
 
 
 @lru_cache(32)
-def _discretised(history: tuple[tuple[Step, int], ...], delta: float) -> tuple[list[Any], float]:
+def _discretised(history: tuple[tuple[Mechanism, int], ...], delta: float) -> tuple[list[Any], float]:
     """Each step's privacy loss on the grid that PRVAccountant would choose, and the grid's error in ε."""
     steps, slack = sum(times for _, times in history), delta / 1000
     singly = (renyi_epsilon({step: 1}, slack / (8 * steps)) for step, _ in history)

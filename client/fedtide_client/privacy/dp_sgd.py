@@ -2,27 +2,54 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedtide_client.data.batches import BatchSampler
+from fedtide_client.errors import describe, is_machine_failure
+from fedtide_client.model.inspection import independence
 from fedtide_client.model.local_model import LocalModel
+from fedtide_client.model.task_state import Snapshot
 from fedtide_client.privacy.account import Account, Turn
 from fedtide_client.privacy.accountant import noise_multiplier
-from fedtide_client.privacy.example_gradients import ExampleGradients, Form, Gradients, can_stack
-from fedtide_client.privacy.trial import check_rows
-from fedtide_client.training.batches import BatchSampler
+from fedtide_client.privacy.buffers import check_buffers
+from fedtide_client.privacy.example_gradients import (
+    ExampleGradients,
+    Form,
+    Gradients,
+    can_stack,
+    single_gradient,
+)
 from fedtide_client.training.optimizer import LocalOptimizer
-from fedtide_client.training.reference import Client, Engine
+from fedtide_client.training.reference import Assignment, Engine
 from fedtide_proto import secret_randomness
+from fedtide_proto.errors import InputError
 from fedtide_proto.messages.privacy import Terms
 from fedtide_proto.messages.training import LocalWork, Update
 from fedtide_proto.model_layout import ModelState
 
 log = logging.getLogger("fedtide")
+
+_CHECKED_ROWS = 128
+
+
+@contextmanager
+def _stopping_if_the_machine_fails() -> Iterator[None]:
+    """Such a failure is not an example's, and each new try would spend a turn."""
+    try:
+        yield
+    except Exception as error:
+        if not is_machine_failure(error):
+            raise
+        raise InputError(
+            f"DP-SGD ran out of memory or its device failed, so this site stops. {describe(error)}. With "
+            'local.engine = "single" it needs less memory.'
+        ) from error
 
 
 class DpSgd(Engine):
@@ -46,19 +73,24 @@ class DpSgd(Engine):
         self._stacks: dict[Form, bool] = {}
         self._built: ModelState | None = None
 
-    def built_state(self, model: LocalModel) -> ModelState:
-        """The model as the site built it. Trials use this, since a server's could make them fail."""
-        self._built = self._built or model.layout.pack(model.read())
-        return self._built
+    @_stopping_if_the_machine_fails()
+    def check(self, model: LocalModel, sampler: BatchSampler) -> None:
+        """Refuse a client that DP-SGD cannot train, or cannot protect."""
+        state, examples = self._built_state(model), self._gradients_for(model, sampler)
+        independence.of_data_set(sampler).accept()
+        _check_rows(examples, state, sampler)
+        independence.of_gradients(
+            model, sampler, examples.snapshot, partial(single_gradient, model, state)
+        ).accept()
+        check_buffers(model.layout, state, model.state())
+        model.load(state, training=False)
+        independence.of_losses(model, sampler, examples.snapshot).accept()
+        examples.snapshot.check()
 
-    def gradients_for(self, model: LocalModel, sampler: BatchSampler) -> ExampleGradients:
-        return ExampleGradients(
-            model, sampler, partial(self._can_stack, model, self.built_state(model), sampler)
-        )
-
+    @_stopping_if_the_machine_fails()
     @torch.no_grad()
     def train(
-        self, model: LocalModel, state: ModelState, work: LocalWork, clients: Sequence[Client]
+        self, model: LocalModel, state: ModelState, work: LocalWork, clients: Sequence[Assignment]
     ) -> list[Update]:
         [(sampler, shift)] = clients
         count, account = sampler.examples.count, self._account_of(sampler.client)
@@ -66,7 +98,7 @@ class DpSgd(Engine):
         account.charge(turn, self._budgets, self._terms.run, work.round)
         x, deviation = state.parameters.to(model.device), turn.noise_multiplier * self._terms.clip
         optimizer = LocalOptimizer(model.layout, work, x, shift)
-        examples, drawn, used = self.gradients_for(model, sampler), 0, 0
+        examples, drawn, used = self._gradients_for(model, sampler), 0, 0
         for _ in range(turn.steps):
             rows = np.flatnonzero(secret_randomness.uniform(count).numpy() < turn.sample_rate)
             total = secret_randomness.normal(len(x), deviation)
@@ -81,7 +113,7 @@ class DpSgd(Engine):
         if used < drawn:
             _warn_of_skipping(examples.errors[0].partition(":")[0] if examples.errors else "NaN or infinity")
         if used < drawn / 2:  # The data may have gone, and the site would then train on noise alone.
-            check_rows(self.gradients_for(model, sampler), self.built_state(model), sampler)
+            _check_rows(self._gradients_for(model, sampler), self._built_state(model), sampler)
         return [Update(optimizer.delta.cpu(), state.float_buffers, state.int_buffers, count, 0.0, turn.steps)]
 
     def _turn_for(self, work: LocalWork, count: int, *, renyi: bool) -> Turn:
@@ -91,10 +123,37 @@ class DpSgd(Engine):
         noise = noise_multiplier(terms.epsilon, terms.delta, size / count, steps * terms.turns, renyi=renyi)
         return Turn(noise, size / count, steps)
 
-    def _can_stack(self, model: LocalModel, state: ModelState, sampler: BatchSampler, form: Form) -> bool:
-        if form not in self._stacks:
-            self._stacks[form] = self._may_stack and can_stack(model, state, sampler, form)
-        return self._stacks[form]
+    def _built_state(self, model: LocalModel) -> ModelState:
+        """The model as the site built it. Trials use this, since a server's could make them fail."""
+        self._built = self._built or model.state()
+        return self._built
+
+    def _gradients_for(self, model: LocalModel, sampler: BatchSampler) -> ExampleGradients:
+        state = self._built_state(model)
+
+        def stacks(form: Form, snapshot: Snapshot) -> bool:
+            if form not in self._stacks:
+                self._stacks[form] = self._may_stack and can_stack(model, state, form, snapshot)
+            return self._stacks[form]
+
+        return ExampleGradients(model, sampler, stacks)
+
+
+def _check_rows(examples: ExampleGradients, state: ModelState, sampler: BatchSampler) -> None:
+    """Refuse data of which DP-SGD would leave out most. A few bad rows must not show by a refusal."""
+    rows, call, usable = np.sort(sampler.examples.some_rows(_CHECKED_ROWS)), sampler.examples.call, 0
+    for gradients in examples.of_rows(state, rows):
+        finite = [part.reshape(len(part), -1).isfinite().all(1) for part in gradients]
+        usable += int(torch.stack(finite).all(0).sum())
+    found = f"{len(rows) - usable} of the {len(rows)} examples of {call} that were tried"
+    cause = f"raise, as with {examples.errors[0]}" if examples.errors else "give NaN or infinity"
+    if usable < len(rows) / 2:
+        remedy = (
+            "The model and the loss must take a batch of one example" if examples.errors else "Check the data"
+        )
+        raise InputError(f"{found} {cause}, so DP-SGD would learn little but noise. {remedy}.")
+    if usable < len(rows):
+        log.warning("DP-SGD leaves out bad examples: %s %s.", found, cause)
 
 
 def _clipped_sum(gradients: Gradients, clip: float) -> tuple[Tensor, int]:

@@ -5,7 +5,6 @@ would take the whole batch at once, and any of the four could then let one examp
 gradients, as mixup or a class-weighted mean does.
 """
 
-import logging
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -19,17 +18,14 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
-from fedtide_client.failures import raise_if_device_failed
+from fedtide_client.data.batches import CHUNK_SIZE, BatchSampler
+from fedtide_client.data.datasets import Batch, IterableRows, Rows
+from fedtide_client.errors import Attempt, describe
 from fedtide_client.model.local_model import LocalModel
-from fedtide_client.model.seeding import seeded
-from fedtide_client.privacy.task_state import Snapshot, code_of, gradient_hooks
-from fedtide_client.training.batches import CHUNK_SIZE, BatchSampler
-from fedtide_client.training.datasets import Batch, IterableRows, Rows
+from fedtide_client.model.task_state import Snapshot, code_of, gradient_hooks
+from fedtide_client.seeding import seeded
 from fedtide_client.training.reference import Backward
-from fedtide_proto.errors import InputError
 from fedtide_proto.model_layout import ModelState
-
-log = logging.getLogger("fedtide")
 
 Gradients = list[Tensor]
 """For each parameter, with a first axis for the example."""
@@ -42,10 +38,12 @@ _VALUES_AT_ONCE = 2**24
 class ExampleGradients:
     """Computes them for one client, through one turn."""
 
-    def __init__(self, model: LocalModel, sampler: BatchSampler, stacks: Callable[[Form], bool]) -> None:
+    def __init__(
+        self, model: LocalModel, sampler: BatchSampler, stacks: Callable[[Form, Snapshot], bool]
+    ) -> None:
         """Examples of a form that `stacks` go through the model together."""
         self._model, self._sampler, self._stacks = model, sampler, stacks
-        self.snapshot = snapshot_of(model, sampler)
+        self.snapshot = Snapshot(code_of(model.task, sampler.examples.data), model.parts().values())
         self.errors: list[str] = []
         """One for each example that was left out because it raised."""
 
@@ -55,7 +53,9 @@ class ExampleGradients:
         waiting: dict[Form, list[Batch]] = defaultdict(list)
         for number, batch in enumerate(self.read(rows), 1):
             is_pair = all(type(part) is Tensor for part in batch)
-            if is_pair and self._stacks(form := tuple((part.shape, part.dtype) for part in batch)):
+            if is_pair and self._stacks(
+                form := tuple((part.shape, part.dtype) for part in batch), self.snapshot
+            ):
                 waiting[form].append((batch[0].clone(), batch[1].clone()))  # A reader may reuse its memory.
             else:
                 yield from self._alone(state, batch)
@@ -74,7 +74,7 @@ class ExampleGradients:
                     (x.detach(), y.detach()) for x, y in zip(inputs.split(1), targets.split(1), strict=True)
                 )
             return
-        streamed = one_pass(examples.source, rows) if isinstance(examples.source, IterableRows) else None
+        streamed = examples.source.read_once(rows) if isinstance(examples.source, IterableRows) else None
         for row in rows.tolist():
             if streamed:
                 examples = copy(examples)
@@ -110,47 +110,35 @@ class ExampleGradients:
     def _isolated(self, *, is_last_try: bool = True) -> Iterator[None]:
         """An example that raises is left out, because an error would tell that it was in the batch."""
         try:
-            yield
-        except Exception as error:
-            raise_if_device_failed(error)
-            self.errors += [f"{type(error).__name__}: {error}"] * is_last_try
+            with Attempt(any_error=True) as attempt:
+                yield
+            if attempt.error and is_last_try:
+                self.errors.append(describe(attempt.error))
         finally:
             self.snapshot.restore()
 
 
-def snapshot_of(model: LocalModel, sampler: BatchSampler) -> Snapshot:
-    return Snapshot(code_of(model.task, sampler.examples.data), model.modules())
-
-
-def can_stack(model: LocalModel, state: ModelState, sampler: BatchSampler, form: Form) -> bool:
+def can_stack(model: LocalModel, state: ModelState, form: Form, snapshot: Snapshot) -> bool:
     """Whether vmap gives the model's own gradient for a made-up example, so that no real one decides that."""
     if not model.is_plain or any(any(gradient_hooks(parameter)) for parameter in model.parameters):
         return False
-    snapshot = snapshot_of(model, sampler)
 
     def on_made_up(compute: Callable[[Batch], Gradients]) -> Tensor:
         try:
             with seeded(0, model.device):
-                inputs, targets = (
-                    torch.rand(shape).to(dtype)
-                    if dtype.is_floating_point
-                    else torch.zeros(shape, dtype=dtype)
-                    for shape, dtype in form
-                )
+                # A random number under 1 becomes the integer 0, which is a valid label or token.
+                inputs, targets = (torch.rand(shape).to(dtype) for shape, dtype in form)
                 return torch.cat(
                     [part.flatten().to(model.layout.dtype) for part in compute((inputs, targets))]
                 )
         finally:
             snapshot.restore()
 
-    try:
+    with Attempt(any_error=True):
         stacked = on_made_up(lambda batch: stacked_gradients(model, state, [batch]))
         own = on_made_up(lambda batch: single_gradient(model, state, batch))
-    except Exception as error:
-        raise_if_device_failed(error)
-        log.debug("vmap failed, so DP-SGD takes one example at a time", exc_info=True)
-        return False
-    return bool((stacked - own).norm() <= 10 * model.tolerance * own.norm())
+        return bool((stacked - own).norm() <= 10 * model.tolerance * own.norm())
+    return False
 
 
 def single_gradient(model: LocalModel, state: ModelState, batch: Batch) -> list[Tensor]:
@@ -182,19 +170,3 @@ def stacked_gradients(model: LocalModel, state: ModelState, batches: Sequence[Ba
         weights, *model.to_device((inputs, targets))
     )
     return [gradients[name] for name in weights]
-
-
-def one_pass(stream: IterableRows, rows: Rows) -> Iterator[Any]:
-    """A stream may shuffle, so a second pass could give the same example again."""
-    examples = stream.read(list(rows[:, None]))
-    for _ in rows:
-        try:
-            with seeded(secrets.randbits(63)):
-                [example] = next(examples)
-        except Exception as error:
-            raise_if_device_failed(error)
-            raise InputError(
-                f"The IterableDataset raised {type(error).__name__}: {error}. DP-SGD cannot go on, as one "
-                "bad row would end the stream for all that follow it. Let the stream skip such rows."
-            ) from error
-        yield example

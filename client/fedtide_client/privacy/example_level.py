@@ -3,11 +3,9 @@
 import logging
 from dataclasses import replace
 
-from fedtide_client.privacy import trial
+from fedtide_client.model.task_state import Loading
 from fedtide_client.privacy.account import Account, account_file, unusable_folder
 from fedtide_client.privacy.dp_sgd import DpSgd
-from fedtide_client.privacy.protection import check_buffers
-from fedtide_client.privacy.task_state import Loading
 from fedtide_client.site.policy import SitePolicy
 from fedtide_client.task import Task
 from fedtide_client.training.trainer import Trainer
@@ -55,19 +53,10 @@ class ExampleLevel:
         """Refuse a client that DP-SGD cannot train, or cannot protect."""
         if client in self._checked:
             return
-        model, sampler, run = trainer.model, trainer.sampler(client, 0), self._terms.run
+        sampler, run = trainer.sampler(client, 0), self._terms.run
         if not self.account(client).has_run(run) and run:
             check_delta(self._terms.delta, sampler.examples.count, f"examples of client {client}")
-        state, examples = self.engine.built_state(model), self.engine.gradients_for(model, sampler)
-        trial.check_data_set(sampler)
-        trial.check_rows(examples, state, sampler)
-        trial.check_no_state(model, state, sampler, examples.snapshot)
-        check_buffers(model.layout, state, model.layout.pack(model.read()))
-        try:
-            trial.check_objective(model, state, sampler)
-        finally:
-            examples.snapshot.restore()
-        examples.snapshot.check()
+        self.engine.check(trainer.model, sampler)
         if not self._checked:
             log.info(RULE)
         self._checked.add(client)

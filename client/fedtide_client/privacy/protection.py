@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
@@ -10,13 +9,12 @@ from typing import TYPE_CHECKING
 
 import torch
 from flwr.app import RecordDict
-from torch import nn
 
-from fedtide_client.model.modes import kept_in_eval_mode
+from fedtide_client.privacy.buffers import check_buffers
 from fedtide_client.site.policy import SitePolicy
 from fedtide_client.task import Task
 from fedtide_client.training.trainer import Trainer
-from fedtide_proto.errors import InputError, MismatchError, listing
+from fedtide_proto.errors import InputError
 from fedtide_proto.messages.privacy import CLIPPED, NOT_FINITE, TOO_LARGE, RefusalError, Terms, with_epsilon
 from fedtide_proto.messages.setup import Setup
 from fedtide_proto.messages.training import NativeFormat, Update
@@ -113,35 +111,6 @@ def check_example_level(task: Task) -> None:
         )
     if not find_spec("opacus"):
         raise InputError('privacy.unit = "example" needs Opacus. Install it: pip install opacus')
-
-
-def check_no_statistics(module: nn.Module) -> None:
-    """Refuse the layers that are known to keep statistics, which can be done without any data."""
-    fixed = kept_in_eval_mode(module)
-    if names := [
-        f"{name}.running_mean".lstrip(".")
-        for name, layer in module.named_modules()
-        if getattr(layer, "track_running_stats", False) and layer not in fixed
-    ]:
-        raise _changed_buffers(names)
-
-
-def check_buffers(layout: Layout, before: ModelState | None = None, after: ModelState | None = None) -> None:
-    """Refuse a model whose `forward` keeps any state, since no noise covers that."""
-    changed = layout.deferred
-    if before and after and not (changed or all(map(torch.equal, before[1:], after[1:]))):
-        first, second = layout.values(before), layout.values(after)
-        buffers = (spec for spec in first if spec.role != "parameters")
-        changed = [spec for spec in buffers if not torch.equal(first[spec], second[spec])]
-    if changed:
-        raise _changed_buffers([spec.names[0] for spec in changed])
-
-
-def _changed_buffers(names: Sequence[str]) -> MismatchError:
-    return MismatchError(
-        f"Training changes the model's {listing(names, 3)}, which holds statistics of the data that "
-        "[privacy] does not cover. Replace BatchNorm with GroupNorm, or keep such layers in eval mode."
-    )
 
 
 def _clipped(update: Update, sent: ModelState, clip: float) -> tuple[Update, bool]:

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedtide_client.data.batches import StepBatches
 from fedtide_client.model.local_model import LocalModel
-from fedtide_client.training.batches import Step
 
 LANCZOS_STEPS = 12
 
 
 @torch.enable_grad()
-def hessian_times(model: LocalModel, step: Step, direction: Tensor) -> Tensor:
+def hessian_times(model: LocalModel, step: StepBatches, direction: Tensor) -> Tensor:
     """Multiply the Hessian by `direction`. Raises RuntimeError if a layer has no second derivative."""
     parts = [part.to(model.device) for _, part in model.layout.views(direction, "parameters")]
     total = torch.zeros_like(direction)

@@ -10,9 +10,9 @@ import torch
 from flwr.app import RecordDict
 from torch import Tensor
 
-from fedtide_client.model.seeding import seeded
+from fedtide_client.data.batches import StepBatches
 from fedtide_client.probes.curvature import hessian_times, largest_eigenvalue, norm, unit
-from fedtide_client.training.batches import Step
+from fedtide_client.seeding import seeded
 from fedtide_client.training.reference import Backward
 from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import FedtideError
@@ -137,7 +137,7 @@ class Measurement:
         return flat
 
     @contextmanager
-    def _model_at(self, x: Tensor, rows: list[int], label: str) -> Iterator[Step]:
+    def _model_at(self, x: Tensor, rows: list[int], label: str) -> Iterator[StepBatches]:
         """Load x, and yield the rows' batches. The same label gives the same dropout and augmentation."""
         self._count_examples(len(rows))
         sampler = self._trainer.sampler(self._client, derive_seed(self._request.seed, label))

@@ -4,18 +4,18 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from fedtide_client.data.batches import BatchSampler
+from fedtide_client.errors import Attempt
 from fedtide_client.model.local_model import LocalModel
-from fedtide_client.model.seeding import seeded
-from fedtide_client.task import Task, TrainContext
-from fedtide_client.training.batches import BatchSampler
-from fedtide_client.training.reference import Client, Engine
+from fedtide_client.seeding import seeded
+from fedtide_client.task import TrainContext
+from fedtide_client.training.reference import Assignment, Engine
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import MOST_METRICS, LocalWork, Update
 from fedtide_proto.model_layout import ModelState
@@ -26,14 +26,11 @@ class OwnLoop(Engine):
 
     name = "own"
 
-    def __init__(self, task: Task) -> None:
-        assert task.train
-        self._train = task.train
-
     def train(
-        self, model: LocalModel, state: ModelState, work: LocalWork, clients: Sequence[Client]
+        self, model: LocalModel, state: ModelState, work: LocalWork, clients: Sequence[Assignment]
     ) -> list[Update]:
         [(sampler, _)] = clients
+        assert model.task.train
         examples, seed = sampler.examples, sampler.seed_for("training")
         context = TrainContext(
             round=work.round,
@@ -51,8 +48,8 @@ class OwnLoop(Engine):
             [weight.detach().flatten().to("cpu", model.layout.dtype) for weight in model.weights()]
         )
         with _counting_steps(model) as count_steps, seeded(seed, model.device), torch.enable_grad():
-            metrics = _numbers(self._train(model.module, examples.data, context))
-        trained = model.layout.pack(model.read())
+            metrics = _numbers(model.task.train(model.module, examples.data, context))
+        trained = model.state()
         loss = metrics.pop("loss" if "loss" in metrics else "train_loss", math.nan)
         if math.isnan(loss):
             loss = _loss_of_one_batch(model, state, sampler, context.batch_size)
@@ -97,9 +94,9 @@ def _numbers(returned: Any) -> dict[str, float]:
 @torch.no_grad()
 def _loss_of_one_batch(model: LocalModel, state: ModelState, sampler: BatchSampler, size: int) -> float:
     """Measure the loss at the server's model, for the ledger. It is 0 if only `train` can compute it."""
-    with suppress(Exception), seeded(sampler.seed_for("loss"), model.device):
+    with Attempt(any_error=True), seeded(sampler.seed_for("loss"), model.device):
         model.load(state, training=False)
         rows = sampler.draw_rows(1, min(size, sampler.chunk_size))[0]
         loss = model.objective(*model.to_device(sampler.read(rows, "loss"))).item()
-        return 0.0 if np.isnan(loss) else loss
+        return 0.0 if math.isnan(loss) else loss
     return 0.0

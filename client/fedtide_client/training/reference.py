@@ -3,30 +3,36 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fedtide_client.data.batches import BatchSampler, StepBatches
+from fedtide_client.model.built import Watching
+from fedtide_client.model.inspection.watchers import Reductions
 from fedtide_client.model.local_model import LocalModel
-from fedtide_client.model.seeding import seeded
-from fedtide_client.training.batches import BatchSampler, Step
+from fedtide_client.seeding import seeded
 from fedtide_client.training.optimizer import LocalOptimizer
-from fedtide_client.training.reductions import Reductions
-from fedtide_client.training.watching import Watcher
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork, Update
 from fedtide_proto.model_layout import ModelState
 
-Objective = Callable[[Any, Any, Watcher | None], Tensor]
+Objective = Callable[[Any, Any, Watching], Tensor]
 """Maps a batch's input and target to its loss, which it computes under the watcher."""
-Client = tuple[BatchSampler, Tensor | None]
-"""What differs between the clients of a round: the batches, and SCAFFOLD's shift."""
 Gradients = list[Tensor | None]
 """An entry for each parameter, which is None if the loss does not depend on it."""
 
 FLOAT16_SCALE = 2.0**16
 """What the loss is first multiplied by under float16, in which small gradients would become zero."""
+
+
+class Assignment(NamedTuple):
+    """What differs between the clients of a round."""
+
+    sampler: BatchSampler
+    shift: Tensor | None
+    """SCAFFOLD's correction."""
 
 
 class Engine:
@@ -37,12 +43,12 @@ class Engine:
     """The most clients that one call of `train` takes."""
 
     def train(
-        self, model: LocalModel, state: ModelState, work: LocalWork, clients: Sequence[Client]
+        self, model: LocalModel, state: ModelState, work: LocalWork, clients: Sequence[Assignment]
     ) -> list[Update]:
-        [(sampler, shift)] = clients
+        [client] = clients
         objective = partial(_objective, model, work.precision)
-        with seeded(sampler.seed_for("training"), model.device):
-            return [train_client(model, objective, state, work, (sampler, shift), may_write=True)]
+        with seeded(client.sampler.seed_for("training"), model.device):
+            return [train_client(model, objective, state, work, client, may_write=True)]
 
 
 REFERENCE = Engine()
@@ -54,7 +60,7 @@ def train_client(
     objective: Objective,
     state: ModelState,
     work: LocalWork,
-    client: Client,
+    client: Assignment,
     *,
     may_write: bool,
 ) -> Update:
@@ -88,7 +94,7 @@ class Backward:
     def __init__(self, model: LocalModel, scale: float = 1.0) -> None:
         self._model, self._scale = model, scale
 
-    def of_step(self, objective: Objective, step: Step) -> tuple[Tensor, Gradients]:
+    def of_step(self, objective: Objective, step: StepBatches) -> tuple[Tensor, Gradients]:
         """Compute the loss of a step's batches together, and its gradients.
 
         Where the loss is a mean over labels or class weights, a batch counts by its own denominator.
@@ -153,9 +159,7 @@ class Backward:
         return gradients
 
 
-def _objective(
-    model: LocalModel, precision: str, inputs: Any, targets: Any, watcher: Watcher | None
-) -> Tensor:
+def _objective(model: LocalModel, precision: str, inputs: Any, targets: Any, watcher: Watching) -> Tensor:
     if precision != "float32":
         with torch.autocast(model.device.type, getattr(torch, precision)):
             return _objective(model, "float32", inputs, targets, watcher)

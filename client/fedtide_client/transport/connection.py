@@ -5,10 +5,8 @@ import random
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
-from math import inf
-from pathlib import Path
 
 import grpc
 from flwr.app import Context, RecordDict
@@ -16,98 +14,63 @@ from flwr.clientapp import ClientApp
 
 from fedtide_client.app import CLIENT_ID
 from fedtide_client.transport.handshake import check_handshake
-from fedtide_client.transport.online_hours import OnlineHours
-from fedtide_client.transport.proxy import Proxy, proxy_variable
+from fedtide_client.transport.options import ClientOptions
+from fedtide_client.transport.proxy import proxy_variable
 from fedtide_client.transport.stream import Stream
 from fedtide_client.transport.worker import Worker
 from fedtide_proto import flower_internals
 from fedtide_proto.errors import FedtideError, InputError, listing
 from fedtide_proto.wire import limits
-from fedtide_proto.wire.address import Address
 from fedtide_proto.wire.fleet_pb2 import DESCRIPTOR, Close, Hello, Welcome
 from fedtide_proto.wire.framing import read_frame
 from fedtide_proto.wire.local_peers import is_own_server
-from fedtide_proto.wire.tls import Identity, check_speaks_for, clients_of
-from fedtide_proto.wire.versions import PROTOCOL_1_METHOD, describe_release, release
+from fedtide_proto.wire.tls import check_speaks_for, clients_of
+from fedtide_proto.wire.versions import describe_release, release
 
 log = logging.getLogger("fedtide")
 
-_SERVICE = DESCRIPTOR.services_by_name["Fleet"].full_name
+_METHOD = f"/{DESCRIPTOR.services_by_name['Fleet'].full_name}/Connect"
 _RETRY_SECONDS = 0.5
 _CLOCK_SECONDS = 0.2
-_DOUBT_SECONDS = 3.0
+_UNKNOWN_IDS_SECONDS = 3.0
 _ENDING_SECONDS = 2.0
 
 
 class Connection:
-    def __init__(
-        self,
-        app: ClientApp,
-        server: Address,
-        clients: Sequence[str],
-        *,
-        hours: OnlineHours | None = None,
-        node_configs: Mapping[str, Mapping[str, bool | float | int | str]] | None = None,
-        run_config: Mapping[str, bool | float | int | str] | None = None,
-        certs: Path | None = None,
-        insecure: bool = False,
-        proxy: Proxy | None = None,
-        proxy_option: str = "--proxy",
-        give_up_after: float = inf,
-        doubt: InputError | None = None,
-    ) -> None:
-        """`certs` is this process's folder from `fedtide certs`.
-
-        Without them, it works only for a server of this same user, unless it is `insecure`.
-        `doubt` is a likely mistake in the arguments, raised if no server answers in the first seconds.
-        `proxy_option` is how the user names a proxy.
-        """
-        self._doubt = doubt
-        self._identity = Identity.load(certs, "client") if certs else None
-        credentials = None
-        if self._identity:
-            self._identity.warn_of_expiry()
-            check_speaks_for(clients_of(self._identity.certificate), clients)
-            credentials = grpc.ssl_channel_credentials(*self._identity.pems())
-        remote = [hop for hop in (server, proxy and proxy.address) if hop and not hop.is_loopback]
-        if remote and not (credentials or insecure):
+    def __init__(self, app: ClientApp, options: ClientOptions) -> None:
+        self._app, self._options, self._server, self._proxy = app, options, options.server, options.proxy
+        remote = [
+            hop for hop in (self._server, self._proxy and self._proxy.address) if hop and not hop.is_loopback
+        ]
+        if identity := options.identity:
+            identity.warn_of_expiry()
+            check_speaks_for(clients_of(identity.certificate), options.clients)
+        elif remote and not options.insecure:
             raise InputError(
-                f"{remote[0]} is not a loopback address, so the client requires TLS. Add --certs with this "
-                "client's folder from `fedtide certs`, or add --insecure on a network you trust."
+                f"{remote[0]} is not a loopback address, so the client requires TLS. Add "
+                f"{options.name('--certs')} with this client's folder from `fedtide certs`, or add "
+                f"{options.name('--insecure')} on a network you trust."
             )
+        self._credentials = grpc.ssl_channel_credentials(*identity.pems()) if identity else None
         flower_internals.allow_messages()
         self.online = False
         """Whether the server has this process's clients right now."""
         self.connected = False
         """Whether it has a stream to the server, which it keeps outside its online hours too."""
-        self._give_up_after = give_up_after
         self._last_contact = time.monotonic()
-        self._app = app
-        self._server = server
-        self._clients = clients
-        self._credentials = credentials
-        self._own_user_only = not (credentials or insecure)
-        self._hours = hours
         self._instance = secrets.token_hex(16)
+        configs = {id: {**options.node_configs.get(id, {}), CLIENT_ID: id} for id in options.clients}
         self._contexts = {
-            id: Context(
-                flower_internals.RUN_ID,
-                0,
-                {**(node_configs or {}).get(id, {}), CLIENT_ID: id},
-                RecordDict(),
-                dict(run_config or {}),
-            )
-            for id in clients
+            id: Context(flower_internals.RUN_ID, 0, config, RecordDict(), dict(options.run_config))
+            for id, config in configs.items()
         }
-        self._last_status = ""
-        self._method = "Connect"
-        self._proxy = proxy
+        self._unknown_ids, self._last_status = options.unknown_ids, ""
         self._proxy_trouble: str | None = None
         self._ignored_proxy = None
-        if not proxy and (variable := proxy_variable()):
+        if not self._proxy and (variable := proxy_variable()):
             self._ignored_proxy = (
                 f"{variable} is set, but Fedtide does not use it. If this machine reaches the server only "
-                f"through that proxy, name it with {proxy_option}."
+                f"through that proxy, name it with {options.name('--proxy')}."
             )
 
     def run(self) -> None:
@@ -118,13 +81,7 @@ class Connection:
                 idle = self._idle()
                 if closing := self._connect_once(worker, idle):
                     break
-                if self._doubt and time.monotonic() - self._last_contact > _DOUBT_SECONDS:
-                    raise self._doubt
-                if time.monotonic() - self._last_contact > self._give_up_after:
-                    raise FedtideError(
-                        f"No server has answered at {self._server} for {self._give_up_after:g} s "
-                        f"(--give-up-after). Start the server, then this client again.{self._hint()}"
-                    )
+                self._check_patience()
                 if idle == self._idle():
                     # The jitter keeps a fleet from coming back in one wave.
                     time.sleep(_RETRY_SECONDS * random.uniform(0.5, 1.5))
@@ -135,31 +92,41 @@ class Connection:
         log.info("%s", closing.reason or "The server finished the run.")
         worker.outcomes.check()
 
+    def _check_patience(self) -> None:
+        options, waited = self._options, time.monotonic() - self._last_contact
+        if self._unknown_ids and waited > _UNKNOWN_IDS_SECONDS:
+            raise self._unknown_ids
+        if waited > options.give_up_after:
+            raise FedtideError(
+                f"No server has answered at {self._server} for {options.give_up_after:g} s "
+                f"({options.name('--give-up-after')}). Start the server, then this client again."
+                + self._hint()
+            )
+
     def _idle(self) -> bool:
-        return self._hours is not None and not self._hours.now()
+        return self._options.hours is not None and not self._options.hours.now()
 
     def _connect_once(self, worker: Worker, idle: bool) -> Close | None:
         """One stream, on a channel of its own: a reused one would back off for minutes."""
+        options = self._options
         hello = Hello(
             version=limits.VERSION,
             release=release(),
-            clients=self._clients,
+            clients=options.clients,
             instance=self._instance,
             idle=idle,
-            hours=self._hours.counted_from(time.time()) if self._hours else None,
+            hours=options.hours.counted_from(time.time()) if options.hours else None,
         )
         stream, over = Stream(hello, worker, self._contexts), threading.Event()
         with self._channel() as channel:
             # No stub is generated, because one would copy every chunk in and out of a protobuf message.
-            connect: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(
-                f"/{_SERVICE}/{self._method}"
-            )
+            connect: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(_METHOD)
             call = connect(stream.outgoing())
-            if self._hours:
+            if options.hours:
                 args = idle, call.cancel, over
                 threading.Thread(target=self._watch_hours, args=args, daemon=True).start()
             try:
-                for data in self._of_own_user(call) if self._own_user_only else call:
+                for data in call if options.certs or options.insecure else self._of_own_user(call):
                     frame, chunks = read_frame(data, limits.FRAME_BYTES)
                     if frame.HasField("close") and frame.close.cause == Close.SUSPENDED:
                         self._log_status(f"{frame.close.reason} Trying again until it is resumed.")
@@ -202,7 +169,8 @@ class Connection:
                 raise
             raise InputError(
                 f"What listens at {self._server} is not a process of this user, and without certificates "
-                "this client works for no other. Run both as one user, give both --certs, or add --insecure "
+                "this client works for no other. Run both as one user, give both "
+                f"{self._options.name('--certs')}, or add {self._options.name('--insecure')} "
                 "if you trust every user of this machine."
             ) from None
         finally:
@@ -210,10 +178,12 @@ class Connection:
 
     def _on_welcome(self, welcome: Welcome, idle: bool) -> None:
         self.connected, self.online = True, not idle
-        self._doubt = self._ignored_proxy = self._proxy_trouble = None
+        self._unknown_ids = self._ignored_proxy = self._proxy_trouble = None
         state = "Idle outside the online hours" if idle else "Connected"
         route = f", through the proxy at {self._proxy.address}" if self._proxy else ""
-        self._log_status(f"{state}: client {listing(self._clients)} of the server at {self._server}{route}.")
+        self._log_status(
+            f"{state}: client {listing(self._options.clients)} of the server at {self._server}{route}."
+        )
         if welcome.release not in ("", release()):
             log.warning(
                 "The server runs %s, and this client %s. They share a protocol, but may not train alike.",
@@ -236,18 +206,17 @@ class Connection:
 
     def _report_rpc_error(self, error: grpc.RpcError) -> None:
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-            if self._method == PROTOCOL_1_METHOD:
-                raise InputError(f"What listens at {self._server} is not a Fedtide server. Check --server.")
-            # A protocol 1 server will refuse this client, and then both logs say to upgrade.
-            self._method = PROTOCOL_1_METHOD
-            return
+            raise InputError(
+                f"What listens at {self._server} is not a Fedtide server, or runs an older wire protocol. "
+                f"Check {self._options.name('--server')}, or upgrade the server."
+            )
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in str(error.details()):
             raise FedtideError(
                 f"A message's records are over the limit of {limits.FRAME_BYTES:,} bytes. "
                 "Send large values as arrays."
             )
         if error.code() == grpc.StatusCode.UNAVAILABLE and not self.connected:
-            self._proxy_trouble = check_handshake(self._server, self._identity, self._proxy)
+            self._proxy_trouble = check_handshake(self._options)
         if error.code() != grpc.StatusCode.CANCELLED:
             self._log_status(f"Waiting for the server at {self._server}.{self._hint()}")
 

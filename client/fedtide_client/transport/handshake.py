@@ -7,6 +7,7 @@ import socket
 import ssl
 import time
 
+from fedtide_client.transport.options import ClientOptions
 from fedtide_client.transport.proxy import Proxy, TunnelError
 from fedtide_proto.errors import InputError
 from fedtide_proto.wire.address import Address
@@ -20,8 +21,9 @@ _NOT_YET_VALID, _EXPIRED, _WRONG_HOST, _WRONG_IP = 9, 10, 62, 64
 _NOT_TLS = {"WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"}
 
 
-def check_handshake(server: Address, identity: Identity | None, proxy: Proxy | None) -> str | None:
+def check_handshake(options: ClientOptions) -> str | None:
     """Raise if trying again cannot help. Otherwise return what is wrong with the proxy, if anything is."""
+    server, identity, name = options.server, options.identity, options.name
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["h2"])
     if identity:
@@ -29,7 +31,7 @@ def check_handshake(server: Address, identity: Identity | None, proxy: Proxy | N
         context.load_verify_locations(identity.folder / AUTHORITY)
         context.load_cert_chain(identity.certificate_file, identity.key_file)
     try:
-        if _hangs_up(server, context, proxy) and identity:
+        if _hangs_up(server, context, options.proxy) and identity:
             raise InputError(
                 f"The server at {server} does not accept {identity.certificate_file}, which is valid by this "
                 "machine's clock. Check the clocks of both machines, and that nothing between them opens "
@@ -38,14 +40,17 @@ def check_handshake(server: Address, identity: Identity | None, proxy: Proxy | N
     except ssl.SSLCertVerificationError as error:
         if identity is None:
             raise InputError(
-                f"The server at {server} requires TLS. Give this client its certificate with --certs."
+                f"The server at {server} requires TLS. Give this client its certificate with "
+                f"{name('--certs')}."
             ) from None
-        raise InputError(_explain_bad_certificate(error.verify_code, server, identity)) from None
+        raise InputError(
+            _explain_bad_certificate(error.verify_code, server, identity, name("--server"))
+        ) from None
     except ssl.SSLError as error:
         if identity and error.reason in _NOT_TLS:
             raise InputError(
-                f"The server at {server} does not use TLS, and a client with --certs never sends plain text. "
-                "Start the server with --certs, or check --server."
+                f"The server at {server} does not use TLS, and a client with a certificate never sends plain "
+                f"text. Start the server with {name('--certs')}, or check {name('--server')}."
             ) from None
     except TunnelError as error:
         return str(error)
@@ -67,7 +72,7 @@ def _hangs_up(server: Address, context: ssl.SSLContext, proxy: Proxy | None) -> 
     return True
 
 
-def _explain_bad_certificate(code: int, server: Address, identity: Identity) -> str:
+def _explain_bad_certificate(code: int, server: Address, identity: Identity, flag: str) -> str:
     subject = f"The certificate of the server at {server}"
     if code == _EXPIRED:
         return (
@@ -77,11 +82,11 @@ def _explain_bad_certificate(code: int, server: Address, identity: Identity) -> 
         return f"{subject} is not valid yet. Set this machine's clock."
     if code in (_WRONG_HOST, _WRONG_IP):
         return (
-            f"{subject} is not for the host name {server.host}. Give --server a name that `fedtide certs "
+            f"{subject} is not for the host name {server.host}. Give {flag} a name that `fedtide certs "
             f"list` shows, or add this one with `fedtide certs renew --server --host {server.host}`."
         )
     return (
         f"{subject} is from another certificate authority than {identity.folder / AUTHORITY}. "
-        "Check --server, that both folders came from the same `fedtide certs init`, and that no proxy or "
+        f"Check {flag}, that both folders came from the same `fedtide certs init`, and that no proxy or "
         "load balancer between them opens TLS connections."
     )

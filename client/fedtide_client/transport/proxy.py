@@ -35,8 +35,8 @@ class Proxy:
             address = Address(url.hostname, url.port or 80)
         except ValueError:
             raise InputError(
-                "Write --proxy as http://HOST:PORT or http://USER:PASSWORD@HOST:PORT, with any /, ? or # in "
-                "the password percent-encoded. SOCKS and https:// proxies are not supported."
+                "Write the proxy as http://HOST:PORT or http://USER:PASSWORD@HOST:PORT, with any /, ? or # "
+                "in the password percent-encoded. SOCKS and https:// proxies are not supported."
             ) from None
         if url.username is None:
             return cls(address)
@@ -81,9 +81,7 @@ class Proxy:
                 raise TunnelError(f"What listens at {self.address} does not answer as a web proxy.") from None
         said = f"The proxy at {self.address} answers {answer.status} {answer.reason:.80}."
         if answer.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.PROXY_AUTHENTICATION_REQUIRED):
-            raise InputError(
-                f"{said} Give --proxy a login that it accepts: http://USER:PASSWORD@{self.address}."
-            )
+            raise InputError(f"{said} Give it a login that it accepts: http://USER:PASSWORD@{self.address}.")
         if answer.status == HTTPStatus.FORBIDDEN:
             raise InputError(
                 f"{said} Ask its administrator to allow CONNECT to {server}. Often only port 443 is allowed."

@@ -6,16 +6,14 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset, random_split
 
-from fedtide_client.evaluation.evaluator import Evaluator
 from fedtide_client.model.built import build_model
-from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork
-from support.training import CLIENTS, Net, bits, mlp, points, start, task_of, train
+from support.training import CLIENTS, Net, bits, evaluator_of, mlp, points, start, task_of, train, trainer_of
 
 
 def evaluate(task, client=None):
-    return Evaluator(task, seed=0, device="cpu").evaluate(start(task), client)
+    return evaluator_of(task).evaluate(start(task), client)
 
 
 def cnn(*extra):
@@ -95,8 +93,8 @@ def test_held_out_data_is_loaded_once_and_complements_a_random_training_split():
     task = task_of(
         client_data=lambda client: part(client, 0), client_test_data=lambda client: part(client, 1)
     )
-    Trainer(task, seed=0, device="cpu").examples("a")
-    evaluator = Evaluator(task, seed=0, device="cpu")
+    trainer_of(task).examples("a")
+    evaluator = evaluator_of(task)
     assert [evaluator.evaluate(start(task_of()), "a").examples for _ in range(2)] == [5, 5]
     assert sorted(row for subset in parts for row in subset.indices) == list(range(20))
 
@@ -107,7 +105,7 @@ def test_evaluation_beside_training_disturbs_neither_ones_random_draws():
         test_data=lambda: points("test", count=3000),
     )
     work, state = LocalWork(1, 50, 4, 0.1), start(task)
-    evaluator, trainer = Evaluator(task, seed=0, device="cpu"), Trainer(task, seed=0, device="cpu")
+    evaluator, trainer = evaluator_of(task), trainer_of(task)
     with ThreadPoolExecutor(1) as pool:
         evaluations = pool.map(evaluator.evaluate, [state] * 10)
         updates = trainer.train(state, work, CLIENTS)

@@ -2,10 +2,9 @@ import pytest
 import torch
 
 from fedtide_client.model.devices import choose_device
-from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork
-from support.training import mlp, start, task_of
+from support.training import mlp, start, task_of, trainer_of
 
 
 @pytest.fixture
@@ -20,7 +19,7 @@ def test_auto_finds_apples_gpu(apple):
 
 def test_a_float64_model_stays_on_the_cpu_of_a_mac(apple):
     task = task_of(lambda: mlp().double())
-    trainer = Trainer(task, seed=0)
+    trainer = trainer_of(task, "auto")
     [update] = trainer.train(start(task), LocalWork(1, 1, 4, 0.1), ["a"])
     assert (trainer.model.device.type, update.delta.dtype) == ("cpu", torch.float64)
 
@@ -32,4 +31,4 @@ def test_a_float64_model_stays_on_the_cpu_of_a_mac(apple):
 def test_a_bad_device_gets_a_message(device, message, monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     with pytest.raises(InputError, match=message):
-        Trainer(task_of(), seed=0, device=device)
+        trainer_of(task_of(), device=device)

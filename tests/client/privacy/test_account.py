@@ -11,7 +11,7 @@ from opacus.accountants import PRVAccountant
 
 from fedtide_client.privacy.account import Account, Turn
 from fedtide_client.privacy.accountant import (
-    Step,
+    Mechanism,
     noise_multiplier,
     quick_epsilon,
     renyi_epsilon,
@@ -35,7 +35,12 @@ def test_the_planned_turns_spend_the_budget_with_less_noise_than_under_the_renyi
 
 
 @pytest.mark.parametrize(
-    "history", [{Step(1.0, 0.02): 300}, {Step(5.0, 1.0): 3}, {Step(1.2, 0.1): 19, Step(3.0, 0.3): 41}]
+    "history",
+    [
+        {Mechanism(1.0, 0.02): 300},
+        {Mechanism(5.0, 1.0): 3},
+        {Mechanism(1.2, 0.1): 19, Mechanism(3.0, 0.3): 41},
+    ],
 )
 @pytest.mark.filterwarnings("ignore:divide by zero")
 def test_the_tight_epsilon_is_just_above_that_of_opacus_and_of_dp_accounting(history):
@@ -49,7 +54,7 @@ def test_the_tight_epsilon_is_just_above_that_of_opacus_and_of_dp_accounting(his
     assert found <= quick_epsilon(history, 1e-5) < 1.07 * found
 
 
-@pytest.mark.parametrize(("step", "delta"), [(Step(1.0, 0.1), 1e-20), (Step(1e-4, 0.5), 1e-5)])
+@pytest.mark.parametrize(("step", "delta"), [(Mechanism(1.0, 0.1), 1e-20), (Mechanism(1e-4, 0.5), 1e-5)])
 def test_where_the_prv_accountant_is_unreliable_the_renyi_bound_holds(step, delta):
     assert tight_epsilon({step: 10}, delta) == renyi_epsilon({step: 10}, delta) > 0
 
@@ -74,7 +79,7 @@ def test_an_account_survives_a_line_that_was_cut_short(tmp_path):
         file.write('{"noise_mul')
     account.charge(turn, [TERMS])
     assert account.path.parent == tmp_path
-    assert account.epsilon(1e-5) == tight_epsilon({Step(5.0, 1.0): 2}, 1e-5)
+    assert account.epsilon(1e-5) == tight_epsilon({Mechanism(5.0, 1.0): 2}, 1e-5)
 
 
 @pytest.mark.parametrize(

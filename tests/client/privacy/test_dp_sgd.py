@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 from fedtide_client.privacy import dp_sgd
 from fedtide_client.privacy.account import Account
-from fedtide_client.privacy.accountant import Step, tight_epsilon
+from fedtide_client.privacy.accountant import Mechanism, tight_epsilon
 from fedtide_proto import secret_randomness
 from fedtide_proto.messages.privacy import Terms
 from fedtide_proto.messages.training import LocalWork
@@ -30,7 +30,7 @@ def private(tmp_path, monkeypatch):
     def update(task, work=FULL, noise=1e-9):
         monkeypatch.setattr(dp_sgd, "noise_multiplier", lambda *_, **__: noise)
         engine = dp_sgd.DpSgd(TERMS, [], lambda client: Account(tmp_path, client))
-        return train(task, work, ["a"], only=engine)[1][0]
+        return train(task, work, ["a"], engine=engine)[1][0]
 
     return update
 
@@ -89,7 +89,7 @@ def test_a_turn_is_charged_before_any_example_is_drawn(private, tmp_path, monkey
     monkeypatch.setattr(secret_randomness, "uniform", crash)
     with pytest.raises(KeyboardInterrupt):
         private(task_of(), replace(FULL, steps=3, batch_size=5), noise=2.0)
-    assert Account(tmp_path, "a").epsilon(1e-5) == tight_epsilon({Step(2.0, 0.25): 3}, 1e-5) > 0
+    assert Account(tmp_path, "a").epsilon(1e-5) == tight_epsilon({Mechanism(2.0, 0.25): 3}, 1e-5) > 0
 
 
 def test_the_last_bits_of_a_float64_update_do_not_show_whether_a_gradient_was_added(private):

@@ -10,22 +10,21 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
 from fedtide_client.model.built import build_model
+from fedtide_client.model.inspection.layout import layout_of
 from fedtide_client.probes.curvature import largest_eigenvalue
 from fedtide_client.probes.measurement import answer_probe
 from fedtide_client.task import Task
-from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import FedtideError, InputError
 from fedtide_proto.messages import probe, training
 from fedtide_proto.messages.training import LocalWork
-from fedtide_proto.model_layout import Layout
-from support.training import bits, mlp, start, task_of
+from support.training import bits, mlp, start, task_of, trainer_of
 
 WORK = LocalWork(1, steps=2, batch_size=8, lr=0.01)
 
 
 def ask(task, work=WORK, examples=256, seconds=100.0, trainer=None):
-    trainer = trainer or Trainer(task, seed=0, device="cpu", engine="single")
-    format, state = training.NativeFormat(Layout.of(build_model(task, 0))), start(task)
+    trainer = trainer or trainer_of(task, engine="single")
+    format, state = training.NativeFormat(layout_of(build_model(task, 0))), start(task)
     model = format.write_model(state)
     request = probe.write_request(model, work, probe.Request(7, examples, seconds))
     reply = answer_probe(trainer, format, "a", request)
@@ -104,7 +103,7 @@ def test_the_count_of_gradients_is_what_the_loss_saw():
 
 def test_a_probe_does_not_change_later_training():
     task = task_of(lambda: mlp(nn.Dropout()))
-    trainer = Trainer(task, seed=0, device="cpu")
+    trainer = trainer_of(task)
     [before] = trainer.train(start(task), WORK, ["a"])
     assert ask(task, trainer=trainer)
     assert bits(trainer.train(start(task), WORK, ["a"])[0]) == bits(before)
@@ -117,7 +116,7 @@ def test_a_client_out_of_time_gives_up():
 
 def test_invalid_data_fails_the_probe_without_being_bad_input():
     task = classifier(50)
-    trainer = Trainer(replace(task, client_data=lambda _: None), seed=0, device="cpu")
+    trainer = trainer_of(replace(task, client_data=lambda _: None))
     with pytest.raises(FedtideError, match="returned NoneType") as failure:
         ask(task, trainer=trainer)
     assert not isinstance(failure.value, InputError)

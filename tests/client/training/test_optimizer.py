@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
+from fedtide_client.data.batches import BatchSampler
 from fedtide_client.model.built import build_model
-from fedtide_client.training.batches import BatchSampler
 from fedtide_proto.messages.training import LocalWork
 from support.training import CLIENTS, distance, mlp, points, start, task_of, train
 

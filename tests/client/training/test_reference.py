@@ -9,14 +9,13 @@ from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector
 from torch.utils.data import TensorDataset
 
-from fedtide_client.metrics import memory
 from fedtide_client.model.built import BuiltModel, build_model
-from fedtide_client.training.trainer import Trainer
+from fedtide_client.model.inspection import memory
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork
 from support.layers import Centred
 from support.losses import LOSSES
-from support.training import Net, distance, mlp, points, task_of, train
+from support.training import Net, distance, mlp, points, task_of, train, trainer_of
 
 FULL = LocalWork(1, 1, "full", 0.1)
 
@@ -98,7 +97,7 @@ def test_a_full_batch_that_cannot_be_split_and_does_not_fit_is_refused_before_tr
 ):
     monkeypatch.setattr(memory, "MOST_BYTES", 10_000)
     with pytest.raises(InputError, match=f"all 513 examples of client_data.*{cause}"):
-        Trainer(task, seed=0, device="cpu").prepare("a", FULL)
+        trainer_of(task).prepare("a", FULL)
 
 
 def test_a_ranking_loss_is_not_taken_for_a_mean_where_all_outputs_are_alike():

@@ -8,10 +8,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from fedtide_client.model.built import build_model
-from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork, Update
-from support.training import CLIENTS, Net, bits, distance, mlp, points, start, task_of, train
+from support.training import CLIENTS, Net, bits, distance, mlp, points, start, task_of, train, trainer_of
 
 WORK = LocalWork(round=1, steps=3, batch_size=4, lr=0.1)
 
@@ -62,7 +61,7 @@ def global_states():
 )
 def test_a_clients_bits_depend_on_neither_the_other_clients_nor_their_order(task):
     found = global_states()
-    trainer, state = Trainer(task, seed=0, device="cpu", workers=2), start(task, CLIENTS)
+    trainer, state = trainer_of(task, workers=2), start(task, CLIENTS)
     together = trainer.train(state, WORK, CLIENTS)
     kept = [bits(update) for update in together]
     backwards = trainer.train(state, WORK, CLIENTS[::-1])
@@ -214,7 +213,7 @@ def test_a_model_may_write_to_its_input_without_harm_to_the_data():
 def test_only_the_clients_asked_for_are_loaded_and_only_once():
     loaded = []
     task = task_of(client_data=lambda client: loaded.append(client) or points(client))
-    trainer = Trainer(task, seed=0, device="cpu")
+    trainer = trainer_of(task)
     assert trainer.examples("b") == 20
     trainer.train(start(task_of()), WORK, ["b", "c"])
     assert loaded == ["b", "c"]
@@ -232,7 +231,7 @@ def test_a_failure_is_one_clients_alone_and_shows_the_users_frames(together):
         return nn.functional.cross_entropy(output, target)
 
     task = task_of(client_data=load, loss=my_loss)
-    trainer = Trainer(task, seed=0, device="cpu", together=together)
+    trainer = trainer_of(task, together=together)
     missing, mislabelled, good = trainer.train(start(task), WORK, CLIENTS)
     assert "in load" in "".join(traceback.format_exception(missing))
     assert "in my_loss" in "".join(traceback.format_exception(mislabelled))

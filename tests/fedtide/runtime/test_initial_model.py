@@ -11,14 +11,12 @@ from torch import nn
 
 import fedtide
 from fedtide.runtime.initial_model import initial_model
-from fedtide_client.model.built import BuiltModel
-from fedtide_client.model.inspection.trial import Findings
-from fedtide_client.training.trainer import Trainer
+from fedtide_client.model.inspection.finding import Finding
+from fedtide_client.model.inspection.trial import Trial
 from fedtide_proto.errors import InputError, MismatchError
 from fedtide_proto.messages.training import LocalWork
-from fedtide_proto.model_layout import Layout
 from support import layers
-from support.training import Net, mlp, points, start, task_of
+from support.training import Net, mlp, points, start, task_of, trainer_of
 
 EXPERIMENT = {
     "rounds": 4,
@@ -64,8 +62,8 @@ def teacher():
 
 def test_a_stored_run_that_took_a_changing_parameter_for_frozen_resumes_and_carries_it(tmp_path, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setattr(BuiltModel, "try_out", lambda built, *_, **__: Findings(Layout.of(built.module)))
-        earlier.setattr("fedtide_client.model.module_state.checksum", lambda _: [])
+        earlier.setattr(Trial, "finding", lambda trial: Finding(trial._layout))
+        earlier.setattr("fedtide_client.model.local_model.checksum", lambda _: [])
         stored = simulate(teacher(), tmp_path / "run", rounds=2).state_dict()
     simulate(teacher(), tmp_path / "run", resume=True, rounds=3)
     resumed = simulate(teacher(), tmp_path / "run", resume=True).state_dict()
@@ -111,7 +109,7 @@ def test_a_loss_that_keeps_statistics_has_them_carried():
             return self.scale * nn.functional.cross_entropy(output, target)
 
     task = task_of(loss=Scaled())
-    trainer, state = Trainer(task, seed=0, device="cpu"), start(task, ["a"])
+    trainer, state = trainer_of(task), start(task, ["a"])
     assert [u.float_buffers.item() for u in trainer.train(state, LocalWork(1, 3, 4, 0.1), ["a", "b"])] == [
         1 / 8
     ] * 2
@@ -186,7 +184,7 @@ def test_a_model_that_unfreezes_a_layer_is_refused_before_round_1(tmp_path):
 
 def test_a_layer_that_is_unfrozen_after_the_trial_is_named():
     task = unfreezing(lambda _, x: len(x) == 5)
-    trainer, state = Trainer(task, seed=0, device="cpu"), start(task, ["a"])
+    trainer, state = trainer_of(task), start(task, ["a"])
     [failure], [update] = (trainer.train(state, LocalWork(1, 2, size, 0.1), ["a"]) for size in (5, 4))
     assert "unfreezes 'first.bias'" in str(failure)
     assert update.norm > 0
@@ -213,7 +211,7 @@ def test_a_buffer_that_holds_nan_by_design_is_not_divergence(tmp_path):
 def test_a_client_that_sees_more_change_than_the_server_did_does_not_join():
     layout = initial_model(replace(teacher(), test_data=None), 0, None)[0]
     with pytest.raises(MismatchError, match=r"changes '0\.teacher\.weight' in forward"):
-        Trainer(teacher(), seed=0, device="cpu", layout=layout).examples("a")
+        trainer_of(teacher(), layout=layout).examples("a")
 
 
 def test_a_frozen_parameter_that_changes_after_the_trial_is_named_and_reaches_no_other_client():
@@ -222,7 +220,7 @@ def test_a_frozen_parameter_that_changes_after_the_trial_is_named_and_reaches_no
         return net.body(x * net.scale)
 
     task = task_of(lambda: Net(forward, scale=nn.Parameter(torch.ones(()), False), body=mlp()))
-    trainer, work = Trainer(task, seed=0, device="cpu"), LocalWork(1, 1, 4, 0.1)
+    trainer, work = trainer_of(task), LocalWork(1, 1, 4, 0.1)
     before, [failure], after = (
         trainer.train(start(task), w, ["a"]) for w in (work, replace(work, batch_size=5), work)
     )

@@ -12,12 +12,10 @@ import pytest
 import torch
 
 from fedtide.tasks import cifar10, digits, fashion_mnist
-from fedtide_client.evaluation.evaluator import Evaluator
-from fedtide_client.training.trainer import Trainer
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork
 from support import require
-from support.training import distance, start, train
+from support.training import distance, evaluator_of, start, train, trainer_of
 
 ROSTER = {"clients": ["a", "b", "c"], "seed": 0}
 
@@ -63,12 +61,12 @@ def test_models_have_the_published_sizes_and_need_no_data(module, model, paramet
 )
 def test_digits_are_learnt_on_a_fast_engine(model, engine):
     task = digits.make_task(**ROSTER, model=model, partition="iid")
-    trainer, state = Trainer(task, seed=0, device="cpu", together=True), start(task)
+    trainer, state = trainer_of(task, together=True), start(task)
     trainer.prepare("a", LocalWork(1, 12, 16, 0.05))
     for round in range(1, 6):
         updates = trainer.train(state, LocalWork(round, 12, 16, 0.05), ROSTER["clients"])
         state.parameters.add_(sum(update.delta for update in updates) / 3)
-    evaluation = Evaluator(task, seed=0, device="cpu").evaluate(state)
+    evaluation = evaluator_of(task).evaluate(state)
     assert trainer.engine == engine
     assert evaluation.metrics["accuracy"] > 0.75
     assert evaluation.examples + sum(update.examples for update in updates) == 1797

@@ -3,12 +3,12 @@ import torch
 from flwr.app import ConfigRecord, MetricRecord, RecordDict
 from torch import nn
 
+from fedtide_client.model.inspection.layout import layout_of
 from fedtide_proto.errors import MalformedError
 from fedtide_proto.messages import training
 from fedtide_proto.messages.training import LocalSchedule, LocalWork, NativeFormat, Update
-from fedtide_proto.model_layout import Layout
 
-FORMAT = NativeFormat(Layout.of(nn.Linear(1, 1)))
+FORMAT = NativeFormat(layout_of(nn.Linear(1, 1)))
 
 
 def reply(**fields):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from fedtide_client.model.inspection.layout import layout_of
 from fedtide_proto.errors import DivergenceError
-from fedtide_proto.model_layout import Layout
 from fedtide_server.clients.roster import Roster
 from fedtide_server.divergence import DivergenceCheck
 from fedtide_server.monitoring.record import describe_round
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.parametrize("background", [False, True])
 def record_rounds(path, evaluate, background, observer):
     """Seven rounds that each add 1 to the model. Every second is evaluated, and every third saved."""
     layout, roster, rule = (
-        Layout.of(torch.nn.Linear(1, 1, bias=False)),
+        layout_of(torch.nn.Linear(1, 1, bias=False)),
         Roster("a", "uniform"),
         algorithm(named("fedavg"), 1, 1),
     )

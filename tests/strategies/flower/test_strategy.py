@@ -9,9 +9,9 @@ import pytest
 import torch
 from flwr.app import ConfigRecord, Error, Message, MetricRecord, RecordDict
 
+from fedtide_client.model.inspection.layout import layout_of
 from fedtide_proto import flower_internals
 from fedtide_proto.messages import training
-from fedtide_proto.model_layout import Layout
 from fedtide_server.clients.roster import Roster
 from fedtide_strategies.flower.strategy import RecipeStrategy
 from fedtide_strategies.round import Declared, Missed
@@ -26,7 +26,7 @@ class Server:
         model = torch.nn.Linear(1, 1).double()
         model.register_buffer("float_buffers", torch.zeros(2))
         layout, rule = (
-            Layout.of(model),
+            layout_of(model),
             algorithm(
                 recipe or named("fedavg"),
                 3,

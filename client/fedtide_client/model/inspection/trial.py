@@ -6,34 +6,40 @@ it overwrites, which buffers it creates, or what it remembers in plain attribute
 
 import math
 import pickle
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
-from fedtide_client.model.arguments import tensors_in
+from fedtide_client.data.nested import tensors_in
+from fedtide_client.errors import Attempt
+from fedtide_client.model.built import BuiltModel
+from fedtide_client.model.inspection.finding import Finding
 from fedtide_client.model.module_state import (
+    buffer_role,
+    dense_tensors,
+    entries,
+    frozen_parameters,
+    read_tensors,
+    unfrozen_error,
+    write_tensors,
+)
+from fedtide_client.model.restoring import (
     ABSENT,
     RestorePoint,
     address,
     attributes,
     checksum,
     copied,
-    frozen_parameters,
-    read_tensors,
     same,
     set_attribute,
-    unfrozen_error,
-    write_tensors,
 )
 from fedtide_proto.errors import MismatchError, listing
-from fedtide_proto.model_layout import DTYPES, Layout, Origin, TensorSpec, buffer_role, dense_tensors, leaves
+from fedtide_proto.model_layout import DTYPES, Layout, Origin, TensorSpec
 
 MOST_STEPS = 256
 """A model that counts its steps may do something only every so often, so it is run for longer."""
@@ -41,69 +47,21 @@ _MOST_WORK = 2**29
 """The longer run has at most this many steps times parameters."""
 
 Values = dict[str, Any]
+Run = Callable[[int, bool], Any]
+"""Maps a step's number, and whether to train, to the outputs. The batch changes at step 2 alone."""
 
 
-class Subject(NamedTuple):
-    """The model under trial."""
+class Trial:
+    """Finds the layout that also holds whatever `forward` changes. `built` undoes the trial's effects."""
 
-    module: nn.Module
-    parts: Callable[[], Mapping[str, nn.Module]]
-    """Every module of the model and of the loss, by the prefix of its attributes' names."""
-    run: Callable[[int, bool], Any]
-    """Maps a step's number, and whether to train, to the outputs. The batch changes at step 2 alone."""
-
-
-class Findings(NamedTuple):
-    layout: Layout
-    refusal: MismatchError | None = None
-    """Set if `forward` changes something that affects the outputs and cannot be sent to the server."""
-
-
-def materialize(subject: Subject) -> None:
-    """Let lazy layers create their tensors, and undo everything else that one step does."""
-    if any(map(is_lazy, subject.module.buffers())):
-        with suppress(Exception):  # In eval mode, the new buffers keep their first values.
-            _materialize(subject, training=False)
-    _materialize(subject, training=True)
-
-
-def _materialize(subject: Subject, *, training: bool) -> None:
-    def created(part: nn.Module) -> list[object]:
-        own = (*part.parameters(recurse=False), *part.buffers(recurse=False))
-        return [*part.children(), len([*part.parameters(recurse=False)]), sum(map(is_lazy, own))]
-
-    before = {part: created(part) for part in subject.parts().values()}
-    snapshot, modes = RestorePoint(before), {part: part.training for part in before}
-    try:
-        subject.run(0, training)
-    finally:
-        grown = {part for part in subject.parts().values() if created(part) != before.get(part)}
-        snapshot.restore(keep=grown)
-        for part in grown:
-            part.training = modes.get(part, True)
-            reset = getattr(part, "reset_running_stats", None)
-            if hasattr(part, "running_mean") and callable(reset):
-                reset()
-
-
-def try_model(subject: Subject) -> Findings:
-    """Return the layout that also holds whatever `forward` changes. The model is left as it was."""
-    snapshot = RestorePoint(subject.parts().values())
-    try:
-        return _Trial(subject, snapshot).findings()
-    finally:
-        snapshot.restore()
-
-
-class _Trial:
-    def __init__(self, subject: Subject, built: RestorePoint) -> None:
-        self._subject, self._module, self._built = subject, subject.module, built
-        self._layout = Layout.of(subject.module)
+    def __init__(self, model: BuiltModel, run: Run, layout: Layout) -> None:
+        self._module, self._parts, self._run, self._layout = model.module, model.parts, run, layout
+        self.built = RestorePoint(model.parts().values())
         self._history = [self._values()]
         """The buffers, extra state and attributes as built, after each of three steps, and at the end."""
         self._steps = 0
 
-    def findings(self) -> Findings:
+    def finding(self) -> Finding[Layout]:
         frozen, constants, objects = self._checksums(), self._constants(), self._objects()
         untrained = frozen_parameters(self._module)
         self._train(1)
@@ -111,13 +69,13 @@ class _Trial:
             [self._history[0], constants, objects], [self._history[1], self._constants(), self._objects()]
         )
         if unchanged and not frozen:
-            return Findings(self._layout)
+            return Finding(self._layout)
         self._train(1)
         self._train(1)
         if any(not name.endswith("num_batches_tracked") for name in self._counters):
             self._train(min(MOST_STEPS, _MOST_WORK // sum(p.numel() for p in self._module.parameters())))
         if unfrozen := untrained - frozen_parameters(self._module):
-            return Findings(self._layout, unfrozen_error(unfrozen))
+            return Finding(self._layout, unfrozen_error(unfrozen))
 
         last, saved = self._history[-1], read_tensors(self._module)
         lost = [name for name in saved if name in last and not self._is_steady(name)]
@@ -139,16 +97,12 @@ class _Trial:
         for name, tensor in dense_tensors({name: last[name] for name in sorted(carried)}).items():
             specs.append(_spec(name, tensor, "attribute" if isinstance(last[name], Tensor) else "number"))
         lost += sorted(uncarried)
-        return Findings(Layout(tuple(specs)), _lost_state_error(lost) if lost else None)
+        return Finding(Layout(tuple(specs)), _lost_state_error(lost) if lost else None)
 
     def _train(self, steps: int) -> None:
-        with torch.no_grad():
-            # In place of an optimiser, since a moving average of weights that never move stays as it is.
-            for parameter in self._module.parameters():
-                if parameter.requires_grad and parameter.layout == torch.strided:
-                    parameter.add_(torch.randn_like(parameter), alpha=0.01)
+        nudge(self._module)  # A moving average of weights that never move would stay as it is.
         for _ in range(steps):
-            self._subject.run(self._steps, True)
+            self._run(self._steps, True)
             self._steps += 1
         self._history.append(self._values())
 
@@ -162,10 +116,10 @@ class _Trial:
         changed = {n for n in names if not all(same(first.get(n, ABSENT), v.get(n, ABSENT)) for v in later)}
         if not changed:
             return set(), set()
-        parts = self._subject.parts()
+        parts = self._parts()
         extra_state = {name: value for name, value in later[-1].items() if "_extra_state" in name}
         trained = RestorePoint(parts.values())
-        self._built.restore()
+        self.built.restore()
         write_tensors(self._module, extra_state)
         fresh, shared = self._values(), self._saved_addresses()
 
@@ -177,10 +131,9 @@ class _Trial:
                 set_attribute(parts[_prefix(name)], name.rpartition(".")[2], value)
             results: list[Any] = []
             for training in False, True:
-                try:
-                    results.append(copied(tensors_in(self._subject.run(self._steps, training))))
-                except Exception as error:
-                    results.append(type(error))
+                with Attempt() as attempt:  # The model may not work in eval mode, or without what was reset.
+                    results.append(self._outputs(training))
+                results.append(type(attempt.error))
             values = self._values()
             return [*results, {name: values.get(name) for name in saved}], values
 
@@ -205,11 +158,14 @@ class _Trial:
 
     def _repeats(self) -> bool:
         """Whether a step gives the same outputs again, after all that can be restored has been."""
-        snapshot, outputs = RestorePoint(self._subject.parts().values()), []
-        for _ in range(2):
-            outputs.append(copied(tensors_in(self._subject.run(self._steps, True))))
-            snapshot.restore()
-        return same(*outputs)
+        before, first = RestorePoint(self._parts().values()), self._outputs(True)
+        before.restore()
+        second = self._outputs(True)
+        before.restore()
+        return same(first, second)
+
+    def _outputs(self, training: bool) -> Any:
+        return copied(tensors_in(self._run(self._steps, training)))
 
     @cached_property
     def _counters(self) -> set[str]:
@@ -226,18 +182,18 @@ class _Trial:
         state = self._module.state_dict(keep_vars=True)
         parameters = set(map(id, self._module.parameters()))
         saved = dense_tensors({name: entry for name, entry in state.items() if id(entry) not in parameters})
-        parts = self._subject.parts().items()
-        own = {prefix + name: value for prefix, part in parts for name, value in attributes(part).items()}
-        unsaved = {name: value for name, value in own.items() if name not in state}
+        unsaved = {name: value for name, value in self._attributes().items() if name not in state}
         values: Values = copied(unsaved, self._saved_addresses()) | copied(saved)
         return values
 
     def _objects(self) -> Values:
         """The attributes of other objects that modules hold. These may be shared, and are never restored."""
-        parts = self._subject.parts().items()
-        own = {prefix + name: value for prefix, part in parts for name, value in attributes(part).items()}
-        others = (name for name, value in own.items() if not isinstance(value, Tensor | nn.Module))
-        return {name: copied(getattr(own[name], "__dict__", None)) for name in others}
+        others = (item for item in self._attributes().items() if not isinstance(item[1], Tensor | nn.Module))
+        return {name: copied(getattr(value, "__dict__", None)) for name, value in others}
+
+    def _attributes(self) -> Values:
+        parts = self._parts().items()
+        return {prefix + name: value for prefix, part in parts for name, value in attributes(part).items()}
 
     def _saved_addresses(self) -> set[int]:
         """An attribute that is a view of a saved tensor follows it, as an LSTM's list of its weights does."""
@@ -251,8 +207,16 @@ class _Trial:
 
     def _constants(self) -> dict[str, bytes]:
         """What the `state_dict` holds besides tensors and numbers."""
-        rest = (item for item in leaves(self._module.state_dict()) if not dense_tensors(dict([item])))
+        rest = (item for item in entries(self._module.state_dict()) if not dense_tensors(dict([item])))
         return {name: pickle.dumps(leaf) for name, leaf in rest}
+
+
+@torch.no_grad()
+def nudge(module: nn.Module) -> None:
+    """Move the trainable parameters a little at random, in place of an optimiser's step."""
+    for parameter in module.parameters():
+        if parameter.requires_grad and parameter.layout == torch.strided:
+            parameter.add_(torch.randn_like(parameter), alpha=0.01)
 
 
 def _lost_state_error(names: Sequence[str]) -> MismatchError:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedtide_client.errors import Attempt
+from fedtide_client.model.built import Watching
 from fedtide_client.model.local_model import LocalModel
 from fedtide_client.training.fast import operations
 from fedtide_client.training.fast.tracer import (
@@ -18,8 +20,7 @@ from fedtide_client.training.fast.tracer import (
     signature_of,
     trace_model,
 )
-from fedtide_client.training.reference import Client, Engine, train_client
-from fedtide_client.training.watching import Watcher
+from fedtide_client.training.reference import Assignment, Engine, train_client
 from fedtide_proto.messages.training import LocalWork, Update
 from fedtide_proto.model_layout import ModelState
 
@@ -33,17 +34,17 @@ class ReplayedEngine(Engine):
         self._traces = {trace.signature: _pool_before_relu(trace) for trace in traces}
 
     def train(
-        self, model: LocalModel, state: ModelState, work: LocalWork, clients: Sequence[Client]
+        self, model: LocalModel, state: ModelState, work: LocalWork, clients: Sequence[Assignment]
     ) -> list[Update]:
-        [(sampler, shift)] = clients
-        generator = torch.Generator().manual_seed(sampler.seed_for("training"))
+        [client] = clients
+        generator = torch.Generator().manual_seed(client.sampler.seed_for("training"))
 
-        def objective(inputs: Tensor, targets: Tensor, watcher: Watcher | None) -> Tensor:
+        def objective(inputs: Tensor, targets: Tensor, watcher: Watching) -> Tensor:
             trace = self._traces[signature_of(inputs, targets)]
             with watcher or nullcontext():
                 return _replay(trace, [*model.tensors, inputs, targets], generator)
 
-        return [train_client(model, objective, state, work, (sampler, shift), may_write=False)]
+        return [train_client(model, objective, state, work, client, may_write=False)]
 
 
 class ReplayedForward:
@@ -56,17 +57,16 @@ class ReplayedForward:
     def __call__(self, inputs: Any, targets: Any, state: ModelState) -> Any:
         """`state` is what the model holds. Tracing overwrites it, so it is loaded again afterwards."""
         model = self._model
-        if not self._traceable:
-            return model.forward(inputs, targets)
-        try:
-            signature = signature_of(inputs)
-            if signature not in self._traces:
-                trace = trace_model(model, model.forward, signature, training=False)
-                self._traces[signature] = _pool_before_relu(trace)
+        if self._traceable:
+            with Attempt() as tracing:
+                if (signature := signature_of(inputs)) not in self._traces:
+                    trace = trace_model(model, model.forward, signature, training=False)
+                    self._traces[signature] = _pool_before_relu(trace)
+                    model.load(state, training=False)
+            if tracing.error:
+                self._traceable = False
                 model.load(state, training=False)
-        except Exception:
-            self._traceable = False
-            model.load(state, training=False)
+        if not self._traceable:
             return model.forward(inputs, targets)
         generator = torch.Generator().manual_seed(torch.initial_seed())
         return _replay(self._traces[signature], [*model.tensors, inputs], generator)

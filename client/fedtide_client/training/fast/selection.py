@@ -7,8 +7,9 @@ from functools import cache
 import numpy as np
 import torch
 
+from fedtide_client.data.batches import BatchSampler
+from fedtide_client.errors import Attempt
 from fedtide_client.model.local_model import LocalModel
-from fedtide_client.training.batches import BatchSampler
 from fedtide_client.training.fast.replayed import ReplayedEngine
 from fedtide_client.training.fast.stacked import StackedEngine, find_mlp_layers, max_block_size
 from fedtide_client.training.fast.tracer import RecordedCalls, Signature, signature_of, trace_model
@@ -30,11 +31,11 @@ class EngineSelector:
         if work.precision != "float32":
             return REFERENCE
         sampler = replace(sampler, round=0)
-        try:
+        with Attempt(any_error=True) as reading:  # If the data is at fault, the reference loop reports it.
             parts = signature_of(*self._model.to_device(sampler.read(np.zeros(2, np.int64), "form")))
             sizes = sorted(sampler.batch_sizes(work))
-        except Exception:  # If the data is at fault, the reference loop reports it.
-            log.debug("The reference loop trains client %r", sampler.client, exc_info=True)
+        if reading.error:
+            log.debug("The reference loop trains client %r: %r", sampler.client, reading.error)
             return REFERENCE
         signatures = (tuple((torch.Size([n, *shape[1:]]), dtype) for shape, dtype in parts) for n in sizes)
         return self._engine_for(*signatures, stackable=sampler.draws_rows(work))
@@ -44,11 +45,11 @@ class EngineSelector:
 
     def _build_engine(self, *signatures: Signature, stackable: bool) -> Engine:
         model, on_cpu = self._model, self._model.device.type == "cpu"
-        try:
+        with Attempt() as tracing:  # It also fails on a version of torch that lacks a private attribute.
             traces = list(map(self._trace_for, signatures))
             block_size = max_block_size(model, traces[0]) if stackable else 0
-        except Exception as reason:  # Also a version of torch that lacks a private attribute.
-            log.debug("The reference loop trains this model, which cannot be traced: %r", reason)
+        if tracing.error:
+            log.debug("The reference loop trains this model, which cannot be traced: %r", tracing.error)
             return REFERENCE
         if block_size > 1:
             # The hand-written gradient raises on ignored labels. CUDA cannot recover from that.

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fedtide_client.data.batches import stacked_minibatches
 from fedtide_client.model.local_model import ROLES, LocalModel
-from fedtide_client.training.batches import move, stacked_minibatches
 from fedtide_client.training.fast import operations
 from fedtide_client.training.fast.tracer import Call, RecordedCalls, Untraceable, Value
 from fedtide_client.training.optimizer import FactoredGradient, LocalOptimizer
-from fedtide_client.training.reference import Client, Engine
+from fedtide_client.training.reference import Assignment, Engine
 from fedtide_proto.messages.training import LocalWork, Update
 from fedtide_proto.model_layout import ModelState, Role
 
@@ -48,7 +48,7 @@ class StackedEngine(Engine):
 
     @torch.no_grad()
     def train(
-        self, model: LocalModel, state: ModelState, work: LocalWork, clients: Sequence[Client]
+        self, model: LocalModel, state: ModelState, work: LocalWork, clients: Sequence[Assignment]
     ) -> list[Update]:
         assert work.batch_size != "full"
         count, layout, device = len(clients), model.layout, model.device
@@ -66,7 +66,7 @@ class StackedEngine(Engine):
         generators = [torch.Generator().manual_seed(s.seed_for("training")) for s in samplers if dropout]
         losses: list[Tensor] = []
         for inputs, targets in stacked_minibatches(samplers, work.steps, work.batch_size):
-            batch = move(inputs, device, model.input_dtype), move(targets, device, model.target_dtype)
+            batch = model.to_device((inputs, targets))
             if tuple((part.shape[1:], part.dtype) for part in batch) != self._trace.signature:
                 raise Untraceable("the batches differ in shape")
             if losses:

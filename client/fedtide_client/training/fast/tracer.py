@@ -14,11 +14,11 @@ from torch.autograd.graph import disable_saved_tensors_hooks
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
+from fedtide_client.model.inspection.watchers import uncompiled
 from fedtide_client.model.local_model import ROLES, LocalModel
-from fedtide_client.model.seeding import seeded
+from fedtide_client.seeding import seeded
 from fedtide_client.training.fast import operations
 from fedtide_client.training.fast.side_effects import find_side_effect
-from fedtide_client.training.watching import uncompiled
 from fedtide_proto.model_layout import ModelState
 
 Signature = tuple[tuple[torch.Size, torch.dtype], ...]

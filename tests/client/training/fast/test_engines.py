@@ -10,12 +10,11 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from fedtide_client.model.local_model import LocalModel
+from fedtide_client.model.local_model import LocalModel, ModelConfig
 from fedtide_client.training.fast import operations, stacked
 from fedtide_client.training.fast.tracer import signature_of, trace_model
-from fedtide_client.training.trainer import Trainer
 from fedtide_proto.messages.training import LocalWork
-from support.training import CLIENTS, Net, bits, distance, mlp, points, start, task_of, train
+from support.training import CLIENTS, Net, bits, distance, mlp, points, start, task_of, train, trainer_of
 
 WORK = LocalWork(round=1, steps=3, batch_size=4, lr=0.1)
 SHARED = points("shared")
@@ -241,7 +240,7 @@ def test_fast_engines_agree_with_the_models_own_code(name, caplog):
 def test_the_cases_above_cover_every_traceable_call_and_the_hand_written_gradient():
     names, mlps = {}, set()
     for case, task in (STACKED | REPLAYED).items():
-        model = LocalModel(task, 0, torch.device("cpu"), None)
+        model = LocalModel(ModelConfig(task, 0, "cpu"))
         signature = signature_of(*default_collate([task.client_data("a")[0]] * 4))
         trace = trace_model(model, model.objective, signature, training=True)
         names[case] = {call.name for call in trace.calls}
@@ -275,7 +274,7 @@ def test_the_number_of_workers_changes_no_bit(task, monkeypatch):
 
 def test_a_large_model_is_not_stacked():
     task = task_of(lambda: nn.Sequential(nn.Linear(6, 60_000), nn.Linear(60_000, 3)))
-    trainer = Trainer(task, seed=0, device="cpu", together=True)
+    trainer = trainer_of(task, together=True)
     trainer.prepare("a", WORK)
     assert trainer.engine == "replayed"
 
@@ -311,6 +310,6 @@ def test_shapes_may_differ_between_clients_and_between_batches(together):
 
 def test_a_trainer_follows_a_change_of_batch_size():
     task = around(lambda _, h: h / h.size(0))
-    trainer = Trainer(task, seed=0, device="cpu", together=True)
+    trainer = trainer_of(task, together=True)
     for work in (WORK, replace(WORK, batch_size=1), replace(WORK, batch_size="full")):
         assert_close(trainer.train(start(task), work, CLIENTS), train(task, work, engine="single")[1])

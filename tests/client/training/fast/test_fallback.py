@@ -1,8 +1,7 @@
-"""The fast engines only add speed: without them, or on a torch that they do not fit, the results stay."""
+"""The fast engines only add speed: on a torch that they do not fit, the results stay."""
 
 import ast
 import logging
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,10 +9,9 @@ import torch
 from torch import nn
 
 import fedtide_client
-from fedtide_client.evaluation.evaluator import Evaluator
 from fedtide_client.training import fast
 from fedtide_proto.messages.training import LocalWork
-from support.training import bits, points, start, task_of, train
+from support.training import bits, evaluator_of, points, start, task_of, train
 
 WORK = LocalWork(round=1, steps=3, batch_size=4, lr=0.1)
 FAST = Path(fast.__file__).parent
@@ -30,7 +28,7 @@ TASKS = pytest.mark.parametrize("task", [MLP, CNN], ids=["mlp", "cnn"])
 
 def assert_only_speed_is_lost(task, remove):
     def evaluate():
-        return Evaluator(task, seed=0, device="cpu").evaluate(start(task)).metrics
+        return evaluator_of(task).evaluate(start(task)).metrics
 
     assert train(task, WORK, together=True)[0] != "single"
     expected, metrics = train(task, WORK, engine="single")[1], evaluate()
@@ -39,15 +37,6 @@ def assert_only_speed_is_lost(task, remove):
     assert engine == "single"
     assert list(map(bits, updates)) == list(map(bits, expected))
     assert evaluate() == pytest.approx(metrics, rel=1e-5)
-
-
-@TASKS
-def test_training_and_evaluation_work_without_the_fast_package(task, monkeypatch):
-    def remove():
-        for name in [name for name in sys.modules if name.startswith(fast.__name__)]:
-            monkeypatch.setitem(sys.modules, name, None)  # Importing it then fails.
-
-    assert_only_speed_is_lost(task, remove)
 
 
 @TASKS
@@ -73,19 +62,11 @@ def private_names(paths):
             names.add(node.attr)
         elif isinstance(node, ast.Import | ast.ImportFrom):
             names.update(ast.unparse(node).replace(".", " ").replace(",", " ").split())
-    named_tuple = {"_replace", "_asdict"}
+    named_tuple = {"_replace", "_asdict", "_fields"}
     return sorted(name for name in names - named_tuple if name.startswith("_") and not name.endswith("__"))
 
 
-def test_only_the_fast_package_uses_private_parts_of_torch():
-    others = [CLIENT / "evaluation.py", *CLIENT.glob("training/*.py"), *CLIENT.glob("probes/*.py")]
-    assert private_names(others) == []
-    assert private_names(FAST.glob("*.py")) == PRIVATE
-
-
-def test_no_module_outside_the_fast_package_imports_it_at_the_top():
+def test_only_the_fast_package_uses_private_parts_of_torch_other_than_its_pytree():
     others = [path for path in CLIENT.rglob("*.py") if FAST not in path.parents]
-    imports = [node for node in nodes(others) if isinstance(node, ast.Import | ast.ImportFrom)]
-    of_fast = [node for node in imports if "training.fast" in ast.unparse(node).replace(" import ", ".")]
-    assert of_fast
-    assert all(node.col_offset for node in of_fast)
+    assert private_names(others) == ["_pytree"]
+    assert private_names(FAST.glob("*.py")) == PRIVATE

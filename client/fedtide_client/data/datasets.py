@@ -1,5 +1,6 @@
 """Checks what a task returns as data, and gives lists, Datasets, DataLoaders and streams one interface."""
 
+import secrets
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
@@ -22,8 +23,10 @@ from torch.utils.data import (
     default_collate,
 )
 
+from fedtide_client.data.nested import leaves
+from fedtide_client.errors import Attempt, describe
+from fedtide_client.seeding import seeded
 from fedtide_proto.errors import InputError
-from fedtide_proto.model_layout import leaves
 
 Rows = NDArray[np.int64]
 Batch = tuple[Any, Any]
@@ -95,6 +98,19 @@ class IterableRows:
                 wanted[row] -= 1
                 found.append(held[row] if wanted[row] else held.pop(row))
             yield found
+
+    def read_once(self, rows: Rows) -> Iterator[Any]:
+        """Yield each example for DP-SGD. A stream may shuffle, so a second pass could give one again."""
+        examples = self.read(list(rows[:, None]))
+        for _ in rows:
+            with Attempt(any_error=True) as reading, seeded(secrets.randbits(63)):
+                [example] = next(examples)
+            if reading.error:
+                raise InputError(
+                    f"The IterableDataset raised {describe(reading.error)}. DP-SGD cannot go on, as one "
+                    "bad row would end the stream for all that follow it. Let the stream skip such rows."
+                ) from reading.error
+            yield example
 
 
 def count_items(data: Any, call: str) -> int:
@@ -250,7 +266,7 @@ def _stack_columns(rows: list[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def _is_text(value: Any) -> bool:
-    return isinstance(next(leaves(value), ("", None))[1], str)
+    return isinstance(next(leaves(value), None), str)
 
 
 def _loader_rows(loader: DataLoader[Any], call: str) -> Rows | None:

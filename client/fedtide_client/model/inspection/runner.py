@@ -2,20 +2,22 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedtide_client.metrics.joining import close, differing
-from fedtide_client.metrics.memory import Allocations, bytes_of
-from fedtide_client.metrics.pooling import BatchValue, measure
-from fedtide_client.model.arguments import NoLossError, tensors_in
-from fedtide_client.model.built import BuiltModel
-from fedtide_client.model.seeding import seeded
-from fedtide_client.training.batches import BatchSampler
-from fedtide_client.training.datasets import Rows
-from fedtide_client.training.reductions import Reductions
+from fedtide_client.data.batches import BatchSampler
+from fedtide_client.data.datasets import Rows
+from fedtide_client.data.nested import tensors_in
+from fedtide_client.errors import Attempt
+from fedtide_client.model.arguments import NoLossError
+from fedtide_client.model.built import BuiltModel, Watching
+from fedtide_client.model.inspection.joining import close, differing
+from fedtide_client.model.inspection.memory import Allocations, bytes_of
+from fedtide_client.model.inspection.pooling import BatchValue, measure
+from fedtide_client.model.inspection.watchers import Reductions
+from fedtide_client.seeding import seeded
 from fedtide_proto.randomness import derive_seed
 
 
@@ -27,24 +29,20 @@ class Output(NamedTuple):
     loss: BatchValue
 
 
-class Footprint(NamedTuple):
-    """The bytes that each example adds."""
+class Batching(NamedTuple):
+    """How to split a data set, and how the outputs for its batches relate to those for one batch."""
 
-    largest: float
-    """Bytes in the largest tensor that the model or the loss makes."""
-    total: float
-    """Bytes in all their tensors, which is about what training keeps for the backward pass."""
-
-
-class Splitting(NamedTuple):
-    """How a model's outputs for two batches relate to those for one batch of the same examples."""
-
-    joinable: bool
-    """They can be joined into the right shapes."""
-    equal: bool
+    size: int
+    example_bytes: float = 0
+    """What each example adds to the largest tensor that the model or the loss makes."""
+    joinable: bool = True
+    """The outputs can be joined into the right shapes."""
+    equal: bool = True
     """They also have the same values, apart from single numbers such as a loss."""
-    random: bool
+    random: bool = False
     """The model or the data set draws random numbers."""
+    averaged: bool = False
+    """No single call can take the set, as with examples of many shapes or with a detector."""
 
 
 class BatchRunner:
@@ -60,7 +58,7 @@ class BatchRunner:
         groups: Sequence[Rows],
         purpose: str = "evaluation",
         forward: Callable[[Any, Any], Any] | None = None,
-        watcher: AbstractContextManager[Any] | None = None,
+        watcher: Watching = None,
     ) -> Iterator[Output]:
         """`watcher` is a context around the computation of each loss."""
         model, sampler, watcher = self.model, self.sampler, watcher or nullcontext()
@@ -93,9 +91,6 @@ class BatchRunner:
     def run_one(self, rows: Rows, purpose: str = "evaluation") -> Output:
         return next(self.run([rows], purpose))
 
-    def targets(self, rows: Rows) -> Any:
-        return self.model.to_device((None, self.sampler.read(rows, "evaluation")[1]))[1]
-
     def spread(self, size: int) -> Rows:
         """Rows from all over the set, which may be sorted by label or by length."""
         return np.linspace(0, self.count - 1, min(size, self.count)).round().astype(np.int64)
@@ -105,8 +100,8 @@ class BatchRunner:
         rows = self.spread(max(2, size))
         return rows, np.split(rows, [max(1, round(0.4 * len(rows)))])
 
-    def footprint(self) -> Footprint:
-        """Compare two sizes of batch, so that tensors of the size of the weights do not count."""
+    def example_bytes(self) -> list[float]:
+        """What each example adds to each tensor. Those of the size of the weights do not count."""
 
         def sizes(rows: Rows) -> Counter[int]:
             with Allocations() as made:
@@ -115,23 +110,18 @@ class BatchRunner:
 
         rows = self.spread(2)
         two = sizes(np.resize(rows, 2))
-        with suppress(Exception):  # BatchNorm may refuse one example.
-            grown = two - sizes(rows[:1]) - sizes(rows[-1:])
-            two = grown or two
-        return Footprint(max(two) / 2, sum(two.elements()) / 2)
+        with Attempt():  # BatchNorm may refuse one example.
+            two = (two - sizes(rows[:1]) - sizes(rows[-1:])) or two
+        return [size / 2 for size in two.elements()]
 
-    def splitting(self, batch_size: int) -> Splitting:
-        rows, parts = self.sample(min(5, batch_size))
+    def try_splitting(self, size: int, example_bytes: float) -> Batching:
+        """Compare a few examples as one batch and as two."""
+        rows, parts = self.sample(min(5, size))
         sizes, whole = list(map(len, parts)), self.run_one(rows)
-        first, second = tensors_in(whole[:2]), tensors_in(self.run_one(rows, "again")[:2])
-        random = not all(
-            t.shape == second[name].shape and close(t, second[name]) for name, t in first.items()
-        )
-        del first, second
-        with suppress(Exception):
+        random = not all(map(close, tensors_in(whole[:2]), tensors_in(self.run_one(rows, "again")[:2])))
+        with Attempt():
             outputs, targets, _ = zip(*self.run(parts), strict=True)
             if not differing(whole.targets, targets, sizes) or random:
-                found = differing(whole.outputs, outputs, sizes)
-                equal = not any(tensor.ndim for tensor in found)
-                return Splitting(True, equal, random)
-        return Splitting(False, False, random)
+                equal = not any(tensor.ndim for tensor in differing(whole.outputs, outputs, sizes))
+                return Batching(size, example_bytes, equal=equal, random=random)
+        return Batching(size, example_bytes, joinable=False, equal=False, random=random)

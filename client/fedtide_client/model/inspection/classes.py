@@ -7,15 +7,16 @@ A metric does not say what it needs, so it is tried on made-up rows, with and wi
 import math
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedtide_client.metrics.joining import map_tensors
+from fedtide_client.data.nested import map_tensors
+from fedtide_client.errors import Attempt
 from fedtide_client.model.arguments import scores
+from fedtide_client.model.inspection.finding import Finding
 
 Values = Mapping[str, float]
 Metric = Callable[[Any, Any], Values]
@@ -28,8 +29,6 @@ _COPIES = 4
 _LOGIT = 10.0
 _TOLERANCE = 1e-3
 """For the small numbers that metrics add to their denominators."""
-_REFUSALS = ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError
-"""What a metric raises for rows that do not suit it."""
 
 
 class Classes:
@@ -86,14 +85,14 @@ class Classes:
 class ClassNeeds:
     """What one metric needs."""
 
-    def __init__(self, metric: Metric) -> None:
-        self._metric = metric
+    def __init__(self, name: str, metric: Metric) -> None:
+        self._name, self._metric = name, metric
         self._ideal: Values | None = None
         self._rates: list[str] = []
         self._known: dict[tuple[int, ...], dict[str, bool]] = {(): {}}
 
-    def unmet(self, classes: Classes) -> dict[str, bool]:
-        """For each of the metric's values, whether it needs a lacking class. Empty if that is not known."""
+    def unmet(self, classes: Classes) -> Finding[dict[str, bool]]:
+        """For each of the metric's values, whether it needs a lacking class."""
         if (lacking := classes.lacking) not in self._known:
             if self._ideal is None:
                 self._ideal = self._find_ideal(classes)
@@ -104,7 +103,13 @@ class ClassNeeds:
                 and (not _same(own, name, ideal) or (name in self._rates and _same(flawed, name, 0)))
                 for name, ideal in self._ideal.items()
             }
-        return self._known[lacking]
+        if lacking and not self._ideal:
+            return Finding(
+                {},
+                untried=f"Some data lacks a class, and the metric {self._name!r} rejects the made-up rows "
+                "that show whether it needs that class. It is reported there as it is.",
+            )
+        return Finding(self._known[lacking])
 
     def _find_ideal(self, classes: Classes) -> Values:
         """The values for right predictions, or NaN for one that describes the rows, such as a prevalence."""
@@ -118,7 +123,7 @@ class ClassNeeds:
         return {name: value if _same(tilted, name, value) else math.nan for name, value in ideal.items()}
 
     def _try(self, outputs: Any, targets: Tensor) -> Values:
-        with warnings.catch_warnings(action="ignore"), suppress(*_REFUSALS):
+        with warnings.catch_warnings(action="ignore"), Attempt():
             return self._metric(outputs, targets)
         return {}
 

@@ -12,8 +12,7 @@ from torchmetrics import classification as tm
 from torchmetrics.functional.classification import binary_auroc
 
 from fedtide import Task
-from fedtide_client.evaluation.evaluator import Evaluator
-from support.training import start
+from support.training import evaluator_of, start
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -37,7 +36,7 @@ def evaluate(scores, labels, metrics):
 
     data = TensorDataset(scores, labels)
     task = Task(model=Given, loss=loss, client_data=lambda _: data, test_data=lambda: data, metrics=metrics)
-    return Evaluator(task, seed=0, device="cpu", batch_size=3).evaluate(start(task)).metrics
+    return evaluator_of(task, batch_size=3).evaluate(start(task)).metrics
 
 
 def left_out(found):

@@ -12,14 +12,13 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import TensorDataset
 
-from fedtide_client.evaluation.evaluator import Evaluator
-from fedtide_client.metrics import memory, whole_set
-from fedtide_client.metrics.memory import Allocations
 from fedtide_client.model.built import build_model
+from fedtide_client.model.inspection import memory, whole_set
+from fedtide_client.model.inspection.layout import layout_of
+from fedtide_client.model.inspection.memory import Allocations
 from fedtide_proto.errors import InputError
-from fedtide_proto.model_layout import Layout
 from support.losses import LOSSES
-from support.training import Net, mlp, points, start, task_of
+from support.training import Net, evaluator_of, mlp, points, start, task_of
 
 
 def by_label(count=700):
@@ -28,7 +27,7 @@ def by_label(count=700):
 
 
 def evaluate(task, **options):
-    return Evaluator(task, seed=0, device="cpu", **options).evaluate(start(task)).metrics
+    return evaluator_of(task, **options).evaluate(start(task)).metrics
 
 
 def in_one_batch(task):
@@ -115,7 +114,7 @@ def test_torchmetrics_objects_accumulate_over_the_set_and_start_anew_each_time(a
     task = task_of(
         test_data=by_label, metrics={"auc": torchmetrics.AUROC("multiclass", num_classes=3), "all": counts}
     )
-    evaluator, state = Evaluator(task, seed=0, device="cpu"), start(task)
+    evaluator, state = evaluator_of(task), start(task)
     evaluator.evaluate(state._replace(parameters=-state.parameters))
     found, (output, target) = evaluator.evaluate(state).metrics, in_one_batch(task)
     assert found["auc"] == pytest.approx(
@@ -188,9 +187,7 @@ def test_test_data_with_no_label_is_refused_and_not_taken_for_divergence():
 def test_a_diverged_model_has_a_nan_loss_and_is_not_refused(no_room):
     task = task_of(loss=LOSSES["masked by hand"], test_data=by_label)
     state = start(task)
-    result = Evaluator(task, seed=0, device="cpu").evaluate(
-        state._replace(parameters=state.parameters * math.nan)
-    )
+    result = evaluator_of(task).evaluate(state._replace(parameters=state.parameters * math.nan))
     assert math.isnan(result.metrics["loss"])
 
 
@@ -201,7 +198,7 @@ def test_a_large_vocabulary_is_evaluated_in_batches_no_larger_than_those_of_trai
         loss=lambda output, target: F.cross_entropy(output.flatten(0, 1), target.flatten(), ignore_index=0),
         test_data=lambda: TensorDataset(tokens, tokens),
     )
-    evaluator, state = Evaluator(task, seed=0, device="cpu", training_batch_size=4), start(task)
+    evaluator, state = evaluator_of(task, training_batch_size=4), start(task)
     with Allocations() as made:
         found = evaluator.evaluate(state).metrics
     assert max(made.sizes) == 4 * 16 * 50_257 * 4
@@ -213,6 +210,6 @@ def test_the_experiments_batch_size_is_the_most_that_the_model_sees():
     task = task_of(
         lambda: Net(lambda net, x: sizes.append(len(x)) or net.body(x), body=mlp()), test_data=by_label
     )
-    layout = Layout.of(build_model(task, 0))
+    layout = layout_of(build_model(task, 0))
     evaluate(task, batch_size=3, layout=layout)
     assert max(sizes) == 3

@@ -8,28 +8,31 @@ In order of preference, a function is:
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from fedtide_client.metrics import memory, pooling
-from fedtide_client.metrics.accuracy import Accuracy
-from fedtide_client.metrics.batching import BatchRunner, Footprint, Output, Splitting
-from fedtide_client.metrics.joining import differing, join, map_tensors
-from fedtide_client.metrics.pooling import BatchValue, Function
-from fedtide_client.model.arguments import own_loss, scores, tensors_in
-from fedtide_client.training.batches import chunks
-from fedtide_client.training.datasets import Rows, UnequalShapesError
+from fedtide_client.data.batches import chunks
+from fedtide_client.data.datasets import Rows
+from fedtide_client.data.nested import map_tensors
+from fedtide_client.errors import Attempt
+from fedtide_client.model.arguments import own_loss, scores
+from fedtide_client.model.inspection import memory, pooling
+from fedtide_client.model.inspection.accuracy import Accuracy
+from fedtide_client.model.inspection.joining import differing, join, shapes
+from fedtide_client.model.inspection.pooling import BatchValue, Function
+from fedtide_client.model.inspection.runner import Batching, BatchRunner, Output
 from fedtide_proto.errors import InputError
 
 SMALL_BYTES = 2**25
 """Outputs of up to this size are kept."""
 LOSS = ""
 """The loss among the functions, under a name that no metric has."""
+_SAMPLE = 1024
+"""The rows from which a function's memory is estimated, if the set has several times as many."""
 
 Method = Callable[[list[BatchValue]], float | None]
 
@@ -44,16 +47,15 @@ class WholeSet:
     def __init__(
         self,
         runner: BatchRunner,
-        batch_size: int,
-        footprint: Footprint,
-        splitting: Splitting | None,
+        batching: Batching,
         metrics: Mapping[str, Function],
         observe: Callable[[Any, Any], None] = lambda outputs, targets: None,
         forward: Callable[[Any, Any], Any] | None = None,
     ) -> None:
-        """`observe` is given every output once. `splitting` is None if one batch holds the set."""
-        self._runner, self._footprint, self._splitting = runner, footprint, splitting
-        self._batch_size, self._groups = batch_size, chunks(np.arange(runner.count), batch_size)
+        """`observe` is given every output once."""
+        self._runner, self._model, self._batching = runner, runner.model, batching
+        self._groups = chunks(np.arange(runner.count), batching.size)
+        self._is_one_batch = len(self._groups) == 1 and not batching.averaged
         self._functions = {**metrics, LOSS: runner.model.loss}
         self.batches: dict[str, list[BatchValue]] = {name: [] for name in self._functions}
         self._kept: list[Output] = []
@@ -65,41 +67,23 @@ class WholeSet:
             accuracy.end_batch(scores(output.outputs), output.targets, output.loss.rows, output.loss.value)
             self.batches[LOSS].append(output.loss)
             self._bytes = self._bytes or memory.bytes_of(output[:2]) * runner.count / output.loss.rows
-            if splitting is None or (splitting.joinable and self._bytes <= SMALL_BYTES):
-                self._kept.append(_compact(output) if splitting else output)
+            if self._is_one_batch or (batching.joinable and self._bytes <= SMALL_BYTES):
+                self._kept.append(output if self._is_one_batch else _compact(output))
             else:
-                self._pool(output, metrics)
+                for name in metrics:
+                    self.batches[name].append(self._measure(name, output))
                 observe(*output[:2])
             del output
         self.accuracy = accuracy.value
-        if self._kept:
-            for outputs, targets in [self._joined] if self._joined else (kept[:2] for kept in self._kept):
-                observe(outputs, targets)
+        for outputs, targets, *_ in [self._joined] if self._kept and self._joined else self._kept:
+            observe(outputs, targets)
 
     def value(self, name: str) -> Any:
         """The function's value on the whole set."""
-        if self._splitting is None:
+        if self._is_one_batch:
             return self._functions[name](*self._kept[0][:2])
-        if self._kept and (value := self._on_joined(name)) is not None:
+        if (value := next((way for way in self._ways(name) if way is not None), None)) is not None:
             return value
-        if name != LOSS and self._runner.model.has_own_loss and (value := self._from_loss(name)) is not None:
-            return value
-        if not self.batches[name]:
-            for output in self._kept:
-                self._pool(output, [name])
-        sure, unsure = self._pooling_methods(name)
-        for method in sure:
-            if (value := method(self.batches[name])) is not None:
-                return value
-        if (value := self._on_joined(name)) is not None:
-            return value
-        # Input, output and one more tensor of the largest size may be alive at once.
-        needed = 3 * self._footprint.largest * self._runner.count
-        if needed <= memory.MOST_BYTES and name not in self._too_large:
-            return self._functions[name](*self._runner.run_one(np.arange(self._runner.count))[:2])
-        for method in unsure:
-            if (value := method(self.batches[name])) is not None:
-                return value
         self._functions[name](*self._sample[0][:2])  # If the function is at fault, its own error says how.
         what = "loss" if name == LOSS else f"metric {name!r}"
         raise TooLargeError(
@@ -109,9 +93,23 @@ class WholeSet:
             + ("." if name == LOSS else ", or give the metric as a torchmetrics object.")
         )
 
-    def _pool(self, output: Output, names: Iterable[str]) -> None:
-        for name in names:
-            self.batches[name].append(self._measure(name, output))
+    def _ways(self, name: str) -> Iterator[Any]:
+        """Compute the value in each way, in order of preference. One that does not apply gives None."""
+        if self._kept or self._batching.averaged:
+            yield self._on_joined(name)
+        batches = self.batches[name] or [self._measure(name, output) for output in self._kept]
+        if self._batching.averaged:
+            yield pooling.mean(batches)
+        if name != LOSS and self._model.has_own_loss:
+            yield self._from_loss(name)
+        sure, unsure = self._pooling_methods(name)
+        yield from (method(batches) for method in sure)
+        yield self._on_joined(name)
+        # Input, output and one more tensor of the largest size may be alive at once.
+        needed = 3 * self._batching.example_bytes * self._runner.count
+        if needed <= memory.MOST_BYTES and name not in self._too_large:
+            yield self._functions[name](*self._runner.run_one(np.arange(self._runner.count))[:2])
+        yield from (method(batches) for method in unsure)
 
     def _measure(self, name: str, output: Output) -> BatchValue:
         if name == LOSS:
@@ -120,16 +118,19 @@ class WholeSet:
 
     def _on_joined(self, name: str) -> Any:
         """None if the outputs cannot be joined, or are not enough for this function."""
-        function = self._functions[name]
-        if (name == LOSS and self._runner.model.has_own_loss) or not self._joined:
+        function, count = self._functions[name], self._runner.count
+        if (name == LOSS and self._model.has_own_loss) or not (joined := self._joined):
             return None
-        if memory.bytes_needed(function, *self._joined, self._runner.count) > memory.MOST_BYTES:
+
+        def on_sample(size: int) -> None:
+            function(*map_tensors(lambda t: t[:: count // size][:size] if t.ndim else t, joined))
+
+        if count >= 4 * _SAMPLE and memory.bytes_needed(on_sample, _SAMPLE, count) > memory.MOST_BYTES:
             self._too_large.add(name)
             return None
-        with suppress(Exception):
-            value = function(*self._joined)
-            unknown = self._numbers_unknown and any(not t.ndim for t in tensors_in(self._joined).values())
-            if not (unknown and math.isnan(value)):
+        with Attempt():
+            value = function(*joined)
+            if not (self._batching.equal and () in shapes(joined) and math.isnan(value)):
                 return value
         return None
 
@@ -138,95 +139,72 @@ class WholeSet:
 
         def given(loss: float, batch: Output) -> float:
             own = own_loss(batch.outputs)
-            outputs = map_tensors(
-                lambda tensor: own.new_tensor(loss) if tensor is own else tensor, batch.outputs
-            )
+            outputs = map_tensors(lambda t: own.new_tensor(loss) if t is own else t, batch.outputs)
             return float(self._functions[name](outputs, batch.targets))
 
         whole, parts = self._sample
-        with suppress(Exception):
+        with Attempt():
             if math.isnan(given(math.nan, whole)) and given(1.0, whole) == given(1.0, parts[0]):
                 return given(float(self.value(LOSS)), whole)
         return None
 
-    @property
-    def _numbers_unknown(self) -> bool:
-        """Whether single numbers among the outputs become NaN, since a mean of them may be wrong.
-
-        Where the outputs vary anyway, no better value can be had.
-        """
-        return bool(self._splitting and self._splitting.equal)
-
     @cached_property
     def _joined(self) -> tuple[Any, Any] | None:
-        if self._splitting is None:
+        if self._is_one_batch:
             return self._kept[0][:2]
-        if not self._splitting.joinable or 2 * self._bytes > memory.MOST_BYTES:
+        if not self._batching.joinable or 2 * self._bytes > memory.MOST_BYTES:
             return None
-        batches = self._kept or list(map(_compact, self._runner.run(self._groups)))
-        return self._join(batches, np.arange(self._runner.count))
+        return self._join(
+            self._kept or map(_compact, self._runner.run(self._groups)), np.arange(self._runner.count)
+        )
 
-    def _join(self, batches: list[Output], rows: Rows) -> tuple[Any, Any] | None:
+    def _join(self, batches: Iterable[Output], rows: Rows) -> tuple[Any, Any] | None:
         outputs, targets, losses = zip(*batches, strict=True)
         sizes = [loss.rows for loss in losses]
-        with suppress(ValueError, RuntimeError, KeyError, UnequalShapesError):
+        with Attempt():
             joined = join(outputs, sizes)
-            if self._numbers_unknown:
+            # A mean of single numbers may be wrong. Where the outputs vary anyway, no better one can be had.
+            if self._batching.equal:
                 joined = map_tensors(lambda t: t if t.ndim else t * math.nan, joined)
             if not _is_ragged(targets):
                 return None if _is_ragged(outputs) else (joined, join(targets, sizes))
             # Only the task's `collate` knows what to pad targets with.
-            padded = self._runner.targets(rows)
+            _, padded = self._model.to_device((None, self._runner.sampler.read(rows, "evaluation")[1]))
             return None if differing(padded, targets, sizes) else (joined, padded)
         return None
 
     @cached_property
     def _sample(self) -> tuple[Output, list[Output]]:
         """One batch from all over the set, and the same examples as two batches."""
-        assert self._splitting
-        rows, parts = self._runner.sample(self._batch_size)
+        rows, parts = self._runner.sample(self._batching.size)
         halves = list(self._runner.run(parts))
         # Where running the model again would give other outputs, the two batches' own are joined.
-        varies = self._splitting.joinable and not self._splitting.equal
-        if varies and not self._runner.model.has_own_loss and (joined := self._join(halves, rows)):
+        varies = self._batching.joinable and not self._batching.equal
+        if varies and not self._model.has_own_loss and (joined := self._join(halves, rows)):
             return Output(*joined, pooling.measure(self._functions[LOSS], *joined, len(rows))), halves
         return self._runner.run_one(rows), halves
 
     def _pooling_methods(self, name: str) -> tuple[list[Method], list[Method]]:
         """The pooling methods that are right on the sample, and those for which it cannot tell."""
-        assert self._splitting
-        samples = self._sample[0][:2], self._sample[1][0][:2]
-        by_terms = partial(pooling.by_terms, function=self._functions[name], batches=samples)
+        sample, halves = self._sample
+        by_terms = partial(
+            pooling.by_terms, function=self._functions[name], batches=(sample[:2], halves[0][:2])
+        )
         methods: list[Method] = [pooling.by_denominators, by_terms, pooling.by_rows]
-        if name == LOSS and self._runner.model.has_own_loss:
+        if name == LOSS and self._model.has_own_loss:
             methods.remove(by_terms)
-            if self._splitting.random:
+            if self._batching.random:
                 return methods, []
-        whole, parts = self._measure(name, self._sample[0]), [self._measure(name, o) for o in self._sample[1]]
+        whole, *parts = (self._measure(name, output) for output in (sample, *halves))
+        if whole.failed:
+            return [], []
         # A mean over pairs of examples is a mean too, but its denominators do not add up.
         if not _is_close(whole.denominator or 0, sum(part.denominator or 0 for part in parts), 1e-4):
             methods = [pooling.by_rows]
-        tolerance = self._runner.model.tolerance
-        right = [method for method in methods if _is_close(method(parts), whole.value, tolerance)]
-        if abs(parts[0].value - parts[1].value) > 4 * tolerance * abs(whole.value):
+        right = [method for method in methods if _is_close(method(parts), whole.value, self._model.tolerance)]
+        if abs(parts[0].value - parts[1].value) > 4 * self._model.tolerance * abs(whole.value):
             return right, []
         return [method for method in right if method is pooling.by_denominators], right
-
-
-class BatchMeans(WholeSet):
-    """For a set that no single call can take: examples of many shapes, or a detector's batches.
-
-    A function is still called once if the outputs can be joined. Otherwise its values are averaged.
-    """
-
-    def value(self, name: str) -> Any:
-        if (value := self._on_joined(name)) is not None:
-            return value
-        if not self.batches[name]:
-            for output in self._kept:
-                self._pool(output, [name])
-        mean = pooling.by_denominators(self.batches[name])
-        return pooling.by_rows(self.batches[name]) if mean is None else mean
 
 
 def _is_close(value: float | None, expected: float, tolerance: float) -> bool:
@@ -234,8 +212,8 @@ def _is_close(value: float | None, expected: float, tolerance: float) -> bool:
 
 
 def _is_ragged(batches: Sequence[Any]) -> bool:
-    shapes = {(name, t.shape[1:]) for batch in batches for name, t in tensors_in(batch).items()}
-    return len(shapes) > len({name for name, _ in shapes})
+    found = {(place, shape[1:]) for batch in batches for place, shape in enumerate(shapes(batch))}
+    return len(found) > len({place for place, _ in found})
 
 
 def _compact(output: Output) -> Output:

@@ -2,7 +2,7 @@
 
 `LocalModel.load` resets the modules' own attributes. This resets what lies beyond them: objects, closures,
 globals, class attributes and gradient hooks. It does not look into what installed libraries keep for
-themselves, and `trial.py` refuses a task whose results show such state.
+themselves, and `inspection/independence.py` refuses a task whose results show such state.
 """
 
 import argparse
@@ -33,7 +33,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset
 
-from fedtide_client.model.module_state import ABSENT, checksum, same
+from fedtide_client.model.restoring import ABSENT, checksum, refill, same
 from fedtide_client.task import Task
 from fedtide_proto.errors import InputError
 
@@ -168,8 +168,7 @@ class Snapshot:
 
         def reset() -> None:
             if len(container) != len(content) or (content and not large and not unchanged()):
-                container.clear()
-                (container.extend if isinstance(container, list | deque) else container.update)(content)
+                refill(container, content)
 
         self._resets.append(reset)
         self._unchanged += [unchanged] * large

@@ -10,13 +10,12 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
 
-from fedtide_client.evaluation.evaluator import Evaluator
-from fedtide_client.training import datasets
-from fedtide_client.training.batches import BatchSampler, Examples
+from fedtide_client.data import datasets
+from fedtide_client.data.batches import BatchSampler, Examples
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork
 from support.losses import LOSSES
-from support.training import bits, distance, mlp, points, start, task_of, train
+from support.training import bits, distance, evaluator_of, mlp, points, start, task_of, train
 
 STEPS, EPOCHS = LocalWork(1, 3, 4, 0.1), LocalWork(1, 0, 4, 0.1, epochs=2)
 NUMBERED = TensorDataset(torch.arange(10.0), torch.arange(10))
@@ -105,7 +104,7 @@ def test_a_dataloaders_sampler_decides_which_rows_are_the_clients():
     task = task_of(
         lambda: nn.Sequential(nn.Unflatten(0, (-1, 1)), nn.Linear(1, 10)), test_data=lambda: loader
     )
-    assert Evaluator(task, seed=0).evaluate(start(task)).examples == 5
+    assert evaluator_of(task).evaluate(start(task)).examples == 5
 
 
 def test_a_dataloader_keeps_its_collate_function():
@@ -120,7 +119,7 @@ def test_a_stream_gives_the_bits_of_a_list(work):
         task_of(client_data=lambda _, d=d: d, test_data=lambda d=d: d) for d in (examples, Streamed(examples))
     ]
     assert bits(train(tasks[0], work)[1][0]) == bits(train(tasks[1], work)[1][0])
-    first, second = (Evaluator(task, seed=0).evaluate(start(task)) for task in tasks)
+    first, second = (evaluator_of(task).evaluate(start(task)) for task in tasks)
     assert first == second
 
 
@@ -187,6 +186,6 @@ def test_dict_rows_and_a_models_own_loss_train_and_evaluate_as_pairs_do(fields):
     tasks = [replace(task, client_test_data=task.client_data) for task in (task_of(**fields), task_of())]
     found, expected = (train(task, STEPS, engine="single")[1][0] for task in tasks)
     assert bits(found) == bits(expected)
-    found, expected = (Evaluator(task, seed=0).evaluate(start(task), "a").metrics for task in tasks)
+    found, expected = (evaluator_of(task).evaluate(start(task), "a").metrics for task in tasks)
     assert found == expected
     assert "accuracy" in found

@@ -12,15 +12,17 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
-from fedtide_client.model.seeding import seeded
+from fedtide_client.data import datasets
+from fedtide_client.data.datasets import Batch, BulkDataset, Columns, IterableRows, Rows, UnreadableError
+from fedtide_client.data.nested import map_leaves
+from fedtide_client.errors import Attempt
+from fedtide_client.seeding import seeded
 from fedtide_client.task import Task
-from fedtide_client.training import datasets
-from fedtide_client.training.datasets import Batch, BulkDataset, Columns, IterableRows, Rows, UnreadableError
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork
 from fedtide_proto.randomness import derive_seed, generator
 
-Step = Iterable[tuple[float, Batch]]
+StepBatches = Iterable[tuple[float, Batch]]
 """The batches that make up one gradient, each with its share of the examples."""
 
 CHUNK_SIZE = 256
@@ -47,11 +49,11 @@ class Examples:
         # Training and held-out data get the same seed, so that a random split made in both agrees.
         with seeded(derive_seed(seed, "data", client=client)):
             self.data = load()
-            try:
+            with Attempt(any_error=True) as opening:
                 self._open(task.collate)
-            except Exception as error:
+            if error := opening.error:
                 if not (training and task.train and (task.collate or isinstance(error, UnreadableError))):
-                    raise
+                    raise error
                 self.count, self.readable = datasets.count_examples(self.data, call), False
 
     @classmethod
@@ -84,6 +86,10 @@ class Examples:
     def require_some(self) -> None:
         if not self.count:
             raise NoExamplesError(f"{self.call} returned no examples. At least one is needed.")
+
+    def some_rows(self, most: int) -> Rows:
+        """The same rows each time, in a random order."""
+        return np.random.default_rng(0).choice(self.count, min(self.count, most), replace=False)
 
     def source_rows(self, rows: Rows) -> Rows:
         """Find these rows in `source`, the data set of which the examples may be a subset."""
@@ -135,7 +141,7 @@ class BatchSampler:
         plain = work.batch_size != "full" and not (work.epochs or work.shuffle) and work.accumulate == 1
         return plain and not isinstance(self.examples.data, DataLoader)
 
-    def steps(self, work: LocalWork) -> Iterator[Step]:
+    def steps(self, work: LocalWork) -> Iterator[StepBatches]:
         if work.batch_size == "full":
             rows = np.arange(self.examples.count)
             yield from (self.chunked(rows, step) for step in range(work.epochs or work.steps))
@@ -166,7 +172,7 @@ class BatchSampler:
             return set(map(len, self._epoch(work.batch_size, 0)))
         return {min(work.batch_size, self.examples.count) if work.shuffle else work.batch_size}
 
-    def chunked(self, rows: Rows, step: int = 0) -> Step:
+    def chunked(self, rows: Rows, step: int = 0) -> StepBatches:
         """Read any number of rows as one step, a chunk at a time."""
         parts = chunks(rows, self.chunk_size)
         batches = self.read_all(parts, f"{step}.")
@@ -210,7 +216,7 @@ class BatchSampler:
                     inputs = Columns(changed) if isinstance(inputs, Columns) else changed
             yield inputs, targets
 
-    def _accumulated(self, groups: Sequence[Rows], size: int, label: str) -> Iterator[Step]:
+    def _accumulated(self, groups: Sequence[Rows], size: int, label: str) -> Iterator[StepBatches]:
         batches = self._read_source(groups, label)
         for start in range(0, len(groups), size):
             sizes = [len(rows) for rows in groups[start : start + size]]
@@ -294,10 +300,13 @@ def move(value: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
         if value.dtype == torch.float64 and device.type == "mps":
             value = value.float()
         return value.to(device, dtype if value.is_floating_point() else None)
-    if isinstance(value, Mapping):
-        moved = {key: move(item, device, dtype) for key, item in value.items()}
-        return Columns(moved) if isinstance(value, Columns) else moved
-    if type(value) in (list, tuple):
-        return type(value)(move(item, device, dtype) for item in value)
-    # Packed sequences and graph batches know how to move themselves.
-    return value.to(device) if hasattr(value, "to") else value
+    if _moves(value):  # A packed sequence, or a batch of graphs.
+        return value.to(device)
+    moved = map_leaves(
+        lambda leaf: move(leaf, device, dtype) if _moves(leaf) else leaf, value, is_leaf=_moves
+    )
+    return Columns(moved) if isinstance(value, Columns) else moved
+
+
+def _moves(value: Any) -> bool:
+    return hasattr(value, "to") and not isinstance(value, Mapping)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedtide_client.training.watching import Watcher
+from fedtide_client.model.inspection.watchers import Watcher
 
 _MULTICLASS = (F.cross_entropy, F.nll_loss)
 _REGRESSION = (F.mse_loss, F.l1_loss, F.gaussian_nll_loss, F.poisson_nll_loss)
@@ -26,14 +26,11 @@ class Accuracy(Watcher):
     def value(self) -> float | None:
         return self._correct / self._predictions if self._is_classifier and self._predictions else None
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if self._call is None and (func in _MULTICLASS or func in _THRESHOLDS):
-            self._call = func, args[0], args[1], kwargs.get("ignore_index", -100)
-        self._regression |= func in _REGRESSION
-        return func(*args, **kwargs)
+    def seen(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+        if self._call is None and (function in _MULTICLASS or function in _THRESHOLDS):
+            self._call = function, args[0], args[1], kwargs.get("ignore_index", -100)
+        self._regression |= function in _REGRESSION
+        return result
 
     def end_batch(self, scores: Any, targets: Any, rows: int, loss: float) -> None:
         call, self._call = self._call, None

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
-from fedtide_client.training.reductions import Reductions
+from fedtide_client.errors import Attempt
+from fedtide_client.model.inspection.watchers import Reductions
 
 Function = Callable[[Any, Any], Any]
 """Maps outputs and targets to one number."""
@@ -19,6 +19,7 @@ class BatchValue(NamedTuple):
     terms: list[tuple[float, float | None]]
     denominator: float | None
     """Set if the value is itself a mean."""
+    failed: bool = False
 
     @classmethod
     def of(cls, result: Any, watcher: Reductions, rows: int) -> "BatchValue":
@@ -28,11 +29,11 @@ class BatchValue(NamedTuple):
 
 def measure(function: Function, outputs: Any, targets: Any, rows: int) -> BatchValue:
     """A function may be undefined on a batch, as AUC is on one class. Its value is then NaN."""
-    with suppress(Exception):
+    with Attempt():
         with Reductions() as watcher:
             result = function(outputs, targets)
         return BatchValue.of(result, watcher, rows)
-    return BatchValue(rows, math.nan, [], None)
+    return BatchValue(rows, math.nan, [], None, failed=True)
 
 
 def by_rows(values: list[BatchValue]) -> float:
@@ -48,6 +49,11 @@ def by_denominators(values: list[BatchValue]) -> float | None:
     return _pooled(means) if means and not any(v and not math.isnan(v) for v in others) else None
 
 
+def mean(values: list[BatchValue]) -> float:
+    pooled = by_denominators(values)
+    return by_rows(values) if pooled is None else pooled
+
+
 def by_terms(values: list[BatchValue], function: Function, batches: Sequence[Any]) -> float | None:
     """Exact for any formula of sums and means, such as F1 or perplexity.
 
@@ -58,7 +64,7 @@ def by_terms(values: list[BatchValue], function: Function, batches: Sequence[Any
         return None
     pooled = [_pooled(list(term)) for term in zip(*(batch.terms for batch in values), strict=True)]
     results = set()
-    with suppress(Exception):
+    with Attempt():
         for outputs, targets in batches:
             with Reductions(pooled):
                 result = function(outputs, targets)

@@ -1,0 +1,1 @@
+"""Opens what a task returns as data, and reads batches from it."""

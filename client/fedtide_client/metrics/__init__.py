@@ -1,1 +1,0 @@
-"""Computes a loss or a metric over a whole data set, although the model sees one batch at a time."""
