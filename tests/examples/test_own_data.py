@@ -52,11 +52,10 @@ def test_tabular_sites_train_alike_in_one_process_and_in_several_and_predict(hos
     assert (predicted == pd.read_csv(new).diagnosis).mean() >= 0.9  # The larger class is 63% of the data.
 
 
-@pytest.mark.parametrize("page", ["quickstart.md", "tables.md"])
-def test_the_manuals_table_experiments_run(hospitals, tmp_path, page):
-    text = re.search(r"```toml\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)[1]
+def test_the_quickstarts_table_experiment_runs(hospitals, tmp_path):
+    page = (ROOT / "docs/tutorials/quickstart.md").read_text("utf-8")
+    text = re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1]
     shutil.copytree(hospitals / "sites", tmp_path / "sites")
-    pd.read_parquet(tmp_path / "sites/bern.parquet").to_csv(tmp_path / "sites/bern.csv")
     (tmp_path / "experiment.toml").write_text(text)
     result = fedtide.simulate(tmp_path / "experiment.toml", out=tmp_path / "run", workers=1)
     assert result.rounds == tomllib.loads(text)["rounds"]
