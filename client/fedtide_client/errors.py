@@ -3,6 +3,7 @@
 import errno
 import logging
 import re
+import sys
 from typing import Any, Self
 
 import torch
@@ -30,25 +31,31 @@ class Attempt:
         self.error: Exception | None = None
 
     def __enter__(self) -> Self:
+        self._outer = sys.exception()
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
-        if not isinstance(error, Exception) or is_machine_failure(error):
+        if not isinstance(error, Exception) or is_machine_failure(error, self._outer):
             return False
-        of_the_users_own = kind is Exception or kind.__module__ != "builtins"
-        if self._any_error or of_the_users_own or isinstance(error, _OF_INPUT):
+        is_users_own_kind = kind is Exception or kind.__module__ != "builtins"
+        if self._any_error or is_users_own_kind or isinstance(error, _OF_INPUT):
             log.debug("The task's code rejected its input", exc_info=error)
             self.error = error
         return self.error is not None
 
 
-def is_machine_failure(error: BaseException | None) -> bool:
-    """Whether this error, or one behind it, is a lack of memory or a fault of the device."""
-    return error is not None and (
+def is_machine_failure(error: BaseException | None, outer: BaseException | None) -> bool:
+    """Whether this error, or one behind it, is a lack of memory or a fault of the device.
+
+    `outer` was already being handled before, as when a program tries again after running out of memory.
+    """
+    if error is None or error is outer:
+        return False
+    return (
         isinstance(error, MemoryError | torch.OutOfMemoryError | torch.AcceleratorError)
         or (isinstance(error, OSError) and error.errno in (errno.ENOMEM, errno.EIO))
         or (isinstance(error, RuntimeError) and bool(_OF_THE_DEVICE.search(str(error))))
-        or is_machine_failure(error.__cause__ or error.__context__)
+        or is_machine_failure(error.__cause__ or error.__context__, outer)
     )
 
 

@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -17,9 +17,6 @@ from fedtide.tables.numbers import DecimalMark, is_number, parse_numbers
 from fedtide.tables.times import Time, parse_time
 from fedtide.tables.words import MISSING, NO, NO_QUANTITY, SHORT_ANSWERS, YES, label_key
 from fedtide_proto.errors import InputError
-
-if TYPE_CHECKING:
-    from fedtide.tables.table import Table
 
 Content = Literal["numbers", "dates", "text", "yes or no", "nothing"]
 Floats = NDArray[np.float64]
@@ -35,11 +32,40 @@ _CODE = re.compile(
 _WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*\s*([^\d\s.,:+-][^\s]{0,7})")
 
 
+@dataclass(frozen=True)
+class Spelling:
+    """How to read what a file itself leaves open."""
+
+    decimal: DecimalMark | None = None
+    day_first: bool | None = None
+    column_names: tuple[str, ...] | None = None
+    """For CSV files that have no header."""
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """The text below a header, and where in its file each cell stood."""
+
+    source: str
+    names: tuple[str, ...]
+    """A column without a name has "" here."""
+    rows: Rows
+    """Each row's number as a spreadsheet shows it."""
+    cells: Callable[[int], pa.Array]
+    """The text of the column at a position."""
+    spelling: Spelling
+    separator: str | None = None
+    """None unless the source is CSV."""
+    in_header: bool = False
+    """Whether the cells are those of a file's header. `rows` then holds the numbers of their columns."""
+
+
 class Column:
     """One column. Its arrays have an entry for each row, though each distinct text is parsed only once."""
 
-    def __init__(self, table: "Table", position: int) -> None:
-        self.table, self.position, self.name = table, position, table.names[position]
+    def __init__(self, table: Cells, position: int, marks: Callable[[], set[DecimalMark]] = set) -> None:
+        """`marks` gives the decimal marks that all the table's columns prove."""
+        self.table, self.position, self.name, self._marks = table, position, table.names[position], marks
         self._indices: dict[tuple[str, ...], Rows] = {}
 
     @cached_property
@@ -169,7 +195,7 @@ class Column:
         """What 1.234 means: by the column, else by the option, else by the other columns."""
         if mark := self.decimal_mark or self.table.spelling.decimal:
             return mark
-        marks = self.table.decimal_marks
+        marks = self._marks()
         if marks or self.table.separator == ";" or any("," in text for text in self.texts):
             self.refuse(
                 ambiguous & (len(marks) != 1),

@@ -17,8 +17,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from fedtide.tables.column import Spelling
 from fedtide.tables.summary_rows import MOST_ROWS, count_summary_rows
-from fedtide.tables.table import Spelling, Table
+from fedtide.tables.table import Table
 from fedtide.tables.words import name_key
 from fedtide_proto.errors import InputError, listing
 

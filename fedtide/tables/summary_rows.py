@@ -42,7 +42,7 @@ def count_summary_rows(table: Table, last_rows: Sequence[Sequence[str]]) -> int:
         labels[row] = label
     for first in sorted(labels):
         for end in first, first - 1:  # An unlabelled sum may stand between the data and these rows.
-            evidence = [_evidence(row, *label, end) for row, label in labels.items() if row >= first]
+            evidence = [_evidence(table, row, *label, end) for row, label in labels.items() if row >= first]
             if end and min(evidence) >= 0 and sum(evidence) >= 3:
                 return len(table.rows) - first
     for row, (column, word) in labels.items():
@@ -55,13 +55,13 @@ def count_summary_rows(table: Table, last_rows: Sequence[Sequence[str]]) -> int:
     return 0
 
 
-def _evidence(row: int, label: Column, word: str, end: int) -> int:
+def _evidence(table: Table, row: int, label: Column, word: str, end: int) -> int:
     """How strongly the row's cells say that it summarises the rows before `end`. -1 means that it does not.
 
     A number that matches counts 1, and a cell that no row of data would have counts 3.
     """
     points, matches, empty_text = 0, 0, False
-    for column in label.table.columns:
+    for column in table.columns:
         text, given = column.texts[column.codes[row]], ~column.no_quantity[:end]
         numeric = given.any() and np.mean(column.is_number[:end][given]) > 0.5
         if column is label:

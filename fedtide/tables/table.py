@@ -1,48 +1,22 @@
-"""A table of text cells, which knows where in its file each cell stood."""
+"""A table's columns, found by name."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Collection
 from functools import cached_property
 
 import numpy as np
-import pyarrow as pa
 
-from fedtide.tables.column import Column, Rows
+from fedtide.tables.column import Cells, Column
 from fedtide.tables.numbers import DecimalMark, is_number
 from fedtide.tables.words import name_key
 from fedtide_proto.errors import InputError, listing, suggestion
 
 
-@dataclass(frozen=True)
-class Spelling:
-    """How to read what a file itself leaves open."""
-
-    decimal: DecimalMark | None = None
-    day_first: bool | None = None
-    column_names: tuple[str, ...] | None = None
-    """For CSV files that have no header."""
-
-
-@dataclass(frozen=True, eq=False)
-class Table:
-    """The rows below a header."""
-
-    source: str
-    names: tuple[str, ...]
-    """A column without a name has "" here."""
-    rows: Rows
-    """Each row's number as a spreadsheet shows it."""
-    cells: Callable[[int], pa.Array]
-    """The text of the column at a position."""
-    spelling: Spelling
-    separator: str | None = None
-    """None unless the source is CSV."""
-    in_header: bool = False
-    """Whether the cells are those of a file's header. `rows` then holds the numbers of their columns."""
+class Table(Cells):
+    """Cells as columns."""
 
     @cached_property
     def columns(self) -> list[Column]:
-        return [Column(self, position) for position in range(len(self.names))]
+        return [Column(self, position, lambda: self.decimal_marks) for position in range(len(self.names))]
 
     @cached_property
     def keys(self) -> list[str]:

@@ -3,6 +3,7 @@
 import tarfile
 import zlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
 
@@ -11,9 +12,9 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 
-from fedtide.tasks.images import Images, Split, download, image_task
+from fedtide.tasks import with_keys_of
+from fedtide.tasks.images import ImageOptions, Images, Split, download, image_task
 from fedtide.tasks.models import CLASSES, Model, classifier
-from fedtide.tasks.partitions import Partition
 from fedtide_client.task import Task
 from fedtide_proto.errors import InputError
 
@@ -26,23 +27,21 @@ MEAN, DEVIATION = (0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)
 PADDING = 4
 
 
-def make_task(
-    *,
-    clients: Sequence[str],
-    seed: int,
-    model: Model = "cnn",
-    partition: Partition = "majority-label",
-    alpha: float = 0.5,
-    examples_per_client: int | None = None,
-    augment: bool = True,
-    data_dir: Path | None = None,
-    zero_biases: bool | None = None,
-    deviation: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None,
-) -> Task:
-    build = partial(classifier, model, (3, 32, 32), (32, 64), (512, 128), bool(zero_biases))
-    load = partial(_load, data_dir, deviation or DEVIATION)
-    transform = partial(crop_and_flip, deviation=deviation or DEVIATION) if augment else None
-    return image_task(load, build, clients, seed, partition, alpha, examples_per_client, transform)
+@dataclass(frozen=True, kw_only=True)
+class Options(ImageOptions):
+    model: Model = "cnn"
+    augment: bool = True
+    data_dir: Path | None = None
+    zero_biases: bool | None = None
+    deviation: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
+
+
+@with_keys_of(Options)
+def make_task(options: Options) -> Task:
+    deviation = options.deviation or DEVIATION
+    build = partial(classifier, options.model, (3, 32, 32), (32, 64), (512, 128), bool(options.zero_biases))
+    transform = partial(crop_and_flip, deviation=deviation) if options.augment else None
+    return image_task(options, partial(_load, options.data_dir, deviation), build, transform)
 
 
 def crop_and_flip(

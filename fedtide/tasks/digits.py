@@ -1,30 +1,21 @@
 """The 8×8 handwritten digits that scikit-learn ships. They need no download."""
 
-from collections.abc import Sequence
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
-from fedtide.tasks.images import Images, Split, image_task
-from fedtide.tasks.models import Model, classifier
-from fedtide.tasks.partitions import Partition
+from fedtide.tasks import with_keys_of
+from fedtide.tasks.images import ImageOptions, Images, Split, image_task
+from fedtide.tasks.models import classifier
 from fedtide_client.task import Task
 from fedtide_proto.errors import InputError
 
 
-def make_task(
-    *,
-    clients: Sequence[str],
-    seed: int,
-    model: Model = "linear",
-    partition: Partition = "majority-label",
-    alpha: float = 0.5,
-    examples_per_client: int | None = None,
-) -> Task:
-    build = partial(classifier, model, (1, 8, 8))
-    return image_task(_load, build, clients, seed, partition, alpha, examples_per_client)
+@with_keys_of(ImageOptions)
+def make_task(options: ImageOptions) -> Task:
+    return image_task(options, _load, partial(classifier, options.model, (1, 8, 8)))
 
 
 @cache

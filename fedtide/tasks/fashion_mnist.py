@@ -2,16 +2,16 @@
 
 import gzip
 import zlib
-from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedtide.tasks.images import Images, Split, download, image_task
-from fedtide.tasks.models import CLASSES, Model, classifier
-from fedtide.tasks.partitions import Partition
+from fedtide.tasks import with_keys_of
+from fedtide.tasks.images import ImageOptions, Images, Split, download, image_task
+from fedtide.tasks.models import CLASSES, classifier
 from fedtide_client.task import Task
 from fedtide_proto.errors import InputError
 
@@ -26,19 +26,16 @@ SHA256 = {
 }
 
 
-def make_task(
-    *,
-    clients: Sequence[str],
-    seed: int,
-    model: Model = "linear",
-    partition: Partition = "majority-label",
-    alpha: float = 0.5,
-    examples_per_client: int | None = None,
-    data_dir: Path | None = None,
-    zero_biases: bool | None = None,
-) -> Task:
-    build = partial(classifier, model, (1, 28, 28), zero_biases=bool(zero_biases))
-    return image_task(partial(_load, data_dir), build, clients, seed, partition, alpha, examples_per_client)
+@dataclass(frozen=True, kw_only=True)
+class Options(ImageOptions):
+    data_dir: Path | None = None
+    zero_biases: bool | None = None
+
+
+@with_keys_of(Options)
+def make_task(options: Options) -> Task:
+    build = partial(classifier, options.model, (1, 28, 28), zero_biases=bool(options.zero_biases))
+    return image_task(options, partial(_load, options.data_dir), build)
 
 
 @cache

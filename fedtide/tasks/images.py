@@ -1,6 +1,7 @@
 """Keeps images as bytes, and builds a Task from them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from math import inf
 from pathlib import Path
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.data import Subset
 
+from fedtide.tasks.models import Model
 from fedtide.tasks.partitions import Partition, Partitioner
 from fedtide_client.data.datasets import BulkDataset
 from fedtide_client.task import Task
@@ -45,25 +47,35 @@ class Images(BulkDataset):
         return inputs, self.labels.index_select(0, rows)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ImageOptions:
+    """The keys of [task] that all image tasks have."""
+
+    clients: Sequence[str]
+    seed: int
+    model: Model = "linear"
+    partition: Partition = "majority-label"
+    alpha: float = 0.5
+    examples_per_client: int | None = None
+
+
 def image_task(
+    options: ImageOptions,
     load: Callable[[Split], Images],
     model: Callable[[], nn.Module],
-    clients: Sequence[str],
-    seed: int,
-    partition: Partition,
-    alpha: float,
-    examples_per_client: int | None,
     augment: Callable[[Tensor, torch.Generator], Tensor] | None = None,
 ) -> Task:
     """Build a classification task that reads no data until a client or an evaluation needs it."""
+    alpha, each = options.alpha, options.examples_per_client
     if not 0 < alpha < inf:
         raise InputError(f"task.alpha is {alpha}. Give a number above 0; smaller makes clients differ more.")
-    if examples_per_client is not None and examples_per_client < 1:
-        raise InputError(f"task.examples_per_client is {examples_per_client}. Give 1 or more.")
+    if each is not None and each < 1:
+        raise InputError(f"task.examples_per_client is {each}. Give 1 or more.")
 
     @cache
     def partitioner() -> Partitioner:
-        return Partitioner(load("train").labels.numpy(), clients, seed, partition, alpha, examples_per_client)
+        labels = load("train").labels.numpy()
+        return Partitioner(labels, options.clients, options.seed, options.partition, alpha, each)
 
     return Task(
         model=model,

@@ -10,12 +10,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from fedtide.tables.column import Column, Floats, Mask, timestamps
+from fedtide.tables.column import Column, Floats, Mask, Spelling, timestamps
 from fedtide.tables.escaping import unescape_cell
 from fedtide.tables.files import read_table
 from fedtide.tables.ids import normal_id
 from fedtide.tables.numbers import is_number
-from fedtide.tables.table import Spelling
 from fedtide.tables.times import DAY, Time, parse_time
 from fedtide.tables.words import BLANK, NO, YES, name_key
 from fedtide.trace.compact_times import check_seconds, expand_dates

@@ -94,11 +94,7 @@ def _prv_epsilon(history: tuple[tuple[Mechanism, int], ...], delta: float) -> fl
             variables, error = _discretised(most, delta)
             composed = prv.compose_heterogeneous(variables, [times for _, times in history])
             epsilon = float(composed.compute_epsilon(delta, delta / 1000, error)[2])
-    except (
-        OverflowError,
-        RuntimeError,
-        ValueError,
-    ):  # Opacus's own checks of its arithmetic raise the last two.
+    except (OverflowError, RuntimeError, ValueError):  # Opacus's checks of its arithmetic raise the last two.
         return math.inf
     return epsilon if epsilon > 0 else math.inf
 

@@ -2,9 +2,10 @@
 
 import logging
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from fedtide_client.data.batches import BatchSampler
 from fedtide_client.errors import describe, is_machine_failure
 from fedtide_client.model.inspection import independence
+from fedtide_client.model.inspection.finding import warn_once
 from fedtide_client.model.local_model import LocalModel
 from fedtide_client.model.task_state import Snapshot
 from fedtide_client.privacy.account import Account, Turn
@@ -41,10 +43,11 @@ _CHECKED_ROWS = 128
 @contextmanager
 def _stopping_if_the_machine_fails() -> Iterator[None]:
     """Such a failure is not an example's, and each new try would spend a turn."""
+    outer = sys.exception()
     try:
         yield
     except Exception as error:
-        if not is_machine_failure(error):
+        if not is_machine_failure(error, outer):
             raise
         raise InputError(
             f"DP-SGD ran out of memory or its device failed, so this site stops. {describe(error)}. With "
@@ -111,7 +114,8 @@ class DpSgd(Engine):
             optimizer.step([part for _, part in model.layout.views(mean, "parameters")])
         examples.snapshot.check()
         if used < drawn:
-            _warn_of_skipping(examples.errors[0].partition(":")[0] if examples.errors else "NaN or infinity")
+            cause = examples.errors[0].partition(":")[0] if examples.errors else "NaN or infinity"
+            warn_once(f"DP-SGD leaves out examples that give {cause}. Run without [privacy] to see where.")
         if used < drawn / 2:  # The data may have gone, and the site would then train on noise alone.
             _check_rows(self._gradients_for(model, sampler), self._built_state(model), sampler)
         return [Update(optimizer.delta.cpu(), state.float_buffers, state.int_buffers, count, 0.0, turn.steps)]
@@ -167,8 +171,3 @@ def _clipped_sum(gradients: Gradients, clip: float) -> tuple[Tensor, int]:
     # The first constant is for rounding, and the second for values whose squares are too small to hold.
     scales = (clip / (norms * (1 + 1e-5) + 1e-12)).clamp(max=1)
     return torch.cat([scales.to(part.dtype) @ part for part in rows]), len(norms)
-
-
-@cache
-def _warn_of_skipping(cause: str) -> None:
-    log.warning("DP-SGD leaves out examples that give %s. Run without [privacy] to see where.", cause)

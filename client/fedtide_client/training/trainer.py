@@ -1,9 +1,9 @@
 """Holds a process's model and data, and trains each client with its engine."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from math import isnan
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fedtide_client.data.batches import CHUNK_SIZE, BatchSampler, Examples
-from fedtide_client.errors import is_machine_failure
+from fedtide_client.errors import Attempt
 from fedtide_client.model.inspection import batch_sizes
 from fedtide_client.model.inspection.runner import BatchRunner
 from fedtide_client.model.local_model import LocalModel, ModelConfig
@@ -23,8 +23,6 @@ from fedtide_client.training.own_loop import OwnLoop
 from fedtide_client.training.reference import REFERENCE, Assignment, Engine
 from fedtide_proto.messages.training import LocalWork, Update
 from fedtide_proto.model_layout import ModelState
-
-log = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -94,7 +92,7 @@ class Trainer:
         clients: Sequence[str],
         shifts: Sequence[Tensor] | None = None,
     ) -> list[Update | Exception]:
-        """Return each client's update, or the exception that its data or the task's code raised."""
+        """Return each client's update, or what its data, the task's code or the machine raised."""
         results: dict[int, Update | Exception] = {}
         assigned: dict[int, Assignment] = {}
         groups: dict[Engine, list[int]] = defaultdict(list)
@@ -109,16 +107,13 @@ class Trainer:
         def train_block(engine: Engine, block: list[int]) -> None:
             model, is_last_try = self._idle_models.get(), engine is self._reference
             try:
-                updates = zip(
-                    block, engine.train(model, state, work, [assigned[n] for n in block]), strict=True
-                )
-                # Only the reference loop tells a batch with no label from divergence.
-                results.update((n, update) for n, update in updates if is_last_try or not isnan(update.loss))
+                with nullcontext() if is_last_try else Attempt(any_error=True):
+                    updates = engine.train(model, state, work, [assigned[index] for index in block])
+                    # Only the reference loop tells a batch with no label from divergence.
+                    done = zip(block, updates, strict=True)
+                    results.update((n, update) for n, update in done if is_last_try or not isnan(update.loss))
             except Exception as error:
-                if is_last_try or is_machine_failure(error):
-                    results.update(dict.fromkeys(block, error))
-                else:
-                    log.debug("The %s engine failed, so the reference loop runs", engine.name, exc_info=True)
+                results.update(dict.fromkeys(block, error))
             finally:
                 self._idle_models.put(model)
 

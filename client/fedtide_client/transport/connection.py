@@ -90,7 +90,7 @@ class Connection:
         if closing.cause != Close.FINISHED:
             raise (InputError if closing.cause == Close.REFUSED else FedtideError)(closing.reason)
         log.info("%s", closing.reason or "The server finished the run.")
-        worker.outcomes.check()
+        worker.check_outcomes()
 
     def _check_patience(self) -> None:
         options, waited = self._options, time.monotonic() - self._last_contact

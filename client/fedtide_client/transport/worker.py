@@ -1,5 +1,6 @@
 """Runs a ClientApp on one request at a time, apart from the thread that listens to the server."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -11,7 +12,9 @@ from flwr.clientapp import ClientApp
 
 from fedtide_client.app import CLIENT_ID
 from fedtide_client.failures import Failures
-from fedtide_client.transport.outcomes import Outcomes
+from fedtide_proto.errors import IncompleteError, listing
+from fedtide_proto.messages.privacy import BUDGET_SPENT
+from fedtide_proto.messages.training import TRAIN
 
 
 @dataclass
@@ -25,7 +28,7 @@ class PendingRequest:
 
 class Worker:
     def __init__(self, app: ClientApp) -> None:
-        self.outcomes = Outcomes()
+        self._has_trained: dict[str, bool] = {}
         self._app = app
         self._failures = Failures()
         self._pending: SimpleQueue[PendingRequest | None] = SimpleQueue()
@@ -39,6 +42,14 @@ class Worker:
     def close(self) -> None:
         self._pending.put(None)
         self._thread.join(timeout=1)
+
+    def check_outcomes(self) -> None:
+        """Raise if a client failed in every round, so that the process does not end as if all were well."""
+        if failed := sorted(client for client, trained in list(self._has_trained.items()) if not trained):
+            raise IncompleteError(
+                f"The run is over, but client {listing(failed)} failed in every round that it was asked for, "
+                "with an error or a loss that is not finite. Check the log above, and its data."
+            )
 
     def _work(self) -> None:
         while pending := self._pending.get():
@@ -55,6 +66,15 @@ class Worker:
                 raise TypeError(f"The ClientApp returned {type(reply).__name__}, not a Message.")
         except BaseException as error:  # Even sys.exit() in a task must not silence this thread.
             reply = Message(self._failures.report(client, error), reply_to=request)
-        self.outcomes.note(client, request, reply)
+        self._note_outcome(client, request, reply)
         if pending.request is not None:
             pending.answer(reply, time.monotonic() - pending.received_at)
+
+    def _note_outcome(self, client: str, request: Message, reply: Message) -> None:
+        if request.metadata.message_type != TRAIN or self._has_trained.get(client):
+            return
+        if reply.has_content():
+            losses = (record.get("loss", 0) for record in reply.content.metric_records.values())
+            self._has_trained[client] = all(isinstance(loss, list) or math.isfinite(loss) for loss in losses)
+        elif reply.error.code != BUDGET_SPENT:
+            self._has_trained[client] = False

@@ -6,9 +6,8 @@ turns rows into the same tensors (`encoding`). docs/tables.md is the manual.
 
 import logging
 from collections.abc import Mapping
-from functools import wraps
-from typing import Any
 
+from fedtide.tasks import with_keys_of
 from fedtide.tasks.table.agreement import agree, check_questions
 from fedtide.tasks.table.encoding import build
 from fedtide.tasks.table.inheritance import inherit
@@ -26,10 +25,9 @@ logger = logging.getLogger(__name__)
 _STRICT = {"split": "strict hash"}
 
 
-@wraps(Options, assigned=["__annotations__"], updated=[])  # Its parameters are the fields of Options.
-def make_task(**given: Any) -> SurveyedTask:
+@with_keys_of(Options)
+def make_task(options: Options) -> SurveyedTask:
     """No file is opened until a client's own data is asked for, so the server needs none of them."""
-    options = Options(**given)
     files = SiteFiles(options)
 
     def merge(described: Mapping[str, Json], earlier: Json | None = None, private_rows: bool = False) -> Json:

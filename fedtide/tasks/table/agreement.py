@@ -27,34 +27,7 @@ def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
     for client, summary in summaries.items():
         for column in summary.columns:
             columns[name_key(column.name)][client] = column
-    known = {*columns, *options.named("target"), *options.named("client_column")}
-    for option in "ignore", "categorical", "categories", "accept_outliers":
-        for key, name in options.named(option).items():
-            if key not in known and options.features is None:
-                raise InputError(
-                    f"task.{option} names {name!r}, which no site has. {suggestion(name, known)}"
-                )
-
-    declared = {name_key(name): list(map(str, own)) for name, own in (options.categories or {}).items()}
-    features, left_out = [], {}
-    for key, sites in sorted(columns.items()):
-        name = next(iter(sites.values())).name
-        lacking = [client for client in summaries if client not in sites]
-        feature = _feature(name, sites, lacking, declared.get(key, ()), options.min_rows)
-        if isinstance(feature, Feature):
-            features.append(feature)
-        else:
-            left_out[name] = feature
-    ignored = options.named("ignore")
-    reasons = [f"{name!r} ({reason})" for name, reason in left_out.items() if name_key(name) not in ignored]
-    if not features:
-        raise InputError(
-            f"No column is left to learn from. Left out: {listing(reasons) or 'none'}. Name columns in "
-            "task.features or task.categorical, or lower task.min_rows if the sites may reveal more."
-        )
-    if reasons:
-        logger.warning("Columns left out: %s.", listing(reasons))
-
+    features, left_out = _features(options, columns, summaries.keys())
     classes = _classes(options, summaries)
     scale = None if classes else _scale(summary.target.moments for summary in summaries.values())
     if not classes and scale is None:
@@ -124,6 +97,40 @@ def about_sites(options: Options, summaries: Mapping[str, Summary]) -> dict[str,
         "keep_best": "averaged_loss" if evaluates else None,
         "split": "hash",
     }
+
+
+def _features(
+    options: Options, columns: Mapping[str, Mapping[str, ColumnSummary]], clients: Collection[str]
+) -> tuple[list[Feature], dict[str, str]]:
+    """The columns to learn from, and why each of the others is left out."""
+    known = {*columns, *options.named("target"), *options.named("client_column")}
+    for option in "ignore", "categorical", "categories", "accept_outliers":
+        for key, name in options.named(option).items():
+            if key not in known and options.features is None:
+                raise InputError(
+                    f"task.{option} names {name!r}, which no site has. {suggestion(name, known)}"
+                )
+
+    declared = {name_key(name): list(map(str, own)) for name, own in (options.categories or {}).items()}
+    features, left_out = [], {}
+    for key, sites in sorted(columns.items()):
+        name = next(iter(sites.values())).name
+        lacking = [client for client in clients if client not in sites]
+        feature = _feature(name, sites, lacking, declared.get(key, ()), options.min_rows)
+        if isinstance(feature, Feature):
+            features.append(feature)
+        else:
+            left_out[name] = feature
+    ignored = options.named("ignore")
+    reasons = [f"{name!r} ({reason})" for name, reason in left_out.items() if name_key(name) not in ignored]
+    if not features:
+        raise InputError(
+            f"No column is left to learn from. Left out: {listing(reasons) or 'none'}. Name columns in "
+            "task.features or task.categorical, or lower task.min_rows if the sites may reveal more."
+        )
+    if reasons:
+        logger.warning("Columns left out: %s.", listing(reasons))
+    return features, left_out
 
 
 def _feature(

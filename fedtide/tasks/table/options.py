@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from fedtide.tables.column import Spelling
 from fedtide.tables.numbers import DecimalMark
-from fedtide.tables.table import Spelling
 from fedtide.tables.words import name_key
 from fedtide_proto.errors import InputError
 

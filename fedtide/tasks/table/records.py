@@ -4,8 +4,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 
-from fedtide.tables.column import Content
-from fedtide.tables.table import Spelling
+from fedtide.tables.column import Content, Spelling
 from fedtide.tasks.table.holdout import Split
 from fedtide.tasks.table.options import Model
 from fedtide_proto.errors import InputError

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import fedtide
+from fedtide_client.model.inspection.finding import warn_once
 from support.private import EXAMPLE
 from support.processes import ledger
 from support.scripted import ScriptedRun
@@ -90,6 +91,17 @@ def test_data_that_is_mostly_unusable_is_refused_before_anything_is_spent(tmp_pa
     with pytest.raises(fedtide.InputError, match=cause):
         train(tmp_path, F.cross_entropy, data)
     assert not list(tmp_path.glob("privacy-accounts/*.jsonl"))
+
+
+def test_a_few_bad_rows_do_not_hide_class_weights(tmp_path):
+    with pytest.raises(fedtide.InputError, match="class weights"):
+        train(tmp_path, nn.CrossEntropyLoss(WEIGHTS), spoilt(10))
+
+
+def test_a_loss_that_cannot_be_compared_with_its_examples_own_gets_a_warning(tmp_path, caplog):
+    warn_once.cache_clear()
+    train(tmp_path, lambda output, target: F.cross_entropy(output + torch.randn(3), target), ROWS)
+    assert "was not compared with its examples' own" in caplog.text
 
 
 def test_a_few_bad_rows_are_left_out_and_the_log_says_so_and_states_the_rule(tmp_path, caplog):

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedtide.tables import files
+from fedtide.tables.column import Spelling
 from fedtide.tables.escaping import escape_cell, unescape_cell
 from fedtide.tables.files import frame_table, read_table
-from fedtide.tables.table import Spelling
 from fedtide_proto.errors import InputError
 
 CLEAN = "age,dose,ward\n41,1.5,east\n52,0.25,west\n"
