@@ -300,13 +300,13 @@ def move(value: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
         if value.dtype == torch.float64 and device.type == "mps":
             value = value.float()
         return value.to(device, dtype if value.is_floating_point() else None)
-    if _moves(value):  # A packed sequence, or a batch of graphs.
+    if isinstance(value, Mapping):  # The pytree would take longer than a small model's step.
+        moved = {key: move(item, device, dtype) for key, item in value.items()}
+        return Columns(moved) if isinstance(value, Columns) else moved
+    if hasattr(value, "to"):  # A packed sequence, or a batch of graphs.
         return value.to(device)
-    moved = map_leaves(
-        lambda leaf: move(leaf, device, dtype) if _moves(leaf) else leaf, value, is_leaf=_moves
-    )
-    return Columns(moved) if isinstance(value, Columns) else moved
+    return map_leaves(lambda leaf: move(leaf, device, dtype) if _moves(leaf) else leaf, value, is_leaf=_moves)
 
 
 def _moves(value: Any) -> bool:
-    return hasattr(value, "to") and not isinstance(value, Mapping)
+    return isinstance(value, Mapping) or hasattr(value, "to")

@@ -266,6 +266,8 @@ def _stack_columns(rows: list[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def _is_text(value: Any) -> bool:
+    while isinstance(value, list | tuple) and value:  # Only the first item, since a row may have many tokens.
+        value = value[0]
     return isinstance(next(leaves(value), None), str)
 
 

@@ -93,14 +93,16 @@ def of_losses(model: BuiltModel, sampler: BatchSampler, snapshot: Snapshot) -> F
     reader, rows = _fixed_sample(replace(sampler, augment=None))
 
     def loss_of(rows: Rows, label: str = "trial") -> float:
-        with Attempt(any_error=True), seeded(sampler.seed_for(label), model.device):
+        with Attempt(any_error=True):
             return float(model.objective(*model.to_device(reader.read(rows, label))))
         return math.nan
 
-    rows = rows[[math.isfinite(loss_of(row)) for row in rows[:, None]]]  # DP-SGD leaves out the others.
-    snapshot.restore()
-    whole, singles = loss_of(rows), np.array([loss_of(row) for row in rows[:, None]])
-    again = loss_of(rows, "again")
+    with seeded(sampler.seed_for("trial"), model.device):
+        whole, singles = loss_of(rows), np.array([loss_of(row) for row in rows[:, None]])
+        if not (finite := np.isfinite(singles)).all():  # DP-SGD leaves the others out.
+            rows, singles = rows[finite], singles[finite]
+            whole = loss_of(rows)
+        again = loss_of(rows, "again")
     targets = tensors_in(reader.read(rows, "trial")[1]) if math.isfinite(whole) else []
     snapshot.restore()
     if not len(rows) or whole != again:
