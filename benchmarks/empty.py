@@ -16,7 +16,7 @@ import torch
 
 from fedtide import Task
 from fedtide.runtime.allocator import reuse_memory
-from fedtide_client.app import Handlers, client_app
+from fedtide_client.handlers.app import Handlers, client_app
 from fedtide_client.transport.connection import Connection
 from fedtide_client.transport.options import ClientOptions
 from fedtide_proto.messages import training

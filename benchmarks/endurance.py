@@ -17,8 +17,9 @@ from empty import Idle, Server, connect, fork, forked, mean_round
 from flwr.app import Context, RecordDict
 from prometheus_client.parser import text_string_to_metric_families
 
-from fedtide_client.app import CLIENT_ID, client_app
+from fedtide_client.handlers.app import client_app
 from fedtide_proto import flower_internals
+from fedtide_proto.messages.setup import CLIENT_ID
 from fedtide_proto.wire import limits
 from fedtide_proto.wire.fleet_pb2 import Frame, Hello
 from fedtide_proto.wire.framing import Unpacker, pack

@@ -101,8 +101,8 @@ def last_imbalance(selection, online, seed):
         plan = algorithm.plan(state, reachable, target)
         outcome = algorithm.commit(state, plan, dict.fromkeys(plan.asked.tolist(), reply))
         state = outcome.state
-        if outcome.imbalance is not None:
-            windows.append(outcome.imbalance)
+        if outcome.notes.imbalance is not None:
+            windows.append(outcome.notes.imbalance)
     return np.mean(windows[-4:])
 
 

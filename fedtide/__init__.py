@@ -7,7 +7,8 @@ if TYPE_CHECKING:
     from fedtide.api import run as run
     from fedtide.api import simulate as simulate
     from fedtide.comparison import compare as compare
-    from fedtide.result import Result as Result
+    from fedtide.runtime.result import Result as Result
+    from fedtide.runtime.result import load as load
     from fedtide.tasks.table import predict as predict
     from fedtide_client.task import SurveyedTask as SurveyedTask
     from fedtide_client.task import Task as Task
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "fedtide.api": ("run", "simulate"),
     "fedtide.comparison": ("compare",),
-    "fedtide.result": ("Result",),
+    "fedtide.runtime.result": ("Result", "load"),
     "fedtide.tasks.table": ("predict",),
     "fedtide_client.task": ("SurveyedTask", "Task"),
     "fedtide_proto.errors": ("DivergenceError", "FedtideError", "InputError"),

@@ -7,10 +7,10 @@ from typing import Any
 from fedtide.experiment.loading import Source, load_experiment
 from fedtide.experiment.prepared import Prepared
 from fedtide.experiment.schema import FROM_PYTHON, Experiment
-from fedtide.result import Result
+from fedtide.runtime.result import Result
 from fedtide.runtime.run import Runner, choose_directory
 from fedtide_client.task import SurveyedTask, Task
-from fedtide_server.monitoring.record import RoundRecord
+from fedtide_server.ledger.record import RoundRecord
 from fedtide_strategies.recipes import Recipe
 from fedtide_strategies.stages.selection import Selection
 from fedtide_strategies.stages.weighting import Weighting

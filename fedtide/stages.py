@@ -1,4 +1,4 @@
-"""The built-in stages and the types behind them, for recipes of one's own. docs/own-methods.md lists them."""
+"""The built-in stages and the types behind them, for one's own recipes. See docs/how-to/own-method.md."""
 
 from fedtide_strategies.round import Need, Phase, Plan, Step
 from fedtide_strategies.stages.aggregation import WeightedSum

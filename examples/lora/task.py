@@ -1,6 +1,6 @@
 """Fine-tunes a pretrained text encoder with LoRA to route support messages, across offices on shifts.
 
-Only the adapter and the classifier travel in each round. docs/fine-tuning.md walks through this file.
+Only the adapter and the classifier travel in each round. See docs/tutorials/fine-tuning.md.
 """
 
 import random

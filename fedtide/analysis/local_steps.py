@@ -1,11 +1,11 @@
 """What a ledger says about the clients' local steps: how many each took, and who took none."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from fedtide.analysis.updates import ClientValues
+from fedtide_server.ledger.record import RoundRecord
 from fedtide_strategies.round import Floats
 
 
@@ -17,13 +17,13 @@ class LocalSteps:
         """In the rounds in which they differed."""
         self._spread, self._sums = 0.0, 0
 
-    def add(self, record: Mapping[str, Any]) -> None:
-        if not self.recorded_from and "influence" in record:
-            self.recorded_from = record["round"]
-        if "client_steps" in record:
-            self.taken.add(record["client_steps"])
-        if record["weights"]:
-            self._spread += record.get("steps_spread", 0.0)
+    def add(self, record: RoundRecord) -> None:
+        if not self.recorded_from and record.influence is not None:
+            self.recorded_from = record.round
+        if record.client_steps:
+            self.taken.add(record.client_steps)
+        if record.weights:
+            self._spread += record.steps_spread or 0.0
             self._sums += 1
 
     @property

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from fedtide.analysis.local_steps import LocalSteps
-from fedtide.analysis.roster import Interval
-from fedtide.analysis.stored_run import RECORD_ERRORS, StoredRun
+from fedtide.analysis.stored_run import StoredRun
 from fedtide.analysis.updates import ClientUpdates
+from fedtide_server.ledger.record import RoundRecord
+from fedtide_server.ledger.roster_history import Interval
 from fedtide_strategies.periods.history import cycle_of
 from fedtide_strategies.round import Floats, Mask
 
@@ -45,7 +46,8 @@ class RunLog:
         """By round and client, each count of examples that replaced an earlier one."""
         self.updates = ClientUpdates(run, self._examples)
         self.local_steps = LocalSteps(run.roster.position)
-        self.cycle = cycle_of(self._read())
+        with run.ledger.blamed():
+            self.cycle = cycle_of(self._read())
 
     def intervals(self) -> Iterator[Interval]:
         """A client's first count of examples also applies to the rounds before the server learnt it."""
@@ -96,17 +98,7 @@ class RunLog:
     def best(self) -> dict[str, Any] | None:
         """The `metric`, `round`, `value` and `metrics` of best.safetensors, if the run ended with one."""
         best = self.run.metadata.get("best")
-        if not best or best.get("value") is None or not self.run.keeps_best:
-            return None
-        # Up to 0.2.0, only the ledger had the other metrics of that round.
-        averaged = best["metric"].startswith("averaged_")
-        in_ledger = {
-            name.removeprefix("averaged_"): float(value)
-            for name, points in self.curves.items()
-            if name.startswith("averaged_") == averaged and name not in ("coverage", "train_loss")
-            for value in points[points[:, 0] == best["round"], 3]
-        }
-        return {"metrics": in_ledger, **best}
+        return best if best and best.get("value") is not None and self.run.keeps_best else None
 
     def stale(self, first: float, last: float = np.inf) -> dict[str, float] | None:
         """The largest `share` of absent clients in these rounds' evaluations, and their oldest round."""
@@ -157,35 +149,32 @@ class RunLog:
     def _read(self) -> Iterator[Mask]:
         """Add each round to the totals, and yield who was online in it."""
         online, position = np.zeros(len(self.run.ids), bool), self.run.roster.position.__getitem__
-        for record in self.run.records():
-            try:
-                self._add(record)
-                for change in "online", "offline":
-                    if record[change]:
-                        online[np.fromiter(map(position, record[change]), np.intp)] = change == "online"
-            except RECORD_ERRORS as error:
-                raise self.run.damaged(record["round"], error) from None
+        for record in self.run.ledger.records():
+            self._add(record)
+            for ids, is_online in (record.online, True), (record.offline, False):
+                if ids:
+                    online[np.fromiter(map(position, ids), np.intp)] = is_online
             yield online.copy()
 
-    def _add(self, record: Mapping[str, Any]) -> None:
-        self.rounds, self.elapsed = record["round"], float(record["time"])
-        self.asked += len(record["asked"])
-        if record["weights"]:
+    def _add(self, record: RoundRecord) -> None:
+        self.rounds, self.elapsed = record.round, float(record.time)
+        self.asked += len(record.asked)
+        if record.weights:
             self.updated_rounds, self.last_update = self.updated_rounds + 1, self.rounds
-        self.steps += record["steps"] * len(record["asked"])
-        self.bytes += sum(record.get("bytes", {}).values())
-        for phase, spent in record["seconds"].items():
+        self.steps += record.steps * len(record.asked)
+        self.bytes += sum(record.bytes.values())
+        for phase, spent in record.seconds.items():
             self._seconds[phase] += spent
-        for id, reason in record["missed"].items():
+        for id, reason in record.missed.items():
             self.missed[reason] += 1
             self.last_miss[id] = self.rounds, reason
-        if "train_loss" in record:
-            self._points["train_loss"].extend((self.rounds, self.steps, self.elapsed, record["train_loss"]))
-        for name, value in record.get("metrics", {}).items():
+        if record.train_loss is not None:
+            self._points["train_loss"].extend((self.rounds, self.steps, self.elapsed, record.train_loss))
+        for name, value in (record.metrics or {}).items():
             self._points[name].extend((self.rounds, self.steps, self.elapsed, value))
-        if "stale" in record:
-            self._stale.extend((self.rounds, record["stale"]["share"], record["stale"]["since"]))
-        for id, count in record.get("examples", {}).items():
+        if record.stale is not None:
+            self._stale.extend((self.rounds, record.stale["share"], record.stale["since"]))
+        for id, count in (record.examples or {}).items():
             client = self.run.roster.position[id]
             if not self._first_examples[client]:
                 self._first_examples[client] = count
@@ -194,9 +183,9 @@ class RunLog:
             self._examples[client] = count
         self.updates.add(record)
         self.local_steps.add(record)
-        self.worst = record.get("worst", self.worst)
-        if "window" in record and self.rounds > self.run.experiment.warmup.rounds:
+        self.worst = record.worst or self.worst
+        if record.window is not None and self.rounds > self.run.experiment.warmup.rounds:
             self.windows, self.last_window_end = self.windows + 1, self.rounds
-        if "probe" in record:
-            self.probes.append(record["probe"])
-        self.probabilities = record.get("probabilities", self.probabilities)
+        if record.probe is not None:
+            self.probes.append(record.probe)
+        self.probabilities = record.probabilities or self.probabilities

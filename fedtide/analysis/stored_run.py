@@ -1,7 +1,6 @@
 """Reads a run directory without changing it. The run may have been moved, and may still be going."""
 
 import tomllib
-from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -13,16 +12,15 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 from safetensors import SafetensorError, safe_open
 
-from fedtide.analysis.roster import RosterHistory
 from fedtide.experiment.schema import Experiment
 from fedtide.experiment.validation_errors import explain
 from fedtide_proto.errors import InputError
-from fedtide_server.clients.target import TOLERATED_SHARE
-from fedtide_server.storage.control import read_roster_changes
+from fedtide_server.ledger.reader import Ledger
+from fedtide_server.ledger.roster_history import RosterHistory
+from fedtide_server.storage.control import members_after, read_roster_changes
 from fedtide_server.storage.file_names import AVERAGED, BEST, EXPERIMENT, LEDGER, METADATA, MODEL
-
-RECORD_ERRORS = (AttributeError, KeyError, TypeError, ValueError)
-"""What is raised by using a ledger line that is not a round of this run."""
+from fedtide_server.storage.migrations import migrate_metadata
+from fedtide_server.target import TOLERATED_SHARE
 
 
 @dataclass(frozen=True)
@@ -34,8 +32,7 @@ class StoredRun:
     """The same by `table.key`, together with any keys that this version does not know."""
     metadata: dict[str, Any]
     """The contents of `run.json`."""
-    ledger_bytes: int
-    """The ledger's length when the run was opened. Every pass stops there, so all see the same rounds."""
+    ledger: Ledger
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -49,7 +46,10 @@ class StoredRun:
             file = path / METADATA
             metadata = dict(from_json(file.read_bytes()))
             settings = by_key(experiment.to_dict()) | by_key(tables)
-            return cls(path, experiment, settings, metadata, (path / LEDGER).stat().st_size)
+            ledger = Ledger(path)
+            return cls(
+                path, experiment, settings, migrate_metadata(metadata, settings, ledger.metrics_in), ledger
+            )
         except ValidationError as error:
             raise InputError(f"{file}: {explain(error, Experiment)}") from None
         except PermissionError:
@@ -63,14 +63,22 @@ class StoredRun:
 
     @cached_property
     def roster(self) -> RosterHistory:
-        roster = RosterHistory(self.experiment.clients, read_roster_changes(self.path))
-        for number, line in enumerate(self._lines(), 1):
-            if b'"changes"' in line and (record := self._parse(line, number)):
-                try:
-                    roster.add(record["round"], record.get("changes", {}))
-                except RECORD_ERRORS as error:
-                    raise self.damaged(number, error) from None
-        return roster
+        return RosterHistory(self.experiment.clients.ids, self.experiment.clients.target, self.ledger)
+
+    @cached_property
+    def to_remove(self) -> set[str]:
+        """Who is off the roster once the run has applied all of `roster.jsonl`."""
+        return {id for id, stays in members_after((), read_roster_changes(self.path)).items() if not stays}
+
+    @property
+    def gone(self) -> set[str]:
+        """Who has been removed, or will be."""
+        return self.to_remove | self.roster.removed.keys()
+
+    @property
+    def cohort(self) -> int:
+        """The number of clients asked in a round, at the end of the run."""
+        return max(1, min(self.experiment.clients.per_round or self.roster.size, self.roster.size))
 
     @property
     def ids(self) -> list[str]:
@@ -100,12 +108,7 @@ class StoredRun:
     def method(self) -> dict[str, Any]:
         """The traits of the method's stages."""
         memory = {"memory": 1.0 if self.metadata.get("remembers_clients") else 0.0}
-        if "method" in self.metadata:
-            return memory | dict(self.metadata["method"])
-        # Release 0.1 stored none. It had one method that holds the model, and one key that amplifies.
-        factor = self.settings.get("strategy.amplification")
-        holds = self.experiment.strategy.name == "wait-for-all"
-        return memory | {"holds": holds, "amplification": factor if isinstance(factor, int | float) else 1.0}
+        return memory | dict(self.metadata["method"])
 
     @property
     def privacy(self) -> dict[str, Any] | None:
@@ -153,45 +156,6 @@ class StoredRun:
         """Whether the saved model has BatchNorm statistics that training changes."""
         last, averaged = (_running_means(self.path / name) for name in (MODEL, AVERAGED))
         return any(values is None or values != averaged.get(name) for name, values in last.items())
-
-    def records(self) -> Iterator[dict[str, Any]]:
-        """Each finished round, from 1."""
-        for number, line in enumerate(self._lines(), 1):
-            if (record := self._parse(line, number)) is None:
-                return
-            if record["round"] != number:
-                raise self.damaged(number, ValueError(f"the line there is for round {record['round']}"))
-            yield record
-
-    def damaged(self, round: int, error: Exception) -> InputError:
-        cause = f"no such field or client: {error}" if isinstance(error, KeyError) else error
-        return InputError(
-            f"{self.path / LEDGER} is damaged at round {round:,} ({cause}). "
-            "Restore it, or work on a copy of the run whose ledger ends before that line."
-        )
-
-    def _lines(self) -> Iterator[bytes]:
-        left = self.ledger_bytes
-        try:
-            with (self.path / LEDGER).open("rb", buffering=2**18) as file:
-                for line in file:
-                    if (left := left - len(line)) < 0:
-                        return
-                    if not line.isspace():
-                        yield line
-        except OSError as error:
-            raise InputError(f"Cannot read {self.path / LEDGER}: {error.strerror}.") from None
-
-    def _parse(self, line: bytes, number: int) -> dict[str, Any] | None:
-        """None for a last line that is still being written."""
-        try:
-            record: dict[str, Any] = from_json(line)
-            int(record["round"])
-        except RECORD_ERRORS as error:
-            if line.endswith(b"\n"):
-                raise self.damaged(number, error) from None
-            return None
-        return record
 
 
 def find_runs(folder: Path) -> list[Path]:

@@ -1,11 +1,12 @@
 """What a ledger says about each client's updates: their norms, losses and delays, and which stand out."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fedtide.analysis.stored_run import StoredRun
+from fedtide_server.ledger.record import RoundRecord
 from fedtide_strategies.round import Floats, Indices
 
 OUTLIER_RATIO = 10.0
@@ -82,22 +83,24 @@ class ClientUpdates:
         self._usual = self._usual_per_work = 0.0
         """The largest norm that was no outlier: as it is, and divided by the step size and local work."""
 
-    def add(self, record: Mapping[str, Any]) -> None:
-        if self._screens and "influence" in record:  # Such a release's screening judges in hindsight too.
+    def add(self, record: RoundRecord) -> None:
+        if (
+            self._screens and record.influence is not None
+        ):  # Such a release's screening judges in hindsight too.
             self._seeks_outliers = False
-        if norms := record.get("norms"):
+        if norms := record.norms:
             self.has_norms = True
             self.norms.add(norms)
             if self._seeks_outliers:
                 self._find_outliers(record, norms)
-        if losses := record.get("losses"):
+        if losses := record.losses:
             self.losses.add(losses)
-        if delays := record.get("staleness"):
+        if delays := record.staleness:
             self.has_late_updates = True
             self.delays.add(delays)
-        self.set_aside = record.get("set_aside", [])
+        self.set_aside = record.set_aside or []
         for id in self.set_aside:
-            self.first_set_aside.setdefault(id, record["round"])
+            self.first_set_aside.setdefault(id, record.round)
 
     def outliers_in_hindsight(self, model_learnt: bool) -> dict[str, Outlier]:
         """The outliers, except harmless ones whose size other clients' updates reached later.
@@ -113,26 +116,26 @@ class ClientUpdates:
         }
         return {id: found for id, found in self.outliers.items() if id not in excused}
 
-    def _find_outliers(self, record: Mapping[str, Any], norms: Mapping[str, float]) -> None:
+    def _find_outliers(self, record: RoundRecord, norms: Mapping[str, float]) -> None:
         """Check the updates from the smallest up, as screening does. Each normal one raises the bound."""
-        lr, work = record.get("lr") or 1.0, record.get("client_steps")
-        if work is None and self._examples is not None and "influence" not in record:
+        lr, work = record.lr or 1.0, record.client_steps
+        if work is None and self._examples is not None and record.influence is None:
             # Up to 0.2.0 the ledger had no steps, and under local.epochs they follow from the examples.
             work = {id: self._examples[self._position[id]] for id in norms}
-        usual = lr * (record["steps"] or 1)
+        usual = lr * (record.steps or 1)
         if work is None and max(norms.values()) <= min(self._usual, self._usual_per_work * usual):
             return
         sizes = sorted(
             (norm, norm / (lr * max(work[id], 1) if work else usual), id) for id, norm in norms.items()
         )
-        sizes = [size for size in sizes if size[0] > 0 and size[2] in record["weights"]]
+        sizes = [size for size in sizes if size[0] > 0 and size[2] in record.weights]
         for place, (norm, per_work, id) in enumerate(sizes):
             # The lower half of a round is normal. A lone update is compared with earlier ones, unless an
             # outlier has spoilt the model, after which everybody's updates may be large.
             judged = place > (len(sizes) - 1) // 2 or (len(sizes) == 1 and not self.outliers)
             ratio = min(norm / self._usual, per_work / self._usual_per_work) if self._usual_per_work else 0.0
             if judged and ratio > self._ratio:
-                found = Outlier(record["round"], float(min(ratio, 1e300)), len(sizes) == 1, norm)
+                found = Outlier(record.round, float(min(ratio, 1e300)), len(sizes) == 1, norm)
                 self.outliers.setdefault(id, found)
             elif id not in self.outliers:
                 self._usual = max(self._usual, norm)

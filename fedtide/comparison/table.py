@@ -15,8 +15,8 @@ from fedtide.analysis.formatting import format_epsilon, format_table, format_ter
 from fedtide.analysis.run_log import RANKING_METRICS
 from fedtide.comparison.trial import FINISHED, Trial
 from fedtide.tables.escaping import escape_cell
-from fedtide_server.clients.target import TOLERATED_SHARE
 from fedtide_server.storage.atomic import replacing
+from fedtide_server.target import TOLERATED_SHARE
 
 Row = dict[str, Any]
 

@@ -1,15 +1,47 @@
 """The local training that an experiment asks for, and whether its method allows that."""
 
-from dataclasses import fields, replace
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Literal
 
 from fedtide.experiment.schema import Experiment
 from fedtide_client.data.batches import CHUNK_SIZE
 from fedtide_client.task import Task
 from fedtide_proto.errors import InputError
-from fedtide_proto.messages.training import LocalSchedule, LocalWork
+from fedtide_proto.messages.training import LocalWork
 from fedtide_strategies.round import Need
 
 _BUILT_IN_LOOP_KEYS = ("momentum", "weight_decay", "clip", "accumulate", "precision", "shuffle")
+
+
+@dataclass(frozen=True)
+class LocalSchedule:
+    """The local training of each round: `warmup` through its round, then `work` with a varying step size."""
+
+    work: LocalWork
+    warmup: LocalWork
+    decay: float
+    decay_every: int
+    shape: Literal["constant", "cosine", "linear"] = "constant"
+    lr_warmup: int = 0
+    """The rounds over which the step size rises to `work.lr`."""
+    rounds: int = 0
+    """The last round. A cosine or linear schedule would reach zero in the round after it."""
+
+    def __call__(self, round: int) -> LocalWork:
+        if round <= self.warmup.round:
+            return replace(self.warmup, round=round)
+        # The floor keeps lr from underflowing to zero, by which control variates would divide.
+        return replace(self.work, round=round, lr=self.work.lr * max(self._factor(round), 1e-12))
+
+    def _factor(self, round: int) -> float:
+        peak = self.warmup.round + self.lr_warmup
+        if round <= peak:
+            return (round - self.warmup.round) / self.lr_warmup
+        if self.shape == "constant":
+            return self.decay ** ((round - peak - 1) // self.decay_every)
+        progress = (round - peak - 1) / max(self.rounds - peak, round - peak)
+        return 1 - progress if self.shape == "linear" else (1 + math.cos(math.pi * progress)) / 2
 
 
 def local_schedule(experiment: Experiment) -> LocalSchedule:

@@ -14,8 +14,8 @@ from fedtide.experiment.privacy import covered_recipe, terms_of
 from fedtide.experiment.schema import DEFAULT_STRATEGY, FROM_PYTHON, Experiment, StrategySection
 from fedtide_proto.errors import InputError, listing, suggestion
 from fedtide_proto.model_layout import Layout
-from fedtide_server.clients.availability import Schedule
-from fedtide_server.clients.target import target_weights
+from fedtide_server.roster.availability import Schedule
+from fedtide_server.target import target_weights
 from fedtide_strategies.algorithm import Algorithm
 from fedtide_strategies.privacy.recipes import private_auto
 from fedtide_strategies.recipes import Recipe

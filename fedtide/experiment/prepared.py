@@ -12,7 +12,8 @@ from fedtide.experiment.schema import FROM_PYTHON, Availability, Experiment, Pro
 from fedtide.experiment.task import LoadedTask, load_task
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_proto.errors import InputError
-from fedtide_server.clients.availability import Schedule
+from fedtide_server.roster.availability import Schedule
+from fedtide_server.roster.roster import Roster
 from fedtide_strategies.algorithm import Algorithm
 from fedtide_strategies.recipes import Recipe
 from fedtide_strategies.stages.selection import Selection
@@ -71,6 +72,9 @@ class Prepared:
         strategy.period = algorithm.schedule.period
         filled = experiment.model_copy(update={"task": loaded.table, "strategy": strategy, "compare": None})
         return cls(filled, loaded, schedule, algorithm)
+
+    def new_roster(self) -> Roster:
+        return Roster(self.experiment.clients.ids, self.experiment.clients.target, self.schedule)
 
     @property
     def objective(self) -> str:

@@ -19,7 +19,8 @@ from fedtide_client.task import SurveyedTask, Task
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.privacy import Disclosure, Terms, apart_from, check_delta
 from fedtide_proto.wire.tls import Identity
-from fedtide_server.privacy.releases import Releases
+from fedtide_server.ledger.private import Spending
+from fedtide_server.ledger.record import Reveals
 from fedtide_strategies.algorithm import Algorithm
 from fedtide_strategies.privacy.adaptive_clip import FIRST_CLIP, AdaptiveNoisyMean
 from fedtide_strategies.privacy.noise_log import NoiseLog
@@ -119,7 +120,7 @@ def check_privacy(experiment: Experiment, task: Task | SurveyedTask) -> None:
 
     def unless_disclosed(condition: object, what: Disclosure, problem: str, remedy: str) -> None:
         refuse_if(
-            condition and not terms.tells(what),
+            condition and not terms.discloses(what),
             f"{problem}, which {cause} does not cover. {remedy}, or accept that with "
             f'privacy.disclose = ["{what}"].',
         )
@@ -210,8 +211,10 @@ class PrivacyPlan:
                 f"The privacy budget is spread over {planned:,} rounds, so {experiment.rounds:,} would "
                 "overspend it. To be able to extend a run, set privacy.rounds before it starts."
             )
-        kind, clip = (AdaptiveNoisyMean, FIRST_CLIP) if table.clip == "auto" else (NoisyMean, terms.clip)
-        noisy_mean = kind(mechanism, clip, experiment.clients.per_round or MOST_CLIENTS)
+        cohort = experiment.clients.per_round or MOST_CLIENTS
+        noisy_mean = NoisyMean(mechanism, terms.clip, cohort)
+        if table.clip == "auto":
+            noisy_mean = AdaptiveNoisyMean(mechanism, FIRST_CLIP, cohort, terms.secure_aggregation)
         given = experiment.clients.target
         target = np.ones(clients) if given == "uniform" else None if given == "examples" else np.array(given)
         noise_log = NoiseLog(noisy_mean, experiment.rounds)
@@ -229,32 +232,24 @@ class PrivacyPlan:
             stages["privacy noise log"] = self.noise_log
         return replace(algorithm, recipe=algorithm.recipe.replace(**stages)) if stages else algorithm
 
-    def releases(self, stored: Mapping[str, Any], *, compression: bool) -> Releases | None:
+    def spending(self, stored: Mapping[str, Any], *, compression: bool) -> Spending | None:
         terms, mechanism = self.terms, self.mechanism
         if not terms.protects_updates:
             return None
-        hides_updates = terms.unit == "client" or terms.secure_aggregation
-        withheld = {
-            "losses": True,
-            "norms": hides_updates,
-            "train_loss": terms.unit,
-            "train_metrics": terms.unit,
-            "examples": not terms.tells("counts"),
-            "worst": terms.secure_aggregation,
-            # The length of a compressed update depends on its values.
-            "bytes.received": terms.unit == "client" and compression,
+        allows = {
+            Reveals.MEAN_LOSSES: not terms.unit,
+            Reveals.SINGLE_UPDATES: not (terms.unit == "client" or terms.secure_aggregation),
+            Reveals.SINGLE_EVALUATIONS: not terms.secure_aggregation,
+            Reveals.COUNTS: terms.discloses("counts"),
+            Reveals.UPDATE_LENGTHS: not (terms.unit == "client" and compression),
         }
-        return Releases(
+        return Spending(
             terms,
             mechanism.to_json() if mechanism else {"turns": terms.turns, "run": terms.run},
-            [key for key, applies in withheld.items() if applies],
+            Reveals(sum(kind.value for kind, allowed in allows.items() if allowed)),
             lambda rounds: mechanism.epsilon_after(rounds, terms.delta) if mechanism else 0.0,
             stored.get("epsilon") or 0.0,
         )
-
-    def is_spent(self, state: State, target: Floats) -> bool:
-        """Whether every site that counts has stopped giving updates."""
-        return _BUDGETS in state.stages and bool(state.stages[_BUDGETS]["spent"][target > 0].all())
 
     def announce(self, algorithm: Algorithm, parameters: int) -> None:
         """Say what the run will spend, and whether it can learn."""
@@ -284,6 +279,11 @@ class PrivacyPlan:
         if self.target is not None:  # Otherwise the first round says it.
             divisor = self.noise_log.noisy_mean.divisor(self.target, members)
             self.noise_log.announce({1: divisor}, members, parameters)
+
+
+def all_budgets_spent(state: State, target: Floats) -> bool:
+    """Whether every site that counts has stopped giving updates."""
+    return _BUDGETS in state.stages and bool(state.stages[_BUDGETS]["spent"][target > 0].all())
 
 
 def _cause(terms: Terms) -> str:

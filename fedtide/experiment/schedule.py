@@ -9,7 +9,7 @@ from fedtide.experiment.ids import parse_ids
 from fedtide.experiment.schema import Experiment
 from fedtide_proto.errors import InputError
 from fedtide_proto.randomness import generator
-from fedtide_server.clients.availability import Bernoulli, Cycle, Markov, Pattern, Recorded, Schedule, blocks
+from fedtide_server.roster.availability import Bernoulli, Cycle, Markov, Pattern, Recorded, Schedule, blocks
 from fedtide_strategies.round import Floats
 
 

@@ -1,4 +1,4 @@
-"""Fedtide with existing Flower fleets and apps. docs/flower.md shows the three ways."""
+"""Fedtide with existing Flower fleets and apps. docs/how-to/flower.md shows the three ways."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

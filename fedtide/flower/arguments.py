@@ -60,7 +60,7 @@ class MethodArguments:
             if Need.LOCAL_STEP in recipe.needs:
                 raise InputError(
                     f"{name} changes every local step, which an ordinary ClientApp would not do. Run it as "
-                    "an experiment (docs/flower.md), or choose a method that needs only the server."
+                    "an experiment (docs/how-to/flower.md), or choose a method that needs only the server."
                 )
             return experiment, build_algorithm(experiment, recipe, build_schedule(experiment))
         except InputError as error:

@@ -14,12 +14,12 @@ from flwr.serverapp import Grid, ServerApp
 from fedtide.flower.logs import show_logs
 from fedtide.flower.nodes import PARTITION_ID
 from fedtide.flower.project import Config, load
-from fedtide_client.app import CLIENT_ID
 from fedtide_client.transport.connection import Connection
 from fedtide_client.transport.options import ClientOptions
 from fedtide_client.transport.proxy import Proxy
 from fedtide_proto import flower_internals
 from fedtide_proto.errors import FedtideError, InputError
+from fedtide_proto.messages.setup import CLIENT_ID
 from fedtide_proto.wire.address import DEFAULT_ADDRESS, Address
 from fedtide_server.transport.grpc.server import GrpcServer
 

@@ -9,11 +9,11 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedtide.flower.nodes import roster_id
-from fedtide_client.app import CLIENT_ID
 from fedtide_proto.errors import InputError, MismatchError
 from fedtide_proto.flower_internals import ErrorCode
-from fedtide_server.clients.roster import Roster
-from fedtide_server.clients.target import Target
+from fedtide_proto.messages.setup import CLIENT_ID
+from fedtide_server.roster.roster import Roster
+from fedtide_server.target import Target
 from fedtide_server.transport.grid import EventGrid
 
 log = logging.getLogger("fedtide")
@@ -104,7 +104,7 @@ class NamedRoster(NodeRoster):
         if answer is None:
             raise MismatchError(
                 'Its ClientApp does not answer when asked for its id. Add the @app.query("identity") '
-                "function of docs/flower.md, or give the strategy only a count of `clients`."
+                "function of docs/how-to/flower.md, or give the strategy only a count of `clients`."
             )
         return roster_id(answer, self.ids)
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from fedtide_client.app import CLIENT_ID
 from fedtide_proto.errors import MismatchError
+from fedtide_proto.messages.setup import CLIENT_ID
 
 PARTITION_ID = "partition-id"
 

@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ from fedtide_server.transport.grid import EventGrid
 from fedtide_strategies.flower.formats import ROUND, Keys, StockFormat, weight_of
 from fedtide_strategies.flower.strategy import RecipeStrategy
 from fedtide_strategies.recipes import Recipe
-from fedtide_strategies.round import Plan, Step
+from fedtide_strategies.round import Plan
 from fedtide_strategies.stages.aggregation import mean_metrics
 
 log = logging.getLogger("fedtide")
@@ -128,9 +127,8 @@ class Strategy(FlowerStrategy):
         if self._inner is None or not self._train[0]:
             return None, None
         by_node = {reply.metadata.src_node_id: reply for reply in replies}
-        arrays, _ = self._inner.aggregate_train(server_round, by_node.values())
-        self._latest, result = _contents(arrays), self._inner.take_result()
-        self._pending_plan = result.plan
+        result, arrays = self._inner.commit(self._inner.read_replies(by_node.values())), self._inner.arrays
+        self._latest, self._pending_plan = _contents(arrays), result.plan
         counts = len(result.weights), len(result.plan.asked), len(self._roster.ids)
         log.info("%d of %d asked were counted, on a roster of %d.", *counts)
         self._divergence.check_round(result)
@@ -196,12 +194,7 @@ class Strategy(FlowerStrategy):
                     f"noise. {self._method.name} remembers updates from before that change, which would "
                     'void the guarantee. Wrap "fedavg", or run an experiment with a [privacy] table.'
                 )
-            model, average = inner.format.read_model(arrays).to(torch.float64), self._average
-            if plan:
-                step = Step(plan, plan.round, {}, model, average)
-                inner.algorithm.stages["average"].apply(inner.state.stages["average"], step)
-                average = step.average
-            inner.state = replace(inner.state, model=model, average=average)
+            inner.adopt(arrays, self._average, plan)
             self._latest = _contents(arrays)
         self._average = inner.state.average
 
@@ -218,10 +211,9 @@ class Strategy(FlowerStrategy):
         return RecipeStrategy(algorithm, state, self._roster, format, max_update_norm=bound)
 
     def _grow(self, inner: RecipeStrategy, size: int) -> None:
-        added = [str(place) for place in range(len(self._roster.ids), size)]
-        self._roster.add(added)
-        inner.state = inner.algorithm.grow(inner.state, len(added))
-        inner.algorithm = replace(inner.algorithm, clients=size, per_round=_sample_size(size, *self._train))
+        inner.grow(size - len(self._roster.ids))
+        self._roster.add([str(place) for place in range(len(self._roster.ids), size)])
+        inner.resize(size, 0, _sample_size(size, *self._train))
 
 
 def _mean_metrics(replies: list[RecordDict], key: str) -> MetricRecord:

@@ -18,12 +18,12 @@ from fedtide.experiment.validation_errors import explain
 from fedtide.flower.logs import show_logs
 from fedtide.flower.nodes import PARTITION_ID, roster_id
 from fedtide.flower.run_config import RunConfig
-from fedtide_client.app import CLIENT_ID, Handlers, client_app
 from fedtide_client.failures import Failures
+from fedtide_client.handlers.app import Handlers, client_app
 from fedtide_client.site.policy import SitePolicy
 from fedtide_proto.errors import MismatchError
 from fedtide_proto.flower_internals import ErrorCode
-from fedtide_proto.messages.setup import SETUP, SURVEY
+from fedtide_proto.messages.setup import CLIENT_ID, SETUP, SURVEY
 
 DEFAULT_DELTA = 1e-5
 """The largest δ at which a node's ε holds, unless it gives its own."""

@@ -111,7 +111,7 @@ def _diagnosis(seeds: Sequence[RunLog], groups: int) -> tuple[dict[str, Any], di
         "periods": list(measured.imbalance),
         "imbalance": rounded(list(measured.imbalance.values())),
         "imbalance_of_replies": rounded(list(measured.imbalance_of_replies.values())),
-        "sampling": max(0.0, run.roster.size / (run.experiment.server.buffer or run.roster.cohort) - 1),
+        "sampling": max(0.0, run.roster.size / (run.experiment.server.buffer or run.cohort) - 1),
         "values": _client_values(diagnosis, log, rows),
         "changes": [
             {"round": round, "text": findings.describe_change(changes, run.settings)}

@@ -36,7 +36,7 @@ def subtitle(runs: Sequence[StoredRun]) -> str:
     for run in runs:
         task, kind = shown(run.experiment.task.name), run.experiment.availability.kind
         availability = "" if kind == "always" else f"availability: {kind}"
-        phrases.append((task, f"{run.roster.size:,} clients", f"{run.roster.cohort:,} a round", availability))
+        phrases.append((task, f"{run.roster.size:,} clients", f"{run.cohort:,} a round", availability))
     return " · ".join(alike[0] for alike in zip(*phrases, strict=True) if alike[0] and len(set(alike)) == 1)
 
 

@@ -5,22 +5,27 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
+from fedtide.experiment.prepared import Prepared
 from fedtide.experiment.privacy import terms_of
-from fedtide.experiment.schema import Experiment
 from fedtide.runtime.backends import Backend
 from fedtide_client.task import Json, SurveyedTask
 from fedtide_proto.errors import InputError
+from fedtide_server.jobs import Context
+from fedtide_server.jobs.survey import Survey
+from fedtide_server.ledger.record import RoundRecord
 from fedtide_server.storage.file_names import AGREEMENT
 
 log = logging.getLogger("fedtide")
 
 
-def reach_agreement(experiment: Experiment, task: SurveyedTask, backend: Backend) -> Json:
+def reach_agreement(prepared: Prepared, task: SurveyedTask, backend: Backend) -> Json:
     """A model that the run starts from brings its agreement, since its weights fit no other."""
+    experiment = prepared.experiment
     is_table = experiment.task.name == "table"
     earlier = _beside(Path(experiment.start_from), required=is_table) if experiment.start_from else None
     agree: Callable[..., Json] = task.agree
-    summaries = backend.summaries(task)
+    survey, context = Survey(prepared.task.for_clients), Context(backend.roster, RoundRecord(0))
+    summaries = survey.commit({}, context, backend.joining().collect(survey.plan({}, context)))
     if is_table:
         agreement = agree(summaries, earlier, private_rows=terms_of(experiment).unit == "example")
     else:

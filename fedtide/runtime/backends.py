@@ -1,6 +1,6 @@
 """Where a run's clients are: what every backend offers, and the one for remote clients."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,31 +8,34 @@ from torch import Tensor
 
 from fedtide.experiment.prepared import Prepared
 from fedtide.experiment.privacy import terms_of
-from fedtide_client.task import Json, SurveyedTask, Task
-from fedtide_proto.messages.setup import Setup, seal
-from fedtide_server.clients.health import ClientHealth
-from fedtide_server.clients.quorum import Quorum, QuorumConfig
-from fedtide_server.clients.registration import Registration
-from fedtide_server.clients.roster import Roster
-from fedtide_server.loop import Callback
+from fedtide_client.task import SurveyedTask, Task
+from fedtide_proto.messages.setup import Setup
+from fedtide_server.exchange import Exchange
+from fedtide_server.exchange.joining import JoiningExchange
+from fedtide_server.loop import Fleet
+from fedtide_server.roster.health import ClientHealth
+from fedtide_server.roster.quorum import Quorum, QuorumConfig
+from fedtide_server.roster.registration import Registration
+from fedtide_server.roster.roster import Roster
 from fedtide_server.transport.grid import EventGrid
+from fedtide_strategies.algorithm import RoundResult
 from fedtide_strategies.round import Mask
 
+Poll = Callable[[], bool]
+"""Applies changes of the roster, and tells whether there were any."""
 
-class Backend(ABC):
+
+class Backend(Fleet):
     """The defaults are for clients that are always there."""
 
     in_process = True
     """Whether training shares this process, and with it torch's random generator."""
     has_clock = True
     """Whether replies take time, so that some can be late."""
-    callbacks: Sequence[Callback] = ()
 
-    def __init__(self, prepared: Prepared, grid: EventGrid) -> None:
-        clients = prepared.experiment.clients
-        self.grid, self.roster = grid, Roster(clients.ids, clients.target, prepared.schedule)
-        self.poll: Callable[[], bool] = lambda: False
-        """Applies changes of the roster, and tells whether there were any."""
+    def __init__(self, roster: Roster, grid: EventGrid) -> None:
+        self.roster, self.grid = roster, grid
+        self._poll: Poll = lambda: False
 
     @property
     def awaited(self) -> int:
@@ -40,21 +43,18 @@ class Backend(ABC):
         return 0
 
     @abstractmethod
-    def summaries(self, task: SurveyedTask) -> Mapping[str, Json]: ...
+    def joining(self) -> Exchange:
+        """The exchange for jobs that come before `open`."""
 
     @abstractmethod
-    def open(self, task: Task, setup: Setup, frozen: Mapping[str, Tensor]) -> dict[str, Any]:
+    def open(self, task: Task, setup: Setup, frozen: Mapping[str, Tensor], poll: Poll) -> dict[str, Any]:
         """Let clients join. The result goes into run.json."""
 
     def await_start(self, *, resumed: bool, finished: bool) -> None:
         self.grid.check()
 
-    @abstractmethod
-    def await_round(self, number: int) -> None: ...
-
-    @abstractmethod
-    def refresh(self) -> None:
-        """Bring the roster up to date, without waiting."""
+    def note(self, result: RoundResult) -> None:
+        pass
 
     def missing(self) -> Mask:
         """Who is disconnected or failing."""
@@ -76,13 +76,11 @@ class RemoteBackend(Backend):
         Such clients are known to be on their way, so waiting for them is not worth a log line. Their
         processes outlast a removal, since nobody would start them again.
         """
-        super().__init__(prepared, grid)
+        super().__init__(prepared.new_roster(), grid)
         server = prepared.experiment.server
         self._transport = transport
-        self._shared = prepared.task.for_clients
         self._health = ClientHealth(self.roster, grid.clock, server.deadline, server.patience)
         self._registration = Registration(grid, self.roster, self._health, releases=not launch)
-        self.callbacks = [lambda result, record: self._health.note(result)]
         # A survey must hear from everybody, or a label that only one site has would be missing.
         paced = server.round_seconds and not launch and not isinstance(prepared.task.source, SurveyedTask)
         start_with = server.start_with or (1 if paced else None)
@@ -94,12 +92,13 @@ class RemoteBackend(Backend):
             max(server.min_replies, terms_of(prepared.experiment).min_cohort),
             30 if launch else 1,
         )
-        self._quorum = Quorum(grid, self.roster, self._registration, self._health, config)
-        self._quorum.poll = self._poll_and_launch
+        self._quorum = Quorum(
+            grid, self.roster, self._registration, self._health, config, self._poll_and_launch
+        )
         self._launch = launch
 
     def _poll_and_launch(self) -> bool:
-        if (changed := self.poll()) and self._launch:
+        if (changed := self._poll()) and self._launch:
             self._launch(self.roster.names(~self.roster.excluded))
         return changed
 
@@ -107,13 +106,14 @@ class RemoteBackend(Backend):
     def awaited(self) -> int:
         return self._quorum.awaited
 
-    def summaries(self, task: SurveyedTask) -> Mapping[str, Json]:
-        self._registration.survey(seal(self._shared))
-        self._quorum.await_summaries()
-        summaries = self._registration.summaries
-        return {id: summaries[id] for id in self.roster.ids if id in summaries}
+    def joining(self) -> Exchange:
+        return JoiningExchange(self._registration, self._quorum)
 
-    def open(self, task: Task, setup: Setup, frozen: Mapping[str, Tensor]) -> dict[str, Any]:
+    def note(self, result: RoundResult) -> None:
+        self._health.note(result)
+
+    def open(self, task: Task, setup: Setup, frozen: Mapping[str, Tensor], poll: Poll) -> dict[str, Any]:
+        self._poll = poll
         self._registration.open(setup, frozen)
         return {"carrier": self._transport}
 

@@ -3,57 +3,51 @@
 import json
 import math
 import secrets
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
+from pathlib import Path
+from typing import Any
 
 import tomli_w
-import torch
 
-from fedtide.experiment.local_work import batch_size, check_own_loop
-from fedtide.experiment.method import within_budget
+from fedtide.experiment.local_work import batch_size
 from fedtide.experiment.prepared import Prepared
-from fedtide.experiment.privacy import PrivacyPlan
-from fedtide.experiment.schema import Experiment
-from fedtide.runtime.agreement import reach_agreement
+from fedtide.experiment.privacy import all_budgets_spent
+from fedtide.experiment.schema import DEFAULT_STRATEGY, Experiment
 from fedtide.runtime.backends import Backend
-from fedtide.runtime.evaluation import (
-    best_so_far,
-    best_tracker,
-    client_evaluation,
-    default_keep_best,
-    first_metrics,
-    server_evaluation,
-)
-from fedtide.runtime.initial_model import initial_model, loading_once, resumed
-from fedtide.runtime.memory_estimate import check_module, check_run
-from fedtide.runtime.verdict import build_judge
-from fedtide_client.privacy.buffers import check_buffers, check_no_statistics
-from fedtide_client.task import Json, SurveyedTask, Task
+from fedtide.runtime.evaluation import best_so_far
+from fedtide.runtime.start import Start, find_start
+from fedtide_client.task import Task
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.compression import CompressedFormat
+from fedtide_proto.messages.privacy import Terms
 from fedtide_proto.messages.setup import Setup, digest, seal
 from fedtide_proto.messages.training import NativeFormat
-from fedtide_proto.spool import Spool
-from fedtide_proto.wire.limits import SECURE_COHORT
-from fedtide_server.clients.late_updates import LateConfig, LateUpdates
-from fedtide_server.clients.membership import Membership
+from fedtide_server.best import Best
 from fedtide_server.divergence import DivergenceCheck
-from fedtide_server.loop import Callback, Loop, LoopConfig
-from fedtide_server.monitoring.record import RoundRecord
-from fedtide_server.monitoring.recorder import Observer, Recorder, RecorderConfig
-from fedtide_server.monitoring.status import Control
-from fedtide_server.privacy.secure_rounds import SecureRounds, SimulatedSums, masked_bytes
-from fedtide_server.probes.prober import ProbeConfig, Prober
-from fedtide_server.storage.control import read_roster_changes
-from fedtide_server.storage.file_names import AGREEMENT, EXPERIMENT
-from fedtide_server.storage.run_directory import Checkpoint, RunDirectory, Snapshot
+from fedtide_server.exchange import Exchange
+from fedtide_server.exchange.deadline import DeadlineExchange
+from fedtide_server.exchange.late_updates import LateConfig, LateUpdates
+from fedtide_server.exchange.secure import SecureSums, SimulatedSums, masked_bytes
+from fedtide_server.jobs import Job, JobState
+from fedtide_server.jobs.evaluation import ClientEvaluation
+from fedtide_server.jobs.probes import ProbeConfig, Probes
+from fedtide_server.jobs.training import Training
+from fedtide_server.ledger.private import PrivateWriter
+from fedtide_server.ledger.verdict import Judge
+from fedtide_server.ledger.writer import Observer, Writer, WriterConfig
+from fedtide_server.loop import Loop, LoopConfig
+from fedtide_server.monitoring.status import LiveRun
+from fedtide_server.roster.membership import CohortLimits, Membership
+from fedtide_server.roster.roster import Roster
+from fedtide_server.storage.file_names import AGREEMENT, EXPERIMENT, METADATA
+from fedtide_server.storage.run_directory import RunDirectory
+from fedtide_server.transport.spool import Spool
 from fedtide_strategies.algorithm import Algorithm
 from fedtide_strategies.flower.strategy import RecipeStrategy
+from fedtide_strategies.stages.selection import SELECTIONS
 from fedtide_strategies.state import State
 
-LARGE_PARAMETERS = 4_000_000
-"""A larger model is changed in place, and so is evaluated and saved between rounds, not beside them."""
 STALENESS = 10
 """The default of server.max_staleness, in multiples of the rounds that an average client's work takes."""
 SHORTEST_PROBE_DEADLINE = 60.0
@@ -66,224 +60,205 @@ def build_loop(
     backend: Backend,
     device: str,
     observers: Sequence[Observer],
-    control: Control,
+    jobs: Sequence[Job[JobState, Any]],
+    live: LiveRun,
 ) -> Loop:
-    """Everything that can fail on bad input comes before the directory is changed."""
-    experiment, roster, grid = prepared.experiment, backend.roster, backend.grid
-    checkpoint, settings = _checkpoint(prepared, directory), prepared.settings
-    spent = checkpoint.snapshot.privacy if checkpoint else {}
-    privacy = PrivacyPlan.of(experiment, spent)
-    terms, releases = privacy.terms, privacy.releases(spent, compression=bool(experiment.server.compression))
+    """Everything that can fail on bad input comes before the directory is changed.
+
+    `jobs` run in each round after those that the experiment asks for.
+    """
+    start = find_start(prepared, directory, backend, device)
+    experiment, roster, snapshot = start.experiment, backend.roster, start.snapshot
+    strategy, exchange = _strategy(start, roster), _exchange(start, backend, directory.path)
+    cohort = CohortLimits(experiment.clients.per_round, start.terms.min_cohort)
     membership = Membership(
-        directory.path, roster, grid, checkpoint.snapshot.membership if checkpoint else {}
+        directory.path, roster, backend.grid, snapshot.membership, strategy, exchange.withdraw, cohort
     )
-    _check_cohort(experiment, backend, directory, secure=terms.secure_aggregation)
-    if checkpoint:
-        roster.restore(checkpoint.snapshot.examples, checkpoint.snapshot.connected, grid.clock())
-    task, agreement = _task(prepared, backend, directory if checkpoint else None)
-    directory.check_present()  # A survey can take days.
-    saves_frozen = experiment.save_frozen is not False
-    check_own_loop(experiment, prepared.algorithm.recipe.needs, task)
-    task, sizes = loading_once(task), (batch_size(experiment), experiment.evaluation.batch_size)
-    layout, model, frozen = initial_model(
-        task,
-        experiment.seed,
-        None if checkpoint else experiment.start_from,
-        clients=roster.ids if backend.in_process and not terms.unit else (),
-        batch_size=sizes[0],
-        stored=checkpoint.layout if checkpoint else None,
-        base=experiment.start_from if checkpoint and not saves_frozen else None,
-        check=_check_private_module if terms.unit else check_module,
+    first_loss = start.first_metrics["loss"] if start.first_metrics else None
+    divergence = DivergenceCheck(roster, start.layout, first_loss)
+    writer = _writer(start, directory, backend, divergence, observers)
+    backend.grid.expect_model(_reply_bytes(start), Spool(directory.path))
+    facts = backend.open(start.task, _setup(start, prepared), start.frozen, membership.poll)
+    _begin_directory(start, directory, facts | {"objective": prepared.objective})
+    if not start.checkpoint:
+        writer.save(snapshot)
+    start.privacy.announce(strategy.algorithm, start.layout.size("parameters"))
+    return Loop(
+        config=LoopConfig(
+            experiment.rounds,
+            experiment.time_limit,
+            experiment.evaluation.every or 1,
+            lambda state: all_budgets_spent(state, roster.target),
+        ),
+        fleet=backend,
+        strategy=strategy,
+        training=Training(strategy, exchange, membership, start.settings),
+        jobs=[*_jobs(start, backend, strategy, divergence, writer.best), *jobs],
+        exchange=exchange,
+        membership=membership,
+        divergence=divergence,
+        writer=writer,
+        judge=_judge(start, roster, directory.path),
+        hold=live.hold,
+        snapshot=snapshot,
     )
-    if terms.unit:
-        check_buffers(layout)
-    algorithm = privacy.applied_to(within_budget(prepared.algorithm, layout, experiment))
-    large = layout.size("parameters") > LARGE_PARAMETERS
-    algorithm = replace(algorithm, in_place=large and layout.dtype != torch.float64)
-    check_run(algorithm, model, frozen, simulated=backend.in_process)
-    settings |= {} if saves_frozen else {"frozen": digest(frozen)}
-    if checkpoint:
-        start, frozen = resumed(
-            checkpoint, layout, directory.frozen() if saves_frozen else frozen, directory.path
-        )
-        if not saves_frozen and digest(frozen) != checkpoint.snapshot.settings["frozen"]:
-            raise InputError(
-                f"The frozen tensors of the task's model have changed since {directory.path} began, and with "
-                "save_frozen = false the run has no copy. Restore the pretrained weights."
-            )
-    else:
-        start = Snapshot(
-            algorithm.init(model),
-            roster.examples.copy(),
-            roster.connected.copy(),
-            0.0,
-            settings,
-            privacy=releases.state if releases else {},
-        )
 
-    evaluate = server_evaluation(experiment, task, layout, frozen, device)
-    # Evaluating now also stops the run for missing or invalid test data before it has taken hours.
-    first = evaluate(model) if evaluate else None
-    divergence = DivergenceCheck(roster, layout, first["loss"] if first else None)
-    keep_best = experiment.evaluation.keep_best or default_keep_best(experiment, agreement)
-    best = best_tracker(experiment, task, first, keep_best)
-    size = masked_bytes(model) if terms.secure_aggregation else sum(vector.nbytes for vector in model)
-    grid.expect_model(size, Spool(directory.path))
-    del model
-    local, server = experiment.local, experiment.server
-    setup = Setup(
-        secrets.token_hex(8),
-        experiment.seed,
-        local.threads,
-        local.engine,
-        seal(prepared.task.for_clients),
-        layout.describe(),
-        agreement,
-        bool(server.compression),
-        digest(frozen),
-        *sizes,
-        vars(terms) if releases else {},
-    )
-    metadata = backend.open(task, setup, frozen) | {
-        "versions": {name: version(name) for name in ("fedtide", "flwr", "torch")},
-        "objective": prepared.objective,
-        "parameters": layout.size("parameters"),
-        "remembers_clients": algorithm.recipe.remembers_clients,
-        "method": {
-            key: value for stage in algorithm.stages.values() for key, value in stage.traits().items()
-        },
-        **first_metrics(first, directory if checkpoint else None),
-        **_fixed_roster(algorithm, start.state),
-        **({"privacy": start.privacy} if releases else {}),
-    }
 
-    directory.begin(frozen if saves_frozen else None, checkpoint)
-    directory.write_text(EXPERIMENT, tomli_w.dumps(experiment.to_dict()), private=experiment.may_hold_secrets)
-    directory.write_metadata(metadata)
-    if agreement is not None:
-        directory.write_text(AGREEMENT, json.dumps(agreement, indent=2) + "\n")
-    background = not (backend.in_process or large or releases)
-    evaluation = experiment.evaluation
-    background &= not evaluation.stop_after  # Rounds must not run ahead of the evaluation that ends them.
-    recording = RecorderConfig(
-        layout,
-        frozen if saves_frozen else setup.frozen,
-        evaluate,
-        server.checkpoint_every,
-        background,
-        bool(keep_best),
-        evaluation.stop_after,
-    )
-    observers = [*observers, releases.announce] if releases else observers
-    recorder = Recorder(directory, recording, divergence, observers, grid.interrupt)
-    recorder.best = best_so_far(best, checkpoint, None if evaluate else roster)
-    if checkpoint:
-        recorder.metrics = checkpoint.metrics
-    else:
-        recorder.save(start)
-
-    late = algorithm.recipe.late_updates and backend.has_clock
-    strategy = RecipeStrategy(
-        algorithm,
-        start.state,
+def _strategy(start: Start, roster: Roster) -> RecipeStrategy:
+    server, seed = start.experiment.server, start.experiment.seed
+    return RecipeStrategy(
+        start.algorithm,
+        start.snapshot.state,
         roster,
-        CompressedFormat(layout, experiment.seed) if server.compression else NativeFormat(layout),
+        CompressedFormat(start.layout, seed) if server.compression else NativeFormat(start.layout),
         min_replies=server.min_replies,
         max_update_norm=server.max_update_norm,
-        late_updates=late,
-        buffer=server.buffer,
-    )
-    membership.fit(strategy, experiment.clients.per_round, terms.min_cohort)
-    backend.poll = lambda: membership.poll(strategy)
-    config = LoopConfig(
-        experiment.rounds,
-        experiment.time_limit,
-        server.deadline,
-        experiment.evaluation.every or 1,
-        settings,
-    )
-    callbacks: list[Callback] = [*backend.callbacks]
-    if probing := _probing(experiment, backend):
-        callbacks.append(Prober(probing, config, strategy, grid, roster))
-
-    def await_round(number: int) -> float:
-        paused = control.hold(backend.refresh)
-        backend.await_round(number)
-        return paused + control.hold(backend.refresh)
-
-    judge = build_judge(experiment, task, terms, roster, directory.path)
-    loop = Loop(
-        config, strategy, grid, roster, divergence, recorder, membership, await_round, start, judge, callbacks
-    )
-    if late:
-        loop.late_updates = LateUpdates(grid, strategy, roster, _late_config(experiment, algorithm))
-    if terms.secure_aggregation:
-        sums = SimulatedSums if backend.in_process else SecureRounds
-        loop.secure = sums(grid, strategy, roster, terms, server.deadline, directory.path)
-    if task.test_data is None and task.client_test_data is not None and terms.tells("evaluations"):
-        loop.client_evaluation = client_evaluation(loop)
-    if releases:
-        loop.releases, loop.is_spent = releases, lambda state: privacy.is_spent(state, roster.target)
-        loop.unwritten = RoundRecord(**checkpoint.unwritten) if checkpoint and checkpoint.unwritten else None
-        privacy.announce(strategy.algorithm, layout.size("parameters"))
-    return loop
-
-
-def _check_cohort(experiment: Experiment, backend: Backend, directory: RunDirectory, *, secure: bool) -> None:
-    cohort, size = experiment.clients.cohort, len(backend.roster.ids)
-    if secure and not backend.in_process and cohort > SECURE_COHORT:
-        raise InputError(f"A secure sum takes at most {SECURE_COHORT} clients. Lower clients.per_round.")
-    if cohort > size and not read_roster_changes(directory.path):
-        raise InputError(f"clients.per_round = {cohort} is above the count of {size} clients. Lower it.")
-
-
-def _probing(experiment: Experiment, backend: Backend) -> ProbeConfig | None:
-    probes = experiment.probes
-    if not (probes and probes.every):
-        return None
-    deadline = probes.deadline or max(experiment.server.deadline, SHORTEST_PROBE_DEADLINE)
-    return ProbeConfig(
-        probes.every, probes.clients, probes.examples, None if backend.in_process else deadline
     )
 
 
-def _late_config(experiment: Experiment, algorithm: Algorithm) -> LateConfig:
-    server = experiment.server
-    rounds_at_work = math.ceil(algorithm.per_round / (server.buffer or algorithm.per_round))
-    staleness = server.max_staleness or STALENESS * rounds_at_work
-    return LateConfig(server.deadline, server.patience, server.min_replies, bool(server.buffer), staleness)
+def _exchange(start: Start, backend: Backend, run: Path) -> Exchange:
+    server, grid, roster, cohort = (
+        start.experiment.server,
+        backend.grid,
+        backend.roster,
+        start.algorithm.per_round,
+    )
+    if start.algorithm.recipe.late_updates and backend.has_clock:
+        staleness = server.max_staleness or STALENESS * math.ceil(cohort / (server.buffer or cohort))
+        config = LateConfig(
+            server.deadline,
+            server.patience,
+            server.min_replies,
+            server.buffer,
+            bool(server.over_select),
+            staleness,
+        )
+        return LateUpdates(grid, roster, config)
+    plain = DeadlineExchange(grid, roster.nodes, server.deadline)
+    if not start.terms.secure_aggregation:
+        return plain
+    sums = SimulatedSums if backend.in_process else SecureSums
+    return sums(plain, grid.traffic, roster, start.terms.min_cohort, run)
 
 
-def _check_private_module(module: torch.nn.Module) -> None:
-    check_module(module)
-    check_no_statistics(module)
+def _jobs(
+    start: Start, backend: Backend, strategy: RecipeStrategy, divergence: DivergenceCheck, best: Best | None
+) -> Iterator[Job[JobState, Any]]:
+    task, terms, probes = start.task, start.terms, start.experiment.probes
+    if task.test_data is None and task.client_test_data is not None and terms.discloses("evaluations"):
+        best_by = best.metric if best else None
+        yield ClientEvaluation(strategy, divergence, best_by, in_sums=terms.secure_aggregation)
+    if probes and probes.every:
+        deadline = probes.deadline or max(start.experiment.server.deadline, SHORTEST_PROBE_DEADLINE)
+        config = ProbeConfig(
+            probes.every, probes.clients, probes.examples, None if backend.in_process else deadline
+        )
+        yield Probes(config, strategy, backend.roster)
 
 
-def _fixed_roster(algorithm: Algorithm, state: State) -> dict[str, str]:
-    """Why the roster cannot change, if it cannot, so that `fedtide roster` can say so at once."""
+def _writer(
+    start: Start,
+    directory: RunDirectory,
+    backend: Backend,
+    divergence: DivergenceCheck,
+    observers: Sequence[Observer],
+) -> Writer:
+    experiment, evaluation, checkpoint = start.experiment, start.experiment.evaluation, start.checkpoint
+    # The table task's default is read from the agreement, so that a resume cannot change it.
+    default = (start.agreement or {}).get("keep_best") if experiment.task.name == "table" else None
+    keep_best = evaluation.keep_best or default
+    config = WriterConfig(
+        start.layout,
+        start.settings.get("frozen", start.frozen),
+        start.evaluate,
+        experiment.server.checkpoint_every,
+        # Rounds must not run ahead of the evaluation that ends them.
+        background=not (backend.in_process or start.is_large or start.spending or evaluation.stop_after),
+        keep_best=bool(keep_best),
+        stop_after=evaluation.stop_after,
+        best=best_so_far(
+            experiment, start.task, start.first_metrics, keep_best, checkpoint.best if checkpoint else {}
+        ),
+    )
+    arguments = directory, config, divergence, observers, backend.grid.interrupt, checkpoint
+    return PrivateWriter(start.spending, *arguments) if start.spending else Writer(*arguments)
+
+
+def _reply_bytes(start: Start) -> int:
+    model = start.snapshot.state.model
+    if start.terms.secure_aggregation:
+        return masked_bytes(model)
+    floats = len(model.parameters) + len(model.float_buffers)
+    return floats * start.layout.dtype.itemsize + model.int_buffers.nbytes
+
+
+def _setup(start: Start, prepared: Prepared) -> Setup:
+    experiment = start.experiment
+    return Setup(
+        run=secrets.token_hex(8),
+        seed=experiment.seed,
+        threads=experiment.local.threads,
+        engine=experiment.local.engine,
+        shared=seal(prepared.task.for_clients),
+        layout=start.layout.describe(),
+        agreement=start.agreement,
+        compression=bool(experiment.server.compression),
+        frozen=digest(start.frozen),
+        batch_size=batch_size(experiment),
+        evaluation_batch_size=experiment.evaluation.batch_size,
+        privacy=vars(start.terms) if start.spending else {},
+    )
+
+
+def _begin_directory(start: Start, directory: RunDirectory, facts: Mapping[str, Any]) -> None:
+    experiment, recipe = start.experiment, start.algorithm.recipe
+    first = directory.read_json(METADATA).get("first_metrics") if start.checkpoint else start.first_metrics
+    optional = {
+        "first_metrics": {name: value for name, value in (first or {}).items() if math.isfinite(value)},
+        "fixed_roster": _why_the_roster_is_fixed(start.algorithm, start.snapshot.state),
+        "privacy": start.snapshot.privacy,
+    }
+    metadata = {
+        **facts,
+        "versions": {name: version(name) for name in ("fedtide", "flwr", "torch")},
+        "parameters": start.layout.size("parameters"),
+        "remembers_clients": recipe.remembers_clients,
+        "method": recipe.traits(),
+        **{key: value for key, value in optional.items() if value},
+    }
+    directory.begin(None if experiment.save_frozen is False else start.frozen, start.checkpoint)
+    directory.write_text(EXPERIMENT, tomli_w.dumps(experiment.to_dict()), private=experiment.may_hold_secrets)
+    directory.write_metadata(metadata)
+    if start.agreement is not None:
+        directory.write_text(AGREEMENT, json.dumps(start.agreement, indent=2) + "\n")
+
+
+def _why_the_roster_is_fixed(algorithm: Algorithm, state: State) -> str | None:
+    """So that `fedtide roster` can refuse a change at once."""
     try:
         algorithm.forget(algorithm.grow(state, 1), 0)
     except InputError as refusal:
-        return {"fixed_roster": str(refusal)}
-    return {}
+        return str(refusal)
+    return None
 
 
-def _checkpoint(prepared: Prepared, directory: RunDirectory) -> Checkpoint | None:
-    if checkpoint := directory.checkpoint():
-        prepared.check_same_as(
-            {key: value for key, value in checkpoint.snapshot.settings.items() if key != "frozen"},
-            directory.path,
-        )
-        if (done := checkpoint.snapshot.state.round) > prepared.experiment.rounds:
-            raise InputError(f"The run has done {done} rounds. Set `rounds` to at least that.")
-    return checkpoint
+def _judge(start: Start, roster: Roster, run: Path) -> Judge:
+    experiment, terms, strategy = start.experiment, start.terms, start.experiment.strategy
+    strict = strategy.name == DEFAULT_STRATEGY and strategy.selection in SELECTIONS and not strategy.weighting
+    turns = terms.turns if terms.unit == "example" else 0
+    warmup = experiment.warmup.rounds + (experiment.local.lr_warmup or 0)
+    # Noisy stand-ins count for what is left of them, which swings with every shift.
+    swings = strict and (terms.unit != "example" or terms.secure_aggregation)
+    hidden_steps = _hidden_steps(experiment, start.task, terms)
+    return Judge(roster, experiment.clients.ids, run, strict, turns, hidden_steps, warmup, swings)
 
 
-def _task(prepared: Prepared, backend: Backend, resumed: RunDirectory | None) -> tuple[Task, Json | None]:
-    source = prepared.task.source
-    if not isinstance(source, SurveyedTask):
-        return source, None
-    agreement = (
-        resumed.read_json(AGREEMENT) if resumed else reach_agreement(prepared.experiment, source, backend)
-    )
-    return source.build(agreement), agreement
+def _hidden_steps(experiment: Experiment, task: Task, terms: Terms) -> str:
+    if not terms.unit or terms.discloses("counts"):
+        return ""
+    cause, remedy = "[privacy] withholds its number of", 'add "counts" to privacy.disclose'
+    if task.train:
+        return f"{cause} steps, which the task's `train` decides. To have them checked, {remedy}"
+    if experiment.local.epochs and experiment.local.batch_size != "full":
+        return f"{cause} examples, which local.epochs adds to its weight. Set local.steps, or {remedy}"
+    return ""

@@ -11,8 +11,8 @@ from fedtide.experiment.privacy import own_site_policy, terms_of
 from fedtide.experiment.schema import Experiment
 from fedtide.experiment.task import load_task
 from fedtide.runtime import logs, metrics_endpoint
-from fedtide_client.app import Handlers, client_app
 from fedtide_client.data.batches import Examples
+from fedtide_client.handlers.app import Handlers, client_app
 from fedtide_client.model.devices import choose_device
 from fedtide_client.model.task_state import Loading
 from fedtide_client.task import Task

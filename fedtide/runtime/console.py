@@ -11,18 +11,18 @@ from rich.console import Console
 
 from fedtide.experiment.loading import load_experiment, parse_settings
 from fedtide.experiment.prepared import Prepared
-from fedtide.result import Result
 from fedtide.runtime import logs, metrics_endpoint
 from fedtide.runtime.progress import LiveProgress, Progress, describe_metrics
+from fedtide.runtime.result import Result
 from fedtide.runtime.run import Runner, choose_directory
 from fedtide_proto.errors import IncompleteError, listing
 from fedtide_proto.wire.address import Address
-from fedtide_server.clients.target import TOLERATED_SHARE
+from fedtide_server.ledger.private import describe_spending
 from fedtide_server.monitoring.prometheus import Metrics
 from fedtide_server.monitoring.tensorboard import TensorBoard
-from fedtide_server.privacy.releases import describe_spending
 from fedtide_server.storage.file_names import AVERAGED, BEST, LEDGER, MODEL
 from fedtide_server.storage.run_directory import Start
+from fedtide_server.target import TOLERATED_SHARE
 
 
 @contextmanager
@@ -107,9 +107,9 @@ def summary(prepared: Prepared, result: Result) -> str:
         rows["Left out"] = f"\n{'':18}".join(lines)
     if result.privacy and result.privacy["unit"]:
         rows["Privacy"] = describe_spending(result.privacy)
-    if result.verdict == "complete" and result.shortfall > TOLERATED_SHARE:
+    if result.verdict == "complete" and (result.shortfall or 0) > TOLERATED_SHARE:
         rows["Bias"] = f"this strategy has not made up for {result.shortfall:.0%} of the objective"
-    rows["Verdict"] = result.verdict
+    rows["Verdict"] = str(result.verdict)
     rows["Results"] = f"{result.directory}: {', '.join(files)}"
     rows["Next"] = f"fedtide diagnose {shlex.quote(str(result.directory))}"
     strategy = prepared.experiment.strategy.name

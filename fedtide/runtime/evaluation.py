@@ -1,11 +1,7 @@
 """How a run is evaluated, and by what its best model is chosen."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 
-import numpy as np
-from flwr.app import Message
 from torch import Tensor
 
 from fedtide.experiment.local_work import batch_size
@@ -15,12 +11,7 @@ from fedtide_client.model.local_model import ModelConfig
 from fedtide_client.task import Json, Task
 from fedtide_proto.errors import InputError
 from fedtide_proto.model_layout import Layout, ModelState
-from fedtide_server.clients.roster import Roster
-from fedtide_server.loop import Loop
-from fedtide_server.monitoring.best import Best
-from fedtide_server.monitoring.client_evaluation import Answers, ClientEvaluation, digest_of
-from fedtide_server.storage.file_names import METADATA
-from fedtide_server.storage.run_directory import Checkpoint, RunDirectory
+from fedtide_server.best import Best
 
 
 def build_evaluator(
@@ -40,53 +31,27 @@ def server_evaluation(
     return lambda model: evaluator.evaluate(model).metrics
 
 
-def client_evaluation(loop: Loop) -> ClientEvaluation:
-    def singly(number: int, requests: Sequence[Message]) -> Answers:
-        return loop.strategy.client_metrics(loop.grid.gather(requests, loop.config.deadline))
-
-    collect = loop.secure.evaluate if loop.secure else singly
-    return ClientEvaluation(
-        loop.strategy, loop.grid, loop.roster, collect, loop.snapshot.evaluations, in_sums=bool(loop.secure)
-    )
-
-
-def default_keep_best(experiment: Experiment, agreement: Json | None) -> str | None:
-    """The table task's default metric. It is read from the agreement, so a resume cannot change it."""
-    return agreement.get("keep_best") if agreement and experiment.task.name == "table" else None
-
-
-def best_tracker(
-    experiment: Experiment, task: Task, first: Mapping[str, float] | None, keep_best: str | None
+def best_so_far(
+    experiment: Experiment, task: Task, first: Mapping[str, float] | None, keep_best: str | None, stored: Json
 ) -> Best | None:
-    evaluation = experiment.evaluation
-    if not (evaluation.keep_best or evaluation.stop_after):
-        return Best(keep_best, "lower") if keep_best else None
+    """A resumed run keeps the best model that it has `stored`, unless it now judges by something else."""
+    if experiment.evaluation.keep_best or experiment.evaluation.stop_after:
+        best = _checked_best(experiment, task, first)
+    elif keep_best:
+        best = Best(keep_best, "lower")
+    else:
+        return None
+    same = (stored.get("metric"), stored.get("better")) == (best.metric, best.better)
+    return Best.stored(stored) if same else best
+
+
+def _checked_best(experiment: Experiment, task: Task, first: Mapping[str, float] | None) -> Best:
     if not (task.test_data or task.client_test_data):
         raise InputError("evaluation.keep_best and stop_after need the task's test_data or client_test_data.")
-    best = Best.of(evaluation.keep_best or "averaged_loss", evaluation.better)
+    best = Best.of(experiment.evaluation.keep_best or "averaged_loss", experiment.evaluation.better)
     if first:
         best.check({**first, **{f"averaged_{name}": value for name, value in first.items()}})
     elif not best.metric.removeprefix("averaged_").startswith(tuple(f"{name}_" for name in task.metrics)):
         names = "loss", "accuracy", *task.metrics  # The entries of a metric that is a dict are not known yet.
         best.check([*names, *(f"averaged_{name}" for name in names)])
     return best
-
-
-def best_so_far(best: Best | None, checkpoint: Checkpoint | None, judges: Roster | None) -> Best | None:
-    """A resumed run keeps its best model, unless it now judges by something else.
-
-    `judges` are the checkpoint's clients, if it is they who evaluate.
-    """
-    if not (best and checkpoint and checkpoint.best):
-        return best
-    earlier = Best.stored(checkpoint.best)
-    if judges and earlier.sites is None and math.isclose(earlier.coverage, 1):
-        earlier = replace(earlier, sites=digest_of(judges.target, np.flatnonzero(judges.target).tolist()))
-    return earlier if (earlier.metric, earlier.better) == (best.metric, best.better) else best
-
-
-def first_metrics(first: Mapping[str, float] | None, resumed: RunDirectory | None) -> dict[str, Json]:
-    """The evaluation before round 1, from which `diagnose` measures progress."""
-    first = resumed.read_json(METADATA).get("first_metrics") if resumed else first
-    finite = {name: value for name, value in (first or {}).items() if math.isfinite(value)}
-    return {"first_metrics": finite} if finite else {}

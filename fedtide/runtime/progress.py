@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from rich import progress
 from rich.console import Console
 
-from fedtide_server.monitoring.record import RoundRecord
+from fedtide_server.ledger.record import RoundRecord
 
 log = logging.getLogger("fedtide")
 

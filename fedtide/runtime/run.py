@@ -7,31 +7,33 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from fedtide.analysis.stored_run import StoredRun
 from fedtide.experiment.loading import Source, locate, name_of
 from fedtide.experiment.prepared import Prepared
-from fedtide.experiment.privacy import terms_of
+from fedtide.experiment.privacy import all_budgets_spent, site_policy, terms_of
 from fedtide.experiment.schema import Experiment
-from fedtide.result import Result
 from fedtide.runtime.backends import Backend, RemoteBackend
 from fedtide.runtime.build import build_loop
+from fedtide.runtime.executors.in_process import InProcess
 from fedtide.runtime.processes import ClientProcesses, Launcher, cores, process_count
 from fedtide.runtime.progress import Progress
-from fedtide.runtime.saved_model import load_model
+from fedtide.runtime.result import Result
 from fedtide.runtime.signals import interruptible
 from fedtide.runtime.simulation import SimulatedBackend
 from fedtide_proto.errors import DivergenceError, InputError
 from fedtide_proto.wire.address import Address
-from fedtide_server.clients.roster import Roster
+from fedtide_server.jobs import Job, JobState
+from fedtide_server.ledger.writer import Observer
 from fedtide_server.loop import InterruptedRunError, Loop
 from fedtide_server.monitoring.prometheus import Metrics
-from fedtide_server.monitoring.recorder import Observer
-from fedtide_server.monitoring.status import Control
-from fedtide_server.storage.control import KnownIds, members_after, read_roster_changes
+from fedtide_server.monitoring.status import LiveRun
+from fedtide_server.roster.roster import Roster
+from fedtide_server.storage.control import KnownIds, current_members
 from fedtide_server.storage.file_names import ACCOUNTS, METADATA, MODEL
 from fedtide_server.storage.run_directory import RunDirectory, Start
 from fedtide_server.transport.grpc.server import GrpcServer
@@ -95,11 +97,16 @@ class Runner:
     metrics: Metrics | None = None
     progress: Progress = field(default_factory=Progress)
     observers: Sequence[Observer] = ()
+    jobs: Sequence[Job[JobState, Any]] = ()
+    """They run in each round after those that the experiment asks for."""
 
     def simulate(self, workers: int | None = None) -> Result:
-        workers = workers or max(1, cores() // self.prepared.experiment.local.threads)
+        experiment = self.prepared.experiment
+        workers = workers or max(1, cores() // experiment.local.threads)
+        policy = site_policy(experiment, self.directory.path)
+        executor = InProcess(self.prepared.task.source, self.device, workers, policy)
         with self.directory:
-            return self.on(SimulatedBackend(self.prepared, self.device, workers, self.directory.path))
+            return self.on(SimulatedBackend(self.prepared, executor))
 
     def serve(
         self, address: Address, until: ExitStack, certs: Path | None = None, insecure: bool = False
@@ -123,8 +130,7 @@ class Runner:
 
     def run(self, processes: int | None = None, launcher: Launcher | None = None) -> Result:
         experiment = self.prepared.experiment
-        ever = members_after(experiment.clients.ids, read_roster_changes(self.directory.path))
-        members = [id for id, stays in ever.items() if stays]
+        members = current_members(experiment.clients.ids, self.directory.path)
         count = process_count(experiment, len(members), processes)
         if experiment.privacy and not experiment.privacy.accounts:
             accounts = {"accounts": str((self.directory.path / ACCOUNTS).absolute())}
@@ -149,68 +155,53 @@ class Runner:
         try:
             with (
                 interruptible(backend.grid),
-                Control(self.directory.path, backend.grid, lambda: backend.awaited) as control,
+                LiveRun(self.directory.path, backend.grid, lambda: backend.awaited) as live,
             ):
-                control.loop = loop = self._start(backend, control)
-                if not backend.in_process:
-                    control.round_seconds = self.prepared.experiment.server.round_seconds
+                loop = self._start(backend, live)
+                live.follow(
+                    loop, None if backend.in_process else self.prepared.experiment.server.round_seconds
+                )
                 self._train(loop, backend)
         finally:
             torch.set_num_threads(threads)
-        roster, state = backend.roster, loop.strategy.state
-        verdict = loop.judge.verdict(loop.strategy.algorithm, state)
-        best = {"best": loop.recorder.best.describe()} if loop.recorder.best else {}
-        if loop.recorder.best and loop.recorder.metrics and not loop.recorder.best.round:
-            log.warning(
-                "No evaluation had a value for %s, so no model is the best.", loop.recorder.best.metric
-            )
-        self.directory.write_metadata(self.directory.read_json(METADATA) | verdict._asdict() | best)
-        if self.metrics:
-            self.metrics.finished.set(1)
-            self.metrics.incomplete.set(verdict.verdict == "incomplete")
-        counted = state.history.times_counted > 0
-        return Result(
-            self.directory.path,
-            rounds=state.round,
-            seconds=loop.snapshot.elapsed,
-            metrics=loop.recorder.metrics,
-            worst=loop.recorder.worst,
-            stale=loop.client_evaluation.stale() if loop.client_evaluation else None,
-            never_counted=roster.names(~counted & (roster.target > 0)),
-            dropped_out=roster.names(counted & backend.missing()),
-            **verdict._asdict(),
-            best_round=loop.recorder.best.round if loop.recorder.best else None,
-            best_metrics=best["best"]["metrics"] if best else {},
-            privacy=dict(loop.snapshot.privacy) or None,
-            load_model=partial(load_model, self.directory.path, self.prepared.task.source),
-        )
+        return self._conclude(loop, backend)
 
-    def _start(self, backend: Backend, control: Control) -> Loop:
+    def _conclude(self, loop: Loop, backend: Backend) -> Result:
+        roster, verdict, best = backend.roster, loop.verdict(), loop.writer.best
+        if best and loop.writer.metrics and not best.round:
+            log.warning("No evaluation had a value for %s, so no model is the best.", best.metric)
+        counted = loop.counted()
+        ending = {"best": best and best.describe(), "dropped_out": roster.names(counted & backend.missing())}
+        self.directory.add_metadata(verdict._asdict() | {key: own for key, own in ending.items() if own})
+        if self.metrics:
+            self.metrics.finish(incomplete=verdict.verdict == "incomplete")
+        never_counted = roster.names(~counted & (roster.target > 0))
+        return Result.of(StoredRun.open(self.directory.path), never_counted, self.prepared.task.source)
+
+    def _start(self, backend: Backend, live: LiveRun) -> Loop:
         experiment, roster, say = self.prepared.experiment, backend.roster, self.progress.say
         if self.metrics:
-            nodes = backend.grid.get_node_ids
             self.metrics.watch(
                 experiment.rounds,
-                lambda: int((~roster.excluded).sum()),
-                lambda: len(nodes()),
-                lambda: backend.awaited,
+                clients=lambda: int((~roster.excluded).sum()),
+                clients_connected=lambda: len(backend.grid.get_node_ids()),
+                clients_awaited=lambda: backend.awaited,
+                clients_idle=lambda: backend.grid.idle_clients,
+                paused=lambda: live.paused,
             )
-            self.metrics.paused.set_function(lambda: control.paused)
-            self.metrics.idle.set_function(lambda: backend.grid.idle_clients)
-        observers: list[Observer] = [
-            self.progress,
-            *([self.metrics] if self.metrics else []),
-            *self.observers,
-        ]
-        loop = build_loop(self.prepared, self.directory, backend, self.device, observers, control)
+        observers = [observer for observer in (self.progress, self.metrics, *self.observers) if observer]
+        loop = build_loop(self.prepared, self.directory, backend, self.device, observers, self.jobs, live)
         if done := loop.snapshot.state.round:
             say(f"Resuming after round {done} of {experiment.rounds}.")
             if self.metrics:
-                self.metrics.resume(done - bool(loop.unwritten), loop.snapshot.elapsed, loop.recorder.metrics)
-        if self.metrics and loop.releases and loop.releases.terms.unit:
-            self.metrics.show_privacy(loop.releases.state)
-        cohort, clients = loop.strategy.algorithm.per_round, (~roster.excluded).sum()
-        say(f"Strategy {experiment.strategy.name}: {min(cohort, clients):,} of {clients:,} clients a round.")
+                self.metrics.resume(
+                    done - bool(loop.writer.unwritten), loop.snapshot.elapsed, loop.writer.metrics
+                )
+        if self.metrics and loop.snapshot.privacy.get("unit"):
+            self.metrics.show_privacy(loop.snapshot.privacy)
+        clients = (~roster.excluded).sum()
+        cohort = min(experiment.clients.per_round or clients, clients)
+        say(f"Strategy {experiment.strategy.name}: {cohort:,} of {clients:,} clients a round.")
         say(f"Objective: {self.prepared.objective}.")
         if experiment.warmup.rounds >= experiment.rounds:
             say("Every round is one of the warm-up, and so plain FedAvg.")
@@ -227,7 +218,7 @@ class Runner:
                 self.progress.say(
                     f"Stopping, as {experiment.evaluation.stop_after} evaluations brought nothing better."
                 )
-            if loop.is_spent(loop.snapshot.state):
+            if all_budgets_spent(loop.snapshot.state, backend.roster.target):
                 log.warning("Stopping, as every site has spent its privacy budget.")
         except InterruptedRunError:
             if done := loop.snapshot.state.round:
@@ -236,8 +227,7 @@ class Runner:
                 )
             raise
         except DivergenceError as error:
-            diverged = {"diverged": {"culprit": loop.divergence.culprit}}
-            self.directory.write_metadata(self.directory.read_json(METADATA) | diverged)
+            self.directory.add_metadata({"diverged": {"culprit": loop.divergence.culprit}})
             raise DivergenceError(
                 f"Training diverged: {error}. {_likely_cause(experiment, loop.divergence.culprit)} "
                 f"The last good model is in {self.directory.path / MODEL}."

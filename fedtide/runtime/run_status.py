@@ -1,15 +1,16 @@
 """A run's status and roster, read from its directory without importing torch."""
 
 import json
-import mmap
 import tomllib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fedtide_proto.errors import InputError
+from fedtide_server.ledger.reader import Ledger
+from fedtide_server.ledger.record import RoundRecord
 from fedtide_server.storage.control import is_live
-from fedtide_server.storage.file_names import BEST, EXPERIMENT, LEDGER, METADATA, PAUSE, STATUS
+from fedtide_server.storage.file_names import BEST, EXPERIMENT, METADATA, PAUSE, STATUS
 
 
 def read_run(run: Path) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -26,34 +27,22 @@ def read_run(run: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def read_status(run: Path) -> dict[str, Any]:
     metadata, experiment = read_run(run)
-    last, live = _last_record(run, b"{"), is_live(run)
+    last, evaluated = (Ledger(run).last(having) or RoundRecord(0) for having in (None, "metrics"))
+    live = is_live(run)
     status: dict[str, Any] = {
         "state": "starting" if live else "finished" if "verdict" in metadata else "stopped",
-        "round": last.get("round", 0),
+        "round": last.round,
         "rounds": experiment.get("rounds"),
-        "seconds_per_round": last["time"] / last["round"] if last else None,
-        "set_aside": last.get("set_aside", []),
+        "seconds_per_round": last.time / last.round if last.round else None,
+        "set_aside": last.set_aside or [],
         **{key: metadata[key] for key in ("verdict", "left_out", "shortfall", "privacy") if key in metadata},
     }
     if (metadata.get("best") or {}).get("metrics") and (run / BEST).exists():
         status["best"] = metadata["best"]
-    evaluated = _last_record(run, b'"metrics":{')
-    status |= {"stale": evaluated["stale"]} if "stale" in evaluated else {}
+    status |= {"stale": evaluated.stale} if evaluated.stale else {}
     if not live:
         status |= {"paused": True} if (run / PAUSE).exists() else {}
-        return status | {"metrics": evaluated.get("metrics", {})}
+        return status | {"metrics": evaluated.metrics or {}}
     with suppress(FileNotFoundError):
         status |= json.loads((run / STATUS).read_bytes())
-    return status | {"round": max(status["round"], last.get("round", 0))}
-
-
-def _last_record(run: Path, holding: bytes) -> dict[str, Any]:
-    """The last whole line of the ledger with these bytes in it."""
-    with (
-        suppress(FileNotFoundError, ValueError),
-        (run / LEDGER).open("rb") as file,
-        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as ledger,
-    ):
-        if (found := ledger.rfind(holding, 0, ledger.rfind(b"\n") + 1)) >= 0:
-            return dict(json.loads(ledger[ledger.rfind(b"\n", 0, found) + 1 : ledger.find(b"\n", found)]))
-    return {}
+    return status | {"round": max(status["round"], last.round)}

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fedtide.experiment.loading import load_experiment
 from fedtide.experiment.local_work import batch_size
 from fedtide.experiment.schema import Experiment
+from fedtide.experiment.task import load_task
 from fedtide.runtime.evaluation import build_evaluator
 from fedtide.runtime.initial_model import initial_model, saved_attributes
 from fedtide_client.data.batches import Examples, NoExamplesError
@@ -27,8 +28,9 @@ from fedtide_strategies.stages.aggregation import mean_metrics
 _PREFIXES = {MODEL: "", AVERAGED: "averaged_", BEST: "best_"}
 
 
-def load_model(run: Path, source: Task | SurveyedTask, name: str) -> nn.Module:
-    experiment, task = load_experiment(run), task_of(run, source)
+def load_model(run: Path, source: Task | SurveyedTask | None, name: str) -> nn.Module:
+    experiment = load_experiment(run)
+    task = task_of(run, source or load_task(experiment).source)
     if not (run / name).exists():
         remedy = " Set evaluation.keep_best to write one." if name == BEST else ""
         raise InputError(f"{run} has no {name}.{remedy}")

@@ -1,4 +1,4 @@
-"""Availability traces: who was online when. docs/traces.md describes the two forms of file."""
+"""Availability traces: who was online when. docs/reference/input-files.md describes the two forms of file."""
 
 from fedtide.trace.reading import read_trace, trace_clients
 from fedtide.trace.timeline import Trace

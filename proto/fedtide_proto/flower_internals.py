@@ -1,6 +1,7 @@
 """The only module that touches Flower's internals, which is why Flower's version is pinned."""
 
 import time
+from abc import ABC, abstractmethod
 from typing import Any, TypeVar
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, Metadata, MetricRecord, RecordDict
@@ -9,26 +10,28 @@ from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-from fedtide_proto.spool import Spooled
-
-__all__ = [
-    "RUN_ID",
-    "SERVER_NODE",
-    "ErrorCode",
-    "Run",
-    "allow_messages",
-    "array",
-    "entries",
-    "rebuild",
-    "record",
-    "set_id",
-]
+__all__ = ["ErrorCode", "Run"]
 
 RUN_ID = 1
+RAW = "raw"
+"""The `stype` of an Array whose data is a tensor's own bytes."""
 SERVER_NODE: int = SUPERLINK_NODE_ID
 
 _Record = TypeVar("_Record", RecordDict, ArrayRecord, ConfigRecord, MetricRecord)
 _BLANKS = {kind: vars(kind()) for kind in (RecordDict, ArrayRecord, ConfigRecord, MetricRecord)}
+
+
+class Spooled(ABC):
+    """The bytes of one tensor, kept outside memory. It stands in for an Array's `data`."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def write(self, start: int, chunk: memoryview) -> None: ...
+
+    @abstractmethod
+    def read(self) -> memoryview: ...
 
 
 def allow_messages() -> None:

@@ -1,1 +1,1 @@
-"""The round loop, the gRPC Grid, the run directory and the Prometheus metrics."""
+"""The round loop, its jobs and exchanges, the transports, the run directory and the metrics."""

@@ -11,7 +11,7 @@ import torch
 from fedtide_proto.errors import DivergenceError, FedtideError, UnresumableError, listing
 from fedtide_proto.model_layout import Layout
 from fedtide_proto.rate_limited_log import RateLimitedLog
-from fedtide_server.clients.roster import Roster
+from fedtide_server.roster.roster import Roster
 from fedtide_strategies.algorithm import RoundResult
 from fedtide_strategies.round import REJECTIONS, Miss, Missed
 from fedtide_strategies.state import State

@@ -11,6 +11,7 @@ import torch
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork, Update
 from fedtide_proto.model_layout import ModelState
+from fedtide_strategies.optional import forgotten, grown
 from fedtide_strategies.periods.windows import WindowSchedule
 from fedtide_strategies.recipes import Recipe
 from fedtide_strategies.round import (
@@ -23,15 +24,18 @@ from fedtide_strategies.round import (
     Miss,
     Missed,
     Need,
+    Notes,
     Phase,
     Plan,
     Round,
     Stage,
     StageState,
     Step,
+    Sum,
     changed,
 )
 from fedtide_strategies.stages.influence import Influence
+from fedtide_strategies.stages.screening import Screening
 from fedtide_strategies.state import State
 
 SCHEDULE = "window schedule"
@@ -62,21 +66,11 @@ class RoundResult:
     reports: dict[int, Report]
     """Of each valid update, whether or not it was then set aside."""
     missed: Mapping[int, Miss]
-    update_norm: float
-    basis: str | None
-    """Where the weighting's inclusion probabilities came from."""
-    imbalance: float | None
-    """Set if the round closed a window."""
-    amplified: bool
+    notes: Notes
     set_aside: Indices
     """Everybody who is set aside after the round."""
     staleness: dict[int, int]
     """For each late update, the rounds since it was asked for."""
-    influence: dict[int, float] | None
-    """How much each client has moved the model since the last result that had this. None while that is
-    still being added up."""
-    contraction: float | None
-    extrapolates: bool
 
 
 @dataclass(frozen=True)
@@ -164,21 +158,22 @@ class Algorithm:
         self,
         state: State,
         plan: Plan,
-        updates: Mapping[int, Update],
+        replies: Mapping[int, Update] | Sum[Update],
         missed: Mapping[int, Miss] | None = None,
         late: Mapping[int, Base] | None = None,
-        shares: Mapping[int, float] | None = None,
     ) -> RoundResult:
-        """The round's result. Updates are summed in roster order, however they arrived.
-
-        With `shares`, each update is the same mean, which was taken with those weights.
-        """
+        """The round's result. Updates are summed in roster order, however they arrived."""
         round, states, late = plan.round, self._states(state), late or {}
-        updates = {n: updates[n] for n in sorted(updates)}
+        updates: dict[int, Update]
+        if isinstance(replies, Sum):
+            shares = dict(zip(replies.members, replies.weights, strict=True))
+            updates = dict.fromkeys(sorted(shares), replies.value)
+        else:
+            shares, updates = None, {n: replies[n] for n in sorted(replies)}
         if plan.parameters is not None:
             late = dict.fromkeys(updates, Base(round.number, plan.parameters.to(self.dtype))) | dict(late)
         late = {n: base._replace(lr=self.work(base.round).lr) for n, base in late.items()}
-        step = Step(plan, round, updates, state.model, state.average, late, dict(missed or {}), shares)
+        step = Step(plan, updates, state.model, state.average, late, dict(missed or {}), shares)
         if self.in_place:
             step.reusable = lambda tensor: not _holds(states, tensor)
         reports = None
@@ -188,6 +183,8 @@ class Algorithm:
                     n: Report(u.norm, u.loss, u.steps, u.metrics, u.steps_spread)
                     for n, u in step.updates.items()
                 }
+            if stage.phase > Phase.STEP:
+                step.direction = None  # For a large model, making the average is the peak in memory.
             states[slot] = stage.apply(states[slot], step)
             while step.to_forget:
                 states = self._forgotten(states, step.to_forget.pop(), Phase.AGGREGATE)
@@ -211,21 +208,15 @@ class Algorithm:
             weights=dict(zip(step.updates, step.weights.tolist(), strict=True)),
             reports=reports or {},
             missed=dict(sorted(step.missed.items())),
-            update_norm=step.update_norm,
-            basis=step.basis,
-            imbalance=step.imbalance,
-            amplified=step.amplified,
+            notes=step.notes,
             set_aside=self.set_aside(after),
             staleness={n: age for n in step.updates if n in late and (age := round.number - late[n].round)},
-            influence=step.reported_influence,
-            contraction=step.contraction,
-            extrapolates=step.extrapolates,
         )
 
     def weigh(self, state: State, plan: Plan, clients: Sequence[int]) -> dict[int, float]:
         """The weights that these clients would get if just they replied, found without their updates."""
         blank = Update(torch.zeros(0), torch.zeros(0), torch.zeros(0), examples=1, loss=0.0)
-        step = Step(plan, plan.round, dict.fromkeys(clients, blank), state.model, state.average)
+        step = Step(plan, dict.fromkeys(clients, blank), state.model, state.average)
         states = self._states(state)
         for slot, stage in self._active_stages(plan.round.number).items():
             if stage.phase == Phase.WEIGH:
@@ -233,12 +224,13 @@ class Algorithm:
         return dict(zip(clients, step.weights.tolist(), strict=True))
 
     def set_aside(self, state: State) -> Indices:
-        masks = (self.stages[slot].set_aside(own) for slot, own in self._states(state).items())
-        return np.flatnonzero(sum(mask for mask in masks if mask is not None))
+        screens = {slot: stage for slot, stage in self.stages.items() if isinstance(stage, Screening)}
+        states = self._states(state)
+        return np.flatnonzero(sum(stage.set_aside(states[slot]) for slot, stage in screens.items()))
 
     def grow(self, state: State, added: int) -> State:
         """The state with more clients at the end of the roster, for an Algorithm with that many."""
-        stages = {slot: self.stages[slot].grow(own, added) for slot, own in self._states(state).items()}
+        stages = {slot: grown(self.stages[slot], own, added) for slot, own in self._states(state).items()}
         return replace(state, history=state.history.grown(added, state.round), stages=stages)
 
     def forget(self, state: State, client: int) -> State:
@@ -249,7 +241,7 @@ class Algorithm:
         self, states: dict[str, StageState], client: int, only: Phase | None = None
     ) -> dict[str, StageState]:
         return {
-            slot: stage.forget(states[slot], client) if only in (None, stage.phase) else states[slot]
+            slot: forgotten(stage, states[slot], client) if only in (None, stage.phase) else states[slot]
             for slot, stage in self.stages.items()
         }
 

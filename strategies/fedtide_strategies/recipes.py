@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from annotated_types import Ge, Gt, Le, Lt
 
 from fedtide_proto.errors import InputError
+from fedtide_strategies.optional import FitsBudget, HasTraits, UsesWorkingMemory, vectors_of
 from fedtide_strategies.periods.windows import Period
 from fedtide_strategies.round import Need, Stage
 from fedtide_strategies.stages.aggregation import Aggregation, BufferMean, WeightedSum
@@ -89,11 +90,16 @@ class Recipe:
 
     def vectors(self, members: int) -> int:
         """How many model-sized vectors its stages keep, for a roster of this size."""
-        return sum(stage.vectors(members) for stage in self.stages.values())
+        return sum(vectors_of(stage, members) for stage in self.stages.values())
 
     def working_vectors(self, members: int, cohort: int) -> int:
         """How many more they can hold at the peak of a round. The memory budget does not limit these."""
-        return sum(stage.working_vectors(members, cohort) for stage in self.stages.values())
+        users = (stage for stage in self.stages.values() if isinstance(stage, UsesWorkingMemory))
+        return sum(stage.working_vectors(members, cohort) for stage in users)
+
+    def traits(self) -> dict[str, Any]:
+        described = (stage for stage in self.stages.values() if isinstance(stage, HasTraits))
+        return {key: value for stage in described for key, value in stage.traits().items()}
 
     @property
     def remembers_clients(self) -> bool:
@@ -102,7 +108,9 @@ class Recipe:
 
     def within(self, budget: float, size: float) -> "Recipe":
         """With each stage fitted to the memory budget, and without a fallback."""
-        fitted = {slot: stage.within(budget, size) for slot, stage in self.stages.items()}
+        fitted = {
+            k: own.within(budget, size) for k, own in self.stages.items() if isinstance(own, FitsBudget)
+        }
         return self.replace(**fitted, fallback=None)
 
     def replace(self, **changes: Any) -> "Recipe":

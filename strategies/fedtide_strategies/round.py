@@ -10,15 +10,14 @@ Clients are their positions on the roster.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, IntEnum, StrEnum, auto
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedtide_proto.errors import InputError
 from fedtide_proto.randomness import generator
 
 if TYPE_CHECKING:  # `fedtide diagnose` uses this module, and starts faster without torch.
@@ -32,10 +31,11 @@ Indices = NDArray[np.int64]
 Floats = NDArray[np.float64]
 StageState = Mapping[str, Any]
 
+Value = TypeVar("Value")
 _Element = TypeVar("_Element", bound=np.generic)
 
 
-def changed(array: NDArray[_Element], where: Mask | Indices, values: Any) -> NDArray[_Element]:
+def changed(array: NDArray[_Element], where: Mask | Indices | list[int], values: Any) -> NDArray[_Element]:
     """A copy of `array` with `values` put at `where`."""
     copy = array.copy()
     copy[where] = values
@@ -133,6 +133,8 @@ class Plan:
     """What each client adds to its gradients."""
     parameters: torch.Tensor | None = None
     """What the clients train from, if not the server's model."""
+    clip: float | None = None
+    """The norm to which clients clip their own updates, if that changes from round to round."""
 
 
 class Missed(StrEnum):
@@ -176,12 +178,50 @@ class Base(NamedTuple):
     """That round's step size, which `Algorithm.commit` fills in."""
 
 
+class Sum(NamedTuple, Generic[Value]):
+    """All that the server learns from a secure sum."""
+
+    value: Value
+    """The weighted mean of the members' values."""
+    members: Sequence[int]
+    weights: Sequence[float]
+
+
+@dataclass
+class Attribution:
+    """Whose updates make up the direction d, if it holds remembered ones."""
+
+    weights: Floats
+    """Each client's weight in d, with what is remembered of it."""
+    due: Floats | None = None
+    """The weight that each should have had, if the weighting can make up for the difference later."""
+    equal_steps: float | None = None
+    """Set if each update was scaled to what this many local steps would have given."""
+
+
+@dataclass
+class Notes:
+    """What the stages say about a round, for its record."""
+
+    update_norm: float = 0.0
+    basis: str | None = None
+    """Where the weighting's inclusion probabilities came from."""
+    imbalance: float | None = None
+    """Set when the round closes a window."""
+    amplified: bool = False
+    influence: dict[int, float] | None = None
+    """How much each client has moved the model since the last round that had this."""
+    contraction: float | None = None
+    """The share of the way to the optimum that d covers, if updates respond to the model predictably."""
+    extrapolates: bool = False
+    """Whether what is remembered of a client says what it would send at any model."""
+
+
 @dataclass
 class Step:
     """A round on its way through the stages. Each reads what earlier ones have set, and sets its own part."""
 
     plan: Plan
-    round: Round
     updates: dict[int, Update]
     """The updates that count, in roster order."""
     model: ModelState
@@ -190,7 +230,7 @@ class Step:
     """Those of `updates` that an earlier round asked for."""
     missed: dict[int, Miss] = field(default_factory=dict)
     shares: Mapping[int, float] | None = None
-    """Set if each of `updates` is one and the same mean, taken with weights in these proportions."""
+    """Set if only a mean is known, taken with these weights. It then stands for each of `updates`."""
     scale: float = 1.0
     """What that mean was then multiplied by."""
     to_forget: list[int] = field(default_factory=list)
@@ -201,23 +241,13 @@ class Step:
     """q, for each of `updates`."""
     direction: torch.Tensor | None = None
     """d, or None if the model takes no step."""
-    update_norm: float = 0.0
-    influence: Floats | None = None
-    """Each client's weight in d, with what is remembered of it. None if that is just `weights`."""
-    due: Floats | None = None
-    """The influence that each should have had, if the weighting can make up for the difference later."""
-    equal_steps: float | None = None
-    """Set if each update was scaled to what this many local steps would have given."""
-    contraction: float | None = None
-    """The share of the way to the optimum that d covers, if updates respond to the model predictably."""
-    extrapolates: bool = False
-    """Whether what is remembered of a client says what it would send at any model."""
-    reported_influence: dict[int, float] | None = None
-    basis: str | None = None
-    """Where the weighting's inclusion probabilities came from."""
-    amplified: bool = False
-    imbalance: float | None = None
-    """Set when the round closes a window."""
+    attribution: Attribution | None = None
+    """None if each client's part in d is just its weight."""
+    notes: Notes = field(default_factory=Notes)
+
+    @property
+    def round(self) -> Round:
+        return self.plan.round
 
     @property
     def counted(self) -> Indices:
@@ -291,50 +321,20 @@ class Stage:
 
     `init` and `update` give the stage's first and next state. Subclass `Selection`, `Weighting`,
     `Aggregation` or `ServerOptimizer` if one of them fits, and otherwise set `phase` and write `apply`.
+    A stage whose state belongs to clients, or is as large as the model, also follows optional.py.
     """
 
     phase = Phase.AGGREGATE
     needs = Need.NOTHING
     in_warmup = False
     """Whether it acts during the warm-up, which is otherwise plain FedAvg."""
-    per_client: tuple[str, ...] | None = None
-    """The keys of its state that are arrays with an entry for each client. None if that is not known."""
-
-    @property
-    def vectors_per_client(self) -> int:
-        """How many model-sized vectors it keeps for each client."""
-        return 0
-
-    def vectors(self, members: int) -> int:
-        """How many model-sized vectors it keeps in all, for a roster of this size."""
-        return self.vectors_per_client * members
-
-    def working_vectors(self, members: int, cohort: int) -> int:
-        """How many it holds beyond `vectors` at the peak of a round. A float64 vector counts twice."""
-        return 0
-
-    def traits(self) -> dict[str, Any]:
-        """What it does with the ledger's weights, for `fedtide diagnose`. The keys are those of `Traits`."""
-        return {}
-
-    def within(self, budget: float, size: float) -> Self:
-        """A form of it that tries to fit the memory budget, for a model of `size`. Both are in gigabytes."""
-        return self
 
     def init(self, clients: int) -> StageState:
         return {}
 
-    def update(self, state: StageState, round: Round, asked: Indices, counted: Indices) -> StageState:
-        """The state after a round in which the `counted` among the `asked` replied validly."""
-        return state
-
     def eligible(self, state: StageState, round: Round) -> Mask:
         """Those of `round.reachable` that may be asked."""
         return round.reachable
-
-    def set_aside(self, state: StageState) -> Mask | None:
-        """The clients whose updates this stage is keeping out of the model."""
-        return None
 
     def prepare(self, state: StageState, plan: Plan) -> Plan:
         """The plan, with this stage's part filled in."""
@@ -344,20 +344,6 @@ class Stage:
         """Set this stage's part of `step`. The state that it returns goes on to `update`."""
         return state
 
-    def grow(self, state: StageState, added: int) -> StageState:
-        """The state with `added` more clients at the end of the roster."""
-        new = self.init(added)
-        return {**state, **{key: np.concatenate([state[key], new[key]]) for key in self._client_keys(state)}}
-
-    def forget(self, state: StageState, client: int) -> StageState:
-        """The state as if this client had never taken part."""
-        new, where = self.init(1), np.array([client])
-        return {**state, **{key: changed(state[key], where, new[key]) for key in self._client_keys(state)}}
-
-    def _client_keys(self, state: StageState) -> tuple[str, ...]:
-        if self.per_client is None and state:
-            raise InputError(
-                f"The roster cannot change, because the stage {type(self).__name__} does not say which parts "
-                "of its state belong to a client. Give it `per_client`, or the methods `grow` and `forget`."
-            )
-        return self.per_client or ()
+    def update(self, state: StageState, round: Round, asked: Indices, counted: Indices) -> StageState:
+        """The state after a round in which the `counted` among the `asked` replied validly."""
+        return state

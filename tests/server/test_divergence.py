@@ -8,8 +8,8 @@ import torch
 import fedtide
 from fedtide_client.model.inspection.layout import layout_of
 from fedtide_proto.errors import DivergenceError, FedtideError
-from fedtide_server.clients.roster import Roster
 from fedtide_server.divergence import DivergenceCheck
+from fedtide_server.roster.roster import Roster
 from fedtide_strategies.round import Miss, Missed
 from support import bowls
 from support.quadratics import algorithm, named, update, weights

@@ -43,7 +43,10 @@ def test_a_round_depends_on_the_saved_state_and_the_set_of_replies_alone(name, p
         outcome_again = resumed.commit(loaded, plan_again, replies)
         after_again = outcome_again.state
         assert bits(after_again.to_tree()) == bits(after.to_tree())
-        assert (outcome_again.weights, outcome_again.imbalance) == (outcome.weights, outcome.imbalance)
+        assert (outcome_again.weights, outcome_again.notes.imbalance) == (
+            outcome.weights,
+            outcome.notes.imbalance,
+        )
         state = after
     assert plan.round.learnt_cycle == (6 if period == "auto" and name != "auto" else None)
 
@@ -68,7 +71,7 @@ def test_a_round_without_replies_moves_the_model_only_by_closing_a_window(name, 
     windowed = name in ("amplified", "amplified-scaffold", "wait-for-all")
     assert moved[:6].any()
     assert moved[6:].tolist() == [False, windowed, False, False, False, False]
-    assert [(outcome.weights, outcome.update_norm) for _, outcome, _ in played[6:]] == [({}, 0)] * 6
+    assert [(outcome.weights, outcome.notes.update_norm) for _, outcome, _ in played[6:]] == [({}, 0)] * 6
 
 
 def test_a_roster_that_grows_gives_the_newcomer_its_share(name):

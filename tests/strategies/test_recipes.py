@@ -146,7 +146,7 @@ def test_wait_for_all_counts_each_client_once_a_window_and_asks_again_after_a_lo
     played = problem.rounds(algorithm(named("wait-for-all", 4), 4, 2), START, np.ones((8, 4)), lost=lost)
     for window in played[:4], played[4:]:
         assert sorted(n for _, outcome, _ in window for n in outcome.weights) == [0, 1, 2, 3]
-        assert window[-1][1].imbalance == 0
+        assert window[-1][1].notes.imbalance == 0
 
 
 class Wavy(Quadratics):

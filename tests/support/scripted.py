@@ -11,8 +11,9 @@ from fedtide.experiment.prepared import Prepared
 from fedtide.experiment.privacy import site_policy
 from fedtide.runtime.backends import RemoteBackend
 from fedtide.runtime.run import Runner
-from fedtide_client.app import CLIENT_ID, Handlers, client_app
+from fedtide_client.handlers.app import Handlers, client_app
 from fedtide_proto.flower_internals import ErrorCode, set_id
+from fedtide_proto.messages.setup import CLIENT_ID
 from fedtide_server.storage.run_directory import RunDirectory
 from fedtide_server.transport.grid import EventGrid, failed
 from support.processes import ledger

@@ -17,8 +17,8 @@ from fedtide.experiment.loading import load_experiment
 from fedtide.experiment.method import within_budget
 from fedtide.experiment.prepared import Prepared
 from fedtide.runtime.initial_model import initial_model
-from fedtide_server.clients.target import target_weights
-from fedtide_server.monitoring.record import brief
+from fedtide_server.ledger.record import brief
+from fedtide_server.target import target_weights
 from fedtide_strategies.round import Base
 from support import bowls, until
 from support.methods import METHODS
@@ -268,7 +268,7 @@ def replay(path, ledger, resumes):
         assert {ids[n]: weight for n, weight in result.weights.items()} == line["weights"], line
         assert {ids[n]: rounds for n, rounds in result.staleness.items()} == line.get("staleness", {}), line
         # The model contracts to the same bits in the end, so a wrong step must be caught in its round.
-        assert brief(result.update_norm) == line["update_norm"], line
+        assert brief(result.notes.update_norm) == line["update_norm"], line
         assert {ids[n]: brief(report.norm) for n, report in result.reports.items()} == line.get(
             "norms", {}
         ), line

@@ -5,8 +5,8 @@ import signal
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from fedtide_server.ledger.record import RoundRecord
 from fedtide_server.monitoring.prometheus import MOST_NAMED, Metrics
-from fedtide_server.monitoring.record import RoundRecord
 from support import bowls, free_address
 from support.prometheus import get, promtool
 

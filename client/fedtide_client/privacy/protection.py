@@ -50,7 +50,7 @@ class Protection:
         if self.example_level and self.example_level.load(trainer, client):
             self.example_level.check(trainer, client)
         count = trainer.examples(client)
-        return count if self.terms.tells("counts") else min(count, 1)
+        return count if self.terms.discloses("counts") else min(count, 1)
 
     def reply(
         self,
@@ -74,7 +74,7 @@ class Protection:
             )
             update, was_clipped = _clipped(update, sent, min(terms.clip, clip or math.inf))
             update = replace(update, metrics={CLIPPED: float(was_clipped)}) if clip else update
-        if not terms.tells("counts"):
+        if not terms.discloses("counts"):
             update = replace(update, examples=1)
             if terms.unit:  # Steps can follow the number of examples.
                 update = replace(update, steps=0, epoch_steps=0)

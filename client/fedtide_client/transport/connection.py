@@ -12,7 +12,6 @@ import grpc
 from flwr.app import Context, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedtide_client.app import CLIENT_ID
 from fedtide_client.transport.handshake import check_handshake
 from fedtide_client.transport.options import ClientOptions
 from fedtide_client.transport.proxy import proxy_variable
@@ -20,6 +19,7 @@ from fedtide_client.transport.stream import Stream
 from fedtide_client.transport.worker import Worker
 from fedtide_proto import flower_internals
 from fedtide_proto.errors import FedtideError, InputError, listing
+from fedtide_proto.messages.setup import CLIENT_ID
 from fedtide_proto.wire import limits
 from fedtide_proto.wire.fleet_pb2 import DESCRIPTOR, Close, Hello, Welcome
 from fedtide_proto.wire.framing import read_frame

@@ -10,10 +10,10 @@ from queue import SimpleQueue
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from fedtide_client.app import CLIENT_ID
 from fedtide_client.failures import Failures
 from fedtide_proto.errors import IncompleteError, listing
 from fedtide_proto.messages.privacy import BUDGET_SPENT
+from fedtide_proto.messages.setup import CLIENT_ID
 from fedtide_proto.messages.training import TRAIN
 
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedtide.analysis.bounds.formulas import Assumptions
 from fedtide.analysis.redaction import shown
-from fedtide.analysis.stored_run import RECORD_ERRORS, StoredRun
+from fedtide.analysis.stored_run import StoredRun
 from fedtide_proto.errors import InputError, listing
 
 SMALLEST, LARGEST, MOST = 1e-30, 1e30, 10**12
@@ -95,26 +97,24 @@ def _option(name: str) -> str:
 def _from_run(run: StoredRun, given: Mapping[str, Any]) -> dict[str, Any]:
     experiment, probed = run.experiment, dict[str, float]()
     largest_squares, irregular, late, steps, rounds = 0.0, 0, False, 0, 0
-    members = set(experiment.clients.ids)
-    for record in run.records():
-        try:
-            largest_squares = max(largest_squares, sum(q * q for q in record["weights"].values()))
-            members.update(record.get("changes", {}).get("added", ()))
-            members.difference_update(record.get("changes", {}).get("removed", ()))
-            irregular += bool(record["missed"]) or record["reachable"] < len(members)
-            late, steps, rounds = late or "staleness" in record, max(steps, record["steps"]), record["round"]
-            if "loss" in (probe := record.get("probe", ())):
+    sizes = {own.first: own.members.sum() for own in run.roster.intervals(np.zeros(len(run.ids), int), {})}
+    members = sizes[1]
+    with run.ledger.blamed():
+        for record in run.ledger.records():
+            largest_squares = max(largest_squares, sum(q * q for q in record.weights.values()))
+            members = sizes.get(record.round, members)
+            irregular += bool(record.missed or record.reachable < members)
+            late, steps, rounds = late or bool(record.staleness), max(steps, record.steps), record.round
+            if "loss" in (probe := record.probe or {}):
                 if probe["round"] == 0:
                     probed["gap"] = float(probe["loss"])
                 # These must hold at every model, so take the largest.
                 for name in "smoothness", "zeta_squared", "sigma_squared":
                     probed[name] = max(probed.get(name, 0.0), probe[name] if probe[name] >= SMALLEST else 0.0)
-        except RECORD_ERRORS as error:
-            raise run.damaged(record["round"], error) from None
     local, ended_early = experiment.local, rounds and (run.verdict or experiment.time_limit)
     values: dict[str, Any] = {
         "clients": run.roster.size,
-        "per_round": experiment.server.buffer or run.roster.cohort,
+        "per_round": experiment.server.buffer or run.cohort,
         "steps": steps if local.epochs else local.steps,
         "batch_size": "full" if local.batch_size == "full" else local.batch_size * (local.accumulate or 1),
         "lr": local.lr,
@@ -134,7 +134,7 @@ def _outside(run: StoredRun, irregular: int, late: bool) -> list[str]:
     experiment, changes = run.experiment, run.roster.changes.values()
     changed = sorted({key for change in changes for key in change.get("settings", ())})
     clients, local, strategy = experiment.clients, experiment.local, experiment.strategy
-    sampled = run.roster.cohort < run.roster.size
+    sampled = run.cohort < run.roster.size
     equal = clients.target == "uniform" or (
         isinstance(clients.target, list) and len(set(clients.target)) == 1
     )

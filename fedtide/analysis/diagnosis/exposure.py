@@ -59,17 +59,17 @@ def find_exposure(run: StoredRun) -> Exposure:
 def _different_cohorts(run: StoredRun) -> Iterator[Cohort]:
     """Yield the rounds' cohorts without recent repeats, which would add only time and rounding error."""
     seen, position = set[int](), run.roster.position.__getitem__
-    for record in run.records():
-        weights = np.fromiter(record["weights"].values(), float)
+    for record in run.ledger.records():
+        weights = np.fromiter(record.weights.values(), float)
         if not weights.any():
             continue
         weights /= np.abs(weights).max()
-        key = hash(frozenset(zip(record["weights"], _digits(weights).tolist(), strict=True)))
+        key = hash(frozenset(zip(record.weights, _digits(weights).tolist(), strict=True)))
         if key not in seen:
             if len(seen) >= 100_000:
                 seen.clear()
             seen.add(key)
-            yield np.fromiter(map(position, record["weights"]), np.int64), weights
+            yield np.fromiter(map(position, record.weights), np.int64), weights
 
 
 def _digits(weights: Floats) -> NDArray[np.uint64]:

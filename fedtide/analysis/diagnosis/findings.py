@@ -15,7 +15,7 @@ from fedtide.analysis.participation.bias import NEGLIGIBLE
 from fedtide.analysis.redaction import HIDDEN, is_hidden, shown
 from fedtide.analysis.run_log import RunLog
 from fedtide_proto.errors import listing
-from fedtide_server.clients.target import TOLERATED_SHARE
+from fedtide_server.target import TOLERATED_SHARE
 
 PHASES = {
     "download": "download",
@@ -115,7 +115,7 @@ def _changes(log: RunLog) -> list[str]:
         ]
     if recounted := sorted({client for counts in log.recounts.values() for client in counts}):
         lines.append(f"The number of examples changed for client {listing([run.ids[n] for n in recounted])}.")
-    if pending := sorted(run.roster.to_remove - run.roster.removed.keys()):
+    if pending := sorted(run.to_remove - run.roster.removed.keys()):
         lines.append(f"Client {listing(pending)} was removed after the last round.")
     if run.roster.changed or (recounted and run.experiment.clients.target == "examples"):
         lines.append("Each round is judged by the targets that applied in it.")

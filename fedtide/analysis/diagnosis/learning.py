@@ -14,7 +14,7 @@ from fedtide.analysis.stored_run import StoredRun
 from fedtide_server.storage.file_names import AGREEMENT
 from fedtide_strategies.round import Floats
 
-Step = Literal["smaller", "larger"]
+StepChange = Literal["smaller", "larger"]
 Status = Literal["learnt", "slow", "overfits", "worse", "not-learnt", "diverged", "too-short", "unknown"]
 
 FEWEST_ROUNDS = 10
@@ -46,7 +46,7 @@ USUAL_LR = {"sgd": (0.01, 0.1), "adam": (1e-4, 1e-3), "adamw": (1e-4, 1e-3)}
 class Learning:
     status: Status
     text: str
-    step: Step | None = None
+    step: StepChange | None = None
     """The change of the step size, if the curves give evidence for one."""
     still_falling: bool = False
     """Whether the second half of the run brought a large part of all progress."""
@@ -161,7 +161,7 @@ def _from_evaluations(log: RunLog, test: Floats, train: Floats, since: int) -> L
     return Learning("unknown", text)
 
 
-def _step_to_blame(log: RunLog, test: Floats, train: Floats, since: int) -> Step | None:
+def _step_to_blame(log: RunLog, test: Floats, train: Floats, since: int) -> StepChange | None:
     """A flat loss alone is no evidence, since a model that has learnt all that it can has one too."""
     overshot = "first_metrics" in log.run.metadata and test.max() > OVERSHOOT * test[0] > 0
     if _has_spike(train) or overshot:

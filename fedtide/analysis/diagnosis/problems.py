@@ -108,7 +108,7 @@ def by_reason(reasons: Mapping[str, str]) -> str:
 
 def _of_left_out(measured: Participation, shares: Shares, log: RunLog) -> Iterator[Problem]:
     run = log.run
-    gone = {*run.roster.removed, *run.roster.to_remove}
+    gone = run.gone
     if run.verdict == "incomplete":
         named = list(run.left_out)
         text = "The run is incomplete" + (
@@ -131,7 +131,7 @@ def _of_left_out(measured: Participation, shares: Shares, log: RunLog) -> Iterat
 
 def _of_outliers(log: RunLog, learning: Learning) -> Iterator[Problem]:
     run, updates = log.run, log.updates
-    gone = {*run.roster.removed, *run.roster.to_remove}
+    gone = run.gone
     outliers = updates.outliers_in_hindsight(learning.status == "learnt")
     # A removed client no longer matters, unless the model has not recovered from its update.
     outliers = {id: found for id, found in outliers.items() if id not in gone or learning.failed}
@@ -155,7 +155,7 @@ def _remedy(measured: Participation, shares: Shares, log: RunLog | None, ids: Se
     if log is None:
         return ""
     roster = log.run.roster
-    ids = [id for id in ids if id not in roster.removed and id not in roster.to_remove]
+    ids = [id for id in ids if id not in log.run.gone]
     text = ""
     if revoked := [id for id in ids if id in roster.revoked]:
         text += (
@@ -200,7 +200,7 @@ def _of_starved(measured: Participation, shares: Shares, log: RunLog | None) -> 
     if log:
         run = log.run
         reported = {
-            *run.roster.to_remove,
+            *run.to_remove,
             *log.updates.set_aside,
             *log.updates.outliers,
             *shares.stepless,

@@ -227,7 +227,7 @@ def _more_memory(stand_ins: dict[str, int], log: RunLog, problem: str) -> list[R
 
 def _for_waiting(measured: Participation, log: RunLog) -> list[Recommendation]:
     run, late = log.run, log.missed["deadline"] / max(log.asked, 1)
-    server, cohort = run.experiment.server, run.roster.cohort
+    server, cohort = run.experiment.server, run.cohort
     slow = log.seconds.get("stragglers", 0.0)
     if late > LATE_SHARE:
         reason = f"{late:.0%} of the replies came too late, and slow clients are left out of the model."

@@ -14,7 +14,7 @@ def export_trace(log: RunLog, path: Path, round_seconds: float | None) -> float:
     if round_seconds is None:
         experiment = log.run.experiment
         round_seconds = experiment.availability.round_seconds or experiment.server.round_seconds or 1.0
-    changes = ((record["round"], record["online"], record["offline"]) for record in log.run.records())
+    changes = ((record.round, record.online, record.offline) for record in log.run.ledger.records())
     try:
         write_trace(path, log.run.ids, changes, log.rounds, round_seconds)
     except OSError as error:

@@ -12,7 +12,7 @@ import numpy as np
 from fedtide.analysis.participation import Participation
 from fedtide.analysis.participation.bias import NEGLIGIBLE, PARTS
 from fedtide.analysis.run_log import RunLog
-from fedtide_server.clients.target import TOLERATED_SHARE
+from fedtide_server.target import TOLERATED_SHARE
 from fedtide_strategies.round import Missed
 
 NOTABLE_SHARE = TOLERATED_SHARE / 2
@@ -107,5 +107,5 @@ def _stepless(measured: Participation, log: RunLog) -> list[str]:
     for id, (round, reason) in log.last_miss.items():
         if reason == Missed.NO_STEPS and round > last_counted[client := run.roster.position[id]]:
             found[client] = True
-    found &= (measured.target > 0) & ~run.roster.mask([*run.roster.removed, *run.roster.to_remove])
+    found &= (measured.target > 0) & ~run.roster.mask(run.gone)
     return [run.ids[client] for client in np.flatnonzero(found).tolist()]

@@ -1,15 +1,16 @@
 """Rounds as matrices of round by client, read in chunks so that memory does not grow with the run."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedtide.analysis.roster import Interval
 from fedtide.analysis.run_log import RunLog
-from fedtide.analysis.stored_run import RECORD_ERRORS
+from fedtide.analysis.stored_run import StoredRun
+from fedtide_server.ledger.record import RoundRecord
+from fedtide_server.ledger.roster_history import Interval
 from fedtide_strategies.round import Floats, Indices, Mask
 
 CELLS = 200_000
@@ -40,9 +41,7 @@ class Chunk(NamedTuple):
 
 def chunks_of_run(log: RunLog) -> Iterator[Chunk]:
     run, length = log.run, chunk_length(len(log.run.ids))
-    records, online = run.records(), np.zeros(len(run.ids), bool)
-    if log.updates.has_late_updates:
-        records = _with_working(records)
+    records, online = _lines(run, with_working=log.updates.has_late_updates), np.zeros(len(run.ids), bool)
     for interval, following in pairwise(chain(log.intervals(), [None])):
         assert interval is not None
         own = islice(records, (following.first if following else log.rounds + 1) - interval.first)
@@ -77,53 +76,62 @@ def chunk_length(clients: int) -> int:
     return min(max(CELLS // clients, 4), 1024)
 
 
-def _with_working(records: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """A request ends with a weight or a reason, or when its client is removed or revoked."""
+def _lines(run: StoredRun, *, with_working: bool) -> Iterator[tuple[RoundRecord, Collection[str]]]:
+    """Each record, and who is still at work after it.
+
+    A request ends with a weight or a reason, or when its client is removed or revoked.
+    """
     working: set[str] = set()
-    for record in records:
-        changes = record.get("changes", {})
-        working.difference_update(changes.get("removed", ()), changes.get("revoked", ()))
-        working.update(record["asked"])
-        working.difference_update(record["weights"], record["missed"])
-        yield record | {"working": list(working)}
+    for record in run.ledger.records():
+        if with_working:
+            ended = [
+                *run.roster.clients(record.round, "removed"),
+                *run.roster.clients(record.round, "revoked"),
+            ]
+            working = (working - {run.ids[client] for client in ended}).union(record.asked)
+            working.difference_update(record.weights, record.missed)
+        yield record, working
 
 
 def _read_chunk(
-    log: RunLog, interval: Interval, records: Iterable[Mapping[str, Any]], online_before: Mask
+    log: RunLog,
+    interval: Interval,
+    records: Iterable[tuple[RoundRecord, Collection[str]]],
+    online_before: Mask,
 ) -> Chunk:
     run, lines, values, amounts = log.run, list[float](), list[float](), list[float]()
-    # For each ledger key: the clients that it names, and how many it names in each round.
-    keys = "online", "offline", "weights", "missed", "working", "set_aside", "influence"
-    named, position = {key: (list[int](), list[int]()) for key in keys}, run.roster.position.__getitem__
-    unused = {"working": not log.updates.has_late_updates, "set_aside": not log.updates.first_set_aside}
-    used = [
-        (key, clients.extend, sizes.append) for key, (clients, sizes) in named.items() if not unused.get(key)
-    ]
-    try:
-        for record in records:
-            number, has_influence = record["round"], "influence" in record
-            lines += number, "window" in record, has_influence, record.get("lr", 1), record["steps"] or 1
-            values.extend(record["weights"].values())
-            if has_influence:
-                amounts.extend(record["influence"].values())
-            for key, add_clients, add_size in used:
-                if ids := record.get(key, ()):
-                    add_clients(map(position, ids))
-                add_size(len(ids))
+    # For each mask of a chunk, and the influence: the clients that it names, and how many in each round.
+    named, position = [(list[int](), list[int]()) for _ in range(7)], run.roster.position.__getitem__
+    with run.ledger.blamed():
+        for record, working in records:
+            moved = record.influence
+            lines += record.round, bool(record.window), moved is not None, record.lr, record.steps or 1
+            values.extend(record.weights.values())
+            amounts.extend(moved.values() if moved else ())
+            groups = (
+                record.online,
+                record.offline,
+                record.weights,
+                record.missed,
+                working,
+                record.set_aside,
+                moved,
+            )
+            for (clients, sizes), ids in zip(named, groups, strict=True):
+                if ids:
+                    clients.extend(map(position, ids))
+                sizes.append(len(ids or ()))
         rounds, closes_window, recorded, lr, steps = np.array(lines, float).reshape(-1, 5).T
         rows = np.arange(len(rounds))
-        cells = {
-            key: (rows.repeat(sizes or 0), np.fromiter(clients, np.intp, len(clients)))
-            for key, (clients, sizes) in named.items()
-        }
+        *cells, with_influence = (
+            (rows.repeat(sizes), np.array(clients, np.intp)) for clients, sizes in named
+        )
         weights, influence = np.zeros((2, len(rounds), len(online_before)))
-        weights[cells["weights"]], influence[cells.pop("influence")] = values, amounts
-    except RECORD_ERRORS as error:
-        raise run.damaged(number, error) from None
+        weights[cells[2]], influence[with_influence] = values, amounts
     if (before := rounds < (log.local_steps.recorded_from or np.inf)).any():
         influence[before] = weights[before] * (lr * steps)[before, None]
-    came, went, counted, missed, working, set_aside = masks = np.zeros((len(cells), *weights.shape), bool)
-    for mask, own in zip(masks, cells.values(), strict=True):
+    came, went, counted, missed, at_work, set_aside = masks = np.zeros((len(cells), *weights.shape), bool)
+    for mask, own in zip(masks, cells, strict=True):
         mask[own] = True
     return Chunk(
         interval,
@@ -131,7 +139,7 @@ def _read_chunk(
         accumulate(np.logical_xor, online_before, came | went),
         counted,
         missed,
-        working,
+        at_work,
         set_aside,
         weights,
         closes_window > 0,

@@ -1,7 +1,7 @@
 """The `table` task: classification or regression on CSV or Parquet files, with no code.
 
 Each site summarises its rows (`summary`), the server merges the summaries (`agreement`), and everybody then
-turns rows into the same tensors (`encoding`). docs/tables.md is the manual.
+turns rows into the same tensors (`encoding`). docs/how-to/tables.md is the manual.
 """
 
 import logging

@@ -57,7 +57,7 @@ class Terms:
     def protects_updates(self) -> bool:
         return bool(self.unit) or self.secure_aggregation
 
-    def tells(self, what: Disclosure) -> bool:
+    def discloses(self, what: Disclosure) -> bool:
         """Whether a client may send this. Under secure aggregation alone, evaluations are sent as sums."""
         covered = what == "evaluations" and self.unit is None
         return covered or what in self.disclose or not self.protects_updates
@@ -73,7 +73,7 @@ class Terms:
             "unit": self.unit not in (None, offer.unit),
             "epsilon": self.unit == "client" and offer.epsilon > self.epsilon,
             "delta": self.unit == "client" and offer.delta > self.delta,
-            "disclose": not all(map(self.tells, offer.disclose)),
+            "disclose": not all(map(self.discloses, offer.disclose)),
         }
         for key in filter(weaker.get, weaker):
             raise MismatchError(
@@ -117,5 +117,5 @@ def with_epsilon(reply: RecordDict, epsilon: float) -> RecordDict:
 
 def read_epsilon(reply: RecordDict) -> float:
     """What the site has spent so far, or 0 if it does not say."""
-    epsilon = (reply.get("privacy") or MetricRecord()).get("epsilon")
+    epsilon = reply["privacy"].get("epsilon") if "privacy" in reply else None
     return epsilon if isinstance(epsilon, float) and 0 < epsilon < math.inf else 0.0

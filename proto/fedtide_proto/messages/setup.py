@@ -16,6 +16,8 @@ from fedtide_proto.messages.training import to_array
 SURVEY = "query.survey"
 SETUP = "query.setup"
 
+CLIENT_ID = "client-id"
+"""The key of `Context.node_config` that holds a node's roster id."""
 BAD_INPUT = 100
 """An error code beyond Flower's own: the client cannot use its data or settings."""
 OPTION = "option "
@@ -38,7 +40,7 @@ class Setup:
     agreement: dict[str, Any] | None
     compression: bool
     frozen: str
-    """The `digest` of the frozen tensors. They are sent only to a client that answers that it lacks them."""
+    """The `digest` of the frozen tensors. They are sent only to a client that answers that it needs them."""
     batch_size: int = 32
     """Of training. A client tries its model and sizes its evaluation batches by it."""
     evaluation_batch_size: int | None = None

@@ -6,27 +6,26 @@ Tensors travel as Flower Arrays of raw bytes, because Flower's own encoding copi
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from functools import cached_property, partial
 from math import prod
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from torch import Tensor
 
 from fedtide_proto import flower_internals
 from fedtide_proto.errors import MalformedError
+from fedtide_proto.flower_internals import RAW, Spooled
 from fedtide_proto.model_layout import DTYPES, Layout, ModelState
-from fedtide_proto.spool import Spooled
 from fedtide_proto.wire import limits
 
 TRAIN = "train"
 EVALUATE = "evaluate"
 EXAMPLES = "num-examples"
 MOST_METRICS = 200
-RAW = "raw"
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -62,36 +61,6 @@ class LocalWork:
         """The steps that `epochs` take over a number of examples, or over each of an array of numbers."""
         size = math.inf if self.batch_size == "full" else self.batch_size * self.accumulate
         return self.epochs * np.maximum(1, np.ceil(examples / size))
-
-
-@dataclass(frozen=True)
-class LocalSchedule:
-    """The local training of each round: `warmup` through its round, then `work` with a varying step size."""
-
-    work: LocalWork
-    warmup: LocalWork
-    decay: float
-    decay_every: int
-    shape: Literal["constant", "cosine", "linear"] = "constant"
-    lr_warmup: int = 0
-    """The rounds over which the step size rises to `work.lr`."""
-    rounds: int = 0
-    """The last round. A cosine or linear schedule would reach zero in the round after it."""
-
-    def __call__(self, round: int) -> LocalWork:
-        if round <= self.warmup.round:
-            return replace(self.warmup, round=round)
-        # The floor keeps lr from underflowing to zero, by which control variates would divide.
-        return replace(self.work, round=round, lr=self.work.lr * max(self._factor(round), 1e-12))
-
-    def _factor(self, round: int) -> float:
-        peak = self.warmup.round + self.lr_warmup
-        if round <= peak:
-            return (round - self.warmup.round) / self.lr_warmup
-        if self.shape == "constant":
-            return self.decay ** ((round - peak - 1) // self.decay_every)
-        progress = (round - peak - 1) / max(self.rounds - peak, round - peak)
-        return 1 - progress if self.shape == "linear" else (1 + math.cos(math.pi * progress)) / 2
 
 
 @dataclass(frozen=True)
@@ -271,15 +240,6 @@ def read_metrics(reply: RecordDict) -> dict[str, float]:
     if not numbers.pop(EXAMPLES, 0) > 0 or len(numbers) > MOST_METRICS or math.isnan(numbers.get("loss", 0)):
         return {}
     return {name: value for name, value in numbers.items() if math.isfinite(value)}
-
-
-def request_key(request: Message) -> str | int:
-    """What pairs a sent request with its reply: its id, or its node on a Grid that gives no ids."""
-    return request.metadata.message_id or request.metadata.dst_node_id
-
-
-def reply_key(reply: Message) -> str | int:
-    return reply.metadata.reply_to_message_id or reply.metadata.src_node_id
 
 
 def write_tensors(tensors: Mapping[str, Tensor]) -> ArrayRecord:

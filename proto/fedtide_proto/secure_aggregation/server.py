@@ -24,7 +24,7 @@ class VoidSumError(Exception):
     """The sum cannot be opened. Nothing has been learnt from it."""
 
 
-class Exchange(Protocol):
+class Ask(Protocol):
     def __call__(
         self, step: str, requests: Mapping[int, RecordDict], take: Callable[[int, RecordDict], None]
     ) -> None:
@@ -60,7 +60,7 @@ def secure_sum(
     weights: Sequence[float],
     shape: Shape,
     smallest: int,
-    exchange: Exchange,
+    ask: Ask,
     approve: Callable[[list[int]], None] = lambda survivors: None,
     *,
     secret_weights: bool = False,
@@ -95,7 +95,7 @@ def secure_sum(
             raise VoidSumError(f"only {clients} clients were left for the secure sum, which needs {needed}")
 
     require(len(members))
-    exchange(records.SHARE, dict.fromkeys(everybody, records.write_members(members)), take_boxes)
+    ask(records.SHARE, dict.fromkeys(everybody, records.write_members(members)), take_boxes)
     require(len(boxes))
     requests = {
         place: records.write(
@@ -106,13 +106,13 @@ def secure_sum(
         )
         for place in boxes
     }
-    exchange(records.MASK, requests, take_masked)
+    ask(records.MASK, requests, take_masked)
     require(len(survivors))
     approve(sorted(survivors))
     request = records.write(
         survived=[place in survivors for place in everybody], session=[primitives.session_of(members)]
     )
-    exchange(records.UNMASK, dict.fromkeys(survivors, request), take_shares)
+    ask(records.UNMASK, dict.fromkeys(survivors, request), take_shares)
     require(len(shares))
 
     masks: list[tuple[bytes, bool]] = []

@@ -9,6 +9,7 @@ import torch
 from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
 from numpy.typing import NDArray
 
+from fedtide_proto.errors import MalformedError
 from fedtide_proto.messages.training import Update
 from fedtide_proto.model_layout import ModelState
 
@@ -68,7 +69,14 @@ def write_summand(summand: Summand) -> RecordDict:
     return RecordDict(dict(zip(RECORDS, (arrays, metrics), strict=True)))
 
 
+def is_summand(content: RecordDict) -> bool:
+    return RECORDS[0] in content
+
+
 def read_summand(content: RecordDict) -> Summand:
-    arrays, metrics = content.array_records[RECORDS[0]], content.metric_records[RECORDS[1]]
-    numbers = {name: value for name, value in metrics.items() if isinstance(value, float)}
-    return Summand(arrays["delta"].numpy(), arrays["buffers"].numpy(), numbers)
+    try:
+        arrays, metrics = content.array_records[RECORDS[0]], content.metric_records[RECORDS[1]]
+        vectors = arrays["delta"].numpy(), arrays["buffers"].numpy()
+    except Exception as error:  # NumPy parses a header as Python, which can fail in many ways.
+        raise MalformedError("the reply holds nothing that could be added up") from error
+    return Summand(*vectors, {name: value for name, value in metrics.items() if isinstance(value, float)})

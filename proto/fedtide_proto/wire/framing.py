@@ -1,7 +1,7 @@
 """Flower messages as a run of frames, and back."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from flwr.app import Array, Message
@@ -9,8 +9,7 @@ from google.protobuf.message import DecodeError
 
 from fedtide_proto import flower_internals
 from fedtide_proto.errors import MalformedError
-from fedtide_proto.messages.training import RAW
-from fedtide_proto.spool import Spool, Spooled
+from fedtide_proto.flower_internals import RAW, Spooled
 from fedtide_proto.wire import limits
 from fedtide_proto.wire.fleet_pb2 import Batch, Frame
 from fedtide_proto.wire.serialization import read_message, write_message
@@ -107,10 +106,13 @@ class Unpacker:
         most_bytes: int,
         *,
         keep: bool = True,
-        spool: Spool | None = None,
+        spool: Callable[[int], Spooled | None] | None = None,
         setting: str = "",
     ) -> None:
-        """With `keep` false the bytes are checked and thrown away. `setting` names `most_bytes`."""
+        """With `keep` false the bytes are checked and thrown away. `setting` names `most_bytes`.
+
+        `spool` gives the place for a tensor of a given size, or None if it may stay in memory.
+        """
         if len(batch.tensors) > limits.TENSORS:
             raise MalformedError(f"{len(batch.tensors):,} tensors are over the limit of {limits.TENSORS:,}")
         if any(len(tensor.shape) > limits.DIMENSIONS for tensor in batch.tensors):
@@ -160,7 +162,7 @@ class Unpacker:
 
     def _store(self, index: int, chunk: memoryview) -> None:
         if self._spool and not self._received and self.batch.tensors[index].stype == RAW:
-            self._data[index] = self._spool.place(self._sizes[index]) or b""
+            self._data[index] = self._spool(self._sizes[index]) or b""
         if isinstance(data := self._data[index], Spooled):
             data.write(self._received, chunk)
             return

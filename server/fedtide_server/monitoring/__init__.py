@@ -1,1 +1,1 @@
-"""What observes the rounds: the ledger's records, the recorder and Prometheus."""
+"""What observes a live run: Prometheus, TensorBoard and the status file."""

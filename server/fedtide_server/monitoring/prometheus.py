@@ -6,12 +6,19 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from fedtide_server.monitoring.record import PHASES, RoundRecord
+from fedtide_server.ledger.record import PHASES, RoundRecord
 from fedtide_strategies.round import Missed
 
 _BUCKETS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 MOST_NAMED = 50
 """Clients that are set aside and have a series of their own."""
+_LIVE = {
+    "clients": "Clients on the roster.",
+    "clients_connected": "Clients connected now.",
+    "clients_idle": "Clients that keep a stream outside their online hours.",
+    "clients_awaited": "Clients that the run is waiting for now.",
+    "paused": "1 while an operator has paused the run.",
+}
 
 
 class Metrics:
@@ -36,26 +43,22 @@ class Metrics:
             return Histogram(name, meaning, labels, "fedtide", registry=self.registry, buckets=_BUCKETS)
 
         self._rounds = counter("rounds", "Finished rounds, with those before a resume.")
+        self._live = {name: gauge(name, meaning) for name, meaning in _LIVE.items()}
         self._planned = gauge("rounds_planned", "Rounds that the experiment asks for.")
-        self.finished = gauge("finished", "1 once the run has ended well.")
+        self._finished = gauge("finished", "1 once the run has ended well.")
         self._progress = gauge(
             "last_progress_timestamp_seconds", "When a round last ended, or the server started."
         )
         gauge("start_timestamp_seconds", "When this server started.").set_to_current_time()
         self._round_seconds = histogram("round_duration_seconds", "Time between the ends of rounds.")
         self._phase_seconds = histogram("phase_duration_seconds", "Time in each phase of a round.", "phase")
-        self._roster = gauge("clients", "Clients on the roster.")
-        self._connected = gauge("clients_connected", "Clients connected now.")
-        self.idle = gauge("clients_idle", "Clients that keep a stream outside their online hours.")
-        self._awaited = gauge("clients_awaited", "Clients that the run is waiting for now.")
         self._reachable = gauge("clients_reachable", "Clients connected and on schedule in the last round.")
         self._starved = gauge("clients_starved", "Clients not counted in the last ten windows.")
         self._set_aside = gauge("clients_set_aside", "Clients whose updates screening is keeping out.")
         self._named = gauge("set_aside", f"1 for each of up to {MOST_NAMED} such clients.", "client")
         self._names: set[str] = set()
         self._late = counter("late_updates", "Updates that were counted after the round that asked for them.")
-        self.paused = gauge("paused", "1 while an operator has paused the run.")
-        self.incomplete = gauge("incomplete", "1 once the run has ended with clients left out.")
+        self._incomplete = gauge("incomplete", "1 once the run has ended with clients left out.")
         self._asked = counter("clients_asked", "Requests to train.")
         self._replied = counter("clients_replied", "Updates that were counted.")
         self._missed = counter("clients_missed", "Requests that gave no counted update.", "reason")
@@ -64,16 +67,11 @@ class Metrics:
         self._accuracy = gauge("accuracy_ratio", "Accuracy at the last evaluation.", "model")
         self._train_loss = unknown("train_loss", "Mean local training loss in the last round with replies.")
         self._update_norm = unknown("update_norm", "Norm of the last round's direction.")
-        self.epsilon = unknown(
+        self._epsilon = unknown(
             "privacy_epsilon", "The privacy budget spent so far, on the terms in privacy_info."
         )
-        self._privacy = gauge(
-            "privacy_info",
-            "1, with the unit and delta of epsilon, and what is disclosed outside it.",
-            "unit",
-            "delta",
-            "disclosed",
-        )
+        terms = "1, with the unit and delta of epsilon, and what is disclosed outside it."
+        self._privacy = gauge("privacy_info", terms, "unit", "delta", "disclosed")
         self._amplifications = counter("amplifications", "Windows whose progress was amplified.")
         self._imbalance = unknown(
             "window_imbalance", "Squared distance of the last window's weights from target."
@@ -87,23 +85,21 @@ class Metrics:
             self._phase_seconds.labels(phase)
         self._progress.set_to_current_time()
 
-    def watch(
-        self,
-        rounds: int,
-        clients: Callable[[], float],
-        connected: Callable[[], float],
-        awaited: Callable[[], float],
-    ) -> None:
-        self._roster.set_function(clients)
+    def watch(self, rounds: int, **readings: Callable[[], float]) -> None:
+        """The gauges of `_LIVE` call these at each scrape."""
         self._planned.set(rounds)
-        self._connected.set_function(connected)
-        self._awaited.set_function(awaited)
+        for name, reading in readings.items():
+            self._live[name].set_function(reading)
+
+    def finish(self, *, incomplete: bool) -> None:
+        self._finished.set(1)
+        self._incomplete.set(incomplete)
 
     def show_privacy(self, privacy: Mapping[str, Any]) -> None:
         """`privacy` is as in run.json."""
         disclosed = " and ".join(privacy["disclose"]) or "nothing"
         self._privacy.labels(privacy["unit"], f"{privacy['delta']:g}", disclosed).set(1)
-        self.epsilon.set(privacy["epsilon"])
+        self._epsilon.set(privacy["epsilon"])
 
     def resume(self, rounds_done: int, elapsed: float, metrics: dict[str, float]) -> None:
         self._rounds.inc(rounds_done)
@@ -130,7 +126,7 @@ class Metrics:
         if record.train_loss is not None:
             self._train_loss.set(record.train_loss)
         if record.epsilon is not None:
-            self.epsilon.set(record.epsilon)
+            self._epsilon.set(record.epsilon)
         if window := record.window:
             self._imbalance.set(window["imbalance"])
             self._starved.set(window["starved"])

@@ -23,13 +23,12 @@ _POLL_SECONDS = 0.1
 _POLLS_PER_STATUS = 5
 
 
-class Control:
+class LiveRun:
     """A context in which a thread writes the run's status and looks for an operator's commands."""
 
     def __init__(self, run: Path, grid: EventGrid, awaited: Callable[[], int]) -> None:
-        self.loop: Loop | None = None
-        self.round_seconds: float | None = None
-        """The time between rounds, if the run is paced."""
+        self._loop: Loop | None = None
+        self._round_seconds: float | None = None
         self.paused = False
         self._run = run
         self._grid = grid
@@ -50,6 +49,10 @@ class Control:
         if error is None or (self._run / STOP).exists():
             (self._run / PAUSE).unlink(missing_ok=True)
         self._clear()
+
+    def follow(self, loop: Loop, round_seconds: float | None) -> None:
+        """Report on this loop, whose rounds may be paced."""
+        self._round_seconds, self._loop = round_seconds, loop
 
     def hold(self, meanwhile: Callable[[], object]) -> float:
         """Wait while the run is paused, and return how many seconds that took on the Grid's clock."""
@@ -89,19 +92,19 @@ class Control:
             polls += 1
 
     def _status(self) -> dict[str, Any]:
-        if (loop := self.loop) is None:
+        if (loop := self._loop) is None:
             return {"state": "starting"}
-        done, roster, state = loop.snapshot.state.round, loop.roster, loop.snapshot.state
+        done, roster, state = loop.snapshot.state.round, loop.fleet.roster, loop.snapshot.state
         self._progress.append((time.monotonic(), done))
         (then, before), (now, _) = self._progress[0], self._progress[-1]
         pace = loop.snapshot.elapsed / done if done else None
         if done - before > 2:
             pace = (now - then) / (done - before)
-        pace = max(pace or 0, self.round_seconds or 0) or None
+        pace = max(pace or 0, self._round_seconds or 0) or None
         left = None if pace is None else pace * (loop.config.rounds - done)
         if left is not None and loop.config.time_limit:
             left = min(left, max(0.0, loop.config.time_limit - loop.snapshot.elapsed))
-        pending = dict(loop.strategy.pending)
+        pending = loop.exchange.open_requests()
         groups = {
             "connected": np.flatnonzero(roster.connected).tolist(),
             "disconnected": np.flatnonzero(roster.absent).tolist(),
@@ -116,5 +119,5 @@ class Control:
             "seconds_left": left,
             "counts": {name: len(clients) for name, clients in groups.items()},
             **{name: [roster.ids[n] for n in clients[:MOST_IDS]] for name, clients in groups.items()},
-            "metrics": loop.recorder.metrics,
+            "metrics": loop.writer.metrics,
         }

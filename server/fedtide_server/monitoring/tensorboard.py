@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from fedtide_proto.errors import InputError
-from fedtide_server.monitoring.record import RoundRecord
+from fedtide_server.ledger.record import RoundRecord
 
 
 class TensorBoard:

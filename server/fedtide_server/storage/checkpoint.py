@@ -39,7 +39,9 @@ def load_tree(path: Path) -> dict[str, Any]:
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise DamagedError(f"it cannot be read ({error})") from error
 
-    return migrate(_build(json.loads(metadata["outline"]), arrays), int(metadata["format"]))
+    return migrate(
+        _build(json.loads(metadata["outline"]), arrays), int(metadata["format"]), path.parent.parent
+    )
 
 
 # As closures, these two would refer to themselves, and keep every array alive until a garbage collection.

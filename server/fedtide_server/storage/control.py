@@ -74,6 +74,11 @@ def members_after(first: Iterable[str], changes: Iterable[dict[str, Any]]) -> di
     return members
 
 
+def current_members(first: Iterable[str], run: Path) -> list[str]:
+    """The roster once the run has applied every change that was asked for."""
+    return [id for id, stays in members_after(first, read_roster_changes(run)).items() if stays]
+
+
 class KnownIds:
     """The ids that may connect. It looks for additions when it meets one that it does not know."""
 

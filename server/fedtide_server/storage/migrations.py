@@ -1,18 +1,32 @@
-"""Brings the checkpoints of earlier releases up to today's format."""
+"""Brings the checkpoints and the run.json of earlier releases up to today's format."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from fedtide_server.best import of_one_model
+from fedtide_server.storage.control import read_roster_changes
+from fedtide_server.target import digest_of, target_weights, with_added
+from fedtide_strategies.round import Floats
+
+FORMAT = 3
+"""Of checkpoints."""
 
 Tree = dict[str, Any]
 
 _ROLES = {"statistics": "float_buffers", "counters": "int_buffers"}
 
 
-def migrate(tree: Tree, format: int) -> Tree:
-    for step in _STEPS[format - 1 :]:
-        tree = step(tree)
+def migrate(tree: Tree, format: int, run: Path) -> Tree:
+    """A checkpoint of the directory `run`."""
+    if format < 2:
+        tree = _from_format_1(tree)
+    if format < 3:
+        _auto_from_format_2(tree)
+        _server_from_format_2(tree, run)
     return tree
 
 
@@ -69,7 +83,7 @@ def _stand_ins(memory: Tree, state: Tree, settings: Tree) -> Tree:
     }
 
 
-def _from_format_2(tree: Tree) -> Tree:
+def _auto_from_format_2(tree: Tree) -> None:
     state = tree["snapshot"]["state"]
     stages, clients = state["stages"], len(state["history"]["last_counted"])
     if "stored" in (memory := stages.get("aggregation", {})):  # The memory of `auto`.
@@ -85,8 +99,47 @@ def _from_format_2(tree: Tree) -> Tree:
     if state["round"] and tree["snapshot"]["settings"].get("strategy.name") == "auto":
         # Its clients go on taking whole epochs, as in the updates that it remembers.
         stages["steps"] = {"reported": np.zeros(clients), "active": False, "counts_steps": False}
-    return tree
 
 
-_STEPS: list[Callable[[Tree], Tree]] = [_from_format_1, _from_format_2]
-FORMAT = 1 + len(_STEPS)
+def _server_from_format_2(tree: Tree, run: Path) -> None:
+    snapshot, best = tree["snapshot"], tree.get("best")
+    if "applied" in (membership := snapshot.get("membership", {})):
+        membership["applied"] = _counted_changes(run, membership)
+    if not best:
+        return
+    # Only the coverage of the best evaluation was kept. If that was whole, its clients are the roster's.
+    best.pop("equal_coverage", None)
+    best["sites"] = None
+    if "coverage" in tree["metrics"] and math.isclose(best.get("coverage", 1), 1):
+        target = _target_of(snapshot)
+        best["sites"] = digest_of(target, np.flatnonzero(target).tolist())
+
+
+def _target_of(snapshot: Tree) -> Floats:
+    settings, membership = snapshot["settings"], snapshot.get("membership", {})
+    added, target = membership.get("added", {}), settings["clients.target"]
+    ids = [*(settings.get("clients.names") or map(str, range(settings["clients.count"]))), *added]
+    for weight in added.values():
+        target = with_added(target, weight)
+    return target_weights(target, snapshot["examples"], np.isin(ids, membership.get("removed", [])))
+
+
+def _counted_changes(run: Path, state: Tree) -> list[Tree]:
+    """The changes that format 2 only counts, or others to the same effect if they are lost."""
+    changes = [change for change in read_roster_changes(run) if "time" not in change][: state["applied"]]
+    if len(changes) == state["applied"]:
+        return changes
+    added = [{"add": [id]} | ({} if w is None else {"weight": w}) for id, w in state["added"].items()]
+    return [*added, {"remove": state["removed"]}]
+
+
+def migrate_metadata(metadata: Tree, settings: Mapping[str, Any], metrics_in: Callable[[int], Tree]) -> Tree:
+    """The contents of run.json. `metrics_in` gives the ledger's metrics of a round."""
+    # Release 0.1 stored no traits. It had one method that holds the model, and one key that amplifies.
+    factor, holds = settings.get("strategy.amplification"), settings.get("strategy.name") == "wait-for-all"
+    traits = {"holds": holds, "amplification": factor if isinstance(factor, int | float) else 1.0}
+    metadata = {"method": traits} | metadata
+    # Up to 0.2.0, only the ledger had the other metrics of the best round.
+    if (best := metadata.get("best")) and "metrics" not in best:
+        metadata["best"] = {"metrics": of_one_model(metrics_in(best["round"]), best["metric"]), **best}
+    return metadata

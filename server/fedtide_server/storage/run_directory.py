@@ -52,8 +52,8 @@ class Snapshot:
     """The changes that the roster has had."""
     privacy: Mapping[str, Any] = field(default_factory=dict)
     """A private run's plan and what it has spent. No round of such a run may be computed twice."""
-    evaluations: Mapping[str, Any] = field(default_factory=dict)
-    """Each client's latest evaluation."""
+    jobs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The state of each job that has one, by its name."""
 
 
 @dataclass(frozen=True)
@@ -161,6 +161,9 @@ class RunDirectory:
 
     def write_metadata(self, metadata: Mapping[str, Any]) -> None:
         self.write_text(METADATA, json.dumps({"format": FORMAT, **metadata}, indent=2) + "\n")
+
+    def add_metadata(self, keys: Mapping[str, Any]) -> None:
+        self.write_metadata(self.read_json(METADATA) | dict(keys))
 
     def begin(self, frozen: Mapping[str, Tensor] | None, checkpoint: Checkpoint | None) -> None:
         """Open the ledger. Lines after the checkpoint go, because those rounds will be run again."""

@@ -2,7 +2,7 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
@@ -12,7 +12,7 @@ from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedtide_proto import flower_internals
-from fedtide_proto.spool import Spool
+from fedtide_server.transport.spool import Spool
 
 
 class RoundTrip(NamedTuple):
@@ -113,6 +113,10 @@ class EventGrid(Grid):
     def expect_model(self, size_in_bytes: int, spool: Spool) -> None:
         """Set the model's size, which limits a reply's, and the spool in which replies may wait."""
 
+    def remember(self, certificates: dict[str, str]) -> None:
+        """Take over the certificates of an earlier server, for the clients that have not connected since."""
+        self.certificates = certificates | self.certificates
+
     def wake(self) -> None:
         if self._events.empty():
             self._events.put(None)
@@ -136,31 +140,26 @@ class EventGrid(Grid):
         self.check()
 
     def gather(
-        self,
-        messages: Sequence[Message],
-        timeout: float | None,
-        enough: Callable[[Message], bool] | None = None,
-    ) -> list[Message]:
-        """Send, and collect replies until all are in, `timeout` passes, or `enough` says so of one."""
+        self, messages: Sequence[Message], timeout: float | None
+    ) -> Generator[tuple[int, Message], None, None]:
+        """Send, and yield each reply with its request's place, until all are in or `timeout` has passed.
+
+        Closing the generator cancels the rest.
+        """
         deadline = None if timeout is None else self.clock() + timeout
-        open_ids = dict.fromkeys(self.push_messages(messages) if messages else ())
-        replies: list[Message] = []
+        places = {id: place for place, id in enumerate(self.push_messages(messages) if messages else ())}
         try:
-            while open_ids:
-                arrived = list(self.pull_messages(list(open_ids)))
+            while places:
+                arrived = list(self.pull_messages(list(places)))
                 for reply in arrived:
-                    del open_ids[reply.metadata.reply_to_message_id]
-                    replies.append(reply)
-                    if enough and enough(reply):
-                        return replies
+                    yield places.pop(reply.metadata.reply_to_message_id), reply
                 left = None if deadline is None else deadline - self.clock()
                 if left is not None and left <= 0:
                     break
                 if not arrived:
                     self.wait(left)
         finally:
-            self.cancel(open_ids)
-        return replies
+            self.cancel(places)
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
-        return self.gather(list(messages), timeout)
+        return [reply for _, reply in self.gather(list(messages), timeout)]

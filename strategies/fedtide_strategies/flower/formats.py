@@ -7,7 +7,7 @@ import io
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ ROUND = "server-round"
 class MessageFormat(Protocol):
     def write_model(self, model: ModelState) -> ArrayRecord: ...
 
-    def read_model(self, arrays: ArrayRecord) -> ModelState: ...
+    def read_model(self, arrays: Any) -> ModelState: ...
 
     def train_requests(
         self, arrays: ArrayRecord, config: ConfigRecord, work: LocalWork, shifts: Sequence[Tensor | None]

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from fedtide_strategies.optional import grow_arrays
 from fedtide_strategies.periods import history
 from fedtide_strategies.periods.absences import usual_absence
 from fedtide_strategies.round import Floats, Phase, Round, Stage, StageState, Step, changed
@@ -51,12 +52,15 @@ class WindowSchedule(Stage):
         if not round.closes_window:
             return {**state, "sums": sums, "learner": learner}
         steps = 1 if round.holds_model else round.window_end - round.window_start + 1
-        step.imbalance = imbalance(sums / steps, round.target)
+        step.notes.imbalance = imbalance(sums / steps, round.target)
         return self._opened(round.number + 1, len(sums), learner)
 
     def grow(self, state: StageState, added: int) -> StageState:
         """The cycle is learnt anew, because its sketches depend on the size of the roster."""
-        return {**super().grow(state, added), "learner": self.init(len(state["sums"]) + added)["learner"]}
+        return {
+            **grow_arrays(self, state, added),
+            "learner": self.init(len(state["sums"]) + added)["learner"],
+        }
 
     def _observed(self, learner: StageState, round: Round) -> StageState:
         if self._searches:

@@ -35,13 +35,11 @@ class Mechanism:
         """For a client that has taken every turn that it may."""
         return epsilon_of(float(self._sensitivities[rounds - 1]) / self.deviation, delta) if rounds else 0.0
 
-    @property
-    def total_noise(self) -> float:
-        """The deviation of each coordinate of the sum of all rounds, in clip norms."""
-        return self.deviation * self.noise.error(self.limits) / float(self._sensitivities[-1])
-
     def noise_in_model(self, rounds: int, divisors: Mapping[int, float]) -> float:
-        """Like `total_noise`, if each round is divided by the latest of `divisors`, which are by round."""
+        """The deviation of each coordinate of the sum of these rounds, in clip norms.
+
+        Each round is divided by the latest of `divisors`, which are by round.
+        """
         remaining, effects, later = self.noise.remaining(rounds), np.zeros(rounds), 0.0
         end = rounds
         for first in sorted(divisors, reverse=True):

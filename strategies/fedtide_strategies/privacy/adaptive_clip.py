@@ -9,7 +9,7 @@ the noise and the guarantee are those of a fixed clip norm of 1. The next C foll
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -33,6 +33,9 @@ TOLERATED_NOISE = 0.25
 class AdaptiveNoisyMean(NoisyMean):
     """`clip` is the first round's."""
 
+    clients_clip: bool = False
+    """Whether the clients must be told the clip norm, as the server sees only their sum."""
+
     def current_clip(self, state: StageState) -> float:
         return float(state.get("clip", self.clip))
 
@@ -40,7 +43,7 @@ class AdaptiveNoisyMean(NoisyMean):
         """Log the clip norm ten times in a run. Only now is the round that chose it safely stored."""
         if plan.round.number % -(-self.mechanism.limits.rounds // 10) == 0:
             log.info("Privacy: the clip norm is now %.2g.", self.current_clip(state))
-        return plan
+        return replace(plan, clip=self.current_clip(state)) if self.clients_clip else plan
 
     def _noisy_sum(self, state: StageState, step: Step, weights: Floats) -> tuple[Tensor, StageState]:
         round, clip, deviation = step.round, self.current_clip(state), self.mechanism.deviation

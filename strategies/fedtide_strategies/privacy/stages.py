@@ -86,7 +86,7 @@ class NoisyMean(Stage):
         mean = total.div_(self.divisor(round.target, round.members)).to(round.dtype)
 
         # A round with no replies takes its step too, since later rounds will subtract this noise.
-        step.direction, step.update_norm = mean, norm(mean)
+        step.direction, step.notes.update_norm = mean, norm(mean)
         step.shares = {client: weights[client] for client in step.updates}
         step.scale = sum(step.shares.values()) / self.divisor(round.target, round.members)
         _, floats, integers = round.model

@@ -38,7 +38,7 @@ class Aggregation(Stage, ABC):
         # With no replies the model stays, because stepping on remembered updates alone diverges.
         if step.updates:
             step.direction, state = self.direction(state, step.round, step.weights, step.deltas)
-            step.update_norm = norm(step.direction)
+            step.notes.update_norm = norm(step.direction)
         return state
 
 

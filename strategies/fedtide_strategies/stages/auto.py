@@ -8,7 +8,7 @@ stands in for:
     d      = η (f Σ_S q_n Δ_n + Σ_k w_k g_k(x + d))
 
 f = 1 − Σ w is the share that the round's own updates carry. d is on both sides: the stored updates are
-evaluated where the step will end, which keeps a large η stable. docs/auto.md has the reasons.
+evaluated where the step will end, which keeps a large η stable. See docs/explanation/strategies.md.
 """
 
 from dataclasses import dataclass, replace
@@ -16,8 +16,19 @@ from typing import Any, Self
 
 import numpy as np
 
+from fedtide_strategies.optional import grow_arrays
 from fedtide_strategies.periods.absences import is_overdue
-from fedtide_strategies.round import Floats, Mask, Need, Round, StageState, Step, changed
+from fedtide_strategies.round import (
+    Attribution,
+    Floats,
+    Indices,
+    Mask,
+    Need,
+    Round,
+    StageState,
+    Step,
+    changed,
+)
 from fedtide_strategies.stages import client_table
 from fedtide_strategies.stages.aggregation import WeightedSum, norm
 from fedtide_strategies.stages.client_table import ClientTable
@@ -94,7 +105,7 @@ class StandIns(WeightedSum):
     def grow(self, state: StageState, added: int) -> StageState:
         stored = {**state["stored"], "shares": np.pad(state["stored"]["shares"], ((0, 0), (0, added)))}
         table = client_table.grown(state["table"], added)
-        return {**super().grow(state, added), "stored": stored, "table": table}
+        return {**grow_arrays(self, state, added), "stored": stored, "table": table}
 
     def forget(self, state: StageState, client: int) -> StageState:
         stored, table, where = StoredUpdates.from_state(state["stored"]), state["table"], np.array([client])
@@ -118,30 +129,39 @@ class StandIns(WeightedSum):
         if not round.target[counted].any():
             return state
         state = self._in_its_form(state, step)
-        table, barred = state["table"], changed(state["barred"], counted, False)
+        barred = changed(state["barred"], counted, False)
+        shares = self.shares(state, step, barred, absence)
+        if _needs_no_memory(state, step, shares):
+            response = Response(**state["response"])
+            step.notes.contraction, step.notes.extrapolates = response.contraction(step), response.is_exact
+            return super().apply(state, step)
+
+        state = {**state, "steps": state["steps"] + 1}
+        memory = (_step_from_table if state["table"] else self._step_from_stored)(state, step, shares)
+        if round.warms_up:
+            super().apply(state, step)
+            step.attribution = None
+        assert step.direction is not None
+        step.notes.update_norm = norm(step.direction)
+        lr = step.plan.work.lr or state["lr"]
+        return {**state, **memory, "present": shares.present, "barred": barred, "lr": lr}
+
+    def shares(self, state: StageState, step: Step, barred: Mask, absence: Indices) -> Shares:
+        """Divide the target between the round's updates and the stand-ins. The step follows from this."""
+        round, counted, table = step.round, step.counted, state["table"]
         present = represented(step, barred, own=not table and round.members <= self.few_clients)
         if table:
             present = changed(present & ~table["own"], counted, True)
         if self.noisy and remembers_each(round, self.few_clients):
             departed = ~present
         else:
-            departed = ~round.reachable & (absence > round.number / 10) & is_overdue(absence, longest)
-        response = Response(**state["response"])
-        fresh = 0.0 if response.is_close else LARGEST_FRESH_SHARE
-        shares = Shares.of(round.target, counted, present, state["mass"] > 0, departed, fresh)
-        if _needs_no_memory(state, step, shares):
-            step.contraction, step.extrapolates = response.contraction(step), response.is_exact
-            return super().apply(state, step)
-
-        state = {**state, "steps": state["steps"] + 1}
-        memory = (_step_from_table if table else self._step_from_stored)(state, step, shares)
-        if round.warms_up:
-            super().apply(state, step)
-            step.influence = step.due = step.equal_steps = None
-        assert step.direction is not None
-        step.update_norm = norm(step.direction)
-        lr = step.plan.work.lr or state["lr"]
-        return {**state, **memory, "present": present, "barred": barred, "lr": lr}
+            departed = (
+                ~round.reachable
+                & (absence > round.number / 10)
+                & is_overdue(absence, state["longest_absence"])
+            )
+        fresh = 0.0 if Response(**state["response"]).is_close else LARGEST_FRESH_SHARE
+        return Shares.of(round.target, counted, present, state["mass"] > 0, departed, fresh)
 
     def _step_from_stored(self, state: StageState, step: Step, shares: Shares) -> StageState:
         round, lr = step.round, step.plan.work.lr
@@ -161,9 +181,8 @@ class StandIns(WeightedSum):
                 "k,kn->n", left.clip(0, 1), stored.shares[:, shares.departed]
             )
         influence[step.counted] += fresh * step.weights
-        step.influence = influence
-        if round.members > self.few_clients:
-            step.due = shares.size * shares.target * ~shares.departed
+        due = shares.size * shares.target * ~shares.departed if round.members > self.few_clients else None
+        step.attribution = Attribution(influence, due)
         del solver  # It holds a copy of the model, and merging is the peak in memory.
         mass, parts = _masses(
             state, shares, _kept(state), changed(np.where(shares.present, NOT_DRAWN, 0.0), step.counted, 1.0)

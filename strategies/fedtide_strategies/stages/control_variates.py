@@ -53,7 +53,8 @@ class ControlVariates(Stage):
     def apply(self, state: StageState, step: Step) -> StageState:
         sums, turns, work = dict(state["sums"]), dict(state["turns"]), step.plan.work
         # Control variates act through the replies alone.
-        step.influence = ClientVectors(**state["variates"]).influence(step, 1.0, float(step.weights.sum()))
+        variates = ClientVectors(**state["variates"])
+        step.attribution = variates.attribution(step, 1.0, float(step.weights.sum()))
         for client, update in step.updates.items():
             gradient = update.delta / (-work.lr * (update.steps or work.steps)) - step.plan.shifts[client]
             key = str(client)
@@ -62,8 +63,7 @@ class ControlVariates(Stage):
         if self.per_window and not step.round.closes_window:
             return {**state, "sums": sums, "turns": turns}
         means = {int(key): sums[key] / turns[key] for key in sorted(sums, key=int)}
-        variates = ClientVectors(**state["variates"]).replaced(step.round, means)
-        return {"variates": variates._asdict(), "sums": {}, "turns": {}}
+        return {"variates": variates.replaced(step.round, means)._asdict(), "sums": {}, "turns": {}}
 
     def forget(self, state: StageState, client: int) -> StageState:
         pending = {

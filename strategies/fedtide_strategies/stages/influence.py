@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedtide_strategies.round import Floats, Phase, Stage, StageState, Step, changed
+from fedtide_strategies.round import Attribution, Floats, Phase, Stage, StageState, Step, changed
 
 _FREE_ENTRIES = 64
 """The sums are reported once they name at most this many more clients than there have been replies."""
@@ -39,25 +39,24 @@ class Influence(Stage):
         counted, taken, lr = step.counted, step.steps, step.scale * step.plan.work.lr
         if any(update.steps for update in step.updates.values()):
             taken = taken * [bool(update.steps or update.norm) for update in step.updates.values()]
-        if step.influence is None and not state["rounds"]:
+        if step.attribution is None and not state["rounds"]:
             amounts = lr * step.weights * taken
-            step.reported_influence = dict(zip(step.updates, amounts.tolist(), strict=True))
+            step.notes.influence = dict(zip(step.updates, amounts.tolist(), strict=True))
             return {**state, "steps": changed(state["steps"], counted, taken)}
-        steps, weights = changed(state["steps"], counted, taken), step.influence
-        if weights is None:
-            weights = changed(np.zeros(len(steps)), counted, step.weights)
+        steps = changed(state["steps"], counted, taken)
+        parts = step.attribution or Attribution(changed(np.zeros(len(steps)), counted, step.weights))
         # A client that has not been drawn is taken to be like those that have.
-        usual = step.equal_steps or np.where(steps, steps, taken.mean() if len(taken) else 0)
-        sums, rounds = state["sums"] + lr * usual * weights, state["rounds"] + 1
+        usual = parts.equal_steps or np.where(steps, steps, taken.mean() if len(taken) else 0)
+        sums, rounds = state["sums"] + lr * usual * parts.weights, state["rounds"] + 1
         clients, replies = np.flatnonzero(sums), state["replies"] + len(counted)
         affordable = len(clients) <= _FREE_ENTRIES + replies
         if affordable or rounds >= _LONGEST_SPAN * step.round.number:
-            step.reported_influence = dict(zip(clients.tolist(), sums[clients].tolist(), strict=True))
+            step.notes.influence = dict(zip(clients.tolist(), sums[clients].tolist(), strict=True))
             sums, rounds, replies = np.zeros(len(sums)), 0, 0
-        if step.due is not None:
+        if parts.due is not None:
             kept = (1 - 1 / step.round.number) ** _RECENCY
-            had = kept * state["had"] + weights * (step.due > 0)
+            had = kept * state["had"] + parts.weights * (parts.due > 0)
             turns = kept * state["turns"]
             turns[counted] += 1
-            state = {**state, "turns": turns, "had": had, "due": kept * state["due"] + step.due}
+            state = {**state, "turns": turns, "had": had, "due": kept * state["due"] + parts.due}
         return {**state, "sums": sums, "steps": steps, "rounds": rounds, "replies": replies}

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedtide_strategies.round import Floats, Round, StageState, Step
+from fedtide_strategies.round import Attribution, Floats, Round, StageState, Step
 from fedtide_strategies.stages.aggregation import Aggregation, plus, weighted_sum
 
 
@@ -35,13 +35,13 @@ class ClientVectors(NamedTuple):
             total.add_(self.rows[client], alpha=round.target[int(client)])
         return total
 
-    def influence(self, step: Step, beta: float, scale: float = 1.0) -> Floats:
+    def attribution(self, step: Step, beta: float, scale: float = 1.0) -> Attribution:
         """Each client's weight in `scale` β Σ_all p_n row_n + Σ_S q_n (Δ_n − β row_n)."""
         remembered = np.zeros(len(step.round.target), bool)
         remembered[list(map(int, self.rows))] = True
         influence = scale * beta * step.round.target * remembered
         influence[step.counted] += step.weights * (1 - beta * remembered[step.counted])
-        return influence
+        return Attribution(influence)
 
     def replaced(self, round: Round, new: Mapping[int, Tensor]) -> "ClientVectors":
         if not new:
@@ -74,7 +74,7 @@ class LastUpdates(Aggregation):
 
     def apply(self, state: StageState, step: Step) -> StageState:
         if step.updates:
-            step.influence = ClientVectors(**state).influence(step, self.beta)
+            step.attribution = ClientVectors(**state).attribution(step, self.beta)
         return super().apply(state, step)
 
     def direction(

@@ -23,7 +23,7 @@ and for clients that have departed."""
 _SOFTEST = 0.4
 """The fit is used only while, along every direction, updates respond by at least this share of it. Early
 rounds move along the stiffest directions, and a fit to those alone would hold the others back."""
-_BEYOND_DOUBT = 4.0
+_REFUTING_ERRORS = 4.0
 """At this many standard errors below that, the fit is given up."""
 _ROUNDING = 1e-2
 """A response under this share of an update may be mere rounding."""
@@ -106,9 +106,9 @@ class Response(NamedTuple):
         unexplained = least / (float(responses[round(place)]) or np.inf) if responses.any() else 1.0
         unconfirmed, refuted = self.unconfirmed, False
         if int(8 * math.log(count)) > int(8 * math.log(self.observations or 1)):
-            share, doubt = _responses_by_direction(moments, count)
-            unconfirmed = bool((share - doubt < _SOFTEST).any())
-            refuted = bool((share + _BEYOND_DOUBT * doubt < _SOFTEST).any())
+            share, deviation = _responses_by_direction(moments, count)
+            unconfirmed = bool((share - deviation < _SOFTEST).any())
+            refuted = bool((share + _REFUTING_ERRORS * deviation < _SOFTEST).any())
         return Response(unit, errors, responses, moments, count, curvature, unexplained, unconfirmed, refuted)
 
 

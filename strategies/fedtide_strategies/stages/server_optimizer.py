@@ -112,12 +112,11 @@ class Window(Stage):
         # The window's start and the average may be this very tensor.
         unshared = self.amplification == 1 and before is not step.average.parameters and step.reusable(before)
         after = before if step.direction is None else plus(before, step.direction, in_place=unshared)
-        step.direction = None  # For a large model, making the average is the peak in memory.
         if self.amplification != 1:
             state = {"start": state.get("start", before)}
             if step.round.closes_window:
                 after, state = torch.lerp(state["start"], after, self.amplification), {}
-                step.amplified = True
+                step.notes.amplified = True
         step.model = step.model._replace(parameters=after)
         return state
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from fedtide_strategies.round import Floats, Indices, Step, changed
+from fedtide_strategies.round import Attribution, Floats, Indices, Step, changed
 from fedtide_strategies.stages.aggregation import weighted_sum
 from fedtide_strategies.stages.client_table import ClientTable, Rows
 from fedtide_strategies.stages.response import Response, Work
@@ -83,17 +83,16 @@ class TableStep:
             scales = divide_or_zero(self._lr, table.lr)
             direction, left = self._solve(step.direction.numpy(), scales, decay)
             step.direction = torch.from_numpy(direction)
-        self._note_influence(np.where(shares.departed, left, 1))
+        self._attribute(np.where(shares.departed, left, 1))
 
     def take_predicted_step(self, response: Response) -> None:
         """With what every client would send at the next model, after equally many steps."""
         step, shares, table, curvature = self._step, self._shares, self._table, response.curvature
-        self._note_influence(1.0)
         steps = table.steps.copy()
         steps[self._counted] = self._work.steps
         even = not (shares.absent.any() or np.ptp(self._work.steps))
         usual = float(self._work.steps[0] if even else (steps * shares.target).sum())
-        step.equal_steps = None if step.model.float_buffers.numel() else usual  # Buffers are not corrected.
+        self._attribute(1.0, None if step.model.float_buffers.numel() else usual)  # Buffers stay uneven.
         gain = float(Work(self._lr, np.array(usual)).gain(curvature))
         factors = shares.size * shares.fresh * step.weights
         scales = divide_or_zero(np.array(gain), self._work.gain(curvature))
@@ -106,9 +105,9 @@ class TableStep:
             direction += _combine(weights * scales, table.updates)
             direction -= gain * _combine(weights, self._model - table.models)
             direction /= 1 + gain * weights.sum()
-        step.direction, step.extrapolates = torch.from_numpy(direction), response.is_exact
+        step.direction, step.notes.extrapolates = torch.from_numpy(direction), response.is_exact
         if response.is_close:
-            step.contraction = gain * shares.size / (1 + gain * float(weights.sum()))
+            step.notes.contraction = gain * shares.size / (1 + gain * float(weights.sum()))
 
     def table_after(self, parts: Floats) -> ClientTable:
         """`parts` are those of each client's row that this round's updates get."""
@@ -126,11 +125,12 @@ class TableStep:
             table.add(self._undrawn, parts[self._undrawn], new, bases, Work(lr, steps))
         return table
 
-    def _note_influence(self, left: Floats | float) -> None:
+    def _attribute(self, left: Floats | float, equal_steps: float | None = None) -> None:
         """What the cohort carries for the undrawn clients goes to them, since it is a sample of them."""
         step, shares = self._step, self._shares
-        step.influence = shares.size * shares.target * left
-        step.influence[self._counted] = step.influence[self._counted].sum() * step.weights
+        weights = shares.size * shares.target * left
+        weights[self._counted] = weights[self._counted].sum() * step.weights
+        step.attribution = Attribution(weights, equal_steps=equal_steps)
 
     def _solve(self, fresh: Rows, scales: Floats, decay: float) -> tuple[Rows, Floats]:
         """Solve d = fresh + Σ η w_n max(0, 1 − λ a_n(x + d)) h_n, where h_n is row n times its scale.

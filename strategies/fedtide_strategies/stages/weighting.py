@@ -33,7 +33,7 @@ class Weighting(Stage, ABC):
         return None
 
     def apply(self, state: StageState, step: Step) -> StageState:
-        step.basis = self.basis(step.round)
+        step.notes.basis = self.basis(step.round)
         if step.updates:
             step.weights = np.asarray(self.weigh(state, step.round, step.counted), np.float64)
             if step.weights.shape != (len(step.updates),) or not np.isfinite(step.weights).all():

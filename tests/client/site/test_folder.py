@@ -11,7 +11,7 @@ import pytest
 import fedtide
 from fedtide.experiment.loading import load_experiment
 from fedtide.experiment.privacy import own_site_policy
-from fedtide_client.app import Handlers, client_app
+from fedtide_client.handlers.app import Handlers, client_app
 from fedtide_client.site.folder import SiteFolder
 from support.processes import ledger
 from support.scripted import ScriptedRun

@@ -131,7 +131,7 @@ def echo(message, context):
 def test_an_order_for_a_node_that_has_gone_fails_at_once():
     grid = PollingGrid(LocalGrid(echo), deadline=10)
     request = Message(RecordDict(), 5, "train")
-    [reply] = grid.gather([request], None)
+    [reply] = grid.send_and_receive([request], timeout=None)
     assert reply.error.code == ErrorCode.NODE_UNAVAILABLE
     assert reply.metadata.reply_to_message_id == request.metadata.message_id
 
@@ -149,6 +149,6 @@ def test_an_order_is_given_up_before_it_expires_on_the_superlink(monkeypatch):
     stream = LocalGrid(echo, [0])
     stream.pull_messages = lambda ids: []
     grid = PollingGrid(stream, deadline=0.01)
-    [reply] = grid.gather([Message(RecordDict(), *stream.nodes, "query")], None)
+    [reply] = grid.send_and_receive([Message(RecordDict(), *stream.nodes, "query")], timeout=None)
     assert reply.error.code == ErrorCode.NODE_UNAVAILABLE
     assert [grid.get_node_ids(), grid.get_node_ids()] == [[], list(stream.nodes)]

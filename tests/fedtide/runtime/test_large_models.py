@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import fedtide
-from fedtide.runtime import build, memory_estimate
-from fedtide_proto import spool
+from fedtide.runtime import memory_estimate, start
 from fedtide_server.loop import InterruptedRunError
+from fedtide_server.transport import spool
 from support.methods import METHODS
 from support.processes import ledger
 from support.scripted import ScriptedRun
@@ -57,12 +57,12 @@ def test_rounds_applied_in_place_give_the_same_bits(tmp_path, monkeypatch, name)
         "local": {"steps": 1},
     }
     copied = fedtide.simulate(experiment(30, {"width": 8}, **tables), out=tmp_path / "copied")
-    monkeypatch.setattr(build, "LARGE_PARAMETERS", 0)
+    monkeypatch.setattr(start, "LARGE_PARAMETERS", 0)
     assert same(copied, fedtide.simulate(experiment(30, {"width": 8}, **tables), out=tmp_path / "in place"))
 
 
 def test_a_round_applied_in_place_is_saved_whole_when_its_evaluation_is_interrupted(tmp_path, monkeypatch):
-    monkeypatch.setattr(build, "LARGE_PARAMETERS", 0)
+    monkeypatch.setattr(start, "LARGE_PARAMETERS", 0)
     run = ScriptedRun(experiment(30), tmp_path / "run")
     run.grid.seconds = lambda id, request: 1 if request.metadata.group_id else 0
     run.grid.at(49.5, lambda: run.grid.interrupt(InterruptedRunError(15)))
@@ -79,8 +79,8 @@ def test_replies_that_wait_on_disk_give_the_same_bits(tmp_path, monkeypatch, com
     held = fedtide.run("demo", overrides=overrides, out=tmp_path / "held", processes=1)
     monkeypatch.setattr(spool, "MEMORY_BYTES", 0)
     monkeypatch.setattr(spool, "SMALLEST_BYTES", 0)
-    write = spool.Spooled.write
-    monkeypatch.setattr(spool.Spooled, "write", lambda *arguments: written.append(write(*arguments)))
+    write = spool.FilePart.write
+    monkeypatch.setattr(spool.FilePart, "write", lambda *arguments: written.append(write(*arguments)))
     assert same(held, fedtide.run("demo", overrides=overrides, out=tmp_path / "spooled", processes=1))
     assert len(written) >= 16
 

@@ -3,10 +3,11 @@ import torch
 from flwr.app import ConfigRecord, MetricRecord, RecordDict
 from torch import nn
 
+from fedtide.experiment.local_work import LocalSchedule
 from fedtide_client.model.inspection.layout import layout_of
 from fedtide_proto.errors import MalformedError
 from fedtide_proto.messages import training
-from fedtide_proto.messages.training import LocalSchedule, LocalWork, NativeFormat, Update
+from fedtide_proto.messages.training import LocalWork, NativeFormat, Update
 
 FORMAT = NativeFormat(layout_of(nn.Linear(1, 1)))
 

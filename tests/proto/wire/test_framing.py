@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from fedtide_proto import flower_internals
 from fedtide_proto.errors import MalformedError
-from fedtide_proto.messages.training import RAW, to_array, to_tensor, write_tensors
+from fedtide_proto.flower_internals import RAW
+from fedtide_proto.messages.training import to_array, to_tensor, write_tensors
 from fedtide_proto.wire import limits
 from fedtide_proto.wire.fleet_pb2 import Batch, Entry, Failure, Frame, Record, Tensor, WireMessage
 from fedtide_proto.wire.framing import Unpacker, pack, read_frame

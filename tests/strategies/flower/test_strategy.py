@@ -12,7 +12,7 @@ from flwr.app import ConfigRecord, Error, Message, MetricRecord, RecordDict
 from fedtide_client.model.inspection.layout import layout_of
 from fedtide_proto import flower_internals
 from fedtide_proto.messages import training
-from fedtide_server.clients.roster import Roster
+from fedtide_server.roster.roster import Roster
 from fedtide_strategies.flower.strategy import RecipeStrategy
 from fedtide_strategies.round import Declared, Missed
 from support.quadratics import algorithm, bits, named, update, weights
@@ -52,8 +52,8 @@ class Server:
 
     def receive(self, replies):
         """The new parameters as they would be sent, and who was missed for what reason."""
-        arrays, _ = self.strategy.aggregate_train(self.strategy.state.round + 1, replies)
-        model, self.result = self.strategy.format.read_model(arrays), self.strategy.take_result()
+        self.result = self.strategy.commit(self.strategy.read_replies(replies))
+        model = self.strategy.format.read_model(self.strategy.arrays)
         return model.parameters.tolist(), {n: miss.reason for n, miss in self.result.missed.items()}
 
     def round(self, *bodies):
@@ -75,6 +75,13 @@ def test_orders_go_to_each_clients_node_and_replies_are_weighted_by_the_target()
     replies = [Message(valid([n, 1], loss=float(n)), reply_to=request) for n, request in enumerate(requests)]
     assert server.receive(replies[::-1]) == (pytest.approx([1.3, 1]), {})
     assert [report.loss for report in server.result.reports.values()] == [0, 1, 2]
+
+
+def test_flowers_own_methods_make_a_round_too():
+    server = Server()
+    replies = [Message(valid([n, 1]), reply_to=request) for n, request in enumerate(server.send())]
+    arrays, _ = server.strategy.aggregate_train(1, replies)
+    assert server.strategy.format.read_model(arrays).parameters.tolist() == pytest.approx([1.3, 1])
 
 
 def test_each_client_is_sent_its_own_shift():
@@ -157,12 +164,12 @@ def test_declared_probabilities_are_used_only_while_the_absences_are_the_declare
     )
     server = Server(named("horvitz-thompson"), Declared(inclusion_probability=np.full(3, 0.5)), schedule)
     server.round(*[valid()] * (3 if event == "disconnected" else 2))
-    assert server.result.basis == "declared"
+    assert server.result.notes.basis == "declared"
     if event == "disconnected":
         server.roster.leave(2)
     server.round(valid())
     outcome = server.result
-    assert (outcome.basis, outcome.weights) == (basis, {0: 0.4 if basis == "declared" else 0.2})
+    assert (outcome.notes.basis, outcome.weights) == (basis, {0: 0.4 if basis == "declared" else 0.2})
 
 
 def test_evaluation_is_the_targets_mean_over_the_clients_that_gave_a_number():

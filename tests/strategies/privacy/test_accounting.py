@@ -98,7 +98,9 @@ def test_the_buffers_apply_the_inverse_of_the_matrix(noise):
     inverse = np.linalg.inv(matrix(noise, 20))
     np.testing.assert_allclose(released, inverse, atol=1e-12)
     mechanism = Mechanism(TurnBounds(20, 5, 2), noise, deviation=3.0)
-    assert mechanism.total_noise == pytest.approx(3 * np.linalg.norm(inverse.sum(0)))
+    assert mechanism.noise_in_model(mechanism.limits.rounds, {1: 1}) == pytest.approx(
+        3 * np.linalg.norm(inverse.sum(0))
+    )
 
 
 def test_secret_noise_is_normal_and_no_seed_repeats_it():

@@ -42,14 +42,14 @@ def test_equal_turns_realise_an_unequal_target():
     random = np.random.default_rng(0)
     online, target = fleets.groups(random, 24, 12, 12, 3), random.dirichlet(np.ones(12))
     played = play(named("cycle-scheduled"), online, 3, target, declared=Declared(cycle=12))
-    assert [outcome.imbalance for _, outcome, _ in played[11::12]] == pytest.approx([0, 0], abs=1e-20)
+    assert [outcome.notes.imbalance for _, outcome, _ in played[11::12]] == pytest.approx([0, 0], abs=1e-20)
 
 
 def test_imbalance_is_that_of_the_windows_mean_weights():
     played = play(named("fedavg", 2), np.array([[1, 0, 0], [1, 1, 0]]), 2, [0.5, 0.25, 0.25])
     mean_weights = np.array([1 + 2 / 3, 1 / 3, 0]) / 2
     expected = ((mean_weights - [0.5, 0.25, 0.25]) ** 2 / [0.5, 0.25, 0.25]).sum()
-    assert [outcome.imbalance for _, outcome, _ in played] == [None, pytest.approx(expected)]
+    assert [outcome.notes.imbalance for _, outcome, _ in played] == [None, pytest.approx(expected)]
 
 
 def test_the_longest_wait_carries_over_from_one_window_to_the_next():

@@ -15,11 +15,11 @@ from collections.abc import Collection, Iterable
 from flwr.app import Message
 
 from fedtide_proto import flower_internals
-from fedtide_proto.spool import Spool
 from fedtide_proto.wire.fleet_pb2 import Close, Hello, WireMessage
 from fedtide_server.transport.grid import EventGrid, Hours, RoundTrip, failed
 from fedtide_server.transport.grpc.auth import RevocationList
 from fedtide_server.transport.grpc.stream import ClientStream, QueuedBatch
+from fedtide_server.transport.spool import Spool
 
 _SLACK_BYTES = 4 * 2**20
 

@@ -221,7 +221,11 @@ class FleetServicer:
             awaited = self._grid.awaits(stream, frame.batch.messages[0])
             grid = self._grid
             unpacker = Unpacker(
-                frame.batch, grid.reply_bytes, keep=awaited, spool=grid.spool, setting=grid.reply_limit_name
+                frame.batch,
+                grid.reply_bytes,
+                keep=awaited,
+                spool=grid.spool.place if grid.spool else None,
+                setting=grid.reply_limit_name,
             )
         if unpacker is None:
             if chunks:

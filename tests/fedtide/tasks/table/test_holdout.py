@@ -13,7 +13,7 @@ from fedtide.runtime.initial_model import initial_model
 from fedtide.tasks.table import make_task
 from fedtide.tasks.table.options import Options
 from fedtide.tasks.table.sites import SiteFiles
-from fedtide_client.app import Handlers
+from fedtide_client.handlers.app import Handlers
 from fedtide_client.site.folder import SiteFolder
 from fedtide_client.site.policy import SitePolicy
 from fedtide_proto.messages.setup import Setup, read_json, write_json

@@ -1,1 +1,0 @@
-"""Probe rounds, which measure the constants of the convergence bounds."""
