@@ -18,6 +18,7 @@ from filelock import FileLock
 
 from fedtide_client.privacy.accountant import History, Mechanism, quick_epsilon, renyi_epsilon, tight_epsilon
 from fedtide_client.site.folder import OWNER_ONLY, file_name
+from fedtide_proto.durable import append_lines
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.privacy import BUDGET_SPENT, RefusalError, Terms
 
@@ -73,10 +74,10 @@ class Account:
                 ):
                     raise RefusalError(BUDGET_SPENT, f"its privacy budget of {budget.guarantee} is spent")
             entry = {"time": datetime.now(UTC).isoformat(), "run": run, "round": round, **turn._asdict()}
-            _append(self.path, [entry])
+            append_lines(self.path, [entry])
             for path in self.others:
                 with suppress(OSError):  # The site's own file is enough.
-                    _append(path, [entry])
+                    append_lines(path, [entry])
 
     def _epsilon(self, history: History, delta: float, budget: float) -> float:
         if self._renyi:
@@ -113,7 +114,7 @@ class Account:
             entry if entry.keys() & {"time", "from"} else entry | {"from": f"{origin}:{number}"}
             for number, entry in enumerate(_read(other)[0], 1)
         )
-        _append(self.path, [entry for entry in entries if json.dumps(entry) not in known])
+        append_lines(self.path, [entry for entry in entries if json.dumps(entry) not in known])
 
 
 def unusable_folder(error: OSError) -> InputError:
@@ -144,20 +145,3 @@ def _read(path: Path, start: int = 0) -> tuple[list[dict[str, Any]], int]:
             "Restore it."
         ) from None
     return entries, end - len(unfinished)
-
-
-def _append(path: Path, entries: Sequence[dict[str, Any]]) -> None:
-    # Only the owner may read it, since a turn shows the number of examples.
-    with open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        if size := file.tell():
-            file.seek(size - 1)
-            if file.read() != b"\n":
-                file.seek(0)
-                file.truncate(file.read().rfind(b"\n") + 1)
-        file.write("".join(json.dumps(entry) + "\n" for entry in entries).encode())
-        file.flush()
-        os.fsync(file.fileno())
-    if not size:  # The file's name must outlast a power cut too.
-        folder = os.open(path.parent, os.O_RDONLY)
-        os.fsync(folder)
-        os.close(folder)

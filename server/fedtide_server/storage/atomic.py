@@ -1,6 +1,5 @@
 """Writing files so that a crash or a full disk leaves the old one whole."""
 
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from fedtide_proto.durable import sync
 from fedtide_proto.errors import FedtideError
 
 
@@ -44,19 +44,11 @@ def replacing(path: Path, backup: Path | None = None, *, private: bool = False) 
             mode = 0o600 if private else scratch.stat().st_mode
             yield scratch
             scratch.chmod(mode)
-            _sync(scratch)
+            sync(scratch)
             if backup and path.exists():
                 path.chmod(mode)
                 path.replace(backup)
             scratch.replace(path)
-            _sync(path.parent)
+            sync(path.parent)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
