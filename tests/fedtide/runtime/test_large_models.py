@@ -1,7 +1,6 @@
 """Spooled replies, rounds applied in place, the memory estimate and frozen bases, on small models."""
 
 import json
-import resource
 import sys
 
 import psutil
@@ -101,8 +100,8 @@ def test_a_run_that_cannot_fit_is_refused_with_its_estimate(tmp_path, monkeypatc
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces this limit.")
 def test_a_limit_on_addresses_leaves_only_what_is_not_reserved_yet(monkeypatch):
     own = psutil.Process().memory_info()
-    limits = {resource.RLIMIT_AS: own.vms + 10**8, resource.RLIMIT_DATA: resource.RLIM_INFINITY}
-    monkeypatch.setattr(resource, "getrlimit", lambda kind: (limits[kind], limits[kind]))
+    limits = {psutil.RLIMIT_AS: own.vms + 10**8, psutil.RLIMIT_DATA: psutil.RLIM_INFINITY}
+    monkeypatch.setattr(psutil.Process, "rlimit", lambda _, kind: (limits[kind], limits[kind]))
     assert memory_estimate._memory_limit() == pytest.approx(own.rss + 10**8, rel=0.02)
 
 
