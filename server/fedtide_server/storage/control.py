@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,12 +14,19 @@ from fedtide_server.storage.file_names import LOCK, ROSTER_CHANGES
 
 def is_live(run: Path) -> bool:
     """Whether a server holds the run's directory."""
-    import fcntl  # Windows lacks it, and a site there must still be able to import the commands.
-
     try:
-        with (run / LOCK).open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
+        if sys.platform != "win32":
+            import fcntl
+
+            # Unlike a FileLock, a shared lock needs no right to write, and two who ask do not see each other.
+            with (run / LOCK).open("rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        elif (run / LOCK).exists():
+            from filelock import FileLock
+
+            with FileLock(run / LOCK, timeout=0.1):
+                pass
+    except (BlockingIOError, TimeoutError):
         return True
     except FileNotFoundError:
         pass
@@ -42,10 +50,9 @@ def read_roster_changes(run: Path) -> list[dict[str, Any]]:
 @contextmanager
 def changing_roster(run: Path) -> Iterator[IO[bytes]]:
     """The file of changes, open for appending by this process alone."""
-    import fcntl
+    from filelock import FileLock  # It would slow the start of every command.
 
-    with (run / ROSTER_CHANGES).open("a+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+    with FileLock(run / f".{ROSTER_CHANGES}{LOCK}"), (run / ROSTER_CHANGES).open("a+b") as file:
         file.seek(0)
         file.truncate(file.read().rfind(b"\n") + 1)
         yield file
