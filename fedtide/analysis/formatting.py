@@ -1,8 +1,13 @@
 """Numbers and tables as text, the same in `diagnose`, `compare` and the report."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import ROUND_UP, Context
 from typing import Any
+
+from fedtide_proto.errors import listing
+
+REASONS_SHOWN = 5
 
 
 def format_duration(seconds: float) -> str:
@@ -40,6 +45,16 @@ def format_spending(privacy: Mapping[str, Any]) -> str:
 def _scope(privacy: Mapping[str, Any]) -> str:
     disclosed = " and ".join(privacy.get("disclose", ()))
     return f"for each {privacy['unit']}" + (f", apart from the disclosed {disclosed}" if disclosed else "")
+
+
+def by_reason(reasons: Mapping[str, str], separator: str = "; ") -> str:
+    """Clients, with the reason for each group of them in brackets."""
+    groups = defaultdict(list)
+    for id, reason in reasons.items():
+        groups[reason].append(id)
+    parts = [f"client {listing(ids)} ({reason})" for reason, ids in list(groups.items())[:REASONS_SHOWN]]
+    rest = sum(map(len, list(groups.values())[REASONS_SHOWN:]))
+    return separator.join(parts + [f"and {rest:,} more"] * bool(rest))
 
 
 def format_table(rows: Sequence[Sequence[str]], indent: str = "  ") -> Iterator[str]:

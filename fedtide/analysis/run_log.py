@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from fedtide.analysis.local_steps import LocalSteps
 from fedtide.analysis.stored_run import StoredRun
 from fedtide.analysis.updates import ClientUpdates
 from fedtide_server.ledger.record import RoundRecord
@@ -45,7 +44,6 @@ class RunLog:
         self.recounts: defaultdict[int, dict[int, int]] = defaultdict(dict)
         """By round and client, each count of examples that replaced an earlier one."""
         self.updates = ClientUpdates(run, self._examples)
-        self.local_steps = LocalSteps(run.roster.position)
         with run.ledger.blamed():
             self.cycle = cycle_of(self._read())
 
@@ -55,15 +53,12 @@ class RunLog:
 
     def mean_target(self, first_round: int = 1) -> Floats:
         """Each client's target weight p, averaged over the rounds."""
-        total, start, target = np.zeros(len(self.run.ids)), first_round, None
-        for interval in self.intervals():
-            if target is not None and interval.first > start:
-                total, start = total + (interval.first - start) * target, interval.first
-            target = interval.target
-        assert target is not None
-        if start == first_round:
-            return target
-        return (total + (self.rounds + 1 - start) * target) / (self.rounds + 1 - first_round)
+        total, ends = np.zeros(len(self.run.ids)), [*(own.first for own in self.intervals()), self.rounds + 1]
+        for interval, end in zip(self.intervals(), ends[1:], strict=True):
+            total += (
+                max(0, end - max(interval.first, first_round)) / (ends[-1] - first_round) * interval.target
+            )
+        return total
 
     @property
     def finished(self) -> bool:
@@ -114,7 +109,7 @@ class RunLog:
     @property
     def has_unrecorded_steps(self) -> bool:
         """Whether unequal steps went into rounds that a release up to 0.2.0 wrote."""
-        return self._has_uneven_epochs and self.local_steps.recorded_from != 1
+        return self._has_uneven_epochs and self.updates.influence_from != 1
 
     @property
     def has_hidden_steps(self) -> bool:
@@ -122,7 +117,7 @@ class RunLog:
         run = self.run
         if "privacy.unit" in run.settings:
             return self._has_uneven_epochs and "counts" not in run.settings.get("privacy.disclose", ())
-        unseen = not ("stand_ins" in run.method or self.local_steps.misplaced_within_sums)
+        unseen = not ("stand_ins" in run.method or self.updates.misplaced_within_sums)
         return self._has_uneven_epochs and run.secure_aggregation and unseen
 
     @property
@@ -182,7 +177,6 @@ class RunLog:
                 self.recounts[self.rounds][client] = count
             self._examples[client] = count
         self.updates.add(record)
-        self.local_steps.add(record)
         self.worst = record.worst or self.worst
         if record.window is not None and self.rounds > self.run.experiment.warmup.rounds:
             self.windows, self.last_window_end = self.windows + 1, self.rounds

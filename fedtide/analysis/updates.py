@@ -1,4 +1,4 @@
-"""What a ledger says about each client's updates: their norms, losses and delays, and which stand out."""
+"""Each client's updates in a ledger: their norms, losses, steps and delays, and which stand out."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -67,6 +67,11 @@ class ClientUpdates:
     def __init__(self, run: StoredRun, examples: Indices) -> None:
         """`examples` are each client's count, which the caller keeps up to date."""
         self.norms, self.losses, self.delays = (ClientValues(run.roster.position) for _ in range(3))
+        self.steps = ClientValues(run.roster.position)
+        """In the rounds in which they differed."""
+        self.influence_from: int | None = None
+        """The first round with `influence`. Releases up to 0.2.0 recorded none."""
+        self._spread, self._sums = 0.0, 0
         self.outliers: dict[str, Outlier] = {}
         self.set_aside: list[str] = []
         """The clients that are set aside after the last round."""
@@ -84,10 +89,13 @@ class ClientUpdates:
         """The largest norm that was no outlier: as it is, and divided by the step size and local work."""
 
     def add(self, record: RoundRecord) -> None:
-        if (
-            self._screens and record.influence is not None
-        ):  # Such a release's screening judges in hindsight too.
-            self._seeks_outliers = False
+        if not self.influence_from and record.influence is not None:
+            self.influence_from = record.round
+            self._seeks_outliers &= not self._screens  # Such a release's screening judges in hindsight too.
+        if record.client_steps:
+            self.steps.add(record.client_steps)
+        if record.weights:
+            self._spread, self._sums = self._spread + (record.steps_spread or 0.0), self._sums + 1
         if norms := record.norms:
             self.has_norms = True
             self.norms.add(norms)
@@ -102,19 +110,30 @@ class ClientUpdates:
         for id in self.set_aside:
             self.first_set_aside.setdefault(id, record.round)
 
+    @property
+    def misplaced_within_sums(self) -> float:
+        """The most weight that unequal steps can have moved between the clients of a secure or noisy sum."""
+        return min(1.0, self._spread / (self._sums or 1) / 2)
+
+    def misplaced_by_steps(self, target: Floats) -> float:
+        """The weight that is misplaced if each client weighs its target times its usual steps."""
+        steps = self.steps.summary()["latest"]
+        known = target * np.isfinite(steps)
+        weights = known * np.nan_to_num(steps)
+        moved = (weights * (known.sum() / weights.sum()) - known).clip(0).sum() if weights.any() else 0.0
+        return max(float(moved), self.misplaced_within_sums)
+
     def outliers_in_hindsight(self, model_learnt: bool) -> dict[str, Outlier]:
         """The outliers, except harmless ones whose size other clients' updates reached later.
 
         At a model that is already trained, the first updates are mere noise, and no measure for a newcomer's.
         """
-        excused = {
-            id
+        return {
+            id: found
             for id, found in self.outliers.items()
-            if model_learnt
-            and (found.alone or self._starts_trained)
-            and found.norm <= self._ratio * self._usual
+            if not (model_learnt and (found.alone or self._starts_trained))
+            or found.norm > self._ratio * self._usual
         }
-        return {id: found for id, found in self.outliers.items() if id not in excused}
 
     def _find_outliers(self, record: RoundRecord, norms: Mapping[str, float]) -> None:
         """Check the updates from the smallest up, as screening does. Each normal one raises the bound."""

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rich.console import Console
 
+from fedtide.analysis.formatting import by_reason
 from fedtide.experiment.loading import load_experiment, parse_settings
 from fedtide.experiment.prepared import Prepared
 from fedtide.runtime import logs, metrics_endpoint
@@ -97,14 +98,8 @@ def summary(prepared: Prepared, result: Result) -> str:
         rows["Never counted"] = f"client {listing(result.never_counted)}"
     if result.dropped_out:
         rows["Away at end"] = f"client {listing(result.dropped_out)}"
-    by_reason: dict[str, list[str]] = {}
-    for id, reason in result.left_out.items():
-        by_reason.setdefault(reason, []).append(id)
-    if by_reason:
-        lines = [f"client {listing(ids)} ({reason})" for reason, ids in list(by_reason.items())[:5]]
-        if len(by_reason) > 5:
-            lines.append("and more, which run.json lists")
-        rows["Left out"] = f"\n{'':18}".join(lines)
+    if result.left_out:
+        rows["Left out"] = by_reason(result.left_out, f"\n{'':18}")
     if result.privacy and result.privacy["unit"]:
         rows["Privacy"] = describe_spending(result.privacy)
     if result.verdict == "complete" and (result.shortfall or 0) > TOLERATED_SHARE:

@@ -1,17 +1,15 @@
 """A diagnosis in sentences, the same for the terminal and for the report."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from fedtide.analysis.diagnosis import Diagnosis
-from fedtide.analysis.diagnosis.problems import UNDECIDED, by_reason, what_is_unrecorded
+from fedtide.analysis.diagnosis.problems import UNDECIDED, what_is_unrecorded
 from fedtide.analysis.diagnosis.shares import Shares
-from fedtide.analysis.formatting import format_duration, format_metrics, format_spending
+from fedtide.analysis.formatting import by_reason, format_duration, format_metrics, format_spending
 from fedtide.analysis.participation import Participation
-from fedtide.analysis.participation.bias import NEGLIGIBLE
 from fedtide.analysis.redaction import HIDDEN, is_hidden, shown
 from fedtide.analysis.run_log import RunLog
 from fedtide_proto.errors import listing
@@ -108,11 +106,8 @@ def _run(log: RunLog) -> list[str]:
 def _changes(log: RunLog) -> list[str]:
     run, changes = log.run, list(log.run.roster.changes.items())
     lines = [f"Before round {round:,}: {describe_change(own, run.settings)}." for round, own in changes]
-    if len(lines) > CHANGES_SHOWN:
-        lines = [
-            f"{len(lines) - CHANGES_SHOWN:,} earlier changes are in the ledger.",
-            *lines[-CHANGES_SHOWN:],
-        ]
+    if (earlier := len(lines) - CHANGES_SHOWN) > 0:
+        lines[:earlier] = [f"{earlier:,} earlier changes are in the ledger."]
     if recounted := sorted({client for counts in log.recounts.values() for client in counts}):
         lines.append(f"The number of examples changed for client {listing([run.ids[n] for n in recounted])}.")
     if pending := sorted(run.to_remove - run.roster.removed.keys()):
@@ -188,9 +183,7 @@ def _weights(measured: Participation, shares: Shares, log: RunLog | None) -> lis
     if traits.holds:
         lines.append("The model moves once a window, so only whole windows count.")
     if method.shares_from > method.first_round:
-        lines.append(
-            f"They start at round {method.shares_from:,}, since an earlier release did not record them."
-        )
+        lines.append(f"They start at round {method.shares_from:,}, as an earlier release recorded none.")
     elif method.first_round > 1:
         lines.append(f"The {method.first_round - 1:,} rounds of warm-up are left out.")
     elif log and log.run.experiment.warmup.rounds:
@@ -227,17 +220,13 @@ def _standing(measured: Participation, shares: Shares, log: RunLog | None) -> st
         return "On target: every client has its share."
     if shares.shortfall is not None:
         made_up = f"all but {shares.shortfall:.1%} of the" if shares.shortfall >= 0.0005 else "the whole"
-        whole_run = (
-            f" Over the whole run {off} is off, but by chance or in rounds that the model has forgotten."
-        )
-        return f"On target: the run has made up for {made_up} objective." + whole_run * (
-            measured.misplaced > TOLERATED_SHARE
-        )
-    if measured.bias.lasting < NEGLIGIBLE and measured.misplaced < TOLERATED_SHARE:
-        return f"On target: only {off} is off."
-    if measured.bias.found:
-        return f"On target by now. Over the whole run {off} is off, mostly in its early rounds."
-    return f"No lasting bias: {off} is off target, but not in the same way throughout."
+        text = f"On target: the run has made up for {made_up} objective."
+        if measured.misplaced > TOLERATED_SHARE:
+            text += (
+                f" Over the whole run {off} is off, but by chance or in rounds that the model has forgotten."
+            )
+        return text
+    return f"No lasting bias: {off} is off target, by chance or in early rounds."
 
 
 def _starved(measured: Participation, shares: Shares, log: RunLog | None) -> list[str]:
@@ -246,16 +235,10 @@ def _starved(measured: Participation, shares: Shares, log: RunLog | None) -> lis
         causes = causes | dict.fromkeys(log.updates.set_aside, "set aside")
         causes |= dict.fromkeys(shares.stepless, "takes no step")
         causes = {id: cause for id, cause in causes.items() if id not in log.run.roster.removed}
-    by_cause, target = (
-        defaultdict(list),
-        {id: p for id, p in zip(measured.ids, measured.target, strict=True) if id in causes},
-    )
-    for id, cause in causes.items():
-        by_cause[cause].append(id)
-    return [
-        f"{cause.capitalize()}: client {listing(ids)} ({sum(target[id] for id in ids):.1%} of the objective)."
-        for cause, ids in by_cause.items()
-    ] or ["Nobody."] * (not (log and (log.run.left_out or log.run.falls_short)))
+    if not causes:
+        return [] if log and (log.run.left_out or log.run.falls_short) else ["Nobody."]
+    share = sum(target for id, target in zip(measured.ids, measured.target, strict=True) if id in causes)
+    return [f"{share:.1%} of the objective: {by_reason(causes)}."]
 
 
 def _cycle(measured: Participation, log: RunLog | None) -> list[str]:

@@ -1,7 +1,6 @@
 """What is wrong with a run, most serious first. A healthy run has no problem."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from fedtide.analysis.diagnosis.learning import Learning, was_unstable
 from fedtide.analysis.diagnosis.shares import Shares
+from fedtide.analysis.formatting import by_reason
 from fedtide.analysis.participation import Participation
 from fedtide.analysis.run_log import RunLog
 from fedtide_proto.errors import listing
@@ -41,7 +41,6 @@ LABELS = {
 }
 """Each kind of problem in its order, with the words for a table."""
 UNDECIDED = ("unrecorded", "too-short", "unknown")
-REASONS_SHOWN = 5
 EMPTY_SHARE = 0.9
 STALE_ROUNDS = 50
 SILENT_SHARE = 0.1
@@ -66,17 +65,14 @@ def find_problems(
     learning: Learning | None,
     exposure: "Exposure | None",
 ) -> list[Problem]:
-    found = [
-        *_of_shares(measured, shares, log),
-        *_of_method(measured, shares),
-        *_of_starved(measured, shares, log),
-    ]
+    found = [*_of_shares(measured, shares, log), *_of_method(measured, shares)]
+    found += _of_starved(measured, shares, log)
     if log and learning:
-        found += [
+        found += (
             *_of_left_out(measured, shares, log),
             *_of_outliers(log, learning),
             *_of_rounds(measured, log),
-        ]
+        )
         kept_best = learning.status == "overfits" and log.run.keeps_best
         if learning.status != "learnt" and not kept_best:
             found.insert(0, Problem(learning.status, learning.text))
@@ -96,24 +92,13 @@ def find_problems(
     return [first_of_kind[kind] for kind in LABELS if kind in first_of_kind]
 
 
-def by_reason(reasons: Mapping[str, str]) -> str:
-    """Clients, with the reason for each group of them in brackets."""
-    groups = defaultdict(list)
-    for id, reason in reasons.items():
-        groups[reason].append(id)
-    parts = [f"client {listing(ids)} ({reason})" for reason, ids in list(groups.items())[:REASONS_SHOWN]]
-    rest = sum(map(len, list(groups.values())[REASONS_SHOWN:]))
-    return "; ".join(parts) + (f"; and {rest:,} more" if rest else "")
-
-
 def _of_left_out(measured: Participation, shares: Shares, log: RunLog) -> Iterator[Problem]:
     run = log.run
     gone = run.gone
     if run.verdict == "incomplete":
         named = list(run.left_out)
-        text = "The run is incomplete" + (
-            f", because it left out {by_reason(run.left_out)}." if named else "."
-        )
+        why = f", because it left out {by_reason(run.left_out)}" if named else ""
+        text = f"The run is incomplete{why}."
         text += f" It has not made up for {run.shortfall:.1%} of the objective." if run.shortfall else ""
         if removed := [id for id in named if id in gone]:
             text += f" Client {listing(removed)} has since been removed."

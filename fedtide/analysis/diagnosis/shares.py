@@ -50,11 +50,11 @@ class Shares:
     @classmethod
     def of_run(cls, measured: Participation, log: RunLog) -> Self:
         run, counts, traits = log.run, measured.counts, measured.method.traits
-        stepless, by_steps = _stepless(measured, log), log.local_steps.misplaced(measured.target)
+        stepless, by_steps = _stepless(measured, log), log.updates.misplaced_by_steps(measured.target)
         late = counts.first_online > (measured.method.first_round + log.rounds) / 2
         by_absence = bool(measured.bias_among_counted.found)
         if run.shortfall is None:
-            biased = log.local_steps.misplaced_within_sums > TOLERATED_SHARE or _is_biased_so_far(measured)
+            biased = log.updates.misplaced_within_sums > TOLERATED_SHARE or _is_biased_so_far(measured)
         else:
             has_cause = run.verdict == "incomplete" or by_steps > NOTABLE_SHARE or not _is_fair(measured, log)
             biased = run.shortfall > TOLERATED_SHARE and has_cause
@@ -101,7 +101,7 @@ def _is_fair(measured: Participation, log: RunLog) -> bool:
 def _stepless(measured: Participation, log: RunLog) -> list[str]:
     run, last_counted = log.run, measured.counts.last_counted
     norms, losses = log.updates.norms.summary(), log.updates.losses.summary()
-    found = (log.local_steps.taken.summary()["latest"] == 0) & (norms["latest"] == 0)
+    found = (log.updates.steps.summary()["latest"] == 0) & (norms["latest"] == 0)
     if (norms["largest"] > 0).any():  # A round of one client lists no steps.
         found |= (norms["largest"] == 0) & (norms["count"] >= FEW_TURNS) & ~(np.abs(losses["mean"]) < NO_LOSS)
     for id, (round, reason) in log.last_miss.items():

@@ -15,6 +15,8 @@ from fedtide.analysis.redaction import shown
 WIDTH = 100
 CLIENTS_SHOWN = 12
 PERIODS_SHOWN = 9
+FORMATS = {"online": "{:.1%}", "counted": "{:,}", "missed": "{:,}", "staleness": "{:,.1f}"}
+FORMATS |= {"norm": "{:.3g}", "loss": "{:.3g}", "delay": "{:,.1f}"}
 
 
 def as_text(diagnosis: Diagnosis, source: str) -> str:
@@ -57,26 +59,17 @@ def _findings(diagnosis: Diagnosis) -> Iterator[str]:
 
 def _clients(diagnosis: Diagnosis) -> Iterator[str]:
     measured, values = diagnosis.participation, diagnosis.columns
-    counts, count = measured.counts, len(measured.ids)
-    share, name = measured.realised, "effective" if measured.method.traits.memory else "realised"
-    if not measured.method.shares_from:
-        share, name = measured.replied, "replied"
-    ratio = np.divide(share, measured.target, out=np.full(count, np.nan), where=measured.target > 0)
+    key, count = "realised" if measured.method.shares_from else "replied", len(measured.ids)
+    name = "effective" if key == "realised" and measured.method.traits.memory else key
+    ratio = np.divide(values[key], measured.target, out=np.full(count, np.nan), where=measured.target > 0)
     listed = np.arange(count)
     if count > 2 * CLIENTS_SHOWN:
         ranked = np.argsort(np.nan_to_num(ratio, nan=1), kind="stable")
         listed = np.append(ranked[: CLIENTS_SHOWN // 2], ranked[-CLIENTS_SHOWN // 2 :])
         yield f"The {CLIENTS_SHOWN} clients furthest below and above their targets (--json has all):"
-    columns = {
-        "target": (100 * measured.target, "{:.3g}%"),
-        name: (100 * share, "{:.3g}%"),
-        "ratio": (ratio, "{:.2f}"),
-        "online": (counts.online_share, "{:.1%}"),
-        "counted": (counts.counted, "{:,}"),
-        "missed": (counts.missed, "{:,}"),
-        "staleness": (counts.staleness, "{:,.1f}"),
-    }
-    for name, form in ("norm", "{:.3g}"), ("loss", "{:.3g}"), ("delay", "{:,.1f}"):
+    columns = {"target": (100 * measured.target, "{:.3g}%"), name: (100 * values[key], "{:.3g}%")}
+    columns["ratio"] = ratio, "{:.2f}"
+    for name, form in FORMATS.items():
         if name in values and not np.isnan(values[name]).all():
             columns[name] = values[name], form
     removed = diagnosis.log.run.roster.removed if diagnosis.log else {}

@@ -10,7 +10,7 @@ from fedtide.analysis.participation.chunks import Chunk
 from fedtide.analysis.participation.counts import OFFLINE_SHARE, ClientCounts
 from fedtide.analysis.participation.imbalance import Imbalance, periods
 from fedtide.analysis.participation.method import Method
-from fedtide.analysis.participation.steps import ModelSteps, Steps
+from fedtide.analysis.participation.steps import ModelSteps
 from fedtide_strategies.round import Floats, Mask
 
 SKEWED = 0.15
@@ -42,7 +42,8 @@ class Participation:
         rounds_a_step = (method.last_window_end - first + 1) / steps if held and steps else 1
 
         self.counts = ClientCounts(target)
-        model, totals = ModelSteps(method, len(ids)), _Totals(len(ids))
+        model, totals = ModelSteps(method, len(ids)), _Replies(len(ids))
+        influence, targets = np.zeros((2, len(ids)))
         bias_test = BiasTest(steps if held else rounds - shares_from + 1, None if held else cycle, len(ids))
         of_influence, of_replies = (Imbalance(lengths, target, rounds_a_step) for _ in range(2))
         apart = bool(memory) or shares_from > first
@@ -55,19 +56,20 @@ class Participation:
             if self.statistics:
                 self.statistics.add(chunk)
             if len(replies := model.replies(chunk)):
-                totals.add_replies(replies)
+                totals.add(replies)
                 if apart:
                     of_replies.add(_relative_to(target, replies, chunk.interval.target))
-            for taken in model.influence(chunk.since(shares_from)) if chunk.rounds[-1] >= shares_from else ():
-                if len(taken.size):
-                    totals.add_influence(taken)
-                    weights = _relative_to(target, taken.weights, taken.target)
-                    bias_test.add(weights)
-                    of_influence.add(weights)
+            if chunk.rounds[-1] < shares_from:
+                continue
+            for sizes, weights in model.influence(chunk.since(shares_from)):
+                influence += (moved := np.einsum("t,tn->n", sizes, weights))
+                targets += moved.sum() * chunk.interval.target
+                bias_test.add(relative := _relative_to(target, weights, chunk.interval.target))
+                of_influence.add(relative)
 
-        self.target = totals.target / totals.target.sum() if totals.target.any() else target
+        self.target = targets / targets.sum() if targets.any() else target
         """Each client's target weight, averaged over the steps in proportion to their size."""
-        self.realised = totals.influence / float(totals.influence.sum() or 1)
+        self.realised = influence / float(influence.sum() or 1)
         """Each client's share of all the influence on the model. All are 0 if the ledger does not tell."""
         self.latest = latest if (latest := bias_test.latest()).any() else self.realised
         """The same for the last quarter of the run."""
@@ -174,18 +176,13 @@ class _Statistics:
         return float((self._total / (self._total.sum() or 1) - self._target).clip(0).sum())
 
 
-class _Totals:
+class _Replies:
     def __init__(self, clients: int) -> None:
-        self.influence, self.replies, self.target = np.zeros((3, clients))
+        self.replies = np.zeros(clients)
         self.steps = self.count = 0
         self.mass = self.squares = self.largest_squares = 0.0
 
-    def add_influence(self, steps: Steps) -> None:
-        moved = np.einsum("t,tn->n", steps.size, steps.weights)
-        self.influence += moved
-        self.target += moved.sum() * steps.target
-
-    def add_replies(self, replies: Floats) -> None:
+    def add(self, replies: Floats) -> None:
         self.replies += replies.sum(0)
         squares = np.einsum("tn,tn->t", replies, replies)
         self.steps += int(np.count_nonzero(squares))

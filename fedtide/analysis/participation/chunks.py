@@ -84,11 +84,9 @@ def _lines(run: StoredRun, *, with_working: bool) -> Iterator[tuple[RoundRecord,
     working: set[str] = set()
     for record in run.ledger.records():
         if with_working:
-            ended = [
-                *run.roster.clients(record.round, "removed"),
-                *run.roster.clients(record.round, "revoked"),
-            ]
-            working = (working - {run.ids[client] for client in ended}).union(record.asked)
+            changes = record.changes or {}
+            working = working.difference(changes.get("removed", ()), changes.get("revoked", ()))
+            working.update(record.asked)
             working.difference_update(record.weights, record.missed)
         yield record, working
 
@@ -108,15 +106,8 @@ def _read_chunk(
             lines += record.round, bool(record.window), moved is not None, record.lr, record.steps or 1
             values.extend(record.weights.values())
             amounts.extend(moved.values() if moved else ())
-            groups = (
-                record.online,
-                record.offline,
-                record.weights,
-                record.missed,
-                working,
-                record.set_aside,
-                moved,
-            )
+            presence = record.online, record.offline
+            groups = *presence, record.weights, record.missed, working, record.set_aside, moved
             for (clients, sizes), ids in zip(named, groups, strict=True):
                 if ids:
                     clients.extend(map(position, ids))
@@ -128,22 +119,13 @@ def _read_chunk(
         )
         weights, influence = np.zeros((2, len(rounds), len(online_before)))
         weights[cells[2]], influence[with_influence] = values, amounts
-    if (before := rounds < (log.local_steps.recorded_from or np.inf)).any():
+    if (before := rounds < (log.updates.influence_from or np.inf)).any():
         influence[before] = weights[before] * (lr * steps)[before, None]
     came, went, counted, missed, at_work, set_aside = masks = np.zeros((len(cells), *weights.shape), bool)
     for mask, own in zip(masks, cells, strict=True):
         mask[own] = True
+    states = accumulate(np.logical_xor, online_before, came | went), counted, missed, at_work, set_aside
+    numbers = rounds.astype(np.int64)
     return Chunk(
-        interval,
-        rounds.astype(np.int64),
-        accumulate(np.logical_xor, online_before, came | went),
-        counted,
-        missed,
-        at_work,
-        set_aside,
-        weights,
-        closes_window > 0,
-        lr,
-        influence,
-        before | (recorded > 0),
+        interval, numbers, *states, weights, closes_window > 0, lr, influence, before | (recorded > 0)
     )

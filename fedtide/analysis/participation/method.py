@@ -39,7 +39,7 @@ class Method:
 
     @classmethod
     def of(cls, log: RunLog) -> Self:
-        experiment, recorded, since = log.run.experiment, log.run.method, log.local_steps.recorded_from
+        experiment, recorded, since = log.run.experiment, log.run.method, log.updates.influence_from
         period = experiment.strategy.period if isinstance(experiment.strategy.period, int) else None
         name, traits, first = cls.name, Traits(), 1
         if log.rounds > experiment.warmup.rounds:
