@@ -1,11 +1,10 @@
 """Refuses a run that cannot fit in memory, before it has begun."""
 
-import os
-import resource
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from torch import Tensor, nn
 
 from fedtide_proto.errors import InputError
@@ -72,19 +71,14 @@ def _estimate(trained: int, frozen: int, further_copies: int = 0) -> float:
 
 
 def _memory_limit() -> float:
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    limits.append(resource.getrlimit(resource.RLIMIT_DATA)[0])
-    if (addresses := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        limits.append(max(1, addresses - _unused_addresses()))
+    limits: list[int] = [psutil.virtual_memory().total]
+    if hasattr(own := psutil.Process(), "rlimit"):
+        limits.append(own.rlimit(psutil.RLIMIT_DATA)[0])
+        if (addresses := own.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+            # `ulimit -v` also counts what libraries and threads have reserved but not touched.
+            memory = own.memory_info()
+            limits.append(max(1, addresses - (memory.vms - memory.rss)))
     for name in _LIMIT_FILES:
         with suppress(OSError, ValueError):
             limits.append(int(Path(name).read_text()))
     return min(limit for limit in limits if limit > 0)
-
-
-def _unused_addresses() -> int:
-    """What libraries and threads have reserved but not touched. `ulimit -v` counts that too."""
-    with suppress(OSError):
-        reserved, resident = map(int, Path("/proc/self/statm").read_text().split()[:2])
-        return (reserved - resident) * os.sysconf("SC_PAGE_SIZE")
-    return 0
