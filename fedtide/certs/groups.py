@@ -6,10 +6,8 @@ import unicodedata
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
-from pydantic import ValidationError
-
-from fedtide.experiment.ids import parse_ids
-from fedtide.experiment.schema import MOST_CLIENTS, Clients
+from fedtide.experiment.ids import parse_ids, split_ids
+from fedtide.experiment.schema import valid_id
 from fedtide_proto.errors import InputError
 from fedtide_proto.wire import limits
 from fedtide_proto.wire.tls import client_name
@@ -50,7 +48,7 @@ def choose_groups(
     roster: Sequence[str] | None, singles: str | None, shared: Sequence[str], processes: int | None
 ) -> list[ClientGroup]:
     def read(text: str, flag: str) -> list[str]:
-        return parse_ids(text, roster or _implied_roster(text, flag), flag)
+        return parse_ids(text, roster, flag) if roster else new_ids(text, flag)
 
     groups = [ClientGroup(text.replace(" ", ""), read(text, "--process")) for text in shared]
     default = [] if groups else roster
@@ -69,20 +67,9 @@ def choose_groups(
     return groups
 
 
-def _implied_roster(text: str, flag: str) -> list[str]:
-    """Without an experiment, two numbers and a dash are a range, and anything else is a name."""
-    ids: dict[str, None] = {}
-    for part in filter(None, map(str.strip, text.split(","))):
-        ends = [end.strip() for end in re.split("[-–]", part)]
-        is_range = len(ends) == 2 and all(end.isdecimal() and len(end) < 10 for end in ends)
-        numbers = range(int(ends[0]), int(ends[1]) + 1) if is_range else None
-        if len(ids) + len(numbers or ()) > MOST_CLIENTS:
-            raise InputError(f"{flag} names over {MOST_CLIENTS:,} clients, the most that a roster holds.")
-        ids |= dict.fromkeys([part] if numbers is None else map(str, numbers))
+def new_ids(text: str, where: str) -> list[str]:
+    """Without a roster, two numbers and a dash are a range, and anything else is a name."""
     try:
-        return Clients(names=list(ids)).ids
-    except ValidationError:
-        raise InputError(
-            f"{flag} {text!r:.200} does not name clients. Write 3, or 0-49, or oslo,lyon. "
-            f"An id has up to {limits.ID_LENGTH} printable characters."
-        ) from None
+        return [valid_id(id) for id in split_ids(text, where)]
+    except ValueError as rule:
+        raise InputError(f"{where}: {text!r:.200} does not name clients: {rule}.") from None

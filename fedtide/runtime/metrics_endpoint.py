@@ -10,14 +10,13 @@ from math import inf
 from prometheus_client import CollectorRegistry, start_http_server
 
 from fedtide_proto.wire.address import Address
-from fedtide_server.transport.grpc.server import check_free
 
 log = logging.getLogger("fedtide")
 
 
 @contextmanager
 def exposed(registry: CollectorRegistry, address: Address) -> Iterator[None]:
-    check_free(address, "--metrics")
+    address.check_free("--metrics")
     server, _ = start_http_server(address.port, address.host, registry)
     log.info("Metrics at http://%s/metrics", address._replace(port=server.server_port))
     try:

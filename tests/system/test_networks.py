@@ -22,7 +22,7 @@ from fedtide_proto.wire.fleet_pb2 import Close, Frame
 from fedtide_server.transport.grpc.server import SERVICE
 from support import bowls, free_address, until
 from support.proxy import Proxy, tinyproxy
-from support.wire import channel, hello, make_certs
+from support.wire import hello, make_certs, stream
 
 NODE = {"partition-id": 0}
 
@@ -209,11 +209,10 @@ def test_a_busy_client_stays_and_a_frozen_one_is_dropped_even_in_a_download(monk
             client.kill()
 
 
-def test_a_client_of_protocol_1_is_told_to_upgrade(caplog):
+def test_a_client_of_another_protocol_is_told_to_upgrade(caplog):
     address = free_address()
-    with listen(address), channel(address) as line:
-        attend = line.stream_stream(f"/{SERVICE}/Attend", Frame.SerializeToString, Frame.FromString)
-        closing = next(attend(iter([hello("0", version=1)]))).close
+    with listen(address), stream(address) as bare:
+        closing = bare.send(hello("0", version=2)).receive().close
     assert closing.cause == Close.REFUSED
     assert "Upgrade the client" in closing.reason
     assert closing.reason in caplog.text
@@ -235,10 +234,10 @@ def other_server(**methods):
         server.stop(0)
 
 
-def test_a_server_of_protocol_1_is_to_be_upgraded():
+def test_another_grpc_service_is_told_from_a_fedtide_server():
     with (
-        other_server(Attend=lambda *_: iter(())) as address,
-        pytest.raises(InputError, match="upgrade the server"),
+        other_server(Other=lambda *_: iter(())) as address,
+        pytest.raises(InputError, match="not a Fedtide server"),
     ):
         joining(address).result(60)
 

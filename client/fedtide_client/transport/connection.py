@@ -47,9 +47,9 @@ class Connection:
             check_speaks_for(clients_of(identity.certificate), options.clients)
         elif remote and not options.insecure:
             raise InputError(
-                f"{remote[0]} is not a loopback address, so the client requires TLS. Add "
-                f"{options.name('--certs')} with this client's folder from `fedtide certs`, or add "
-                f"{options.name('--insecure')} on a network you trust."
+                f"{remote[0]} is not a loopback address, so the client requires TLS. Add --certs with this "
+                "client's folder from `fedtide certs`, or add --insecure on a network you trust. In Python, "
+                "those are `certs` and insecure=True."
             )
         self._credentials = grpc.ssl_channel_credentials(*identity.pems()) if identity else None
         flower_internals.allow_messages()
@@ -70,7 +70,7 @@ class Connection:
         if not self._proxy and (variable := proxy_variable()):
             self._ignored_proxy = (
                 f"{variable} is set, but Fedtide does not use it. If this machine reaches the server only "
-                f"through that proxy, name it with {options.name('--proxy')}."
+                "through that proxy, name it with --proxy (`proxy` in Python)."
             )
 
     def run(self) -> None:
@@ -98,9 +98,8 @@ class Connection:
             raise self._unknown_ids
         if waited > options.give_up_after:
             raise FedtideError(
-                f"No server has answered at {self._server} for {options.give_up_after:g} s "
-                f"({options.name('--give-up-after')}). Start the server, then this client again."
-                + self._hint()
+                f"No server has answered at {self._server} for {options.give_up_after:g} s, so this client "
+                f"gives up. Start the server, then this client again.{self._hint()}"
             )
 
     def _idle(self) -> bool:
@@ -169,9 +168,8 @@ class Connection:
                 raise
             raise InputError(
                 f"What listens at {self._server} is not a process of this user, and without certificates "
-                "this client works for no other. Run both as one user, give both "
-                f"{self._options.name('--certs')}, or add {self._options.name('--insecure')} "
-                "if you trust every user of this machine."
+                "this client works for no other. Run both as one user, give both certificates, or add "
+                "--insecure (insecure=True in Python) if you trust every user of this machine."
             ) from None
         finally:
             timer.cancel()
@@ -206,10 +204,7 @@ class Connection:
 
     def _report_rpc_error(self, error: grpc.RpcError) -> None:
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-            raise InputError(
-                f"What listens at {self._server} is not a Fedtide server, or runs an older wire protocol. "
-                f"Check {self._options.name('--server')}, or upgrade the server."
-            )
+            raise InputError(f"What listens at {self._server} is not a Fedtide server. Check the address.")
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in str(error.details()):
             raise FedtideError(
                 f"A message's records are over the limit of {limits.FRAME_BYTES:,} bytes. "

@@ -23,7 +23,7 @@ _NOT_TLS = {"WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"}
 
 def check_handshake(options: ClientOptions) -> str | None:
     """Raise if trying again cannot help. Otherwise return what is wrong with the proxy, if anything is."""
-    server, identity, name = options.server, options.identity, options.name
+    server, identity = options.server, options.identity
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["h2"])
     if identity:
@@ -40,17 +40,15 @@ def check_handshake(options: ClientOptions) -> str | None:
     except ssl.SSLCertVerificationError as error:
         if identity is None:
             raise InputError(
-                f"The server at {server} requires TLS. Give this client its certificate with "
-                f"{name('--certs')}."
+                f"The server at {server} requires TLS. Give this client its certificate with --certs "
+                "(`certs` in Python)."
             ) from None
-        raise InputError(
-            _explain_bad_certificate(error.verify_code, server, identity, name("--server"))
-        ) from None
+        raise InputError(_explain_bad_certificate(error.verify_code, server, identity)) from None
     except ssl.SSLError as error:
         if identity and error.reason in _NOT_TLS:
             raise InputError(
                 f"The server at {server} does not use TLS, and a client with a certificate never sends plain "
-                f"text. Start the server with {name('--certs')}, or check {name('--server')}."
+                "text. Start the server with its certificates, or check the address."
             ) from None
     except TunnelError as error:
         return str(error)
@@ -72,7 +70,7 @@ def _hangs_up(server: Address, context: ssl.SSLContext, proxy: Proxy | None) -> 
     return True
 
 
-def _explain_bad_certificate(code: int, server: Address, identity: Identity, flag: str) -> str:
+def _explain_bad_certificate(code: int, server: Address, identity: Identity) -> str:
     subject = f"The certificate of the server at {server}"
     if code == _EXPIRED:
         return (
@@ -82,11 +80,11 @@ def _explain_bad_certificate(code: int, server: Address, identity: Identity, fla
         return f"{subject} is not valid yet. Set this machine's clock."
     if code in (_WRONG_HOST, _WRONG_IP):
         return (
-            f"{subject} is not for the host name {server.host}. Give {flag} a name that `fedtide certs "
+            f"{subject} is not for the host name {server.host}. Connect to a name that `fedtide certs "
             f"list` shows, or add this one with `fedtide certs renew --server --host {server.host}`."
         )
     return (
         f"{subject} is from another certificate authority than {identity.folder / AUTHORITY}. "
-        f"Check {flag}, that both folders came from the same `fedtide certs init`, and that no proxy or "
+        "Check the address, that both folders came from the same `fedtide certs init`, and that no proxy or "
         "load balancer between them opens TLS connections."
     )

@@ -1,5 +1,6 @@
 """HOST:PORT as users write it."""
 
+import socket
 from ipaddress import ip_address
 from typing import NamedTuple, Self
 
@@ -26,6 +27,17 @@ class Address(NamedTuple):
             return ip_address(self.host).is_loopback
         except ValueError:
             return self.host.lower() == "localhost"
+
+    def check_free(self, flag: str) -> None:
+        """Fail with the system's own reason, which gRPC would hide."""
+        try:
+            family = socket.getaddrinfo(*self, type=socket.SOCK_STREAM)[0][0]
+            socket.create_server(self, family=family).close()
+        except OSError as error:
+            cause = str(error.strerror).partition(" (")[0]
+            raise InputError(
+                f"Cannot listen on {self}: {cause}. Free that port, or choose another address ({flag})."
+            ) from error
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

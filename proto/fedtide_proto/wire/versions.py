@@ -4,9 +4,6 @@ import re
 from functools import cache
 from importlib.metadata import version
 
-PROTOCOL_1_METHOD = "Attend"
-"""What protocol 1 calls `Connect`. Its Hello and Close are the same, so either end can be told to upgrade."""
-
 
 @cache
 def release() -> str:

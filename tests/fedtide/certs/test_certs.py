@@ -116,7 +116,7 @@ def test_renewing_one_client_does_not_let_its_revoked_partner_back_in():
     ("arguments", "words"),
     [
         (["init"], "Name the clients"),
-        (["init", "--id", ""], "does not name clients"),
+        (["init", "--id", ""], "names no client"),
         (["init", "--id", "x" * 129], "128 printable"),
         (["init", "--id", "0-999999999"], "over 1,000,000"),
         (["init", "demo", "--id", "20"], "no client '20'"),

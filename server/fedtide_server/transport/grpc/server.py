@@ -1,7 +1,6 @@
 """Starts and stops the gRPC server, which runs on a thread of its own."""
 
 import asyncio
-import socket
 import sys
 import threading
 from collections.abc import Callable, Collection
@@ -18,7 +17,6 @@ from fedtide_proto.wire import limits
 from fedtide_proto.wire.address import Address
 from fedtide_proto.wire.fleet_pb2 import DESCRIPTOR, Close
 from fedtide_proto.wire.tls import Identity
-from fedtide_proto.wire.versions import PROTOCOL_1_METHOD
 from fedtide_server.transport.grpc.auth import RevocationList
 from fedtide_server.transport.grpc.grid import GrpcGrid
 from fedtide_server.transport.grpc.servicer import FleetServicer
@@ -26,18 +24,6 @@ from fedtide_server.transport.grpc.servicer import FleetServicer
 SERVICE = DESCRIPTOR.services_by_name["Fleet"].full_name
 _GRACE_SECONDS = 3
 _OWN_FILES = 128
-
-
-def check_free(address: Address, flag: str) -> None:
-    """Fail with the system's own reason, which gRPC would hide."""
-    try:
-        family = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0][0]
-        socket.create_server(address, family=family).close()
-    except OSError as error:
-        cause = str(error.strerror).partition(" (")[0]
-        raise InputError(
-            f"Cannot listen on {address}: {cause}. Free that port, or give {flag} another address."
-        ) from error
 
 
 def _most_connections(clients: int) -> int:
@@ -86,7 +72,8 @@ class GrpcServer:
         if not (credentials or insecure or address.is_loopback):
             raise InputError(
                 f"Other machines can reach {address}, so the server requires TLS. Make certificates with "
-                "`fedtide certs init` and add --certs certs/server, or add --insecure on a network you trust."
+                "`fedtide certs init` and add --certs certs/server, or add --insecure on a network you "
+                'trust. In Python, those are certs="certs/server" and insecure=True.'
             )
         self.address = address
         self._clients = limits.CLIENTS_PER_STREAM if roster is None else len(roster)
@@ -99,7 +86,7 @@ class GrpcServer:
         self._service = FleetServicer(self.grid, roster, revocations)
 
     def __enter__(self) -> Self:
-        check_free(self.address, "--listen")
+        self.address.check_free("--listen")
         self._thread.start()
         asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
         return self
@@ -144,7 +131,7 @@ class GrpcServer:
             self._service.connect
         )
         self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(SERVICE, {"Connect": connect, PROTOCOL_1_METHOD: connect})]
+            [grpc.method_handlers_generic_handler(SERVICE, {"Connect": connect})]
         )
         status = health.aio.HealthServicer()
         await status.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
