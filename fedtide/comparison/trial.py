@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedtide.analysis.diagnosis.problems import by_reason
+from fedtide.analysis.formatting import by_reason
 from fedtide.analysis.redaction import without_secrets
 from fedtide.analysis.run_log import RANKING_METRICS, RunLog
 from fedtide.analysis.stored_run import StoredRun, by_key
