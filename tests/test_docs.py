@@ -9,12 +9,12 @@ from typing import get_args
 
 import pytest
 import typer
-from fedtide_server.monitoring.record import RoundRecord
 from pydantic import BaseModel
 
 from fedtide.cli import app
 from fedtide.experiment.schema import Experiment
 from fedtide.experiment.task import BUILT_IN
+from fedtide_server.ledger.record import RoundRecord
 from fedtide_strategies.recipes import RECIPES
 
 ROOT = Path(__file__).parent.parent

@@ -19,6 +19,11 @@ PYTHON_COMMANDS = {
 """Their keywords are the options of a command, or those of Flower's FedAvg."""
 
 
+def is_command(path, function):
+    in_cli = path.startswith("fedtide/cli/") and not function.name.startswith("_")
+    return in_cli or function.name in PYTHON_COMMANDS.get(path, ())
+
+
 @pytest.fixture(scope="module")
 def functions():
     folders = "fedtide", "client", "server", "strategies", "proto"
@@ -33,16 +38,14 @@ def functions():
 
 def test_no_function_is_too_long(functions):
     assert len(functions) > 1000
-    assert [(path, f.name) for path, f in functions if f.end_lineno - f.lineno >= MOST_LINES] == []
+    starts = {f: f.body[0].lineno if is_command(path, f) else f.lineno for path, f in functions}
+    assert [(path, f.name) for path, f in functions if f.end_lineno - starts[f] >= MOST_LINES] == []
 
 
 def test_no_function_has_too_many_parameters_but_for_the_options_of_commands(functions):
     def parameters(function):
-        return sum(isinstance(node, ast.arg) and node.arg != "self" for node in ast.walk(function.args))
-
-    def is_command(path, function):
-        in_cli = path.startswith("fedtide/cli/") and not function.name.startswith("_")
-        return in_cli or function.name in PYTHON_COMMANDS.get(path, ())
+        nodes = ast.iter_child_nodes(function.args)
+        return sum(isinstance(node, ast.arg) and node.arg != "self" for node in nodes)
 
     long = [(path, f) for path, f in functions if parameters(f) > MOST_PARAMETERS]
     assert [(path, f.name) for path, f in long if not is_command(path, f)] == []

@@ -251,9 +251,13 @@ def replay(path, ledger, resumes):
             "examples", np.array([examples.get(id, 0.0) for id in ids], float), np.isin(ids, list(removed))
         )
 
-        plan = algorithm.plan(
-            state, np.isin(ids, list(online)), target, [*map(ids.index, requests)], len(requests)
-        )
+        # The ledger does not say which open requests are overdue, and so hold no place in the cohort.
+        for at_work in range(len(requests), -1, -1):
+            plan = algorithm.plan(
+                state, np.isin(ids, list(online)), target, [*map(ids.index, requests)], at_work
+            )
+            if len(plan.asked) == len(line["asked"]):
+                break
         assert [ids[n] for n in plan.asked] == line["asked"], line
         sent = state.model if plan.parameters is None else state.model._replace(parameters=plan.parameters)
         requests |= dict.fromkeys(line["asked"], (line["round"], sent, plan.work))

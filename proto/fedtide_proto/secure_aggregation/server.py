@@ -1,6 +1,6 @@
 """The server's half: it relays keys and shares, adds up masked vectors, and removes the masks that remain."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -114,9 +114,22 @@ def secure_sum(
     )
     ask(records.UNMASK, dict.fromkeys(survivors, request), take_shares)
     require(len(shares))
+    primitives.add_masks(total, _remaining_masks(members, boxes, survivors, shares, needed))
+    if total[-1]:
+        raise VoidSumError("the masks of the secure sum did not cancel, so some client's share was wrong")
+    return total, sorted(survivors)
 
+
+def _remaining_masks(
+    members: Sequence[Member],
+    began: Iterable[int],
+    survivors: set[int],
+    shares: Mapping[int, list[bytes]],
+    needed: int,
+) -> list[tuple[bytes, bool]]:
+    """The seeds and signs of the masks that are still in the sum, from the `needed` shares of each."""
     masks: list[tuple[bytes, bool]] = []
-    for place in boxes:
+    for place in began:
         parts = [(holder + 1, shares[holder][place]) for holder in sorted(shares)[:needed]]
         seed = Shamir.combine(parts, False)
         if place in survivors:
@@ -124,10 +137,7 @@ def secure_sum(
         else:  # The masks that it would have added cancel those that its peers did add.
             key = primitives.private_key(seed)
             masks += [(primitives.agree(key, members[peer].mask_key), place < peer) for peer in survivors]
-    primitives.add_masks(total, masks)
-    if total[-1]:
-        raise VoidSumError("the masks of the secure sum did not cancel, so some client's share was wrong")
-    return total, sorted(survivors)
+    return masks
 
 
 def _sized(parts: list[bytes], sizes: Sequence[int]) -> list[bytes]:

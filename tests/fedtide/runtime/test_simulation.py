@@ -16,7 +16,7 @@ class Echo:
 @pytest.fixture(params=["local", "racing", "timed"])
 def grid(request):
     if request.param == "timed":
-        return TimedGrid("abc", Echo(), np.array([3.0, 1, 2]))
+        return TimedGrid("abc", Echo(), np.array([1.0, 2, 3]))
     return LocalGrid("abc", Echo(), race_seed=0 if request.param == "racing" else None)
 
 
@@ -35,9 +35,10 @@ def test_each_request_gets_its_own_reply_whatever_its_kind(grid):
 def test_a_reply_is_delivered_once_only_when_asked_for_and_never_after_a_cancel(grid):
     first, second, third = grid.push_messages(requests(grid, "train", "train", "train"))
     grid.cancel([second])
-    while grid.clock() < 3:
-        grid.wait(3)
+    seconds = 3 * isinstance(grid, TimedGrid)
+    grid.wait(seconds)
     assert [reply.metadata.reply_to_message_id for reply in grid.pull_messages([first, second])] == [first]
+    grid.wait(seconds)
     assert len(grid.pull_messages([first, second, third])) == 1
 
 
@@ -47,5 +48,5 @@ def test_closing_a_gathering_cancels_the_rest(grid):
     place, reply = next(arrivals)
     arrivals.close()
     assert reply.metadata.src_node_id == sent[place].metadata.dst_node_id
-    grid.wait(0 if grid.clock() > 3 else 3)
+    grid.wait(3 * isinstance(grid, TimedGrid))
     assert grid.pull_messages([request.metadata.message_id for request in sent]) == []

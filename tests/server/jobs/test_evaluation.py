@@ -133,6 +133,7 @@ def as_written_by_0_2(run):
     path = run / "checkpoint/latest.safetensors"
     tree = load_tree(path)
     del tree["snapshot"]["jobs"]
+    tree["snapshot"]["membership"]["applied"] = 0
     tree["best"] = {
         key: tree["best"][key]
         for key in ("metric", "better", "round", "value", "evaluations_since", "coverage")

@@ -105,4 +105,5 @@ def test_a_client_that_is_added_after_an_early_stop_is_trained(tmp_path):
     assert points.simulate(tmp_path, [0, 2, 10], 200, **keys).rounds < 50
     (tmp_path / "roster.jsonl").write_text('{"add": ["2"]}\n')
     result = points.simulate(tmp_path, [0, 2, 10], 200, resume=True, **keys)
-    assert (point(result), result.verdict) == (pytest.approx(4, abs=0.15), "complete")
+    # It may stop once it lacks under 2.5% of the objective, which here is a distance of 0.25.
+    assert (point(result), result.verdict) == (pytest.approx(4, abs=0.25), "complete")
