@@ -35,41 +35,19 @@ class Participation:
         `statistics` says that the model has buffers that take the mean of each round's replies.
         """
         self.ids, self.method, self.cycle = ids, method, cycle
-        held, memory, first = method.traits.holds, method.traits.memory, method.first_round
-        shares_from = method.shares_from or rounds + 1
-        steps = method.windows if held else rounds - first + 1
-        lengths = periods(steps, () if held else (cycle, method.period))
-        rounds_a_step = (method.last_window_end - first + 1) / steps if held and steps else 1
-
-        self.counts = ClientCounts(target)
-        model, totals = ModelSteps(method, len(ids)), _Replies(len(ids))
-        influence, targets = np.zeros((2, len(ids)))
-        bias_test = BiasTest(steps if held else rounds - shares_from + 1, None if held else cycle, len(ids))
-        of_influence, of_replies = (Imbalance(lengths, target, rounds_a_step) for _ in range(2))
-        apart = bool(memory) or shares_from > first
+        memory, totals = method.traits.memory, _Totals(method, target, rounds, cycle)
+        self.counts, bias_test = ClientCounts(target), totals.bias_test
+        first = method.first_round
         self.statistics = _Statistics(target, rounds - first + 1, cycle) if statistics else None
-        for chunk in chunks:
-            if chunk.rounds[-1] < first:
-                continue
-            chunk = chunk.since(first)
+        for chunk in (own.since(first) for own in chunks if own.rounds[-1] >= first):
             self.counts.add(chunk)
+            totals.add(chunk)
             if self.statistics:
                 self.statistics.add(chunk)
-            if len(replies := model.replies(chunk)):
-                totals.add(replies)
-                if apart:
-                    of_replies.add(_relative_to(target, replies, chunk.interval.target))
-            if chunk.rounds[-1] < shares_from:
-                continue
-            for sizes, weights in model.influence(chunk.since(shares_from)):
-                influence += (moved := np.einsum("t,tn->n", sizes, weights))
-                targets += moved.sum() * chunk.interval.target
-                bias_test.add(relative := _relative_to(target, weights, chunk.interval.target))
-                of_influence.add(relative)
 
-        self.target = targets / targets.sum() if targets.any() else target
+        self.target = totals.targets / totals.targets.sum() if totals.targets.any() else target
         """Each client's target weight, averaged over the steps in proportion to their size."""
-        self.realised = influence / float(influence.sum() or 1)
+        self.realised = totals.influence / float(totals.influence.sum() or 1)
         """Each client's share of all the influence on the model. All are 0 if the ledger does not tell."""
         self.latest = latest if (latest := bias_test.latest()).any() else self.realised
         """The same for the last quarter of the run."""
@@ -83,10 +61,10 @@ class Participation:
         counted = self.counts.counted > 0
         self.bias_among_counted = bias_test.bias(target, counted if excused is None else counted & ~excused)
         """The part of the bias that another weighting could remove."""
-        shortest = model.longest_span
+        shortest, of_influence = totals.model.longest_span, totals.of_influence
         self.normalised_imbalance = _from(shortest, of_influence.normalised_values())
         self.imbalance = self.normalised_imbalance if memory else _from(shortest, of_influence.values())
-        self.imbalance_of_replies = of_replies.normalised_values() if apart else self.normalised_imbalance
+        self.imbalance_of_replies = totals.of_replies.normalised_values() or self.normalised_imbalance
         """The imbalance that memory has to make up for."""
         self.cohort = totals.count / max(totals.steps, 1)
         """The mean number of replies in a step that had any."""
@@ -176,13 +154,36 @@ class _Statistics:
         return float((self._total / (self._total.sum() or 1) - self._target).clip(0).sum())
 
 
-class _Replies:
-    def __init__(self, clients: int) -> None:
-        self.replies = np.zeros(clients)
+class _Totals:
+    def __init__(self, method: Method, target: Floats, rounds: int, cycle: int | None) -> None:
+        held, first, clients = method.traits.holds, method.first_round, len(target)
+        self._target, self._shares_from = target, method.shares_from or rounds + 1
+        self._replies_differ = bool(method.traits.memory) or self._shares_from > first
+        steps = method.windows if held else rounds - first + 1
+        lengths = periods(steps, () if held else (cycle, method.period))
+        rounds_a_step = (method.last_window_end - first + 1) / steps if held and steps else 1
+        tested = steps if held else rounds - self._shares_from + 1
+        self.model = ModelSteps(method, clients)
+        self.bias_test = BiasTest(tested, None if held else cycle, clients)
+        self.of_influence, self.of_replies = (Imbalance(lengths, target, rounds_a_step) for _ in range(2))
+        self.influence, self.replies, self.targets = np.zeros((3, clients))
         self.steps = self.count = 0
         self.mass = self.squares = self.largest_squares = 0.0
 
-    def add(self, replies: Floats) -> None:
+    def add(self, chunk: Chunk) -> None:
+        target = chunk.interval.target
+        if len(replies := self.model.replies(chunk)):
+            self._add_replies(replies)
+            if self._replies_differ:
+                self.of_replies.add(_relative_to(self._target, replies, target))
+        if chunk.rounds[-1] >= self._shares_from:
+            for sizes, weights in self.model.influence(chunk.since(self._shares_from)):
+                self.influence += (moved := np.einsum("t,tn->n", sizes, weights))
+                self.targets += moved.sum() * target
+                self.bias_test.add(relative := _relative_to(self._target, weights, target))
+                self.of_influence.add(relative)
+
+    def _add_replies(self, replies: Floats) -> None:
         self.replies += replies.sum(0)
         squares = np.einsum("tn,tn->t", replies, replies)
         self.steps += int(np.count_nonzero(squares))
