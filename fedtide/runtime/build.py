@@ -247,10 +247,8 @@ def _judge(start: Start, roster: Roster, run: Path) -> Judge:
     strict = strategy.name == DEFAULT_STRATEGY and strategy.selection in SELECTIONS and not strategy.weighting
     turns = terms.turns if terms.unit == "example" else 0
     warmup = experiment.warmup.rounds + (experiment.local.lr_warmup or 0)
-    # Noisy stand-ins count for what is left of them, which swings with every shift.
-    swings = strict and (terms.unit != "example" or terms.secure_aggregation)
     hidden_steps = _hidden_steps(experiment, start.task, terms)
-    return Judge(roster, experiment.clients.ids, run, strict, turns, hidden_steps, warmup, swings)
+    return Judge(roster, experiment.clients.ids, run, strict, turns, hidden_steps, warmup)
 
 
 def _hidden_steps(experiment: Experiment, task: Task, terms: Terms) -> str:

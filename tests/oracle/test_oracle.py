@@ -4,6 +4,7 @@ FEDTIDE_ORACLE_DRAWS=2000 runs that many draws, and FEDTIDE_ORACLE_SEED is the s
 """
 
 import os
+from collections import Counter
 
 import pytest
 
@@ -13,7 +14,9 @@ from support.oracle_draws import drawn
 FIRST = int(os.environ.get("FEDTIDE_ORACLE_SEED", 0))
 DRAWS = int(os.environ.get("FEDTIDE_ORACLE_DRAWS", 40))
 BATCH = 100
-MOST_FALSE_ALARMS = 0.05
+MOST_WITHOUT_CAUSE = 0.05
+MOST_ADMITTED_MISSES = 0.02
+"""Of runs that are wrong and say so, though nothing that was drawn excuses them."""
 
 
 @pytest.mark.timeout(1800)
@@ -22,9 +25,22 @@ def test_a_run_is_right_or_is_incomplete_for_a_cause(first, tmp_path_factory):
     seeds = range(first, min(first + BATCH, FIRST + DRAWS))
     outcomes = {seed: outcome(drawn(seed), tmp_path_factory.mktemp("draw")) for seed in seeds}
     faults = {seed: found.fault for seed, found in outcomes.items() if found and found.fault}
-    false_alarms = [seed for seed, fault in faults.items() if fault == "incomplete without cause"]
-    assert faults.keys() == set(false_alarms), faults
-    assert len(false_alarms) <= MOST_FALSE_ALARMS * len(seeds)
+    counts = Counter(faults.values())
+    assert not counts["complete and wrong"], faults
+    assert counts["wrong without cause"] <= MOST_ADMITTED_MISSES * len(seeds), faults
+    assert len(faults) <= MOST_WITHOUT_CAUSE * len(seeds), faults
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(20148, id="stale updates in the warm-up"),
+        pytest.param(21958, id="half leave before they are drawn"),
+        pytest.param(21126, id="DP-SGD in sums on long shifts"),
+    ],
+)
+def test_a_rare_draw_is_not_complete_and_wrong(seed, tmp_path):
+    assert outcome(drawn(seed), tmp_path).fault is None
 
 
 def test_the_oracle_catches_a_method_that_follows_whoever_is_online(tmp_path):

@@ -22,6 +22,8 @@ from fedtide_strategies.state import State
 log = logging.getLogger("fedtide")
 
 NO_EXAMPLES = "it has no training examples"
+SHORT_ABSENCE = 1 / 8
+"""As a share of the run."""
 ENOUGH_TURNS = 0.9
 """A site whose privacy budget ran out before this share of its planned turns has not had its say."""
 
@@ -49,8 +51,6 @@ class Judge:
     """Why the clients' local steps may differ unseen, and what to change, if they may."""
     warmup: int = 0
     """The rounds before the method and its step size are under way."""
-    counts_swings: bool = False
-    """Whether weights that are uneven only toward the end add to the shortfall."""
     _awaits_until = 0.0
 
     def verdict(self, algorithm: Algorithm, state: State) -> Verdict:
@@ -99,9 +99,10 @@ class Judge:
             influence.read(record)
         if (unreported := state.stages.get(INFLUENCE, {}).get("sums", np.zeros(0))).any():
             influence.add(np.arange(len(unreported)), unreported)
-        return attendance, Shortfall(
-            self.roster.target, attendance, influence, lasting_only=not self.counts_swings
-        )
+        # Under DP-SGD, stand-ins fade in every absence, and the running average evens out only short ones.
+        absence = float(self.roster.target @ attendance.usual_absence)
+        swings = self.strict and (not self.planned_turns or absence > SHORT_ABSENCE * state.round)
+        return attendance, Shortfall(self.roster.target, attendance, influence, lasting_only=not swings)
 
     def _undeclared(self, algorithm: Algorithm) -> dict[int, str]:
         ledger, history = self._open_ledger()

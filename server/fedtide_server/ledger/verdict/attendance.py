@@ -42,6 +42,8 @@ class Attendance:
         """The last of them, apart from the wait for its first round."""
         self.pattern = np.zeros(size, np.uint64)
         """Equal for clients that came and went together."""
+        self.left_together = np.zeros(size)
+        """The share of the reachable clients that went offline when each last did."""
         self.spent, self.revoked = np.zeros((2, size), bool)
         self.moved = np.zeros(size, bool)
         """False if its updates have all been zero, and it reported no step where others did."""
@@ -169,6 +171,7 @@ class Attendance:
             self._reachable[online], self._away_since[online], self.revoked[online] = True, 0, False
         if offline := self._positions(record.offline):
             self._present_for[offline] += number
+            self.left_together[offline] = len(offline) / (record.reachable - len(online) + len(offline))
             self._reachable[offline], self._away_since[offline] = False, 0 if self._excuses else number
         if moved := online + offline:
             self.pattern[moved] = self.pattern[moved] * np.uint64(1_000_003) + np.uint64(number)

@@ -105,11 +105,10 @@ class Shortfall:
         )
         stayed = progress[attendance.rounds - gone] - progress[whole - 1]
         settled = stayed >= SETTLED_BEFORE_LEAVING * (progress[-1] - progress[whole - 1])
-        # The clients that were drawn are a fair sample only of those that came and went with them.
-        drawn = attendance.turns > 0
-        sampled = drawn | np.isin(attendance.pattern, attendance.pattern[drawn])
-        trusted = departed & sampled & (settled | influence.extrapolates) & (not attendance.has_stalled)
-        held = min(1.0, influence.latest[trusted].sum() / (target[trusted].sum() or 1.0))
+        # A cohort is a fair sample of an undrawn client only as far as its members left with that client.
+        sampled = np.where(attendance.turns > 0, 1, attendance.left_together)
+        trusted = sampled * (departed & (settled | influence.extrapolates) & (not attendance.has_stalled))
+        held = min(1.0, (influence.latest * trusted).sum() / ((target * trusted).sum() or 1.0))
         self._add(target * departed * (1 - held * trusted), attendance.describe(departed))
         return departed
 
