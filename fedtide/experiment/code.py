@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -52,13 +53,39 @@ def _run_file(path: Path, key: str) -> ModuleType:
     """The file is run afresh each time, so that a notebook sees its edits."""
     if not path.is_file():
         raise InputError(f"{key}: there is no file {path}. Paths are relative to the experiment file.")
-    # As when Python runs a script, it can import the files beside it.
-    if str(path.parent) not in sys.path:
-        sys.path.insert(0, str(path.parent))
-    name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    # The hash keeps it apart from installed modules, and from another folder's task.py.
+    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    if not any(isinstance(entry, _CodeFolder) and entry.module == name for entry in sys.path):
+        # As when Python runs a script, it can import the files beside it.
+        folder = _code_folder(name, path.absolute())
+        sys.path.insert(len(sys.path) if folder in sys.path else 0, folder)
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     assert spec.loader is not None
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+class _CodeFolder(str):
+    """An entry of `sys.path` that also lets a child process import one of its files as `module`.
+
+    Under spawn and forkserver, as for a DataLoader's workers, a child gets the user's classes by their
+    module's name. It gets `sys.path` first, by pickle, which is when this entry becomes a finder there.
+    """
+
+    module: str
+    file: Path
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        return importlib.util.spec_from_file_location(name, self.file) if name == self.module else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _code_folder, (self.module, self.file)
+
+
+def _code_folder(module: str, file: Path) -> _CodeFolder:
+    folder = _CodeFolder(file.parent)
+    folder.module, folder.file = module, file
+    sys.meta_path.append(folder)
+    return folder
