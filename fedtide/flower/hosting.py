@@ -1,9 +1,8 @@
 """Any ServerApp and ClientApp on Fedtide's gRPC Grid, without a SuperLink."""
 
 import logging
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from math import inf
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from fedtide_client.transport.connection import Connection
 from fedtide_client.transport.options import ClientOptions
 from fedtide_client.transport.proxy import Proxy
 from fedtide_proto import flower_internals
-from fedtide_proto.errors import FedtideError, InputError
+from fedtide_proto.errors import InputError
 from fedtide_proto.messages.setup import CLIENT_ID
 from fedtide_proto.wire.address import DEFAULT_ADDRESS, Address
 from fedtide_server.transport.grpc.server import GrpcServer
@@ -26,15 +25,6 @@ from fedtide_server.transport.grpc.server import GrpcServer
 log = logging.getLogger("fedtide")
 
 REPLY_BYTES = 2 * 2**30
-_ARGUMENTS = {
-    "--certs certs/server": 'certs="certs/server"',
-    "--certs": "`certs`",
-    "--insecure": "insecure=True",
-    "--listen": "it",
-    "--server": "`address`",
-    "--proxy": "`proxy`",
-    "--give-up-after": "give_up_after",
-}
 
 
 @contextmanager
@@ -47,11 +37,9 @@ def listen(
 ) -> Iterator[Grid]:
     """A Grid of whoever joins at `address`. Leaving the block without an error ends the clients too."""
     show_logs()
-    with ExitStack() as stack:
-        with _naming_arguments():
-            server = GrpcServer(Address.parse(address), None, certs=_path(certs), insecure=insecure)
-            server.grid.reply_bytes, server.grid.reply_limit_name = max_reply_bytes, "max_reply_bytes"
-            stack.enter_context(server)
+    server = GrpcServer(Address.parse(address), None, certs=_path(certs), insecure=insecure)
+    server.grid.reply_bytes, server.grid.reply_limit_name = max_reply_bytes, "max_reply_bytes"
+    with server:
         log.info("Listening on %s%s.", server.address, " with mutual TLS" if certs else "")
         if not (certs or server.address.is_loopback):
             log.warning("With insecure=True, whoever can reach this port can read the model and join.")
@@ -106,20 +94,8 @@ def join(
         give_up_after=give_up_after,
         node_configs=nodes,
         run_config=config,
-        names=_ARGUMENTS,
     )
     Connection(client, options).run()
-
-
-@contextmanager
-def _naming_arguments() -> Iterator[None]:
-    """Reword the transport's errors to name Python arguments in place of command-line options."""
-    try:
-        yield
-    except FedtideError as error:
-        raise type(error)(
-            re.sub("|".join(_ARGUMENTS), lambda flag: _ARGUMENTS[flag[0]], str(error))
-        ) from None
 
 
 def _path(folder: str | Path | None) -> Path | None:
