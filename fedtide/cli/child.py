@@ -31,7 +31,7 @@ def _launch() -> None:
     sys.path[:] = orders["path"]
     logs.use_format(orders["log_format"])
     logs.outlive_terminal()
-    jobs = [partial(_serve, orders, ids) for ids in orders["shares"]]
+    jobs = [partial(_serve, orders, *share) for share in orders["shares"]]
     (_fork(jobs) if orders["fork"] else jobs[0])()
 
 
@@ -58,12 +58,13 @@ def _fork(jobs: Sequence[Callable[[], None]]) -> Callable[[], None]:
     os._exit(status if status >= 0 else 128 - status)
 
 
-def _serve(orders: dict[str, Any], ids: list[str]) -> None:
+def _serve(orders: dict[str, Any], number: int, ids: list[str]) -> None:
     import numpy as np
     import torch
 
     from fedtide.experiment.loading import load_experiment
     from fedtide.runtime.client import run_client
+    from fedtide.runtime.processes import device_of
     from fedtide_client.transport.options import ClientOptions
     from fedtide_proto.wire.address import Address
 
@@ -72,7 +73,8 @@ def _serve(orders: dict[str, Any], ids: list[str]) -> None:
     np.random.seed()
     torch.default_generator.seed()
     experiment = load_experiment(orders["experiment"])
-    run_client(experiment, ClientOptions(Address.parse(orders["server"]), ids, device=orders["device"]))
+    device = device_of(orders["device"], number)
+    run_client(experiment, ClientOptions(Address.parse(orders["server"]), ids, device=device))
 
 
 def _end_with_server() -> None:

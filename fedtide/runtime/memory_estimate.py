@@ -65,6 +65,18 @@ def check_run(
     )
 
 
+def free_bytes() -> float:
+    """What further processes may take."""
+    return float(min(psutil.virtual_memory().available, _memory_limit() - peak_bytes()))
+
+
+def peak_bytes() -> int:
+    """The most that this process has held or, on a system that does not say, what it holds."""
+    with suppress(OSError):
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    return int(psutil.Process().memory_info().rss)
+
+
 def _estimate(trained: int, frozen: int, further_copies: int = 0) -> float:
     """The bytes that a run needs, from those of its trained and its frozen tensors."""
     return BASE_BYTES + (SERVER_COPIES + further_copies) * trained + 2 * frozen

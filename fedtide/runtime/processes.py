@@ -1,5 +1,6 @@
 """The client processes of `fedtide run`. Importing this module does not import torch."""
 
+import itertools
 import json
 import math
 import os
@@ -31,6 +32,26 @@ def cores() -> int:
     from joblib import cpu_count
 
     return int(cpu_count())
+
+
+def device_of(device: str, number: int) -> str:
+    """The device of one of several processes. Unless `device` names one GPU, they take the GPUs in turn."""
+    return f"cuda:{number % gpus}" if (gpus := _gpus(device)) > 1 else device
+
+
+def device_slots(device: str, threads: int, most_cores: int | None = None) -> int:
+    """How many processes can train at once: one for each GPU, or for each `threads` cores."""
+    from fedtide_client.model.devices import choose_device
+
+    if choose_device(device).type != "cpu":
+        return max(1, _gpus(device))
+    return max(1, (most_cores or cores()) // threads)
+
+
+def _gpus(device: str) -> int:
+    import torch
+
+    return torch.cuda.device_count() if device.lower() in ("auto", "cuda") else 0
 
 
 def process_count(experiment: "Experiment", clients: int, wanted: int | None) -> int:
@@ -107,6 +128,7 @@ class ClientProcesses(ExitStack):
         self._threads = experiment.local.threads
         self._grid = grid
         self._started: set[str] = set()
+        self._numbers = itertools.count()
         self._orders = {
             "experiment": experiment.to_dict(),
             "server": str(server),
@@ -130,7 +152,9 @@ class ClientProcesses(ExitStack):
         groups = [shares] if FORKS else [[share] for share in shares]
         launchers = [self._launcher() for _ in groups]
         for launcher, group in zip(launchers, groups, strict=True):
-            launcher.start(self._orders | {"shares": group}, self._grid)
+            launcher.start(
+                self._orders | {"shares": [(next(self._numbers), ids) for ids in group]}, self._grid
+            )
 
     def _launcher(self) -> Launcher:
         launcher, self._early = self._early or Launcher(self._threads), None

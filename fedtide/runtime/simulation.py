@@ -12,7 +12,7 @@ from torch import Tensor
 from fedtide.experiment.prepared import Prepared
 from fedtide.experiment.schedule import round_times
 from fedtide.runtime.backends import Backend, Poll
-from fedtide.runtime.executors import Executor
+from fedtide.runtime.executors import Executor, WorkerLostError
 from fedtide_client.task import Task
 from fedtide_proto.errors import InputError
 from fedtide_proto.flower_internals import SERVER_NODE, set_id
@@ -73,7 +73,11 @@ class LocalGrid(EventGrid):
             set_id(request, message_id)
         clients = [self._ids[request.metadata.dst_node_id - FIRST_NODE] for request in requests]
         contents = [request.content for request in requests]
-        replies = self._executor.run(kind, clients, contents)
+        try:
+            replies = self._executor.run(kind, clients, contents)
+        except WorkerLostError as error:
+            self.interrupt(error)  # The loop then saves the last round.
+            raise self.interruption or error from None
         # What the wire would carry if each client had a process of its own.
         sizes = {key: _tensor_bytes(own) for key, own in {id(own): own for own in contents}.items()}
         self.traffic.sent += sum(sizes[id(content)] for content in contents)
@@ -144,8 +148,8 @@ class SimulatedBackend(Backend):
         self._admit()
         if not roster.connected.any():
             raise InputError("No client has any training examples. Check the task's data.")
-        engine = self._executor.prepare(roster.names(roster.connected), algorithm.work(algorithm.warmup + 1))
-        return {"carrier": "simulation", "engine": engine}
+        facts = self._executor.prepare(roster.names(roster.connected), algorithm.work(algorithm.warmup + 1))
+        return {"carrier": "simulation", **facts}
 
     def await_round(self, number: int) -> None:
         if self.grid.interruption:

@@ -1,16 +1,12 @@
 """Holds a process's model and data, and trains each client with its engine."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from math import isnan
-from queue import SimpleQueue
 from typing import Literal
 
-import torch
 from torch import Tensor, nn
 
 from fedtide_client.data.batches import CHUNK_SIZE, BatchSampler, Examples
@@ -30,7 +26,7 @@ class Trainer:
 
     A client's engine follows from the model, the loss and the shape of that client's batches, never from
     timing, data values or who was trained before. `together` allows clients to be stacked, after which the
-    last bits of an update may depend on the rest of the cohort. `workers` never changes a bit.
+    last bits of an update may depend on the rest of the cohort.
     """
 
     model: LocalModel
@@ -49,7 +45,7 @@ class Trainer:
         self._reference = (
             engine if isinstance(engine, Engine) else OwnLoop() if config.task.train else REFERENCE
         )
-        self.engine = self._reference.name
+        self.engine, self.block_size = self._reference.name, 1
         self._fast = engine == "auto" and self._reference is REFERENCE
         self._selector: EngineSelector | None = None
         self._first: Examples | None = None
@@ -57,17 +53,12 @@ class Trainer:
         self._chunk_sizes: dict[str, int] = {}
         self._smallest_batch = 1
         self._engines: dict[tuple[object, ...], Engine] = {}
-        self._workers = workers
-        # Torch must use as many cores in each worker as in this thread, since its bits depend on that.
-        self._pool = ThreadPoolExecutor(
-            workers, "fedtide-train", torch.set_num_threads, (torch.get_num_threads(),)
-        )
-        self._idle_models: SimpleQueue[LocalModel] = SimpleQueue()
 
     def prepare(self, client: str, work: LocalWork) -> None:
-        """Set `engine` to the name of the one that trains this client, or raise if none can."""
+        """Set `engine` and `block_size` to those that train this client, or raise if none can."""
         if self.examples(client):
-            self.engine = self._engine_for(self._sampler_for(client, work, None), work).name
+            engine = self._engine_for(self._sampler_for(client, work, None), work)
+            self.engine, self.block_size = engine.name, engine.block_size
 
     def examples(self, client: str) -> int:
         """Count a client's examples, which may be none. The first call for a client loads its data."""
@@ -105,22 +96,20 @@ class Trainer:
                 results[index] = error
 
         def train_block(engine: Engine, block: list[int]) -> None:
-            model, is_last_try = self._idle_models.get(), engine is self._reference
+            is_last_try = engine is self._reference
             try:
                 with nullcontext() if is_last_try else Attempt(any_error=True):
-                    updates = engine.train(model, state, work, [assigned[index] for index in block])
+                    updates = engine.train(self.model, state, work, [assigned[index] for index in block])
                     # Only the reference loop tells a batch with no label from divergence.
                     done = zip(block, updates, strict=True)
                     results.update((n, update) for n, update in done if is_last_try or not isnan(update.loss))
             except Exception as error:
                 results.update(dict.fromkeys(block, error))
-            finally:
-                self._idle_models.put(model)
 
         groups.pop(self._reference, None)
-        self._run_on_workers(
-            [partial(train_block, e, block) for e in groups for block in _split(groups[e], e.block_size)]
-        )
+        for engine, group in groups.items():
+            for block in split_blocks([1] * len(group), engine.block_size):
+                train_block(engine, [group[n] for n in block])
         # This also repeats the blocks that failed: the model's own code shows whose fault it was, and where.
         for index in sorted(assigned.keys() - results.keys()):
             train_block(self._reference, [index])
@@ -129,9 +118,6 @@ class Trainer:
     def _build(self, examples: Examples) -> None:
         self.model, self._first = LocalModel(self._config, examples, check=True), examples
         self._config = replace(self._config, layout=self.model.layout)
-        self._idle_models.put(self.model)
-        if self.model.device.type != "cpu":
-            self._workers = 1
         if any(isinstance(m, nn.BatchNorm1d | nn.SyncBatchNorm) for m in self.model.module.modules()):
             self._smallest_batch = 2
         if self._fast:
@@ -157,15 +143,10 @@ class Trainer:
             self._engines[key] = self._selector.choose(sampler, work) if self._selector else self._reference
         return self._engines[key]
 
-    def _run_on_workers(self, jobs: Sequence[Callable[[], None]]) -> None:
-        """Run the jobs on threads with a model each. Torch releases the GIL, so threads use the cores."""
-        threads = min(self._workers, len(jobs))
-        while self._idle_models.qsize() < threads:
-            self._idle_models.put(LocalModel(self._config, self._first))
-        list((self._pool.map if threads > 1 else map)(lambda job: job(), jobs))
 
-
-def _split(indices: list[int], most: int) -> list[list[int]]:
-    """Split into the fewest blocks of at most `most`, of near-equal size."""
-    count = -(-len(indices) // most)
-    return [indices[first::count] for first in range(count)]
+def split_blocks(sizes: Sequence[int], most: int) -> list[list[int]]:
+    """Deal the positions, largest size first, into few blocks of at most `most`."""
+    order, count = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True), -(-len(sizes) // most)
+    if count > 1:  # An even number divides better between workers, whose own number must not matter.
+        count = min(len(sizes), count + count % 2)
+    return [order[first::count] for first in range(count)]

@@ -1,6 +1,8 @@
-"""Simulated clients in the server's own process."""
+"""Simulated clients in one process."""
 
+import time
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from flwr.app import RecordDict
 from torch import Tensor
@@ -8,34 +10,48 @@ from torch import Tensor
 from fedtide.runtime.executors import Executor, Reply
 from fedtide_client.failures import Failures
 from fedtide_client.handlers.runtime import ClientRuntime
-from fedtide_client.site.policy import SitePolicy
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.setup import SURVEY, Setup, write_json
 from fedtide_proto.messages.training import TRAIN, LocalWork
 
+WARM_UP_SECONDS = 3.0
+"""What the first request of a kind may spend on imports and tracing."""
+
 
 class InProcess(Executor):
-    def __init__(self, source: Task | SurveyedTask, device: str, workers: int, policy: SitePolicy) -> None:
-        """A cohort may be trained together on so many `workers`, which are threads."""
-        self._source = source
-        self._options = device, workers, policy
+    def __init__(self, source: Task | SurveyedTask, device: str, *rest: Any) -> None:
+        self.source, self._device, self._policy = source, device, rest[-1]
+        self.opened: tuple[Setup, Mapping[str, Tensor]] | None = None
+        self.block_size = 1
+        """The most clients that the engine trains together."""
         self._failures = Failures()
+        self._warm: set[str] = set()
 
     def open(self, task: Task, setup: Setup, frozen: Mapping[str, Tensor]) -> None:
-        self._runtime = ClientRuntime(task, setup, frozen, *self._options)
+        self._runtime = ClientRuntime(task, setup, frozen, self._device, True, self._policy)
+        self.opened = setup, frozen
 
     def examples(self, clients: Sequence[str]) -> list[int]:
         return [self._runtime.examples(client) for client in clients]
 
-    def prepare(self, clients: Sequence[str], work: LocalWork) -> str:
+    def prepare(self, clients: Sequence[str], work: LocalWork) -> dict[str, Any]:
         trainer = self._runtime.trainer
-        trainer.prepare(next(filter(trainer.examples, clients)), work)
-        return trainer.engine
+        trainer.prepare(next(filter(self._runtime.examples, clients)), work)
+        self.block_size = trainer.block_size
+        return {"engine": trainer.engine, "device": str(trainer.model.device)}
+
+    def timed(
+        self, kind: str, clients: Sequence[str], requests: Sequence[RecordDict]
+    ) -> tuple[list[Reply], float]:
+        """The replies, and the seconds that such requests take, or 0 if these do not show that."""
+        began = time.perf_counter() + (0 if kind in self._warm else WARM_UP_SECONDS)
+        self._warm.add(kind)
+        return self.run(kind, clients, requests), max(0.0, time.perf_counter() - began)
 
     def run(self, kind: str, clients: Sequence[str], requests: Sequence[RecordDict]) -> list[Reply]:
-        if kind == SURVEY and isinstance(self._source, SurveyedTask):
-            return [write_json({"summary": self._source.describe(client)}) for client in clients]
+        if kind == SURVEY and isinstance(self.source, SurveyedTask):
+            return [write_json({"summary": self.source.describe(client)}) for client in clients]
         if kind == TRAIN:
             self.examples(clients)  # Data that will not load stops the run.
             results = self._runtime.train(clients, requests)

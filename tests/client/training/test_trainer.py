@@ -61,7 +61,7 @@ def global_states():
 )
 def test_a_clients_bits_depend_on_neither_the_other_clients_nor_their_order(task):
     found = global_states()
-    trainer, state = trainer_of(task, workers=2), start(task, CLIENTS)
+    trainer, state = trainer_of(task), start(task, CLIENTS)
     together = trainer.train(state, WORK, CLIENTS)
     kept = [bits(update) for update in together]
     backwards = trainer.train(state, WORK, CLIENTS[::-1])

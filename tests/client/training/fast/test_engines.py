@@ -231,7 +231,7 @@ def test_fast_engines_agree_with_the_models_own_code(name, caplog):
     task = (STACKED | REPLAYED)[name]
     _, expected = train(task, WORK, engine="single")
     for together in (False, True):
-        engine, updates = train(task, WORK, together=together, workers=2)
+        engine, updates = train(task, WORK, together=together)
         assert not caplog.text, "a fast engine gave up"
         assert engine == ("stacked" if name in MLPS or (together and name in STACKED) else "replayed")
         assert_close(updates, expected)
@@ -258,18 +258,9 @@ def test_a_label_of_minus_100_is_ignored_as_torch_ignores_it():
 
 @pytest.mark.parametrize("name", SINGLE)
 def test_a_model_that_a_trace_would_get_wrong_runs_its_own_code(name):
-    engine, updates = train(SINGLE[name], WORK, together=True, workers=2)
+    engine, updates = train(SINGLE[name], WORK, together=True)
     assert engine == "single"
     assert list(map(bits, updates)) == list(map(bits, train(SINGLE[name], WORK, engine="single")[1]))
-
-
-@pytest.mark.parametrize("task", [STACKED["dropout"], REPLAYED["cnn"]], ids=["stacked", "replayed"])
-def test_the_number_of_workers_changes_no_bit(task, monkeypatch):
-    monkeypatch.setitem(stacked.BLOCK_VALUES, "cpu", 900)  # Several blocks.
-    clients = list("abcdefgh")
-    found = [train(task, WORK, clients, together=True, workers=workers)[1] for workers in (1, 2, 5)]
-    assert list(map(bits, found[0])) == list(map(bits, found[1])) == list(map(bits, found[2]))
-    assert_close(found[0], train(task, WORK, clients, engine="single")[1])
 
 
 def test_a_large_model_is_not_stacked():

@@ -33,7 +33,7 @@ def assert_only_speed_is_lost(task, remove):
     assert train(task, WORK, together=True)[0] != "single"
     expected, metrics = train(task, WORK, engine="single")[1], evaluate()
     remove()
-    engine, updates = train(task, WORK, together=True, workers=2)
+    engine, updates = train(task, WORK, together=True)
     assert engine == "single"
     assert list(map(bits, updates)) == list(map(bits, expected))
     assert evaluate() == pytest.approx(metrics, rel=1e-5)
