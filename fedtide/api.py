@@ -30,7 +30,7 @@ def simulate(
     on_round: Callable[[RoundRecord], object] | None = None,
     workers: int | None = None,
 ) -> Result:
-    """Train in this process, on `workers` cores (by default all).
+    """Train on this machine in `workers` processes, by default one for each core or GPU where that pays.
 
     `experiment` is a file, a preset's name or a dict of tables, and `overrides` maps `table.key` to a value.
     A `task`, `recipe`, `selection` or `weighting` given here replaces the one that the experiment names.

@@ -32,6 +32,11 @@ def _each_test_has_a_new_site_folder():
     shutil.rmtree(f"{_state.name}/fedtide", ignore_errors=True)
 
 
+@pytest.fixture(autouse=True)
+def _a_busy_machine_starts_no_workers(monkeypatch):
+    monkeypatch.setattr("fedtide.runtime.executors.local.FORK_SECONDS", 1e9)
+
+
 @pytest.fixture
 def fedtide(tmp_path):
     """Starts real `fedtide` processes in tmp_path, and ends any that are left."""

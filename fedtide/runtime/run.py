@@ -15,12 +15,13 @@ import torch
 from fedtide.analysis.stored_run import StoredRun
 from fedtide.experiment.loading import Source, locate, name_of
 from fedtide.experiment.prepared import Prepared
-from fedtide.experiment.privacy import all_budgets_spent, site_policy, terms_of
+from fedtide.experiment.privacy import all_budgets_spent, terms_of
 from fedtide.experiment.schema import Experiment
 from fedtide.runtime.backends import Backend, RemoteBackend
 from fedtide.runtime.build import build_loop
-from fedtide.runtime.executors.in_process import InProcess
-from fedtide.runtime.processes import ClientProcesses, Launcher, cores, process_count
+from fedtide.runtime.executors import ranks
+from fedtide.runtime.executors.choice import executor_for, follow
+from fedtide.runtime.processes import ClientProcesses, Launcher, process_count
 from fedtide.runtime.progress import Progress
 from fedtide.runtime.result import Result
 from fedtide.runtime.signals import interruptible
@@ -100,12 +101,16 @@ class Runner:
     jobs: Sequence[Job[JobState, Any]] = ()
     """They run in each round after those that the experiment asks for."""
 
-    def simulate(self, workers: int | None = None) -> Result:
-        experiment = self.prepared.experiment
-        workers = workers or max(1, cores() // experiment.local.threads)
-        policy = site_policy(experiment, self.directory.path)
-        executor = InProcess(self.prepared.task.source, self.device, workers, policy)
-        with self.directory:
+    def simulate(self, workers: int | None = None, cores: int | None = None) -> Result:
+        """Without `workers`, it uses as many as pay, on at most so many `cores`."""
+        if ranks.place().rank:
+            if not ((path := follow(self.prepared, self.device)) / METADATA).exists():
+                raise SystemExit(0)  # The result is on rank 0's machine.
+            return Result.of(StoredRun.open(path), [], self.prepared.task.source)
+        with (
+            self.directory,
+            executor_for(self.prepared, self.directory, self.device, workers, cores) as executor,
+        ):
             return self.on(SimulatedBackend(self.prepared, executor))
 
     def serve(
