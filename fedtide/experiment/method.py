@@ -48,7 +48,8 @@ def build_recipe(
         # DP-SGD bounds every site's pull, and gives each the same number of turns. What is left to screen
         # is a small site's own noise.
         recipe = recipe.replace(screening=None, selection=Balanced())
-        recipe.stages["aggregation"] = replace(recipe.stages["aggregation"], noisy=True)
+        for form in filter(None, (recipe, recipe.fallback)):
+            form.stages["aggregation"] = replace(form.stages["aggregation"], noisy=True)
     # A run's own file names the recipe's selection, which needs no loading.
     if selection is None and section.selection not in (None, _name_of(recipe.stages["selection"])):
         known = SELECTIONS.get(str(section.selection))

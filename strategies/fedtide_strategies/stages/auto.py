@@ -32,7 +32,7 @@ from fedtide_strategies.round import (
 from fedtide_strategies.stages import client_table
 from fedtide_strategies.stages.aggregation import WeightedSum, norm
 from fedtide_strategies.stages.client_table import ClientTable
-from fedtide_strategies.stages.cohorts import FEW_CLIENTS, fits_table, remembers_each, represented
+from fedtide_strategies.stages.cohorts import FEW_CLIENTS, fits_table, represented
 from fedtide_strategies.stages.response import Response
 from fedtide_strategies.stages.stand_in_rule import LARGEST_FRESH_SHARE, Shares, divide_or_zero
 from fedtide_strategies.stages.stored_step import StoredStep
@@ -138,7 +138,7 @@ class StandIns(WeightedSum):
 
         state = {**state, "steps": state["steps"] + 1}
         memory = (_step_from_table if state["table"] else self._step_from_stored)(state, step, shares)
-        if round.warms_up:
+        if round.warms_up and not step.late:  # A plain mean of stale updates is unstable.
             super().apply(state, step)
             step.attribution = None
         assert step.direction is not None
@@ -152,7 +152,7 @@ class StandIns(WeightedSum):
         present = represented(step, barred, own=not table and round.members <= self.few_clients)
         if table:
             present = changed(present & ~table["own"], counted, True)
-        if self.noisy and remembers_each(round, self.few_clients):
+        if self.noisy:
             departed = ~present
         else:
             departed = (
