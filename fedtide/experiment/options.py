@@ -1,8 +1,6 @@
 """Checks the keys of [task] and [strategy] against the signature of the function that takes them."""
 
 import inspect
-import os
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -11,18 +9,13 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from fedtide.experiment import code
+from fedtide.experiment.paths import located
 from fedtide.experiment.schema import DEFAULT_STRATEGY, FROM_PYTHON, StrategySection
 from fedtide.experiment.section import plain_word
 from fedtide.experiment.validation_errors import explain
 from fedtide_proto.errors import InputError, suggestion
 from fedtide_strategies.recipes import RECIPES
 
-_PATH_KEY = re.compile("(^|_)(data|dir|directory|file|folder|path|root)s?$")
-_ONLY_A_PATH_KEY = re.compile("(^|_)(dir|directory|file|folder|path|root)s?$")
-"""`data` may also be the name of a data set."""
-_PATH_TEXT = re.compile(r"\w/|\w\.[A-Za-z]\w{0,7}$")
-_ONLY_A_PATH = re.compile(r"^(~|\.{0,2})/|^[A-Za-z]:\\|/$|/[^/]*\.[A-Za-z]\w{0,7}$")
-_FILE_NAME = re.compile(r"[{*]|\.[A-Za-z]\w{0,7}$")
 _CONFIG = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
 
 
@@ -68,7 +61,7 @@ def bind(
         hints = get_type_hints(function, include_extras=True)
     except (NameError, TypeError):  # Annotations that exist only for a type checker.
         hints = {}
-    options = {key: _located(key, value, folder_of(key)) for key, value in given.items()}
+    options = {key: located(key, value, folder_of(key)) for key, value in given.items()}
     for name, parameter in parameters.items():
         if name not in given and parameter.default is parameter.empty:
             raise InputError(f"{table}.{name} is missing, and {owner} needs it. Add it under [{table}].")
@@ -77,30 +70,8 @@ def bind(
             value = _checked(given[name], hints.get(name, Any), f"{table}.{name}")
         else:
             value = parameter.default
-        options[name] = _located(name, value, folder_of(name))
+        options[name] = located(name, value, folder_of(name))
     return options
-
-
-def _located(key: str, value: Any, folder: Path) -> Any:
-    """A path made absolute. Plain text counts as one if it looks like one and something is there."""
-    if isinstance(value, Path):
-        return folder / value.expanduser()
-    if isinstance(value, list):
-        return [_located(key, item, folder) for item in value]
-    if isinstance(value, str) and (_PATH_KEY.search(key) or _PATH_TEXT.search(value)):
-        # Unlike Path.exists, this is false for text that is too long to be a name.
-        return str(folder / value) if value and os.path.exists(folder / value) else value  # noqa: PTH110
-    return value
-
-
-def is_path(key: str, value: Any) -> bool:
-    """Whether an option names a file, which every machine may keep somewhere else."""
-    if isinstance(value, list | tuple):
-        return bool(value) and all(is_path(key, item) for item in value)
-    if not isinstance(value, str):
-        return isinstance(value, Path)
-    names_files = _ONLY_A_PATH_KEY.search(key) or (_PATH_KEY.search(key) and _FILE_NAME.search(value))
-    return "://" not in value and bool(names_files or _ONLY_A_PATH.search(value))
 
 
 def as_written(value: object) -> Any:

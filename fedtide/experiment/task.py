@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from fedtide.experiment import code
-from fedtide.experiment.options import as_written, bind, is_path, named_parameters
+from fedtide.experiment.options import as_written, bind, named_parameters
+from fedtide.experiment.paths import is_path
 from fedtide.experiment.schema import FROM_PYTHON, Experiment, TaskSection
 from fedtide.experiment.section import plain_word
+from fedtide.experiment.sources import Sources
 from fedtide_client.seeding import seeded
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_proto.errors import InputError, suggestion
-from fedtide_proto.messages.setup import OPTION
+from fedtide_proto.messages.setup import CODE, OPTION
 from fedtide_proto.randomness import derive_seed
 
 BUILT_IN = {"digits": "digits", "fashion-mnist": "fashion_mnist", "cifar10": "cifar10", "table": "table"}
@@ -31,11 +33,14 @@ class LoadedTask:
     shared: dict[str, Any]
     """The settings that decide which data a client has, and so must be the same on server and client."""
     own_options: Collection[str] = ()
+    sources: Sources | None = None
+    """The files of a task of one's own."""
 
     @property
     def for_clients(self) -> dict[str, Any]:
         """What a server asks its clients to agree on."""
-        return self.shared | {OPTION + key: None for key in self.own_options}
+        free = [OPTION + key for key in self.own_options]
+        return self.shared | dict.fromkeys([*free, CODE] if {"code", "name"} & {*self.own_options} else free)
 
 
 def load_task(experiment: Experiment) -> LoadedTask:
@@ -45,11 +50,12 @@ def load_task(experiment: Experiment) -> LoadedTask:
 
 
 def _load(experiment: Experiment) -> LoadedTask:
-    name = plain_word(experiment.task.name)
+    name, sources = plain_word(experiment.task.name), None
     if name in BUILT_IN:
         make = importlib.import_module(f"fedtide.tasks.{BUILT_IN[name]}").make_task
     elif ":" in name:
         make = code.find(name, "task.name", experiment.option_folder(""))
+        sources = Sources.of(name, experiment.option_folder(""))
     elif experiment.task.name == FROM_PYTHON:
         raise InputError("This experiment's task was given in Python. Pass it again, or set task.name.")
     else:
@@ -82,14 +88,15 @@ def _load(experiment: Experiment) -> LoadedTask:
             OPTION + key: None if is_path(key, value) else _as_text(value) for key, value in options.items()
         }
         shared[OPTION + "name"] = code.short_name(name)
+        shared[CODE] = sources and sources.digest
     own = experiment.clients.own_options or ()
-    unknown = [key for key in own if key not in options]
+    unknown = [key for key in own if key not in options and key != "code"]
     if unknown and "name" not in own:  # A site's own task may have other options.
         raise InputError(
             f"clients.own_options: {owner} has no option {unknown[0]!r}. {suggestion(unknown[0], options)}"
         )
     written = {key: plain for key, value in options.items() if (plain := as_written(value)) is not None}
-    return LoadedTask(source, TaskSection(**written | {"name": name}), shared, own)
+    return LoadedTask(source, TaskSection(**written | {"name": name}), shared, own, sources)
 
 
 def _as_text(value: object) -> str:

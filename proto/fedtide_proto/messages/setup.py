@@ -23,6 +23,8 @@ BAD_INPUT = 100
 OPTION = "option "
 """Starts the key of a shared setting that is an option of a user's task. Its value is JSON text, or None if a
 site may have its own. It could be a password, so only a slow, salted hash of it travels."""
+CODE = "code"
+"""The shared setting that is a hash of the task's code, or None if a site may have its own."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Setup:
     evaluation_batch_size: int | None = None
     privacy: dict[str, Any] = field(default_factory=dict)
     """The fields of `privacy.Terms`."""
+    study: str = ""
+    """The hash of the experiment and its code."""
 
 
 def digest(frozen: Mapping[str, Tensor]) -> str:
@@ -68,7 +72,7 @@ def check_shared(own: Mapping[str, Any], sealed: Mapping[str, Any]) -> None:
     """Refuse a client whose data would differ from what the server's experiment describes."""
     own_task = sealed.get(OPTION + "name", "") is None
     keys = own.keys() & sealed.keys() if own_task else own.keys() | sealed.keys()
-    for key in sorted(keys - {"salt"}):
+    for key in sorted(keys - {"salt", CODE}):
         mine, theirs = own.get(key, ""), sealed.get(key, "")
         if not key.startswith(OPTION) and mine != theirs:
             raise MismatchError(
@@ -81,6 +85,11 @@ def check_shared(own: Mapping[str, Any], sealed: Mapping[str, Any]) -> None:
                 f"Its task.{name} differs from the server's. Give both the same value. If sites differ in it "
                 f'on purpose, add "{name}" to clients.own_options on the server.'
             )
+    if sealed.get(CODE) not in (None, own.get(CODE)):
+        raise MismatchError(
+            "Its task's code differs from the server's. Give both the same files. If sites differ in it on "
+            'purpose, add "code" to clients.own_options on the server.'
+        )
 
 
 def _sealed(key: str, value: Any, salt: str) -> Any:

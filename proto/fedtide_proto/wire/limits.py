@@ -19,6 +19,9 @@ CLIENTS_PER_STREAM = 20_000
 CERTIFICATE_BYTES = 15_000
 """The most bytes of ids in a certificate. gRPC's handshake fails if it outgrows a 16 kB TLS record."""
 REASON_LENGTH = 1_000
+STUDY_BYTES = 8 * 2**20
+"""Of its document, which holds the settings and the files in Base64."""
+STUDY_FILES = 200
 SECURE_COHORT = 100
 """Clients in one secure sum. The server's work on their shares grows with the cube of this."""
 
