@@ -9,6 +9,7 @@ from fedtide.experiment.method import build_algorithm, build_recipe
 from fedtide.experiment.privacy import check_privacy
 from fedtide.experiment.schedule import build_schedule
 from fedtide.experiment.schema import FROM_PYTHON, Availability, Experiment, Probes, TaskSection
+from fedtide.experiment.study import Study
 from fedtide.experiment.task import LoadedTask, load_task
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_proto.errors import InputError
@@ -34,6 +35,7 @@ FREE_ON_RESUME = (
         )
     ),
     *(f"probes.{key}" for key in Probes.model_fields),
+    *("study.description", "study.files"),
 )
 """Keys that do not decide what a round computes."""
 CHANGEABLE = (
@@ -52,6 +54,7 @@ class Prepared:
     task: LoadedTask
     schedule: Schedule
     algorithm: Algorithm
+    study: Study
 
     @classmethod
     def of(
@@ -71,7 +74,7 @@ class Prepared:
         check_privacy(experiment, loaded.source)
         strategy.period = algorithm.schedule.period
         filled = experiment.model_copy(update={"task": loaded.table, "strategy": strategy, "compare": None})
-        return cls(filled, loaded, schedule, algorithm)
+        return cls(filled, loaded, schedule, algorithm, Study.of(filled, loaded.sources))
 
     def new_roster(self) -> Roster:
         return Roster(self.experiment.clients.ids, self.experiment.clients.target, self.schedule)

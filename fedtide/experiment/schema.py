@@ -225,6 +225,13 @@ class Compare(Section):
     variants: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
 
+class StudySection(Section):
+    """What is offered to sites beside the settings and the task's code."""
+
+    description: Annotated[str, Field(max_length=10_000)] | None = None
+    files: list[str] | None = None
+
+
 class Experiment(Section):
     rounds: Count
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
@@ -241,6 +248,7 @@ class Experiment(Section):
     evaluation: EvaluationSection = Field(default_factory=EvaluationSection)
     probes: Probes | None = None
     privacy: Privacy | None = None
+    study: StudySection | None = None
     compare: Compare | None = None
 
     _option_folders: dict[str, Path] = PrivateAttr(default_factory=dict)

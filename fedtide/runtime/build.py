@@ -79,7 +79,7 @@ def build_loop(
     writer = _writer(start, directory, backend, divergence, observers)
     backend.grid.expect_model(_reply_bytes(start), Spool(directory.path))
     facts = backend.open(start.task, _setup(start, prepared), start.frozen, membership.poll)
-    _begin_directory(start, directory, facts | {"objective": prepared.objective})
+    _begin_directory(start, directory, facts | {"objective": prepared.objective, "study": prepared.study.hash})
     if not start.checkpoint:
         writer.save(snapshot)
     start.privacy.announce(strategy.algorithm, start.layout.size("parameters"))
@@ -207,6 +207,7 @@ def _setup(start: Start, prepared: Prepared) -> Setup:
         batch_size=batch_size(experiment),
         evaluation_batch_size=experiment.evaluation.batch_size,
         privacy=vars(start.terms) if start.spending else {},
+        study=prepared.study.hash,
     )
 
 
