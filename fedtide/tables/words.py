@@ -31,3 +31,9 @@ def label_key(text: str) -> str:
     """What two spellings of one label or category share."""
     key = name_key(label_text(text))
     return "1" if key in YES else "0" if key in NO else re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", key)
+
+
+def code_key(text: str) -> str:
+    """The `label_key`, with Y and N as yes and no wherever they stand. It only lines categories up."""
+    key = label_key(text)
+    return SHORT_ANSWERS.get(key, key)

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 
 from fedtide.tasks import with_keys_of
 from fedtide.tasks.table.agreement import agree, check_questions
+from fedtide.tasks.table.description import side_by_side
+from fedtide.tasks.table.disagreement import disagreements
 from fedtide.tasks.table.encoding import build
 from fedtide.tasks.table.inheritance import inherit
 from fedtide.tasks.table.options import Options
@@ -16,7 +18,9 @@ from fedtide.tasks.table.prediction import predict
 from fedtide.tasks.table.records import Agreement, Summary, parse
 from fedtide.tasks.table.sites import SiteFiles
 from fedtide.tasks.table.summary import summarise
-from fedtide_client.task import Json, SurveyedTask
+from fedtide_client.survey import DescribedTask, Review
+from fedtide_client.task import Json
+from fedtide_proto.messages.survey import Detail
 
 __all__ = ["make_task", "predict"]
 
@@ -26,22 +30,35 @@ _STRICT = {"split": "strict hash"}
 
 
 @with_keys_of(Options)
-def make_task(options: Options) -> SurveyedTask:
+def make_task(options: Options) -> DescribedTask:
     """No file is opened until a client's own data is asked for, so the server needs none of them."""
     files = SiteFiles(options)
 
+    def read(described: Mapping[str, Json]) -> dict[str, Summary]:
+        summaries = {id: parse(Summary, own, f"The summary of {id!r}") for id, own in described.items()}
+        check_questions(options, summaries)
+        return summaries
+
     def merge(described: Mapping[str, Json], earlier: Json | None = None, private_rows: bool = False) -> Json:
         """`earlier` is the agreement of the run that this one starts from."""
-        summaries = {id: parse(Summary, described[id], f"The summary of {id!r}") for id in sorted(described)}
-        check_questions(options, summaries)
+        summaries = read({id: described[id] for id in sorted(described)})
         if earlier is None:
             agreement = agree(options, summaries)
         else:
             agreement = inherit(options, parse(Agreement, earlier, "The agreement of start_from"), summaries)
         return agreement.model_dump(mode="json") | (_STRICT if private_rows else {})
 
-    return SurveyedTask(
-        describe=lambda client: summarise(options, files.rows_of(client)).model_dump(mode="json"),
+    def describe(client: str, detail: Detail = "summary") -> Json:
+        return summarise(options, files.rows_of(client), detail).model_dump(mode="json", exclude_unset=True)
+
+    def review(described: Mapping[str, Json]) -> Review:
+        summaries = read(described)
+        return Review(side_by_side(summaries), disagreements(options, summaries))
+
+    return DescribedTask(
+        describe=describe,
+        describe_in=describe,
+        review=review,
         agree=merge,
         build=lambda agreed: build(parse(Agreement, agreed, "The agreement"), options, files),
         protect_examples=_with_strict_split,

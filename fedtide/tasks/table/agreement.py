@@ -33,7 +33,7 @@ def agree(options: Options, summaries: Mapping[str, Summary]) -> Agreement:
     if not classes and scale is None:
         raise InputError(
             f"The target {options.target!r} does not vary among the sites that have at least "
-            f"{options.min_rows} training rows. Check task.target, or lower task.min_rows."
+            f"{options.min_rows} rows. Check task.target, or lower task.min_rows."
         )
     signs = {
         feature.name: {client: own.percent for client, own in columns[name_key(feature.name)].items()}
@@ -96,6 +96,7 @@ def about_sites(options: Options, summaries: Mapping[str, Summary]) -> dict[str,
         "accept_outliers": list(options.named("accept_outliers")),
         "keep_best": "averaged_loss" if evaluates else None,
         "split": "hash",
+        "own_tests": options.own_tests,
     }
 
 
@@ -103,7 +104,12 @@ def _features(
     options: Options, columns: Mapping[str, Mapping[str, ColumnSummary]], clients: Collection[str]
 ) -> tuple[list[Feature], dict[str, str]]:
     """The columns to learn from, and why each of the others is left out."""
-    known = {*columns, *options.named("target"), *options.named("client_column")}
+    known = {
+        *columns,
+        *options.named("target"),
+        *options.named("client_column"),
+        *options.named("group_column"),
+    }
     for option in "ignore", "categorical", "categories", "accept_outliers":
         for key, name in options.named(option).items():
             if key not in known and options.features is None:
@@ -175,7 +181,7 @@ def _feature(
         if categories:
             return Feature(name=name, content="text", categories=categories, gaps=gaps)
         return (
-            f"no value is on {min_rows} training rows of one site: list its values in task.categories, "
+            f"no value is on {min_rows} rows of one site: list its values in task.categories, "
             "or lower task.min_rows"
         )
     moments = [column.moments for column in sites.values()]
@@ -188,7 +194,7 @@ def _feature(
         )
     if any(moments):
         return f"it is constant, or at each site fewer rows differ than task.min_rows = {min_rows}"
-    return "no site has enough training rows with a value: lower task.min_rows"
+    return "no site has enough rows with a value: lower task.min_rows"
 
 
 def _short_keys(others: Collection[str]) -> dict[str, str]:

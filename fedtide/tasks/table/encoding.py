@@ -1,7 +1,6 @@
 """Rows as tensors, and the model and Task that an agreement stands for."""
 
 from functools import cache, partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -39,26 +38,34 @@ def build(agreement: Agreement, options: Options, files: SiteFiles) -> Task:
 
     @cache
     def split(client: str) -> tuple[TensorDataset, TensorDataset]:
-        table, training, held_out = files.rows_of(client, agreement.split)
+        table, training, held_out, _ = files.rows_of(client, agreement.split)
         _check_features(agreement, options, table)
         if client not in summarised:
             check_rows(options, agreement, table, training)
         return examples(table, training), examples(table, held_out)
 
-    def test_data(path: Path) -> TensorDataset:
-        table, labelled = files.read(Path(path))
-        if not labelled.any():
-            raise InputError(f"{path}: no row has a value for {agreement.target!r} and a feature.")
-        check_rows(options, agreement, table, np.flatnonzero(labelled))
-        return examples(table, np.flatnonzero(labelled))
+    @cache
+    def test_data(client: str | None) -> TensorDataset:
+        table, rows = files.test_rows(client)
+        check_rows(options, agreement, table, rows)
+        return examples(table, rows)
 
+    def client_data(client: str) -> TensorDataset:
+        if agreement.own_tests:  # A faulty file is reported when the site joins, not after the first rounds.
+            test_data(client)
+        return split(client)[0]
+
+    def held_out(client: str) -> TensorDataset:
+        return test_data(client) if agreement.own_tests else split(client)[1]
+
+    pooled = options.test_file is not None and not agreement.own_tests
     return Task(
         model=partial(network, agreement),
         loss=loss,
-        client_data=lambda client: split(client)[0],
-        client_test_data=(lambda client: split(client)[1]) if options.holdout_share else None,
-        test_data=partial(test_data, options.test_file) if options.test_file else None,
-        metrics=task_metrics(agreement, pooled=options.test_file is not None),
+        client_data=client_data,
+        client_test_data=held_out if options.holdout_share or agreement.own_tests else None,
+        test_data=partial(test_data, None) if pooled else None,
+        metrics=task_metrics(agreement, pooled),
     )
 
 

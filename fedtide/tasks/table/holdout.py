@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fedtide.tables.column import Column, Floats, Rows
 from fedtide.tables.table import Table
-from fedtide.tables.words import SHORT_ANSWERS, label_key
+from fedtide.tables.words import code_key
 from fedtide.tasks.table.identifiers import is_identifier
 from fedtide.tasks.table.options import Options
 from fedtide_proto.errors import InputError
@@ -46,11 +46,21 @@ def row_hashes(options: Options, table: Table) -> Hashes:
     return hashes
 
 
+def group_hashes(column: Column) -> Hashes:
+    """Of each row's group, however its id is spelt."""
+    return np.array([derive_seed(0, key) for key in column.label_keys], np.uint64)[column.codes]
+
+
 def divide(options: Options, client: str, rows: Rows, hashes: Hashes, split: Split) -> tuple[Rows, Rows]:
-    """The training rows and the held-out rows. `hashes` has an entry for each of `rows`."""
+    """The training rows and the held-out rows. `hashes` has an entry for each of `rows`, or for its group."""
     if split == "shuffle":
         count = min(round(len(rows) * options.holdout_share), len(rows) - 1)
         held = np.isin(rows, generator(options.seed, "holdout", client=client).permutation(rows)[:count])
+    elif options.group_column:
+        # Without the client, so that a person who is known at two sites is on the same side at both.
+        held = (
+            _mix(hashes ^ np.uint64(derive_seed(options.seed, "holdout"))) < options.holdout_share * 2.0**64
+        )
     else:
         # Equal rows are numbered, or a table of few different rows would lose whole kinds of them.
         copies = pd.Series(hashes).groupby(hashes).cumcount().to_numpy(np.uint64)
@@ -58,7 +68,8 @@ def divide(options: Options, client: str, rows: Rows, hashes: Hashes, split: Spl
         draws += copies
         held = _mix(draws) < options.holdout_share * 2.0**64
     # The error on only a few rows would reveal too much about individuals.
-    usable = held.sum() >= options.min_rows and not held.all()
+    people = len(np.unique(hashes[held])) if options.group_column else held.sum()
+    usable = people >= options.min_rows and not held.all()
     return rows[~held] if usable or split == "strict hash" else rows, rows[held & usable]
 
 
@@ -78,8 +89,7 @@ def _cells(column: Column, numbers: Floats) -> Hashes:
 
 
 def _word(text: str) -> int:
-    key = label_key(text)
-    key = SHORT_ANSWERS.get(key, key)
+    key = code_key(text)
     return int(np.float64(key).view(np.uint64)) if key in ("0", "1") else derive_seed(0, key)
 
 

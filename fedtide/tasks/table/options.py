@@ -25,6 +25,7 @@ class Options:
     data: Path
     target: str
     client_column: str | None = None
+    group_column: str | None = None
     column_names: Annotated[Sequence[Annotated[str, Field(pattern=r"\S")]], Field(min_length=2)] | None = None
     kind: Literal["auto", "classification", "regression"] = "auto"
     classes: Labels | None = None
@@ -38,6 +39,7 @@ class Options:
     hidden: Annotated[int, Field(ge=1, le=65_536)] = 64
     regularisation: Annotated[float, Field(ge=0)] | None = None
     min_rows: Annotated[int, Field(ge=1)] = 5
+    describe: bool | None = None
     accept_outliers: Sequence[str] | str | None = None
     decimal: DecimalMark | None = None
     day_first: bool | None = None
@@ -46,7 +48,18 @@ class Options:
         if self.classes is not None and self.kind == "regression":
             raise InputError('task.classes does not go with kind = "regression". Remove one of them.')
         if both := [name for key, name in self.named("features").items() if key in self.not_features]:
-            raise InputError(f"task.features names {both[0]!r}, which is the target or ignored. Remove it.")
+            raise InputError(
+                f"task.features names {both[0]!r}, which is the target, an id or ignored. Remove it."
+            )
+        if self.named("group_column").keys() & {*self.named("target"), *self.named("client_column")}:
+            raise InputError(
+                "task.group_column names the target or the client column. Name the column that says whose "
+                "row it is, such as a patient's id."
+            )
+        if self.own_tests and self.holdout:
+            raise InputError(
+                "With {client} in task.test_file, no site needs task.holdout. Remove one of them."
+            )
         if self.column_names and name_key(self.target) not in self.named("column_names"):
             raise InputError(
                 f"task.column_names lacks the target {self.target!r}. List every column, in order."
@@ -59,7 +72,12 @@ class Options:
 
     @property
     def not_features(self) -> set[str]:
-        return {*self.named("target"), *self.named("client_column"), *self.named("ignore"), ""}
+        options = "target", "client_column", "group_column", "ignore"
+        return {"", *(key for option in options for key in self.named(option))}
+
+    @property
+    def own_tests(self) -> bool:
+        return "{client}" in str(self.test_file)
 
     @property
     def coded(self) -> set[str]:
@@ -82,4 +100,5 @@ class Options:
     @property
     def question(self) -> dict[str, str]:
         """The options that say what is to be learnt, which every site must share with the server."""
-        return {"target": name_key(self.target), "kind": self.kind, "classes": ", ".join(self.labels)}
+        asked = {"target": name_key(self.target), "kind": self.kind, "classes": ", ".join(self.labels)}
+        return asked | ({"group_column": name_key(self.group_column)} if self.group_column else {})

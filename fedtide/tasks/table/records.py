@@ -2,7 +2,15 @@
 
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
 
 from fedtide.tables.column import Content, Spelling
 from fedtide.tasks.table.holdout import Split
@@ -29,7 +37,7 @@ class ColumnSummary(_Record):
     zero_and_one: bool = False
     """Whether those are its values, which keeps it usable where one is too rare to show in `moments`."""
     counts: dict[str, PositiveInt] = {}
-    """Only values that at least `min_rows` rows share."""
+    """Only values that at least `min_rows` rows share. Rarer ones may be counted with one of them."""
     withheld: str | None = None
     """Why the site says nothing of this column's values."""
 
@@ -43,6 +51,57 @@ class TargetSummary(_Record):
     """How many different values there are, if all are whole numbers."""
 
 
+class Histogram(_Record):
+    edges: list[float]
+    """Between the bins, since the outer ones are open."""
+    counts: list[PositiveInt | None]
+
+
+class ColumnDescription(_Record):
+    """None stands for a number that is suppressed."""
+
+    content: Content | None = None
+    missing: NonNegativeInt | None = None
+    mean: float | None = None
+    deviation: NonNegativeFloat | None = None
+    histogram: Histogram | None = None
+    counts: dict[str, NonNegativeInt] = {}
+    others: NonNegativeInt | None = None
+    """The rows of all suppressed categories, with the missing values if their number is suppressed."""
+    merged: list[str] = []
+    """The categories among those that are not rare."""
+
+
+class LabelDescription(_Record):
+    rows: PositiveInt
+    columns: dict[str, ColumnDescription]
+
+
+class Description(_Record):
+    """A site's entry in description.json."""
+
+    rows: PositiveInt | None = None
+    unlabelled: NonNegativeInt | None = None
+    target: str | None = None
+    columns: dict[str, ColumnDescription] = {}
+    by_target: dict[str, LabelDescription] = {}
+
+
+class LabelProfile(_Record):
+    size: PositiveFloat
+    means: dict[str, dict[str, float]]
+    """By column and category, or "" for a measurement: its standard score among the site's rows."""
+
+
+class Profile(_Record):
+    """What the server needs to compare a site with the others. Columns and codes are named by their keys."""
+
+    codes: dict[str, dict[str, PositiveFloat]]
+    """About how many rows, or groups, have each."""
+    constant: list[str]
+    labels: dict[str, LabelProfile]
+
+
 class Summary(_Record):
     """Everything about a site's rows that leaves the site."""
 
@@ -51,6 +110,8 @@ class Summary(_Record):
     holds_out: bool
     target: TargetSummary
     columns: list[ColumnSummary]
+    profile: Profile | None = None
+    description: Description | None = None
 
 
 class Scale(_Record):
@@ -106,6 +167,8 @@ class Agreement(_Record):
     keep_best: Literal["averaged_loss"] | None = None
     """The default of evaluation.keep_best."""
     split: Split = "shuffle"
+    own_tests: bool = False
+    """Whether each site has a `test_file` of its own, and the server none."""
     inherited: bool = False
     """Whether the columns and their scales are those of the run whose model this one started from."""
 

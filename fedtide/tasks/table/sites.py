@@ -16,9 +16,9 @@ from fedtide.tables.files import read_table
 from fedtide.tables.ids import normal_id
 from fedtide.tables.table import Table
 from fedtide.tables.words import label_text, name_key
-from fedtide.tasks.table.holdout import Hashes, Split, divide, row_hashes
+from fedtide.tasks.table.holdout import Hashes, Split, divide, group_hashes, row_hashes
 from fedtide.tasks.table.options import Options
-from fedtide_proto.errors import InputError, listing
+from fedtide_proto.errors import InputError, MismatchError, listing
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +29,8 @@ class SiteRows(NamedTuple):
     table: Table
     training: Rows
     held_out: Rows
+    unusable: Rows
+    """They lack a target or any feature."""
 
 
 class SiteFiles:
@@ -44,18 +46,50 @@ class SiteFiles:
             self._clients[client] = None
             self._open.cache_clear()
         path = self._path(client)
-        table, hashes, owned = self._open(path)
+        table, hashes, usable, owned = self._open(path)
         if options.client_column and client not in owned:
             raise InputError(
                 f"{path} has no row for client {client!r} in column {options.client_column!r}, which holds "
                 f"{listing(sorted(set(table[options.client_column].ids())))}. Use those ids in clients.names."
             )
-        rows = owned[client if options.client_column else ""]
+        own = owned[client if options.client_column else ""]
+        rows = own[usable[own]]
         if not len(rows):
             raise InputError(
                 f"{path}: no row of client {client!r} has a value for {options.target!r} and a feature."
             )
-        return SiteRows(table, *divide(options, client, rows, hashes[rows], split))
+        return SiteRows(table, *divide(options, client, rows, hashes[rows], split), own[~usable[own]])
+
+    def test_rows(self, client: str | None) -> tuple[Table, Rows]:
+        """Those of a site's own test file, or with None of the server's."""
+        options = self._options
+        if options.test_file is None:
+            raise MismatchError("In this run each site has its own test file. Set task.test_file.")
+        path = _named_for(client, options.test_file) if client else Path(options.test_file)
+        table, usable = self.read(path)
+        if not usable.any():
+            raise InputError(f"{path}: no row has a value for {options.target!r} and a feature.")
+        rows = np.flatnonzero(usable)
+        if client is None:
+            return table, rows
+        if path.resolve() == self._path(client).resolve():
+            raise InputError(
+                f"task.test_file is {path}, on which {client} trains. Name a file of other rows."
+            )
+        people = rows.astype(np.uint64)
+        if name := options.group_column:
+            site, people = self.rows_of(client), _groups(table[name], usable)[rows]
+            seen = np.isin(people, group_hashes(site.table[name])[site.training])
+            if seen.any():
+                raise table[name].error(
+                    rows[seen.argmax()],
+                    f"is also in {site.table.source}, which would flatter the model. "
+                    "Keep each group in one file.",
+                )
+        if len(np.unique(people)) < options.min_rows:
+            logger.warning("%s is too small for task.min_rows, so %s gives no metrics.", path, client)
+            return table, rows[:0]
+        return table, rows
 
     def read(self, path: Path) -> tuple[Table, Mask]:
         """A file, and which of its rows have a target and a feature."""
@@ -87,10 +121,7 @@ class SiteFiles:
     def _path(self, client: str) -> Path:
         data = Path(self._options.data)
         if "{client}" in str(data):
-            # A file that was named on macOS may have its accents as separate characters.
-            names = client, unicodedata.normalize("NFC", client), unicodedata.normalize("NFD", client)
-            paths = [Path(str(data).replace("{client}", name)) for name in names]
-            return next(filter(os.path.exists, paths), paths[0])
+            return _named_for(client, data)
         if not data.is_dir():
             if self._options.client_column is None and len(self._clients) > 1 and data.exists():
                 raise InputError(
@@ -108,12 +139,13 @@ class SiteFiles:
             )
         return own[0]
 
-    def _split(self, path: Path) -> tuple[Table, Hashes, dict[str, Rows]]:
-        """A file, its rows' hashes, and each client's usable rows: under "" without a client column."""
+    def _split(self, path: Path) -> tuple[Table, Hashes, Mask, dict[str, Rows]]:
+        """A file, its rows' hashes, which are usable, and each client's: under "" without a client column."""
         table, usable = self.read(path)
-        hashes = row_hashes(self._options, table)
+        group = self._options.group_column
+        hashes = _groups(table[group], usable) if group else row_hashes(self._options, table)
         if not self._options.client_column:
-            return table, hashes, {"": np.flatnonzero(usable)}
+            return table, hashes, usable, {"": np.arange(len(usable))}
         column = table[self._options.client_column]
         exact = {normal_id(client): client for client in self._clients}
         loose = {name_key(label_text(client)): client for client in self._clients}
@@ -121,11 +153,19 @@ class SiteFiles:
         if unknown := [text for text, owner in zip(column.texts, owners, strict=True) if not owner]:
             logger.warning("%s: not in the roster, so left out: %s.", path, listing(unknown))
         groups = pd.Series(usable).groupby(np.array(owners, object)[column.codes]).indices
-        return (
-            table,
-            hashes,
-            {str(client): np.compress(usable[rows], rows) for client, rows in groups.items()},
-        )
+        return table, hashes, usable, {str(client): np.asarray(rows) for client, rows in groups.items()}
+
+
+def _named_for(client: str, pattern: Path) -> Path:
+    # A file that was named on macOS may have its accents as separate characters.
+    names = client, unicodedata.normalize("NFC", client), unicodedata.normalize("NFD", client)
+    paths = [Path(str(pattern).replace("{client}", name)) for name in names]
+    return next(filter(os.path.exists, paths), paths[0])
+
+
+def _groups(column: Column, usable: Mask) -> Hashes:
+    column.refuse(column.missing & usable, "names no group. Fill it in or delete the row.")
+    return group_hashes(column)
 
 
 def _refuse_sums(target: Column, rows: Rows) -> None:

@@ -7,6 +7,7 @@ from flwr.app import RecordDict
 
 from fedtide_proto.errors import MalformedError
 from fedtide_proto.messages.setup import SURVEY, read_json, seal, write_json
+from fedtide_proto.messages.survey import Detail, with_detail
 from fedtide_server.jobs import Context, Job
 from fedtide_strategies.flower.requests import Replies, Requests
 
@@ -18,13 +19,15 @@ class Survey(Job[Json, Json]):
 
     name = "survey"
 
-    def __init__(self, shared: Mapping[str, Any]) -> None:
+    def __init__(self, shared: Mapping[str, Any], detail: Detail = "summary") -> None:
         """`shared` are the settings on which a client must agree with the server."""
         self._shared = shared
+        self._detail = detail
 
     def plan(self, state: Json, context: Context) -> Requests[Json]:
         everybody = range(len(context.roster.ids))
-        return Requests(SURVEY, 0, dict.fromkeys(everybody, write_json(seal(self._shared))), _read_summary)
+        content = with_detail(write_json(seal(self._shared)), self._detail)
+        return Requests(SURVEY, 0, dict.fromkeys(everybody, content), _read_summary)
 
     def commit(self, state: Json, context: Context, replies: Replies[Json]) -> Json:
         return state | {context.roster.ids[client]: own for client, own in replies.by_client().items()}
