@@ -1,5 +1,6 @@
 """An experiment's privacy plan: which methods it covers, the noise and limits, and what is withheld."""
 
+import json
 import logging
 import math
 import secrets
@@ -122,7 +123,7 @@ def check_privacy(experiment: Experiment, task: Task | SurveyedTask) -> None:
         refuse_if(
             condition and not terms.discloses(what),
             f"{problem}, which {cause} does not cover. {remedy}, or accept that with "
-            f'privacy.disclose = ["{what}"].',
+            f"privacy.disclose = {json.dumps([*terms.disclose, what])}.",
         )
 
     refuse_if(
@@ -140,6 +141,12 @@ def check_privacy(experiment: Experiment, task: Task | SurveyedTask) -> None:
         "summaries",
         "This task has each client send a summary of its data",
         "Use a task with a fixed encoding",
+    )
+    unless_disclosed(
+        experiment.describes,
+        "descriptions",
+        "The sites would send statistics of their rows for description.json",
+        "Set task.describe = false",
     )
     evaluation = experiment.evaluation
     unless_disclosed(
@@ -179,7 +186,7 @@ class PrivacyPlan:
     def of(cls, experiment: Experiment, stored: Mapping[str, Any]) -> Self:
         """A run that is resumed keeps the plan that it has `stored`, whatever its roster or cohort is now."""
         terms, table = terms_of(experiment), experiment.privacy or Privacy()
-        rounds, clients = table.rounds or experiment.rounds, len(experiment.clients.ids)
+        rounds, clients = table.rounds or experiment.rounds or 1, len(experiment.clients.ids)
         if terms.unit == "example":
             chance = min(1.0, (experiment.clients.cohort + experiment.server.over_select) / clients)
             likely = min(rounds, math.ceil(rounds * chance + 3 * math.sqrt(rounds * chance * (1 - chance))))

@@ -190,7 +190,9 @@ class Privacy(Section):
     rounds: Count | None = None
     turns: Count | None = None
     separation: Count | None = None
-    disclose: list[Annotated[Literal["counts", "evaluations", "summaries"], Word]] | None = None
+    disclose: list[Annotated[Literal["counts", "evaluations", "summaries", "descriptions"], Word]] | None = (
+        None
+    )
     accounts: str | None = None
     secure_aggregation: bool = False
     min_cohort: Annotated[int, Field(ge=2, le=limits.SECURE_COHORT)] | None = None
@@ -233,7 +235,7 @@ class StudySection(Section):
 
 
 class Experiment(Section):
-    rounds: Count
+    rounds: Whole
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     time_limit: Seconds | None = None
     start_from: str | None = None
@@ -269,10 +271,21 @@ class Experiment(Section):
         if server.buffer and (server.over_select or server.late_updates is False):
             key = "over_select" if server.over_select else "late_updates"
             raise ValueError(f"with server.buffer no update is thrown away; remove server.{key}")
-        self.evaluation.every = self.evaluation.every or -(-self.rounds // 50)
+        if not (self.rounds or self.start_from or self.describes):
+            raise ValueError(
+                "rounds = 0 trains nothing, so it needs a table task to describe, or start_from with a model "
+                "to evaluate"
+            )
+        self.evaluation.every = self.evaluation.every or -(-self.rounds // 50) or 1
         if self.probes and self.probes.every is None:
             self.probes.every = -(-self.rounds // 10)
         return self
+
+    @property
+    def describes(self) -> bool:
+        """Whether the sites of a table run send their statistics for description.json."""
+        wanted = (self.task.model_extra or {}).get("describe")
+        return plain_word(self.task.name) == "table" and (not self.rounds if wanted is None else bool(wanted))
 
     def option_folder(self, key: str) -> Path:
         return self._option_folders.get(key) or self._option_folders.get("", Path())

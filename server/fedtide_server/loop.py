@@ -95,6 +95,8 @@ class Loop:
         return not self.judge.awaits_clients(self.snapshot.state)
 
     def verdict(self) -> Verdict:
+        if not self.config.rounds:  # Nothing was to be trained, so nobody was left out of it.
+            return Verdict("complete", {}, 0.0)
         return self.judge.verdict(self.strategy.algorithm, self.strategy.state)
 
     def counted(self) -> Mask:
@@ -112,7 +114,8 @@ class Loop:
         finally:
             self.writer.drain()
         self.writer.finish(self.snapshot)
-        self.divergence.check_end(self.snapshot.state)
+        if self.config.rounds:
+            self.divergence.check_end(self.snapshot.state)
 
     def _round(self, number: int) -> None:
         record = RoundRecord(number, seconds={"wait": self._wait(number)})

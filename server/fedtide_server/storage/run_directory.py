@@ -23,6 +23,7 @@ from fedtide_server.storage.file_names import (
     AVERAGED,
     BEST,
     CHECKPOINT,
+    DESCRIPTION,
     EXPERIMENT,
     FORMAT,
     LEDGER,
@@ -30,6 +31,7 @@ from fedtide_server.storage.file_names import (
     METADATA,
     MODEL,
     PAUSE,
+    WARNINGS,
     attributes_of,
 )
 from fedtide_strategies.round import Floats, Mask
@@ -250,14 +252,27 @@ class RunDirectory:
             save_tree(scratch, tree)
 
     def _check_unused(self) -> None:
-        """Refuse to overwrite other files or an earlier run, unless that run never finished a round."""
-        names = METADATA, EXPERIMENT, AGREEMENT, LEDGER, MODEL, AVERAGED, BEST, CHECKPOINT
+        """Refuse to overwrite other files or an earlier run, unless that run never got anywhere."""
+        names = (
+            METADATA,
+            EXPERIMENT,
+            AGREEMENT,
+            DESCRIPTION,
+            WARNINGS,
+            LEDGER,
+            MODEL,
+            AVERAGED,
+            BEST,
+            CHECKPOINT,
+        )
         found = [name for name in names if (self.path / name).exists()]
         if found and not (METADATA in found and isinstance(self.read_json(METADATA).get("format"), int)):
             raise InputError(
                 f"{self.path} already holds {found[0]}, which a run would overwrite. Change --out."
             )
-        if self._start == "new" and self.is_resumable():
+        if self._start == "new" and (
+            self.is_resumable() or (found and "verdict" in self.read_json(METADATA))
+        ):
             raise InputError(
                 f"{self.path} already holds a run. Add --resume to go on with it, or change --out."
             )
