@@ -10,6 +10,7 @@ from torch import Tensor
 from fedtide.runtime.executors import Executor, Reply
 from fedtide_client.failures import Failures
 from fedtide_client.handlers.runtime import ClientRuntime
+from fedtide_client.survey import summary_for
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.setup import SURVEY, Setup, write_json
@@ -51,7 +52,8 @@ class InProcess(Executor):
 
     def run(self, kind: str, clients: Sequence[str], requests: Sequence[RecordDict]) -> list[Reply]:
         if kind == SURVEY and isinstance(self.source, SurveyedTask):
-            return [write_json({"summary": self.source.describe(client)}) for client in clients]
+            summaries = (summary_for(self.source, id, requests[0], self._policy.terms) for id in clients)
+            return [write_json({"summary": own}) for own in summaries]
         if kind == TRAIN:
             self.examples(clients)  # Data that will not load stops the run.
             results = self._runtime.train(clients, requests)
