@@ -1,6 +1,7 @@
 """One run of a comparison, and its results."""
 
 from dataclasses import dataclass, field
+from multiprocessing import current_process
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from fedtide.analysis.stored_run import StoredRun, by_key
 from fedtide.comparison.entries import Entry
 from fedtide.experiment.loading import load_experiment
 from fedtide.experiment.prepared import Prepared
+from fedtide.runtime.processes import device_of
 from fedtide.runtime.progress import Silence
 from fedtide.runtime.run import Runner
 from fedtide_proto.errors import DivergenceError, FedtideError, InputError
@@ -57,13 +59,16 @@ class Trial:
         return plain | self.metrics | self.privacy
 
 
-def run_trial(entry: Entry, directory: Path, device: str, workers: int) -> Trial:
+def run_trial(entry: Entry, directory: Path, device: str, cores: int) -> Trial:
+    # Joblib numbers its processes, and each keeps to one GPU.
+    if (number := current_process().name.rpartition("-")[2]).isdecimal():
+        device = device_of(device, int(number))
     run, settings = RunDirectory(directory / entry.folder, "either"), by_key(entry.experiment)
     trial = Trial(entry.label, entry.seed, FINISHED)
     _record_inputs(run.path, entry.inputs)
     try:
         prepared = Prepared.of(load_experiment(entry.experiment))
-        result = Runner(prepared, run, device, progress=Silence()).simulate(workers)
+        result = Runner(prepared, run, device, progress=Silence()).simulate(cores=cores)
         if result.verdict == INCOMPLETE:
             trial.status, trial.reason = INCOMPLETE, f"It left out {by_reason(result.left_out)}."
     except DivergenceError:

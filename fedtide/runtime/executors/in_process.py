@@ -10,6 +10,7 @@ from torch import Tensor
 from fedtide.runtime.executors import Executor, Reply
 from fedtide_client.failures import Failures
 from fedtide_client.handlers.runtime import ClientRuntime
+from fedtide_client.site.policy import SitePolicy
 from fedtide_client.survey import summary_for
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_proto.errors import InputError
@@ -21,8 +22,8 @@ WARM_UP_SECONDS = 3.0
 
 
 class InProcess(Executor):
-    def __init__(self, source: Task | SurveyedTask, device: str, *rest: Any) -> None:
-        self.source, self._device, self._policy = source, device, rest[-1]
+    def __init__(self, source: Task | SurveyedTask, device: str, policy: SitePolicy) -> None:
+        self.source, self._device, self._policy = source, device, policy
         self.opened: tuple[Setup, Mapping[str, Tensor]] | None = None
         self.block_size = 1
         """The most clients that the engine trains together."""
