@@ -2,8 +2,8 @@
 
 import random
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -16,22 +16,21 @@ _lock = threading.RLock()
 
 @contextmanager
 def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
-    """Seed the generators of torch, NumPy and Python for a block, then restore them."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index])
-    with _lock:
+    """Seed the generators of torch, NumPy and Python for a block, then restore them.
+
+    It also makes `device` current, which is a setting of each thread.
+    """
+    # Those of every GPU, since a `device_map` may use any. There are none until CUDA has been started.
+    gpus = torch.cuda.default_generators
+    generators = [torch.default_generator, *gpus]
+    with _lock, torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         mps_state = torch.mps.get_rng_state() if device.type == "mps" else None
         states = [generator.get_state() for generator in generators]
         numpy_state, python_state = np.random.get_state(), random.getstate()
         try:
-            for generator in generators:
-                generator.manual_seed(seed)
+            seed_all(seed, gpus)
             if mps_state is not None:
                 torch.mps.manual_seed(seed)
-            # Torch's CPU generator is the same Mersenne Twister as NumPy's, and takes the low bits.
-            np.random.seed(seed >> 31)
-            random.seed(seed)
             yield
         finally:
             for generator, state in zip(generators, states, strict=True):
@@ -40,3 +39,11 @@ def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
                 torch.mps.set_rng_state(mps_state)
             np.random.set_state(numpy_state)
             random.setstate(python_state)
+
+
+def seed_all(seed: int, others: Sequence[torch.Generator] = ()) -> None:
+    for generator in (torch.default_generator, *others):
+        generator.manual_seed(seed)
+    # Torch's CPU generator is the same Mersenne Twister as NumPy's, and takes the low bits.
+    np.random.seed(seed >> 31)
+    random.seed(seed)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
-from fedtide_client.data import datasets
+from fedtide_client.data import datasets, loader_workers
 from fedtide_client.data.datasets import Batch, BulkDataset, Columns, IterableRows, Rows, UnreadableError
 from fedtide_client.data.nested import map_leaves
 from fedtide_client.errors import Attempt
@@ -38,13 +38,13 @@ class NoExamplesError(InputError):
 class Examples:
     """Loads and checks one client's data, or the test data. It may be empty."""
 
-    __slots__ = ("_collate", "_rows", "bulk", "call", "count", "data", "readable", "source")
+    __slots__ = ("_collate", "_rows", "bulk", "call", "count", "data", "draws_nothing", "readable", "source")
 
     def __init__(
         self, task: Task, load: Callable[[], Any], seed: int, client: str, call: str, *, training: bool = True
     ) -> None:
         """`call` is the name of `load` in messages."""
-        self.call, self.bulk, self.readable = call, False, True
+        self.call, self.bulk, self.draws_nothing, self.readable = call, False, False, True
         """`bulk` reading runs none of the user's code. Only a task's own `train` takes unreadable data."""
         # Training and held-out data get the same seed, so that a random split made in both agrees.
         with seeded(derive_seed(seed, "data", client=client)):
@@ -79,6 +79,7 @@ class Examples:
         self.source, self._rows = datasets.open_dataset(self.data, self.call, unwrap=unwrap)
         self.count = len(self.source if self._rows is None else self._rows)
         self.bulk = collate is None and datasets.is_bulk(self.source)
+        self.draws_nothing = self.bulk or (collate is None and type(self.source) is list)
         if self.count and not self.bulk:
             [[example]] = self._examples([self.source_rows(np.zeros(1, np.int64))])
             self._collate = datasets.choose_collate(collate, example, self.call)
@@ -95,9 +96,13 @@ class Examples:
         """Find these rows in `source`, the data set of which the examples may be a subset."""
         return rows if self._rows is None else self._rows[rows]
 
-    def read_source(self, groups: Sequence[Rows]) -> Iterator[Batch]:
-        """Yield a batch for each group of the rows of `source`."""
-        return map(self.take_bulk, groups) if self.bulk else map(self._collate, self._examples(groups))
+    def read_source(self, groups: Sequence[Rows], seeds: Sequence[int] = ()) -> Iterator[Batch]:
+        """Yield a batch for each group of the rows of `source`. `seeds` are for a DataLoader's workers."""
+        if self.bulk:
+            return map(self.take_bulk, groups)
+        if len(seeds) >= loader_workers.FEWEST_BATCHES and loader_workers.can_read(self.data):
+            return loader_workers.read(self.data, self._collate, groups, seeds)
+        return map(self._collate, self._examples(groups))
 
     def take_bulk(self, rows: Rows) -> Batch:
         index = torch.from_numpy(rows)
@@ -203,12 +208,14 @@ class BatchSampler:
         return self._read_source([self.examples.source_rows(rows) for rows in groups], label)
 
     def _read_source(self, groups: Sequence[Rows], label: str) -> Iterator[Batch]:
-        batches = self.examples.read_source(groups)
-        if not self.runs_user_code:
-            yield from batches
+        examples = self.examples
+        if examples.draws_nothing and not self.augment:
+            yield from examples.read_source(groups)
             return
-        for number in range(len(groups)):
-            with seeded(self.seed_for(f"reading {label}{number}")):
+        seeds = [self.seed_for(f"reading {label}{number}") for number in range(len(groups))]
+        batches = examples.read_source(groups, seeds)
+        for number, seed in enumerate(seeds):
+            with seeded(seed):
                 inputs, targets = next(batches)
                 if self.augment:
                     draws = torch.Generator().manual_seed(self.seed_for(f"augment {label}{number}"))
@@ -299,7 +306,11 @@ def move(value: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
     if isinstance(value, Tensor):
         if value.dtype == torch.float64 and device.type == "mps":
             value = value.float()
-        return value.to(device, dtype if value.is_floating_point() else None)
+        # Any other copy to CUDA waits for all that the GPU has yet to do.
+        if device.type == "cuda" and value.is_cpu and value.layout == torch.strided:
+            value = (value if all(value.stride()) else value.contiguous()).pin_memory()
+        waits = device.type in ("cpu", "mps")
+        return value.to(device, dtype if value.is_floating_point() else None, non_blocking=not waits)
     if isinstance(value, Mapping):  # The pytree would take longer than a small model's step.
         moved = {key: move(item, device, dtype) for key, item in value.items()}
         return Columns(moved) if isinstance(value, Columns) else moved

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -182,25 +183,22 @@ def loader_batches(loader: DataLoader[Any], count: int, seed: int) -> list[Rows]
 
 
 def choose_collate(given: Collate | None, example: Any, call: str) -> Callable[[list[Any]], Batch]:
-    """Return the function that makes an (input, target) batch of examples like this one."""
+    """Return a picklable function that makes an (input, target) batch of examples like this one."""
     collate: Collate = given or (_stack_columns if isinstance(example, Mapping) else _stack)
-
-    def without_text(examples: list[Any]) -> Any:
-        return collate([{name: v for name, v in row.items() if not _is_text(v)} for row in examples])
-
     chosen = collate
     try:
         batch = collate([example])
     except (TypeError, ValueError, RuntimeError):
         if given and isinstance(example, Mapping) and any(map(_is_text, example.values())):
             # Hugging Face's collators fail on the text that is left in a row after tokenising.
-            chosen, batch = without_text, without_text([example])
+            chosen = partial(_without_text, given)
+            batch = chosen([example])
         elif given:
             raise
         else:
             batch = None
     if isinstance(batch, Mapping) and batch:
-        return lambda examples: _split_columns(chosen(examples))
+        return partial(_split_columns, chosen)
     if isinstance(batch, tuple | list) and len(batch) == 2:
         return chosen
     if is_graph(batch):
@@ -209,7 +207,7 @@ def choose_collate(given: Collate | None, example: Any, call: str) -> Callable[[
                 f"The graphs of {call} have a `train_mask`, which the loss would not see. Set `y` to -100 at "
                 "the nodes that must not count and delete the mask, or give the task its own `train`."
             )
-        return lambda examples: _split_graph(chosen(examples))
+        return partial(_split_graph, chosen)
     if given:
         raise UnreadableError(
             f"A batch of {call} is a {type(batch).__name__}. The DataLoader's `collate_fn` or the task's "
@@ -226,7 +224,12 @@ def is_graph(batch: Any) -> bool:
     return hasattr(type(batch), "num_graphs")
 
 
-def _split_graph(batch: Any) -> Batch:
+def _without_text(collate: Collate, examples: list[Any]) -> Any:
+    return collate([{name: value for name, value in row.items() if not _is_text(value)} for row in examples])
+
+
+def _split_graph(collate: Collate, examples: list[Any]) -> Batch:
+    batch = collate(examples)
     target = getattr(batch, "y", None)
     return batch, batch if target is None else target
 
@@ -243,8 +246,8 @@ def _stack(examples: list[Any]) -> Any:
         ) from error
 
 
-def _split_columns(batch: Mapping[str, Any]) -> Batch:
-    columns = Columns(batch)
+def _split_columns(collate: Collate, examples: list[Any]) -> Batch:
+    columns = Columns(collate(examples))
     return columns, columns[columns.target] if columns.target else columns
 
 

@@ -3,7 +3,7 @@
 import logging
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +13,10 @@ from torch import Tensor, nn
 
 from fedtide_client.data.batches import BatchSampler, Examples, NoExamplesError
 from fedtide_client.data.datasets import UnequalShapesError
+from fedtide_client.errors import stopping_if_lost
+from fedtide_client.evaluation.autocast import AutocastModel
 from fedtide_client.model.arguments import scores
+from fedtide_client.model.cpu_tensors import on_device
 from fedtide_client.model.inspection import batch_sizes
 from fedtide_client.model.inspection.classes import Classes, ClassNeeds
 from fedtide_client.model.inspection.pooling import by_rows
@@ -45,7 +48,11 @@ class Evaluator:
         self._lock = threading.Lock()
         self._warned: set[str] = set()
         metrics = config.task.metrics
-        self._functions = {name: metric for name, metric in metrics.items() if not hasattr(metric, "compute")}
+        self._functions = {
+            name: partial(self._call, on_device(metric, config.chosen_device))
+            for name, metric in metrics.items()
+            if not hasattr(metric, "compute")
+        }
         self._objects: dict[str, Any] = {
             n: deepcopy(m) for n, m in metrics.items() if n not in self._functions
         }
@@ -54,15 +61,18 @@ class Evaluator:
     def evaluate(self, state: ModelState, client: str | None = None) -> EvaluationResult:
         """Measure on a client's held-out examples, or without `client` on the server's."""
         config = self._config
-        with self._lock:
+        activity = "Evaluating on test_data()" if client is None else f"Evaluating client {client}"
+        with self._lock, stopping_if_lost(config.chosen_device, activity):
             if client not in self._data:
                 self._data[client] = Examples.for_evaluation(config.task, config.seed, client)
             examples = self._data[client]
             examples.require_some()
             if self._model is None:
                 # Without the server's layout, only the server's test data may decide it.
-                self._model = LocalModel(config, examples if config.layout or client is None else None)
-                if self._model.is_convolutional and self._model.device.type == "cpu":  # Nothing else gains.
+                kind = LocalModel if config.precision == "float32" else AutocastModel
+                self._model = kind(config, examples if config.layout or client is None else None)
+                # Nothing else gains.
+                if kind is LocalModel and self._model.is_convolutional and self._model.device.type == "cpu":
                     self._replay = ReplayedForward(self._model)
             runner = BatchRunner(self._model, BatchSampler(examples, None, config.seed, 0, client or ""))
             try:
@@ -93,7 +103,7 @@ class Evaluator:
             if self._needs:
                 classes.update(outputs, targets)
             for metric in self._objects.values():
-                metric.update(scores(outputs), targets)
+                self._call(on_device(metric.update, model.device), scores(outputs), targets)
 
         model.load(state, training=False)
         forward = partial(self._replay, state=state) if self._replay else None
@@ -119,8 +129,12 @@ class Evaluator:
         if name in self._functions:
             return _numbers(name, self._functions[name](outputs, targets))
         metric = _start(deepcopy(self._config.task.metrics[name]), targets.device)
-        metric.update(scores(outputs), targets)
+        self._call(on_device(metric.update, targets.device), scores(outputs), targets)
         return _numbers(name, metric.compute())
+
+    def _call(self, metric: Callable[[Any, Any], Any], outputs: Any, targets: Any) -> Any:
+        assert self._model
+        return metric(self._model.for_metrics(outputs), targets)
 
     def _warn(self, name: str, problem: str) -> None:
         if name not in self._warned:

@@ -11,8 +11,9 @@ from torch.nn.parameter import is_lazy
 
 from fedtide_client.data.batches import move
 from fedtide_client.data.datasets import Batch
-from fedtide_client.model import arguments
-from fedtide_client.model.devices import device_for
+from fedtide_client.model import arguments, quantised
+from fedtide_client.model.cpu_tensors import on_device
+from fedtide_client.model.devices import place
 from fedtide_client.model.modes import kept_in_eval_mode
 from fedtide_client.seeding import seeded
 from fedtide_client.task import Task
@@ -28,7 +29,7 @@ _LOSS = "(loss)"
 
 
 def build_model(task: Task, seed: int) -> nn.Module:
-    """Build the task's initial model, on the CPU. It is the same in every process."""
+    """Build the task's initial model. It is the same in every process."""
     if isinstance(task.model, nn.Module):
         raise InputError(
             "The task's `model` is a model. Give a function that builds one: model=lambda: Net()."
@@ -43,7 +44,8 @@ def build_model(task: Task, seed: int) -> nn.Module:
             tensor.data = tensor.detach().coalesce()  # Only then can its values be written to.
         elif not is_lazy(tensor) and tensor.layout == torch.strided and 0 in tensor.stride():
             tensor.data = tensor.detach().contiguous()  # An expanded tensor cannot be written to.
-    return model.cpu()
+    # A new bitsandbytes layer is quantised when it is first moved, and each device would round otherwise.
+    return model.cpu() if all(parameter.is_cpu for parameter in model.parameters()) else model
 
 
 def _check_modes(model: nn.Module) -> None:
@@ -64,10 +66,12 @@ class BuiltModel:
     def __init__(self, task: Task, seed: int, device: torch.device) -> None:
         self.task, self.seed = task, seed
         self.module = build_model(task, seed)
-        self.device = device_for(self.module, device)
-        self.module.to(self.device)
+        self.device = place(self.module, device)
+        quantised.prepare(self.module)
         # A loss may hold class weights or statistics of its own.
         self._loss = deepcopy(task.loss).to(self.device) if isinstance(task.loss, nn.Module) else task.loss
+        self._call_model = on_device(self.module, self.device)
+        self._call_loss = None if self._loss is None else on_device(self._loss, self.device)
         self.has_own_loss = task.loss is None
         self._takes_scores = arguments.is_torch_loss(task.loss)
         self._arguments = arguments.Arguments(self.module, own_loss=self.has_own_loss)
@@ -118,18 +122,21 @@ class BuiltModel:
 
     def forward(self, inputs: Any, targets: Any = None) -> Any:
         positional, named = self._arguments.bind(inputs, targets)
-        return self.module(*positional, **named)
+        return self._call_model(*positional, **named)
 
     def loss(self, outputs: Any, targets: Any) -> Tensor:
-        if self._loss is None:
+        if self._call_loss is None:
             return arguments.own_loss(outputs)
-        loss = self._loss(arguments.scores(outputs) if self._takes_scores else outputs, targets)
+        loss = self._call_loss(arguments.scores(outputs) if self._takes_scores else outputs, targets)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise InputError(
                 f"The task's loss returned {found}. Return the batch's mean as a one-value tensor."
             )
         return loss
+
+    def for_metrics(self, outputs: Any) -> Any:
+        return outputs
 
     def objective(self, inputs: Any, targets: Any, watcher: Watching = None) -> Tensor:
         return self.outputs_and_loss(inputs, targets, watcher)[1]

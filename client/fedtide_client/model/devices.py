@@ -1,4 +1,4 @@
-"""Chooses the device on which a model computes."""
+"""Chooses the device on which a model computes, and puts the model there."""
 
 import torch
 from torch import nn
@@ -8,6 +8,7 @@ from fedtide_proto.errors import InputError
 
 
 def choose_device(name: str) -> torch.device:
+    """It also becomes current, so that a plain "cuda" in the task's code means this one."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     kind, colon, index = name.lower().partition(":")
@@ -16,7 +17,7 @@ def choose_device(name: str) -> torch.device:
     if kind == "mps" and not colon:
         if not torch.backends.mps.is_available():
             raise InputError("Device 'mps' is missing: torch sees no Apple GPU here. Use 'auto' or 'cpu'.")
-        return torch.device("mps")
+        return torch.device("mps", 0)
     if kind != "cuda" or (colon and not index.isdecimal()):
         raise InputError(
             f"Unknown device {name!r}. Use 'auto', 'cpu', 'mps', 'cuda' or a numbered GPU such as 'cuda:1'."
@@ -28,11 +29,37 @@ def choose_device(name: str) -> torch.device:
     torch.cuda.init()
     # Otherwise cuDNN picks kernels that sum in a varying order, and a resumed run would differ.
     torch.backends.cudnn.deterministic = True
-    return torch.device("cuda", int(index) if colon else torch.cuda.current_device())
+    device = torch.device("cuda", int(index) if colon else torch.cuda.current_device())
+    torch.cuda.set_device(device)
+    return device
 
 
-def device_for(model: nn.Module, device: torch.device) -> torch.device:
-    """Apple's GPU has no float64 and few sparse operations, so a model with such tensors stays on the CPU."""
+def name_of(device: torch.device) -> str:
+    """For the log. It says why a machine with a GPU may have fallen back to the CPU."""
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    if device.type != "cpu" or torch.cuda.is_available() or torch.backends.mps.is_available():
+        return str(device)
+    return f"cpu ({'torch sees no GPU' if torch.backends.cuda.is_built() else 'this torch has no CUDA'})"
+
+
+def place(model: nn.Module, device: torch.device) -> torch.device:
+    """Move the model to `device`, unless a `device_map` has placed it. Return where its inputs go."""
     tensors = (*model.parameters(), *model.buffers())
-    unsupported = any(tensor.dtype == torch.float64 or tensor.layout != torch.strided for tensor in tensors)
-    return CPU if device.type == "mps" and unsupported else device
+    if any(tensor.is_meta for tensor in tensors):
+        raise InputError(
+            "Some of the model's tensors are on the meta device, as when a `device_map` offloads them to the "
+            "CPU or the disk. Give it enough GPU memory, for example by loading it in 4 bits."
+        )
+    gpus = [*dict.fromkeys(tensor.device for tensor in tensors if tensor.device != CPU)]
+    if len(gpus) > 1 or (gpus and any(hasattr(part, "hf_device_map") for part in model.modules())):
+        return gpus[0]
+    # Hugging Face leaves no mark of a `device_map` that has only one device.
+    if gpus and any(hasattr(part, "from_pretrained") for part in model.modules()):
+        device = gpus[0]
+    # Apple's GPU has no float64 and few sparse operations.
+    if device.type == "mps" and any(t.dtype == torch.float64 or t.layout != torch.strided for t in tensors):
+        device = CPU
+    if any(tensor.device != device for tensor in tensors):
+        model.to(device)
+    return device

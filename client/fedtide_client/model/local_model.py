@@ -14,7 +14,7 @@ from fedtide_client.model.devices import choose_device
 from fedtide_client.model.inspection.finding import warn_once
 from fedtide_client.model.inspection.layout import try_model
 from fedtide_client.model.module_state import dense_tensors, read_tensors, unfrozen_error, write_tensors
-from fedtide_client.model.restoring import RestorePoint, checksum
+from fedtide_client.model.restoring import RestorePoint, checksums
 from fedtide_client.seeding import CPU
 from fedtide_client.task import Task
 from fedtide_proto.errors import InputError, MismatchError, listing
@@ -35,6 +35,8 @@ class ModelConfig:
     """The server's. Without it, a trial on the first examples decides it."""
     batch_size: int = 32
     """That of training, for trying out a model that takes no other."""
+    precision: str = "float32"
+    """That of evaluation. Each request to train has its own."""
 
     def __post_init__(self) -> None:
         self.chosen_device = choose_device(self.device)
@@ -46,6 +48,8 @@ class LocalModel(BuiltModel):
     def __init__(self, config: ModelConfig, examples: Examples | None = None, *, check: bool = False) -> None:
         """The `examples` shape lazy layers. With `check`, they are training data to test the layout on."""
         super().__init__(config.task, config.seed, config.chosen_device)
+        if self.device != config.chosen_device:
+            warn_once(f"The model computes on {self.device}, and not on {config.chosen_device}.")
         layout, tensors = config.layout, read_tensors(self.module)
         built = [spec.names[0] for spec in layout.specs if spec.origin == "built"] if layout else []
         fully = check or layout is None
@@ -68,10 +72,21 @@ class LocalModel(BuiltModel):
         """Whether each tensor is a dense parameter or buffer, which `tensors` then holds."""
         self.tensors: list[Tensor] = [state[name] for name in names] if self.is_plain else []
         """All that training may change: the parameters, then the float buffers, then the integer buffers."""
+        self._by_role = [
+            ([spec.size for spec in specs], [state[spec.names[0]] for spec in specs if self.is_plain])
+            for specs in map(self.layout.having, ROLES)
+        ]
         self.parameters: list[Tensor] = [
             state[name if name in state else name.removesuffix(".values")]
             for name in names[: len(self.layout.having("parameters"))]
         ]
+        self.is_uniform = all(
+            (p.layout, p.dtype, p.device) == (torch.strided, self.layout.dtype, self.device)
+            for p in self.parameters
+        )
+        """Whether they are all dense, on `device`, and in the precision of updates."""
+        self.looks_at_losses = self.device == CPU
+        """Whether training looks for batches with no label. A GPU is made to wait only after one has come."""
         loaded = [state[s.names[0]] for s in self.layout.specs if s.origin == "built" and s.names[0] in state]
         self._built = RestorePoint(self.parts().values(), unsaved=loaded)
 
@@ -84,17 +99,25 @@ class LocalModel(BuiltModel):
             if found != self._checksums:
                 frozen = self._frozen or self.layout.frozen(read_tensors(build_model(self.task, self.seed)))
                 write_tensors(self.module, frozen)
-        values = self.layout.values(state)
+        state = self.on_device(state)
         if self.is_plain:
-            for tensor, value in zip(self.tensors, values.values(), strict=True):
-                tensor.copy_(value)
+            for vector, (sizes, tensors) in zip(state, self._by_role, strict=True):
+                if tensors:
+                    parts = map(Tensor.view_as, vector.split_with_sizes(sizes), tensors)
+                    torch._foreach_copy_(tensors, list(parts))
         else:
+            values = self.layout.values(state)
             saved = {name: v.to(s.dtype) for s, v in values.items() if s.saved for name in s.names}
             write_tensors(self.module, saved)
             for spec in (spec for spec in values if not spec.saved):
                 self.set_attribute(spec, values[spec])
         self._frozen_unchecked = bool(self._checksums)
         self.set_mode(training=training)
+
+    def on_device(self, state: ModelState) -> ModelState:
+        if self.device == CPU:
+            return state
+        return ModelState(*(vector.to(self.device) for vector in state.to(self.layout.dtype)))
 
     def reset(self) -> None:
         """Restore the modes and the attributes, which a task may share between its models."""
@@ -140,8 +163,8 @@ class LocalModel(BuiltModel):
         return self.layout.pack(self.read())
 
     def _frozen_checksums(self, tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:
-        names = (spec.names[0] for spec in self.layout.having("frozen"))
-        return {name: checksum(tensors[name]) for name in names}
+        names = [spec.names[0] for spec in self.layout.having("frozen")]
+        return dict(zip(names, checksums([tensors[name] for name in names]), strict=True))
 
 
 def restore_model(

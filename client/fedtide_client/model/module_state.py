@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from fedtide_client.model import quantised
 from fedtide_proto.errors import MismatchError, listing
 from fedtide_proto.model_layout import Role
 
@@ -30,7 +31,11 @@ def write_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     """The inverse of `read_tensors`. What `tensors` lacks stays as it is."""
     state = model.state_dict(keep_vars=True)
     device, modules = next(model.parameters()).device, dict(model.named_modules(remove_duplicate=False))
+    scales = {name: state.pop(name) for name in list(state) if quantised.is_scale(name)}
     for name, tensor in tensors.items():
+        if name in scales:
+            quantised.write_scale(model, name, scales[name], tensor)
+            continue
         if name in state and is_lazy(state[name]):
             state[name].materialize(tensor.shape)
         path, _, attribute = name.rpartition(".")
@@ -63,7 +68,7 @@ def dense_tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
             sparse = leaf.detach().coalesce() if leaf.is_sparse else leaf.detach()
             tensors |= {f"{name}.{part}": getattr(sparse, part)() for part in SPARSE_PARTS[leaf.layout]}
         elif isinstance(leaf, Tensor):
-            tensors[name] = leaf
+            tensors[name] = quantised.in_fixed_shape(name, leaf)
         elif (
             isinstance(leaf, int | float | np.ndarray | np.generic) and np.asarray(leaf).dtype.kind in "biuf"
         ):

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from copy import copy
 from typing import Any
 
@@ -89,10 +89,17 @@ def same(first: Any, second: Any) -> bool:
     return bool(first == second) or (first != first and second != second)
 
 
-def checksum(tensor: Tensor) -> list[int]:
-    """Sum the bits of each half. It shows a change at the speed of memory, and needs no copy."""
-    bits = tensor.detach().contiguous().view(-1).view(_INTEGERS[tensor.itemsize])
-    return [int(half.sum(dtype=bits.dtype)) for half in bits.tensor_split(2)]
+def checksums(tensors: Sequence[Tensor]) -> list[list[int]]:
+    """Sum the bits of each tensor's halves. That shows a change at the speed of memory, and needs no copy."""
+    on_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
+    for number, tensor in enumerate(tensors):
+        bits = tensor.detach().contiguous().view(-1).view(_INTEGERS[tensor.itemsize])
+        halves = [half.sum(dtype=bits.dtype) for half in bits.tensor_split(2)]
+        on_device[tensor.device][number] = torch.stack(halves).long()
+    found: dict[int, list[int]] = {}
+    for sums in on_device.values():  # Each device is waited for once.
+        found.update(zip(sums, torch.stack([*sums.values()]).tolist(), strict=True))
+    return [found[number] for number in range(len(tensors))]
 
 
 class RestorePoint:
@@ -128,7 +135,9 @@ class RestorePoint:
                 tensor.data = data
             tensor.grad, tensor.requires_grad = None, requires_grad
         for value, initial in self._values:
-            if not same(value, initial):  # An expanded constant cannot be written to.
+            if isinstance(value, Tensor) and not value.is_cpu and address(value) and all(value.stride()):
+                value.copy_(initial, non_blocking=True)  # To compare them would wait for the device.
+            elif not same(value, initial):  # An expanded constant cannot be written to.
                 (Tensor.copy_ if isinstance(value, Tensor) else np.copyto)(value, initial)
 
     def _add(self, module: nn.Module, value: Any) -> None:

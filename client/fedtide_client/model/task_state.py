@@ -33,7 +33,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset
 
-from fedtide_client.model.restoring import ABSENT, checksum, refill, same
+from fedtide_client.model.restoring import ABSENT, checksums, refill, same
 from fedtide_client.task import Task
 from fedtide_proto.errors import InputError
 
@@ -91,7 +91,9 @@ class Snapshot:
         """Note how to reset a value, and return what it leads to."""
         match value:
             case Tensor() if not is_lazy(value) and value.layout == torch.strided and not value.is_complex():
-                self._keep_values(value, value.numel(), checksum, lambda tensor: tensor.detach().clone())
+                self._keep_values(
+                    value, value.numel(), lambda t: checksums([t]), lambda t: t.detach().clone()
+                )
             case np.ndarray() if value.flags.writeable and not value.dtype.hasobject:
                 self._keep_values(value, value.size, lambda array: zlib.adler32(array.tobytes()), np.copy)
             case tuple():

@@ -4,7 +4,7 @@ import logging
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fedtide_client.data.batches import BatchSampler
-from fedtide_client.errors import describe, is_machine_failure
+from fedtide_client.errors import DeviceError, describe, is_machine_failure, stopping_if_lost
 from fedtide_client.model.inspection import independence
 from fedtide_client.model.inspection.finding import warn_once
 from fedtide_client.model.local_model import LocalModel
@@ -47,7 +47,7 @@ def _stopping_if_the_machine_fails() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not is_machine_failure(error, outer):
+        if isinstance(error, DeviceError) or not is_machine_failure(error, outer):
             raise
         raise InputError(
             f"DP-SGD ran out of memory or its device failed, so this site stops. {describe(error)}. With "
@@ -79,6 +79,10 @@ class DpSgd(Engine):
     @_stopping_if_the_machine_fails()
     def check(self, model: LocalModel, sampler: BatchSampler) -> None:
         """Refuse a client that DP-SGD cannot train, or cannot protect."""
+        with stopping_if_lost(model.device, f"Trying DP-SGD on client {sampler.client}"):
+            self._check(model, sampler)
+
+    def _check(self, model: LocalModel, sampler: BatchSampler) -> None:
         state, examples = self._built_state(model), self._gradients_for(model, sampler)
         independence.of_data_set(sampler).accept()
         _check_rows(examples, state, sampler)
@@ -99,19 +103,21 @@ class DpSgd(Engine):
         count, account = sampler.examples.count, self._account_of(sampler.client)
         turn = self._turn_for(work, count, renyi=account.uses_renyi())
         account.charge(turn, self._budgets, self._terms.run, work.round)
-        x, deviation = state.parameters.to(model.device), turn.noise_multiplier * self._terms.clip
-        optimizer = LocalOptimizer(model.layout, work, x, shift)
-        examples, drawn, used = self._gradients_for(model, sampler), 0, 0
+        sent, deviation = model.on_device(state), turn.noise_multiplier * self._terms.clip
+        optimizer = LocalOptimizer(model.layout, work, x := sent.parameters, shift)
+        examples, drawn, finite = self._gradients_for(model, sampler), 0, sent.int_buffers.new_zeros(())
         for _ in range(turn.steps):
             rows = np.flatnonzero(secret_randomness.uniform(count).numpy() < turn.sample_rate)
-            total = secret_randomness.normal(len(x), deviation)
-            for gradients in examples.of_rows(state._replace(parameters=x + optimizer.delta), rows):
-                clipped, finite = _clipped_sum(gradients, self._terms.clip)
-                total += clipped.cpu()
-                used += finite
+            with nullcontext() if x.is_cpu or x.is_mps else x.device:  # Apple's GPU has no float64.
+                total = secret_randomness.normal(len(x), deviation)
+            for gradients in examples.of_rows(sent._replace(parameters=x + optimizer.delta), rows):
+                clipped, in_sum = _clipped_sum(gradients, self._terms.clip)
+                total += clipped.to(total.device)
+                finite += in_sum
             drawn += len(rows)
             mean = secret_randomness.rounded(total, deviation).div_(turn.sample_rate * count).to(x)
-            optimizer.step([part for _, part in model.layout.views(mean, "parameters")])
+            optimizer.step(optimizer.split(mean))
+        used = int(finite)
         examples.snapshot.check()
         if used < drawn:
             cause = examples.errors[0].partition(":")[0] if examples.errors else "NaN or infinity"
@@ -160,14 +166,17 @@ def _check_rows(examples: ExampleGradients, state: ModelState, sampler: BatchSam
         log.warning("DP-SGD leaves out bad examples: %s %s.", found, cause)
 
 
-def _clipped_sum(gradients: Gradients, clip: float) -> tuple[Tensor, int]:
+def _clipped_sum(gradients: Gradients, clip: float) -> tuple[Tensor, Tensor]:
     """Return the sum and the number of examples in it. One whose gradient is not finite is left out."""
-    rows = [
-        part.reshape(len(part), -1).to(torch.promote_types(part.dtype, torch.float32)) for part in gradients
-    ]
+    rows, on_cpu = [part.reshape(len(part), -1) for part in gradients], gradients[0].is_cpu
+    # A CPU pays for each pass over the values, and a GPU for each call.
+    rows = rows if on_cpu else [torch.cat(rows, 1)]
+    rows = [part.to(torch.promote_types(part.dtype, torch.float32)) for part in rows]
     norms = torch.stack([part.square().sum(1) for part in rows]).sum(0).sqrt()
-    if not (finite := norms.isfinite()).all():
-        rows, norms = [part[finite] for part in rows], norms[finite]
+    finite = norms.isfinite()
+    if not (on_cpu and finite.all()):
+        rows = [part.nan_to_num(0, 0, 0) for part in rows]
     # The first constant is for rounding, and the second for values whose squares are too small to hold.
-    scales = (clip / (norms * (1 + 1e-5) + 1e-12)).clamp(max=1)
-    return torch.cat([scales.to(part.dtype) @ part for part in rows]), len(norms)
+    scales = (clip / (norms * (1 + 1e-5) + 1e-12)).clamp(max=1).where(finite, 0)
+    # Not a product of matrices, which a GPU may round to TF32, beyond that margin.
+    return torch.cat([torch.mv(part.T, scales.to(part.dtype)) for part in rows]), finite.sum()

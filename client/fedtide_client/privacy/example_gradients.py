@@ -32,7 +32,7 @@ Gradients = list[Tensor]
 Form = tuple[tuple[torch.Size, torch.dtype], ...]
 
 _VALUES_AT_ONCE = 2**24
-"""The most values of per-example gradients that are computed at once."""
+"""The most values of per-example gradients that are computed at once. A GPU takes eight times as many."""
 
 
 class ExampleGradients:
@@ -49,7 +49,8 @@ class ExampleGradients:
 
     def of_rows(self, state: ModelState, rows: Rows) -> Iterator[Gradients]:
         """Yield the gradients of some rows at a time, in any order. No row is read twice."""
-        at_once = max(1, min(CHUNK_SIZE, _VALUES_AT_ONCE // len(state.parameters)))
+        most = _VALUES_AT_ONCE * (1 if self._model.device.type == "cpu" else 8)
+        at_once = max(1, min(CHUNK_SIZE, most // len(state.parameters)))
         waiting: dict[Form, list[Batch]] = defaultdict(list)
         for number, batch in enumerate(self.read(rows), 1):
             is_pair = all(type(part) is Tensor for part in batch)
@@ -120,13 +121,14 @@ class ExampleGradients:
 
 def can_stack(model: LocalModel, state: ModelState, form: Form, snapshot: Snapshot) -> bool:
     """Whether vmap gives the model's own gradient for a made-up example, so that no real one decides that."""
-    if not model.is_plain or any(any(gradient_hooks(parameter)) for parameter in model.parameters):
+    spread = len({parameter.device for parameter in model.parameters}) > 1
+    if spread or not model.is_plain or any(any(gradient_hooks(parameter)) for parameter in model.parameters):
         return False
 
     def on_made_up(compute: Callable[[Batch], Gradients]) -> Tensor:
         try:
             with seeded(0, model.device):
-                # A random number under 1 becomes the integer 0, which is a valid label or token.
+                # A random number under 1 becomes the integer 0, which is most often a valid label or token.
                 inputs, targets = (torch.rand(shape).to(dtype) for shape, dtype in form)
                 return torch.cat(
                     [part.flatten().to(model.layout.dtype) for part in compute((inputs, targets))]
@@ -134,7 +136,7 @@ def can_stack(model: LocalModel, state: ModelState, form: Form, snapshot: Snapsh
         finally:
             snapshot.restore()
 
-    with Attempt(any_error=True):
+    with Attempt(any_error=True, made_up_on=model.device):
         stacked = on_made_up(lambda batch: stacked_gradients(model, state, [batch]))
         own = on_made_up(lambda batch: single_gradient(model, state, batch))
         return bool((stacked - own).norm() <= 10 * model.tolerance * own.norm())
@@ -146,7 +148,7 @@ def single_gradient(model: LocalModel, state: ModelState, batch: Batch) -> list[
     model.load(state, training=True)
     _, gradients = Backward(model).of_step(model.objective, [(1.0, batch)])
     return [
-        torch.zeros_like(weight) if gradient is None else gradient
+        torch.zeros_like(weight, device=model.device) if gradient is None else gradient
         for weight, gradient in zip(model.weights(), gradients, strict=True)
     ]
 

@@ -16,14 +16,16 @@ LANCZOS_STEPS = 12
 @torch.enable_grad()
 def hessian_times(model: LocalModel, step: StepBatches, direction: Tensor) -> Tensor:
     """Multiply the Hessian by `direction`. Raises RuntimeError if a layer has no second derivative."""
-    parts = [part.to(model.device) for _, part in model.layout.views(direction, "parameters")]
+    parts = [part for _, part in model.layout.views(direction.to(model.device), "parameters")]
     total = torch.zeros_like(direction)
     for share, batch in step:
         loss = model.objective(*model.to_device(batch))
         gradients = torch.autograd.grad(loss, model.parameters, create_graph=True, materialize_grads=True)
-        slope = torch.stack([(g * part).sum() for g, part in zip(gradients, parts, strict=True)]).sum()
+        slope = torch.stack([(g.to(v.device) * v).sum() for g, v in zip(gradients, parts, strict=True)]).sum()
         products = torch.autograd.grad(slope, model.parameters, materialize_grads=True)
-        total.add_(torch.cat([product.flatten() for product in products]).to(total), alpha=share)
+        total.add_(
+            torch.cat([product.flatten().to(model.device) for product in products]).to(total), alpha=share
+        )
     return total
 
 

@@ -11,6 +11,7 @@ from flwr.app import RecordDict
 from torch import Tensor
 
 from fedtide_client.data.batches import StepBatches
+from fedtide_client.errors import DeviceError, stopping_if_lost
 from fedtide_client.probes.curvature import hessian_times, largest_eigenvalue, norm, unit
 from fedtide_client.seeding import seeded
 from fedtide_client.training.reference import Backward
@@ -38,9 +39,12 @@ def answer_probe(
         measurement = Measurement(
             trainer, client, format.read_model(content.get("arrays")), probe.read_request(content)
         )
-        return probe.write_reading(measurement.run(training.read_work(content)))
+        with stopping_if_lost(trainer.model.device, f"Probing client {client}"):
+            return probe.write_reading(measurement.run(training.read_work(content)))
+    except DeviceError:
+        raise
     except FedtideError as error:
-        # Never an InputError, which would end a simulation.
+        # No other InputError, which would end a simulation.
         raise FedtideError(f"Its probe failed. {error}") from error
 
 

@@ -1,13 +1,19 @@
 """The local update rule: SGD, Adam or AdamW, with clipping, weight decay, a proximal term and a shift."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from copy import copy
+from itertools import accumulate, groupby
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from fedtide_proto.messages.training import LocalWork
 from fedtide_proto.model_layout import Layout
+
+_NORMED_AT_ONCE = 2**22
+"""A norm in float64 copies its values."""
 
 
 class FactoredGradient(NamedTuple):
@@ -21,91 +27,134 @@ class LocalOptimizer:
     """Takes local steps from the server's model x, for one client or for a stack of clients.
 
     It holds y − x and never y itself: a step of 1e-5 added to a float32 weight would keep few digits.
+    Its state is flat, so the torch calls of a step do not grow in number with the model's tensors.
     """
 
     def __init__(
         self, layout: Layout, work: LocalWork, x: Tensor, shift: Tensor | None, stack: tuple[int, ...] = ()
     ) -> None:
         """`stack` is () or (clients,). It comes before the shape of every tensor except x."""
-        self._work, self._stack = work, stack
+        self._work, self.x, self._specs = work, x, layout.having("parameters")
+        self._sizes = [spec.size for spec in self._specs]
+        self._starts = [0, *accumulate(self._sizes)]
+        self._steps = [0] * len(self._specs)
         self.delta = x.new_zeros(*stack, len(x))
-        specs = layout.having("parameters")
-
-        def split(vector: Tensor) -> list[Tensor]:
-            parts = vector.split([spec.size for spec in specs], dim=-1)
-            return [p.view((*p.shape[:-1], *spec.shape)) for p, spec in zip(parts, specs, strict=True)]
-
         adam = work.optimizer != "sgd"
-        self._steps = [0] * len(specs)
-        self._x, self._delta = split(x), split(self.delta)
-        self._shift = [] if shift is None else split(shift.to(x))
-        self._velocity = split(torch.zeros_like(self.delta)) if adam or work.momentum else []
-        self._square = split(torch.zeros_like(self.delta)) if adam else []
-        self._plain_sgd = not (self._shift or self._velocity or work.mu or work.weight_decay or work.clip)
+        self._plain_sgd = shift is None and not (
+            adam or work.momentum or work.mu or work.weight_decay or work.clip
+        )
+        needed = {"gradient": not self._plain_sgd, "velocity": adam or work.momentum, "square": adam}
+        self._vectors = {name: torch.zeros_like(self.delta) for name in needed if needed[name]}
+        if shift is not None:
+            self._vectors["shift"] = shift.to(x)
+        self._xs: list[Tensor] = []
+        self._make_views()
+
+    def part(self, rows: slice, steps_taken: int) -> Self:
+        """An optimiser for some clients of a stack, which shares their state with this one."""
+        part = copy(self)
+        part.narrow(rows, steps_taken)
+        return part
+
+    def narrow(self, rows: slice, steps_taken: int) -> None:
+        self.delta, self._steps = self.delta[rows], [steps_taken] * len(self._specs)
+        self._vectors = {name: vector[rows] for name, vector in self._vectors.items()}
+        self._make_views()
+
+    def split(self, vector: Tensor) -> list[Tensor]:
+        """A view of a flat vector for each parameter."""
+        stack, parts = vector.shape[:-1], vector.split_with_sizes(self._sizes, -1)
+        return [part.view((*stack, *spec.shape)) for part, spec in zip(parts, self._specs, strict=True)]
 
     def write(self, parameters: Sequence[Tensor]) -> None:
         """Set `parameters` to y, rounded to their own precision."""
-        for parameter, x, delta in zip(parameters, self._x, self._delta, strict=True):
+        self._xs = self._xs or self.split(self.x)
+        for parameter, x, delta in zip(parameters, self._xs, self._deltas, strict=True):
             torch.add(x, delta, out=parameter)
 
-    def adopt(self, parameters: Sequence[Tensor]) -> None:
-        """Copy into `delta` any change that the model itself has made to `parameters`."""
-        for parameter, x, delta in zip(parameters, self._x, self._delta, strict=True):
-            written = (x + delta).to(parameter.dtype)
-            if not torch.equal(parameter, written):
-                torch.where(parameter == written, delta, parameter - x, out=delta)
+    def step(
+        self, gradients: Sequence[Tensor | FactoredGradient | None], weights: Sequence[Tensor] = ()
+    ) -> None:
+        """Take a step. `gradients` has an entry for each parameter, None if unused, and is not written to.
 
-    def step(self, gradients: Sequence[Tensor | FactoredGradient | None]) -> None:
-        """Take a step. `gradients` has an entry for each parameter, None if unused, and is not written to."""
-        work = self._work
+        Any `weights` stand for y, and take the same step.
+        """
+        lr, dense = -self._work.lr, {}
+        for index, gradient in enumerate(gradients):
+            if isinstance(gradient, Tensor):
+                dense[index] = gradient
+            elif gradient and self._plain_sgd:
+                self._deltas[index].baddbmm_(*gradient, alpha=lr)
+            elif gradient:
+                dense[index] = torch.bmm(*gradient)
         if self._plain_sgd:
-            for delta, gradient in zip(self._delta, gradients, strict=True):
-                if isinstance(gradient, FactoredGradient):
-                    delta.baddbmm_(*gradient, alpha=-work.lr)
-                elif gradient is not None:
-                    delta.add_(gradient, alpha=-work.lr)
+            for moved in (self._deltas, weights):
+                if moved and dense:
+                    torch._foreach_add_([moved[index] for index in dense], [*dense.values()], alpha=lr)
             return
-        dense = [torch.bmm(*g) if isinstance(g, FactoredGradient) else g for g in gradients]
-        for index, gradient in enumerate(self._clip(dense) if work.clip else dense):
-            # torch.optim leaves a parameter that has no gradient alone.
-            if gradient is not None or work.mu or self._shift:
-                self._move(index, torch.zeros_like(self._delta[index]) if gradient is None else gradient)
+        if len(dense) < len(gradients):
+            self._vectors["gradient"].zero_()
+        if dense:
+            torch._foreach_copy_([self._gradients[index] for index in dense], [*dense.values()])
+        if self._work.clip:
+            self._clip(self._vectors["gradient"])
+        # torch.optim leaves a parameter that has no gradient alone, and does not count that step.
+        pulled = self._work.mu or "shift" in self._vectors
+        counts = [steps + 1 if pulled or index in dense else 0 for index, steps in enumerate(self._steps)]
+        self._steps = list(map(max, counts, self._steps))
+        end = 0
+        for steps, neighbours in groupby(counts):
+            first, end = end, end + len([*neighbours])
+            if steps:
+                self._move(slice(first, end), steps, weights[first:end])
 
-    def _move(self, index: int, gradient: Tensor) -> None:
-        work, x, delta = self._work, self._x[index], self._delta[index]
-        decay = 0.0 if work.optimizer == "adamw" else work.weight_decay
-        if decay:
-            gradient = gradient.add(x, alpha=decay)
-        if work.mu or decay:
-            gradient = gradient.add(delta, alpha=work.mu + decay)
-        if self._shift:
-            gradient = gradient + self._shift[index]
-        if work.optimizer == "adamw" and work.weight_decay:
-            delta.add_(x + delta, alpha=-work.lr * work.weight_decay)
+    def _move(self, which: slice, steps: int, weights: Sequence[Tensor]) -> None:
+        """Move some neighbouring parameters, for which this is step number `steps`."""
+        work, span = self._work, slice(self._starts[which.start], self._starts[which.stop])
+        own = {name: vector[..., span] for name, vector in self._vectors.items()}
+        direction, delta = own["gradient"], self.delta[..., span]
+
+        def add_decay() -> None:
+            if weights:
+                torch._foreach_add_(self._gradients[which], [*weights], alpha=work.weight_decay)
+            else:
+                direction.add_(self.x[span], alpha=work.weight_decay).add_(delta, alpha=work.weight_decay)
+
+        if work.weight_decay and work.optimizer != "adamw":
+            add_decay()
+        if work.mu:
+            direction.add_(delta, alpha=work.mu)
+        if "shift" in own:
+            direction.add_(own["shift"])
         if work.optimizer != "sgd":
-            gradient = self._adam(gradient, index)
+            _adam(direction, own["velocity"], own["square"], steps, work.momentum or 0.9)
         elif work.momentum:
-            gradient = self._velocity[index].mul_(work.momentum).add_(gradient)
-        delta.add_(gradient, alpha=-work.lr)
+            direction = torch.add(direction, own["velocity"], alpha=work.momentum, out=own["velocity"])
+        if work.weight_decay and work.optimizer == "adamw":
+            add_decay()
+        delta.add_(direction, alpha=-work.lr)
+        if weights:
+            torch._foreach_add_([*weights], self._directions[which], alpha=-work.lr)
 
-    def _clip(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    def _clip(self, gradient: Tensor) -> None:
         # In float64, because the gradients most in need of clipping overflow when squared.
-        wide = torch.float32 if self.delta.is_mps else torch.float64
-        squares = [g.reshape(*self._stack, -1).to(wide).square().sum(-1) for g in gradients if g is not None]
-        if not squares:
-            return list(gradients)
-        scale = (self._work.clip / torch.stack(squares).sum(0).sqrt()).clamp(max=1).to(self.delta.dtype)
-        return [
-            None if g is None else (g.reshape(*self._stack, -1) * scale[..., None]).view(g.shape)
-            for g in gradients
-        ]
+        wide = torch.float32 if gradient.is_mps else torch.float64
+        norms = [part.norm(dim=-1, keepdim=True, dtype=wide) for part in gradient.split(_NORMED_AT_ONCE, -1)]
+        scale = self._work.clip / torch.cat(norms, -1).norm(dim=-1, keepdim=True)
+        gradient.mul_(scale.clamp_(max=1).to(gradient.dtype))
 
-    def _adam(self, gradient: Tensor, index: int) -> Tensor:
-        """Return Adam's direction (Kingma and Ba, 2015). torch.optim would take seconds to import."""
-        beta1, beta2 = self._work.momentum or 0.9, 0.999
-        self._steps[index] += 1
-        velocity, square, steps = self._velocity[index], self._square[index], self._steps[index]
-        velocity.lerp_(gradient, 1 - beta1)
-        square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-        scale = (square / (1 - beta2**steps)).sqrt_().add_(1e-8)
-        return velocity / scale.mul_(1 - beta1**steps)
+    def _make_views(self) -> None:
+        self._deltas = self.split(self.delta)
+        self._directions = self._gradients = [] if self._plain_sgd else self.split(self._vectors["gradient"])
+        if self._work.optimizer == "sgd" and self._work.momentum:
+            self._directions = self.split(self._vectors["velocity"])
+
+
+def _adam(gradient: Tensor, velocity: Tensor, square: Tensor, steps: int, beta1: float) -> None:
+    """Turn `gradient` into Adam's direction (Kingma and Ba, 2015). torch.optim takes seconds to import."""
+    beta2 = 0.999
+    velocity.lerp_(gradient, 1 - beta1)
+    square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+    correction = math.sqrt(1 - beta2**steps)
+    torch.sqrt(square, out=gradient).add_(1e-8 * correction)
+    torch.div(velocity, gradient, out=gradient).mul_(correction / (1 - beta1**steps))

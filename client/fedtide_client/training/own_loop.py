@@ -94,7 +94,7 @@ def _numbers(returned: Any) -> dict[str, float]:
 @torch.no_grad()
 def _loss_of_one_batch(model: LocalModel, state: ModelState, sampler: BatchSampler, size: int) -> float:
     """Measure the loss at the server's model, for the ledger. It is 0 if only `train` can compute it."""
-    with Attempt(any_error=True), seeded(sampler.seed_for("loss"), model.device):
+    with Attempt(any_error=True, made_up_on=model.device), seeded(sampler.seed_for("loss"), model.device):
         model.load(state, training=False)
         rows = sampler.draw_rows(1, min(size, sampler.chunk_size))[0]
         loss = model.objective(*model.to_device(sampler.read(rows, "loss"))).item()

@@ -1,19 +1,21 @@
 """The reference loop, which trains any model by calling its own `forward`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fedtide_client.data.batches import BatchSampler, StepBatches
+from fedtide_client.data.batches import BatchSampler, StepBatches, move
 from fedtide_client.model.built import Watching
-from fedtide_client.model.inspection.watchers import Reductions
+from fedtide_client.model.inspection.watchers import DivisionByZero, Reductions
 from fedtide_client.model.local_model import LocalModel
 from fedtide_client.seeding import seeded
 from fedtide_client.training.optimizer import LocalOptimizer
+from fedtide_client.training.weights import SteppedWeights, Weights
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork, Update
 from fedtide_proto.model_layout import ModelState
@@ -47,8 +49,12 @@ class Engine:
     ) -> list[Update]:
         [client] = clients
         objective = partial(_objective, model, work.precision)
-        with seeded(client.sampler.seed_for("training"), model.device):
-            return [train_client(model, objective, state, work, client, may_write=True)]
+        while True:
+            with seeded(client.sampler.seed_for("training"), model.device):
+                update = train_client(model, objective, state, work, client, may_write=True)
+            if model.looks_at_losses or not math.isnan(update.loss):
+                return [update]
+            model.looks_at_losses = True
 
 
 REFERENCE = Engine()
@@ -65,42 +71,60 @@ def train_client(
     may_write: bool,
 ) -> Update:
     """Take one client's local steps. With `may_write`, keep what the objective writes to parameters."""
-    sampler, shift = client
+    (sampler, shift), state = client, model.on_device(state)
     model.load(state, training=True)
-    optimizer = LocalOptimizer(model.layout, work, state.parameters.to(model.device), shift)
-    backward = Backward(model, FLOAT16_SCALE if work.precision == "float16" else 1.0)
+    optimizer = LocalOptimizer(model.layout, work, state.parameters, shift)
+    # The proximal term needs all that `forward` has written, in every step.
+    kind = SteppedWeights if model.is_uniform and not (work.mu and may_write) else Weights
+    weights, steps = kind(model, optimizer, may_write=may_write), _Upcoming(sampler.steps(work))
+    backward = Backward(model, FLOAT16_SCALE if work.precision == "float16" else 1.0, steps.read_ahead)
     losses: list[Tensor] = []
-    for step in sampler.steps(work):
-        if losses:
-            optimizer.write(model.weights())
+    # Nothing here waits for a GPU, which is therefore still at work while the next batch is read.
+    for number, step in enumerate(steps):
+        weights.before_step(number)
         loss, gradients = backward.of_step(objective, step)
-        if may_write:
-            optimizer.adopt(model.weights())
-        optimizer.step(gradients)
+        weights.step(gradients)
         losses.append(loss)
         del gradients  # They are as large as the model, and the next step makes its own.
     model.check_still_frozen()
-    mean = torch.stack(losses).mean().item()
-    if math.isnan(mean) and optimizer.delta.isfinite().all():  # Some batch had no label.
+    delta, mean = weights.delta().cpu(), torch.stack(losses).mean().item()
+    if math.isnan(mean) and model.looks_at_losses and delta.isfinite().all():  # Some batch had no label.
         mean = torch.stack(losses).nanmean().nan_to_num(0.0, math.inf, -math.inf).item()
     floats, integers = model.layout.pack_buffers(model.read())
     report = sampler.examples.count, mean, len(losses)
-    return Update(optimizer.delta.cpu(), floats, integers, *report, {}, sampler.epoch_steps(work))
+    return Update(delta, floats, integers, *report, {}, sampler.epoch_steps(work))
+
+
+class _Upcoming(Iterator[StepBatches]):
+    """The steps, of which the next can be read before it is due."""
+
+    def __init__(self, steps: Iterator[StepBatches]) -> None:
+        self._steps = steps
+        self._ready: list[StepBatches] = []
+
+    def read_ahead(self) -> None:
+        self._ready = self._ready or [*islice(self._steps, 1)]
+
+    def __next__(self) -> StepBatches:
+        return self._ready.pop() if self._ready else next(self._steps)
 
 
 class Backward:
-    """Computes gradients, in the precision of updates."""
+    """Computes gradients on the model's device, in the precision of updates."""
 
-    def __init__(self, model: LocalModel, scale: float = 1.0) -> None:
-        self._model, self._scale = model, scale
+    def __init__(
+        self, model: LocalModel, scale: float = 1.0, before_waiting: Callable[[], None] = lambda: None
+    ) -> None:
+        """With a `scale`, each batch waits for the device to say whether its gradients have overflowed."""
+        self._model, self._scale, self._before_waiting = model, scale, before_waiting
 
     def of_step(self, objective: Objective, step: StepBatches) -> tuple[Tensor, Gradients]:
         """Compute the loss of a step's batches together, and its gradients.
 
         Where the loss is a mean over labels or class weights, a batch counts by its own denominator.
         """
-        totals: Gradients = [None] * (1 + len(self._model.parameters))
-        first_density, even, weights = 0.0, True, 0.0
+        totals: dict[int, Tensor] = {}
+        weights: list[Tensor] = []
         for share, batch in step:
             inputs, targets = self._model.to_device(batch)
             with torch.enable_grad():
@@ -109,52 +133,53 @@ class Backward:
                 watcher = Reductions()
                 loss = objective(inputs, targets, watcher)
             denominator = watcher.denominator_of(loss) if loss.requires_grad else 0
-            density = 1.0 if denominator is None else denominator / share
-            first_density = first_density or density
-            weight = share
-            if not density or not math.isclose(density, first_density, rel_tol=1e-12):
-                weight, even = share * density / (first_density or 1), False
             loss, gradients = self._of_loss(loss)
-            if weight:
-                weights += weight
-                totals = [
-                    _add(total, term, weight) for total, term in zip(totals, [loss, *gradients], strict=True)
-                ]
+            weight = torch.zeros_like(loss).add_(share if denominator is None else denominator)
+            if not (self._model.looks_at_losses and weight == 0):
+                weights.append(weight)
+                _accumulate(totals, [loss, *gradients], weight)
         if not weights:
             return loss, gradients
-        pooled, *gradients = totals if even else [_add(None, total, 1 / weights) for total in totals]
-        assert pooled is not None
-        return pooled, gradients
+        torch._foreach_div_([*totals.values()], torch.stack(weights).sum())
+        return totals[0], [totals.get(1 + number) for number in range(len(gradients))]
 
     def _of_loss(self, loss: Tensor) -> tuple[Tensor, Gradients]:
-        value = loss.detach().view(()).to(self._model.layout.dtype)
+        model = self._model
+        value = move(loss.detach().view(()), model.device, None).to(model.layout.dtype)
         if not loss.requires_grad:
-            if value == 0 or value.isnan():  # What a loss returns for a batch with no label.
-                return value, [None] * len(self._model.parameters)
+            if not loss.abs() > 0:  # A loss returns 0 or NaN for a batch with no label.
+                return value, [None] * len(model.parameters)
             raise InputError(
                 "The task's loss does not depend on any trainable parameter. Look for detach(), item(), "
                 "argmax() or torch.no_grad() in the model and the loss."
             )
+        if loss.dtype == torch.float16:
+            self._scale = min(self._scale, FLOAT16_SCALE / 2)  # The largest power of 2 that it can hold.
         # Unlike torch's GradScaler, this repeats a step that overflows. A short round cannot spare any.
         while self._scale > 1:
             loss.backward(torch.full_like(loss, self._scale), retain_graph=True)
-            gradients = [_add(None, gradient, 1 / self._scale) for gradient in self._take_gradients()]
-            if all(gradient is None or gradient.isfinite().all() for gradient in gradients):
-                return value, gradients
+            scaled = self._take_gradients()
+            found = torch._foreach_div([value, *(g for g in scaled if g is not None)], self._scale)
+            # No scale would mend a loss that is itself not finite.
+            is_done = torch.stack(torch._foreach_norm(found, 1)).isfinite().all() | ~value.isfinite()
+            self._before_waiting()
+            if is_done:
+                unscaled = iter(found[1:])
+                return value, [None if gradient is None else next(unscaled) for gradient in scaled]
             self._scale /= 2
         loss.backward()
         return value, self._take_gradients()
 
     def _take_gradients(self) -> Gradients:
-        gradients: Gradients = []
-        for parameter in self._model.parameters:
+        model, gradients = self._model, Gradients()
+        for parameter in model.parameters:
             gradient, parameter.grad = parameter.grad, None
-            if gradient is not None:
+            if gradient is not None and (not model.is_uniform or gradient.is_sparse):
                 sparse = parameter.layout != torch.strided
                 gradient = (
                     gradient.sparse_mask(parameter.detach()).values() if sparse else gradient.to_dense()
                 )
-                gradient = gradient.to(self._model.layout.dtype)
+                gradient = gradient.to(model.device, model.layout.dtype)
             gradients.append(gradient)
         return gradients
 
@@ -164,15 +189,17 @@ def _objective(model: LocalModel, precision: str, inputs: Any, targets: Any, wat
         with torch.autocast(model.device.type, getattr(torch, precision)):
             return _objective(model, "float32", inputs, targets, watcher)
     outputs, loss = model.outputs_and_loss(inputs, targets, watcher)
-    if loss.isnan() and not model.has_own_loss:
-        with Reductions() as reductions:
+    if model.looks_at_losses and not model.has_own_loss and math.isnan(loss.item()):
+        with DivisionByZero() as division:
             model.loss(outputs, targets)
-        if reductions.divided_by_zero:  # A mean over no labels, written by hand. Its gradient would be NaN.
+        if division.found:  # A mean over no labels, written by hand. Its gradient would be NaN.
             return loss.detach()
     return loss
 
 
-def _add(total: Tensor | None, term: Tensor | None, weight: float) -> Tensor | None:
-    if term is None:
-        return total
-    return term * weight if total is None else total.add_(term, alpha=weight)
+def _accumulate(totals: dict[int, Tensor], terms: Gradients, weight: Tensor) -> None:
+    present = {number: term for number, term in enumerate(terms) if term is not None}
+    weighted = dict(zip(present, torch._foreach_mul([*present.values()], weight), strict=True))
+    if both := weighted.keys() & totals.keys():
+        torch._foreach_add_([weighted[number] for number in both], [totals[number] for number in both])
+    totals |= weighted

@@ -14,7 +14,7 @@ def apple(monkeypatch):
 
 
 def test_auto_finds_apples_gpu(apple):
-    assert choose_device("auto") == choose_device("mps") == torch.device("mps")
+    assert choose_device("auto") == choose_device("mps") == torch.device("mps", 0)
 
 
 def test_a_float64_model_stays_on_the_cpu_of_a_mac(apple):

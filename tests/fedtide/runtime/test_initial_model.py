@@ -63,7 +63,7 @@ def teacher():
 def test_a_stored_run_that_took_a_changing_parameter_for_frozen_resumes_and_carries_it(tmp_path, monkeypatch):
     with monkeypatch.context() as earlier:
         earlier.setattr(Trial, "finding", lambda trial: Finding(trial._layout))
-        earlier.setattr("fedtide_client.model.local_model.checksum", lambda _: [])
+        earlier.setattr("fedtide_client.model.local_model.checksums", lambda tensors: [[]] * len(tensors))
         stored = simulate(teacher(), tmp_path / "run", rounds=2).state_dict()
     simulate(teacher(), tmp_path / "run", resume=True, rounds=3)
     resumed = simulate(teacher(), tmp_path / "run", resume=True).state_dict()

@@ -104,7 +104,7 @@ def _gradient_is_a_mean(runner: BatchRunner) -> bool:
     outputs, targets, _ = runner.run_one(rows)
     if runner.model.has_own_loss or any(shape[:1] != rows.shape for shape in shapes((outputs, targets))):
         return True  # These outputs cannot be divided by example, so the loss's value alone decides.
-    with Attempt(), torch.enable_grad():
+    with Attempt(made_up_on=runner.model.device), torch.enable_grad():
         outputs = map_tensors(lambda t: t.clone().requires_grad_(t.is_floating_point()), outputs)
         losses, weights = [], []
         for part in slice(len(first)), slice(len(first), None), slice(None):

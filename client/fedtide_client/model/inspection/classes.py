@@ -123,7 +123,7 @@ class ClassNeeds:
         return {name: value if _same(tilted, name, value) else math.nan for name, value in ideal.items()}
 
     def _try(self, outputs: Any, targets: Tensor) -> Values:
-        with warnings.catch_warnings(action="ignore"), Attempt():
+        with warnings.catch_warnings(action="ignore"), Attempt(made_up_on=targets.device):
             return self._metric(outputs, targets)
         return {}
 

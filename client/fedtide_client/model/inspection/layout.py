@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from fedtide_client.data.batches import CHUNK_SIZE, BatchSampler, Examples
 from fedtide_client.data.datasets import UnequalShapesError
 from fedtide_client.errors import Attempt, describe
+from fedtide_client.model import quantised
 from fedtide_client.model.built import BuiltModel
 from fedtide_client.model.inspection.finding import Finding
 from fedtide_client.model.inspection.trial import Run, Trial
@@ -31,9 +32,10 @@ def layout_of(model: nn.Module) -> Layout:
         for number, (name, tensor) in enumerate(dense_tensors({key: entry}).items()):
             _check_tensor(name, tensor)
             # Equal Python numbers may be one object, and are not tied by that.
-            identity = id(entry if isinstance(entry, Tensor) else key), number
+            is_scale = quantised.is_scale(key) and id(entry) not in parameters
+            identity = id(entry if isinstance(entry, Tensor) and not is_scale else key), number
             names = (*tied[identity].names, name) if identity in tied else (name,)
-            role = _role(entry, tensor, id(entry) in parameters)
+            role = "frozen" if is_scale else _role(entry, tensor, id(entry) in parameters)
             tied[identity] = TensorSpec(names, tuple(tensor.shape), tensor.dtype, role)
     saved = set(map(id, state.values()))
     for name, parameter in model.named_parameters():
@@ -52,11 +54,11 @@ def try_model(
     if examples is None or not (examples.count and examples.readable):
         return Finding(layout_of(model.module), untried="There are no examples to try the model on.")
     # Test data may not suit train mode, and a few bad rows must not stop DP-SGD.
-    with Attempt(any_error=True) as first:
+    with Attempt(any_error=True, made_up_on=model.device) as first:
         return _try_batches(model, examples, (2, 4), fully)
     # The model may take only one size of batch, and the examples may have many shapes.
     size = 1 if isinstance(first.error, UnequalShapesError) else min(batch_size, CHUNK_SIZE)
-    with Attempt(any_error=True) as second:
+    with Attempt(any_error=True, made_up_on=model.device) as second:
         return _try_batches(model, examples, (size, size), fully)
     assert second.error
     if any(map(is_lazy, (*model.module.parameters(), *model.module.buffers()))):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import strided
+from torch import device, strided
 
 from fedtide_client.data.nested import tensors_in
 from fedtide_client.errors import Attempt
@@ -33,11 +33,14 @@ def bytes_of(value: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors_in(value) if tensor.layout == strided)
 
 
-def bytes_needed(run: Callable[[int], Any], sample: int, rows: int) -> float:
+def bytes_needed(
+    run: Callable[[int], Any], sample: int, rows: int, made_up_on: device | None = None
+) -> float:
     """Extrapolate from two sizes of sample, since a function of all pairs of rows grows with their square."""
 
     def made_for(size: int) -> int:
-        with Attempt(), Allocations() as made:  # What it made counts even if it then rejects the sample.
+        # What it made counts even if it then rejects the sample.
+        with Attempt(made_up_on=made_up_on), Allocations() as made:
             run(size)
         return sum(made.sizes)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 from fedtide_client.errors import Attempt
 from fedtide_client.model.inspection.watchers import Reductions
@@ -23,8 +23,12 @@ class BatchValue(NamedTuple):
 
     @classmethod
     def of(cls, result: Any, watcher: Reductions, rows: int) -> "BatchValue":
-        terms = [(float(term.value), term.denominator) for term in watcher.terms]
-        return cls(rows, float(result), terms, watcher.denominator_of(result))
+        terms = [(float(term.value), _number(term.denominator)) for term in watcher.terms]
+        return cls(rows, float(result), terms, _number(watcher.denominator_of(result)))
+
+
+def _number(value: SupportsFloat | None) -> float | None:
+    return None if value is None else float(value)
 
 
 def measure(function: Function, outputs: Any, targets: Any, rows: int) -> BatchValue:

@@ -33,7 +33,7 @@ from fedtide_client.model.restoring import (
     RestorePoint,
     address,
     attributes,
-    checksum,
+    checksums,
     copied,
     same,
     set_attribute,
@@ -202,8 +202,8 @@ class Trial:
         return set(filter(None, saved))
 
     def _checksums(self) -> dict[TensorSpec, list[int]]:
-        tensors = read_tensors(self._module)
-        return {spec: checksum(tensors[spec.names[0]]) for spec in self._layout.having("frozen")}
+        tensors, specs = read_tensors(self._module), self._layout.having("frozen")
+        return dict(zip(specs, checksums([tensors[spec.names[0]] for spec in specs]), strict=True))
 
     def _constants(self) -> dict[str, bytes]:
         """What the `state_dict` holds besides tensors and numbers."""

@@ -52,8 +52,8 @@ class Term(NamedTuple):
     """A reduction to one number."""
 
     value: Tensor
-    denominator: float | None
-    """What a mean divided by. None for a sum."""
+    denominator: float | Tensor | None
+    """What a mean divided by. None for a sum. A count of labels stays on the device."""
 
 
 class Reductions(Watcher):
@@ -65,20 +65,14 @@ class Reductions(Watcher):
     def __init__(self, substitutes: Iterable[float] | None = None) -> None:
         super().__init__()
         self.terms: list[Term] = []
-        self.divided_by_zero = False
-        """Whether a count of labels, as opposed to anything that the model computed, was 0."""
         self._substitutes = None if substitutes is None else iter(substitutes)
 
-    def denominator_of(self, result: Any) -> float | None:
+    def denominator_of(self, result: Any) -> float | Tensor | None:
         """If `result` is itself a mean, what that divided by."""
         return next((term.denominator for term in self.terms if term.value is result), None)
 
     def seen(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
-        if type(result) is not Tensor or not args:
-            return result
-        if function in _DIVISIONS and len(args) == 2 and not getattr(args[1], "requires_grad", False):
-            self.divided_by_zero |= not torch.as_tensor(args[1]).any()
-        if result.ndim or function not in _REDUCTIONS:
+        if type(result) is not Tensor or not args or result.ndim or function not in _REDUCTIONS:
             return result
         if self._substitutes is not None:
             return result.new_tensor(next(self._substitutes, math.nan))
@@ -86,7 +80,18 @@ class Reductions(Watcher):
         return result
 
 
-def _denominator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float | None:
+class DivisionByZero(Watcher):
+    """Notes whether a count of labels, as opposed to anything that the model computed, was 0."""
+
+    found = False
+
+    def seen(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+        if function in _DIVISIONS and len(args) == 2 and not getattr(args[1], "requires_grad", False):
+            self.found |= not torch.as_tensor(args[1]).any()
+        return result
+
+
+def _denominator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float | Tensor | None:
     reduction = kwargs.get("reduction", "mean")
     if function in _SUMS or reduction == "sum":
         return None
@@ -97,5 +102,6 @@ def _denominator(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     scores, labels = args[:2]
     if labels.is_floating_point():
         return float(scores.numel() // scores.shape[min(1, scores.ndim - 1)])
-    labels, weight = labels[labels != kwargs.get("ignore_index", -100)], kwargs.get("weight")
-    return float(labels.numel() if weight is None else weight[labels.long()].sum(dtype=torch.float32))
+    counted, weight = labels != kwargs.get("ignore_index", -100), kwargs.get("weight")
+    total: Tensor = counted if weight is None else weight[labels.long() * counted].float() * counted
+    return total.sum()

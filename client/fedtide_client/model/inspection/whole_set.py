@@ -125,7 +125,8 @@ class WholeSet:
         def on_sample(size: int) -> None:
             function(*map_tensors(lambda t: t[:: count // size][:size] if t.ndim else t, joined))
 
-        if count >= 4 * _SAMPLE and memory.bytes_needed(on_sample, _SAMPLE, count) > memory.MOST_BYTES:
+        large = count >= 4 * _SAMPLE
+        if large and memory.bytes_needed(on_sample, _SAMPLE, count, self._model.device) > memory.MOST_BYTES:
             self._too_large.add(name)
             return None
         with Attempt():
@@ -143,7 +144,7 @@ class WholeSet:
             return float(self._functions[name](outputs, batch.targets))
 
         whole, parts = self._sample
-        with Attempt():
+        with Attempt(made_up_on=self._model.device):
             if math.isnan(given(math.nan, whole)) and given(1.0, whole) == given(1.0, parts[0]):
                 return given(float(self.value(LOSS)), whole)
         return None
