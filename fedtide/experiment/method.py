@@ -96,7 +96,7 @@ def build_algorithm(experiment: Experiment, recipe: Recipe, schedule: Schedule) 
         declared=_declared(experiment, recipe, schedule),
     )
     first_step = algorithm.schedule.init(1)["end"]
-    if Need.HELD_MODEL in recipe.needs and experiment.rounds < first_step and not algorithm.warmup:
+    if Need.HELD_MODEL in recipe.needs and 0 < experiment.rounds < first_step and not algorithm.warmup:
         raise InputError(
             f"{experiment.strategy.name} takes its first step in round {first_step}, so {experiment.rounds} "
             "rounds would train nothing. Raise `rounds`, or lower strategy.period."
