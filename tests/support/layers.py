@@ -296,9 +296,6 @@ LAYERS = TRACEABLE | {
     "changing sparse buffer": lambda: Graph("changing buffer"),
     "sparse attribute": lambda: Graph("attribute"),
     "built on first use": BuiltOnFirstUse,
-    "scripted": lambda: torch.jit.script(normalised()),
-    "scripted in eval mode": lambda: torch.jit.script(normalised().requires_grad_(False).eval()),
-    "scripted counter": lambda: torch.jit.script(Counting()),
     "renormalised": lambda: Words(max_norm=1.0),
     "frozen and renormalised": lambda: Words(max_norm=1.0).requires_grad_(False),
     "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(linear()),
@@ -312,6 +309,12 @@ LAYERS = TRACEABLE | {
     "attention": lambda: Sequence(nn.TransformerEncoderLayer(3, 1, 4, batch_first=True)),
     "batch statistics": lambda: nn.BatchNorm1d(WIDTH, track_running_stats=False),
 }
+if hasattr(torch.jit, "script"):  # The newest torch has none.
+    LAYERS |= {
+        "scripted": lambda: torch.jit.script(normalised()),
+        "scripted in eval mode": lambda: torch.jit.script(normalised().requires_grad_(False).eval()),
+        "scripted counter": lambda: torch.jit.script(Counting()),
+    }
 
 
 def make_task(kinds: list[str]):
