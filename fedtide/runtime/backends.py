@@ -28,6 +28,7 @@ Poll = Callable[[], bool]
 class Backend(Fleet):
     """The defaults are for clients that are always there."""
 
+    carrier = "simulation"
     in_process = True
     """Whether training shares this process, and with it torch's random generator."""
     has_clock = True
@@ -78,7 +79,7 @@ class RemoteBackend(Backend):
         """
         super().__init__(prepared.new_roster(), grid)
         server = prepared.experiment.server
-        self._transport = transport
+        self.carrier = transport
         self._health = ClientHealth(self.roster, grid.clock, server.deadline, server.patience)
         self._registration = Registration(grid, self.roster, self._health, releases=not launch)
         # A survey must hear from everybody, or a label that only one site has would be missing.
@@ -115,7 +116,7 @@ class RemoteBackend(Backend):
     def open(self, task: Task, setup: Setup, frozen: Mapping[str, Tensor], poll: Poll) -> dict[str, Any]:
         self._poll = poll
         self._registration.open(setup, frozen)
-        return {"carrier": self._transport}
+        return {"carrier": self.carrier}
 
     def await_start(self, *, resumed: bool, finished: bool) -> None:
         if resumed:
