@@ -36,24 +36,21 @@ class ClientRuntime:
         setup: Setup,
         frozen: Mapping[str, Tensor],
         device: str,
-        workers: int | None = None,
+        simulated: bool = False,
         policy: SitePolicy | None = None,
     ) -> None:
-        """With `workers`, it simulates, and may train a cohort together on that many cores."""
+        """A `simulated` cohort may be trained together."""
         torch.set_num_threads(setup.threads)
         self.task, layout = task, Layout.parse(setup.layout)
-        self._protection = Protection(
-            setup, policy or SitePolicy(), task, layout, simulated=workers is not None
-        )
+        self._protection = Protection(setup, policy or SitePolicy(), task, layout, simulated=simulated)
         self.terms, private = self._protection.terms, self._protection.example_level
         config = ModelConfig(task, setup.seed, device, frozen, layout, setup.batch_size)
         self.trainer = Trainer(
             replace(config, task=private.task) if private else config,
             private.engine if private else setup.engine,
-            together=workers is not None,
-            workers=workers or 1,
+            together=simulated,
         )
-        exact = training.NativeFormat if workers is None else training.LocalFormat
+        exact = training.LocalFormat if simulated else training.NativeFormat
         self.format = CompressedFormat(layout, setup.seed) if setup.compression else exact(layout)
         self._make_evaluator = partial(Evaluator, config, setup.evaluation_batch_size)
         self._evaluator: Evaluator | None = None
