@@ -63,7 +63,7 @@ class Result:
             metrics=evaluated.metrics or {},
             worst=evaluated.worst or {},
             stale=evaluated.stale,
-            never_counted=never_counted,
+            never_counted=never_counted if run.experiment.rounds else [],
             dropped_out=run.metadata.get("dropped_out", []),
             verdict=run.metadata.get("verdict"),
             left_out=run.left_out,

@@ -15,6 +15,7 @@ from fedtide_client.handlers.runtime import QUERIES, ClientRuntime
 from fedtide_client.model.built import build_model
 from fedtide_client.model.module_state import read_tensors
 from fedtide_client.site.policy import SitePolicy
+from fedtide_client.survey import summary_for
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_proto.errors import MismatchError
 from fedtide_proto.messages import training
@@ -66,7 +67,8 @@ class Handlers:
             raise MismatchError(
                 'It sends a summary of its data only if its privacy.disclose has "summaries".'
             )
-        return write_json({"client": client, "summary": self._source.describe(client)})
+        summary = summary_for(self._source, client, request, self._policy.terms)
+        return write_json({"client": client, "summary": summary})
 
     def setup(self, client: str, request: RecordDict, state: RecordDict) -> RecordDict:
         # Flower's runtime starts a process for each message, and only the node's state lives on.

@@ -12,7 +12,7 @@ from fedtide_proto.errors import FedtideError, InputError, MismatchError
 
 log = logging.getLogger("fedtide")
 
-Disclosure = Literal["counts", "evaluations", "summaries"]
+Disclosure = Literal["counts", "evaluations", "summaries", "descriptions"]
 
 BUDGET_SPENT = 101
 NOT_FINITE = 102
