@@ -8,24 +8,55 @@ from pathlib import Path
 from fedtide.experiment.prepared import Prepared
 from fedtide.experiment.privacy import terms_of
 from fedtide.runtime.backends import Backend
+from fedtide_client.survey import DescribedTask
 from fedtide_client.task import Json, SurveyedTask
-from fedtide_proto.errors import InputError
+from fedtide_proto.errors import InputError, listing
+from fedtide_proto.messages.survey import Detail
 from fedtide_server.jobs import Context
 from fedtide_server.jobs.survey import Survey
 from fedtide_server.ledger.record import RoundRecord
-from fedtide_server.storage.file_names import AGREEMENT
+from fedtide_server.storage.file_names import AGREEMENT, DESCRIPTION, WARNINGS
+from fedtide_server.storage.run_directory import RunDirectory
 
 log = logging.getLogger("fedtide")
 
 
-def reach_agreement(prepared: Prepared, task: SurveyedTask, backend: Backend) -> Json:
+def survey(prepared: Prepared, backend: Backend, directory: RunDirectory | None) -> dict[str, Json]:
+    """The clients' summaries. What they tell people is stored at once, so it is there if the run stops."""
+    experiment, task = prepared.experiment, prepared.task.source
+    compares = isinstance(task, DescribedTask) and terms_of(experiment).discloses("descriptions")
+    detail: Detail = "description" if experiment.describes else "profile" if compares else "summary"
+    job, context = Survey(prepared.task.for_clients, detail), Context(backend.roster, RoundRecord(0))
+    summaries = job.commit({}, context, backend.joining().collect(job.plan({}, context)))
+    if not (directory and isinstance(task, DescribedTask)):
+        return summaries
+    directory.check_present()
+    description, warnings = task.review(summaries)
+    if not compares:
+        log.info('The sites\' codes and labels are not compared, as privacy.disclose lacks "descriptions".')
+    for warning in warnings:
+        log.warning("%s", warning["message"])
+    write_json(directory, WARNINGS, warnings)
+    if experiment.describes:
+        write_json(directory, DESCRIPTION, description)
+        if silent := [id for id, own in description.items() if not own["columns"]]:
+            log.warning("By their own settings, these sites send no description: %s.", listing(silent))
+    return summaries
+
+
+def write_json(directory: RunDirectory, name: str, value: object) -> None:
+    directory.write_text(name, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def reach_agreement(
+    prepared: Prepared, task: SurveyedTask, backend: Backend, directory: RunDirectory | None = None
+) -> Json:
     """A model that the run starts from brings its agreement, since its weights fit no other."""
     experiment = prepared.experiment
     is_table = experiment.task.name == "table"
     earlier = _beside(Path(experiment.start_from), required=is_table) if experiment.start_from else None
     agree: Callable[..., Json] = task.agree
-    survey, context = Survey(prepared.task.for_clients), Context(backend.roster, RoundRecord(0))
-    summaries = survey.commit({}, context, backend.joining().collect(survey.plan({}, context)))
+    summaries = survey(prepared, backend, directory)
     if is_table:
         agreement = agree(summaries, earlier, private_rows=terms_of(experiment).unit == "example")
     else:

@@ -30,6 +30,8 @@ CORRELATION = 0.3
 """What is assumed between any two columns, since no site tells it."""
 EXPECTED_OTHERS = 12
 """A constant column is named if the other sites' rates predict this many rows with another value."""
+TIE = 0.5
+"""Each site has a vote of up to 1 on which way round is right. Under this margin, both sides are named."""
 COMPARED_LABELS = 10
 
 
@@ -55,7 +57,9 @@ def disagreements(options: Options, summaries: Mapping[str, Summary]) -> list[Js
         ).fillna(0)
         if key != target:
             found += _constant(key, counts, summaries)
-        if (counts > 0).sum(axis=1).median() > 1:  # Otherwise it is a property of each site.
+        if (
+            len(counts) > 1 and (counts > 0).sum(axis=1).median() > 1
+        ):  # Otherwise it is a property of each site.
             found += _other_codes(key, counts, options.min_rows, is_target=key == target)
     miscoded = {(id, own.column) for own in found for id in own.sites}
     found += _relations(target, profiles, miscoded)
@@ -111,31 +115,36 @@ def _constant(key: str, counts: pd.DataFrame, summaries: Mapping[str, Summary]) 
 def _other_codes(key: str, counts: pd.DataFrame, min_rows: int, is_target: bool) -> Iterator[Disagreement]:
     """A site that has a code of its own and lacks a usual one, or whose own is far outside the usual ones."""
     ids, codes, has = counts.index.to_numpy(), counts.columns.to_numpy(), counts.to_numpy() > 0
-    sizes = counts.to_numpy().sum(1)
-    shares, others = counts.to_numpy() / sizes[:, None], len(ids) - 1
-    # Sites often lack some labels, so for the target all the other sites must agree.
-    majority = others if is_target else others // 2 + 1
-    if not others:
+    sizes, majority = counts.to_numpy().sum(1), (len(ids) - 1) // 2 + 1
+    # Sites often lack some labels, so only where most have the same ones is another set a sign of anything.
+    if is_target and np.unique(has, axis=0, return_counts=True)[1].max() < majority:
         return
+    shares, without = counts.to_numpy() / sizes[:, None], (~has).sum(0)
     usual = np.sort(shares, 0)[-majority]
     lacks = ~has & _would_show(usual, sizes[:, None], min_rows - 1)
-    without = (~has).sum(0)
-    own = has & (without >= majority) & _would_show(shares, sizes @ ~has, without * (min_rows - 1))
     numbers = pd.to_numeric(codes, errors="coerce").astype(float)
     known = numbers[usual > 0]
     far = (np.abs(numbers[:, None] - known).min(1) > max(2, np.ptp(known))) if len(known) else False
+    # A shifted scale may have few rows at its new end, while a rare word is often just rare.
+    missed = _would_show(shares, sizes @ ~has, without * (min_rows - 1)) | (
+        without == len(ids) - 1
+    ) & ~np.isnan(numbers)
+    own = has & (without >= majority) & missed
     by_codes: dict[tuple[str, ...], list[str]] = {}
-    for at in np.flatnonzero((own.any(1) & lacks.any(1)) | (own & far).any(1)):
-        by_codes.setdefault(tuple(sorted(codes[has[at]])), []).append(ids[at])
-    for held, named in by_codes.items():
+    for at in np.flatnonzero(own.any(1)):
+        beside_usual = has[has[:, lacks[at]].any(1)].any(0)  # Such a code does not stand in for a usual one.
+        if (own[at] & (far | (lacks[at].any() & ~beside_usual))).any():
+            by_codes.setdefault(tuple(sorted(codes[has[at]])), []).append(ids[at])
+    tied = len(by_codes) == 2 and sum(map(len, by_codes.values())) == len(ids)
+    for held, named in list(by_codes.items())[tied:]:
         rest = ~np.isin(ids, named)
-        common = sorted(codes[(usual > 0) & has[rest].any(0)])
         yield Disagreement(
             "labels" if is_target else "codes",
-            named,
+            list(ids) if tied else named,
             key,
-            f"has the values {listing(held)} at {listing(named)}, but {listing(common)} at "
-            f"{listing(list(ids[rest]), 3)}. Use the same codes everywhere.",
+            f"has the values {listing(held)} at {listing(named)}, but "
+            f"{listing(sorted(codes[(usual > 0) & has[rest].any(0)]))} at {listing(list(ids[rest]), 3)}. "
+            "Use the same codes everywhere.",
         )
 
 
@@ -186,7 +195,7 @@ def _relations(
             rest = scores.drop([id for own in found for id in own.sites])
             found += [
                 *_unrelated(target, rest, weights[rest.index], limit),
-                *_swapped(rest, weights[rest.index]),
+                *_swapped(rest, weights[rest.index], limit),
             ]
         named.update(id for own in found for id in own.sites)
         yield from found
@@ -205,7 +214,7 @@ def _reversed(target: str, between: str, scores: pd.DataFrame, limit: float) -> 
     against = ~most & (_along(z, usual * (np.abs(usual) > 2)) < -limit)
     if np.abs(usual).max() < limit or not against.any():
         return
-    tied = abs(votes.sum()) < 0.5
+    tied = abs(votes.sum()) < TIE
     yield Disagreement(
         "labels",
         list(ids[against | (most & tied)]),
@@ -224,7 +233,7 @@ def _unrelated(target: str, scores: pd.DataFrame, weights: pd.Series, limit: flo
         return
     effects = np.median(z[~blind] / weights.to_numpy()[~blind, None], 0)
     expected = _along(np.outer(weights, effects) * (z != 0), effects)
-    if named := list(scores.index[blind & (expected > 3 * limit) & (_along(z, effects) < limit)]):
+    if named := list(scores.index[blind & (expected > 2 * limit) & (_along(z, effects) < expected / 4)]):
         yield Disagreement(
             "labels",
             named,
@@ -234,17 +243,18 @@ def _unrelated(target: str, scores: pd.DataFrame, weights: pd.Series, limit: flo
         )
 
 
-def _swapped(scores: pd.DataFrame, weights: pd.Series) -> Iterator[Disagreement]:
+def _swapped(scores: pd.DataFrame, weights: pd.Series, limit: float) -> Iterator[Disagreement]:
     """Columns in which a code goes strongly with one label at some sites, and with the other at the rest."""
-    strong = (scores.abs() > CLEAR + 1) & (scores.abs().div(weights, axis=0) > STRONG)
-    seen = set()
-    for (column, code), own in (scores * strong).to_dict("series").items():
-        fewer, more = sorted((list(own.index[own * sign > 0]) for sign in (1, -1)), key=len)
-        if code and fewer and column not in seen:
+    seen, inputs = set(), scores.columns.to_numpy()
+    for (column, code), z in zip(inputs, scores.to_numpy().T, strict=True):
+        votes = (z / limit).clip(-1, 1).sum()
+        strong = (np.abs(z) > limit) & (np.abs(z) > STRONG * weights.to_numpy())
+        fewer, more = (list(scores.index[strong & (sign * z * (votes or 1) > 0)]) for sign in (-1, 1))
+        if code and fewer and more and column not in seen:
             seen.add(column)
             yield Disagreement(
                 "codes",
-                fewer + more if len(fewer) == len(more) else fewer,
+                fewer + more if abs(votes) < TIE else fewer,
                 column,
                 f"may have swapped codes: {code} goes with one label at {listing(fewer)}, but with the other "
                 f"at {listing(more, 3)}. Check what each code means.",
