@@ -19,6 +19,7 @@ from fedtide.experiment.privacy import all_budgets_spent, terms_of
 from fedtide.experiment.schema import Experiment
 from fedtide.runtime.backends import Backend, RemoteBackend
 from fedtide.runtime.build import build_loop
+from fedtide.runtime.description import describe_sites
 from fedtide.runtime.executors import ranks
 from fedtide.runtime.executors.choice import executor_for, follow
 from fedtide.runtime.processes import ClientProcesses, Launcher, process_count
@@ -162,6 +163,8 @@ class Runner:
                 interruptible(backend.grid),
                 LiveRun(self.directory.path, backend.grid, lambda: backend.awaited) as live,
             ):
+                if not (self.prepared.experiment.rounds or self.prepared.experiment.start_from):
+                    return describe_sites(self.prepared, backend, self.directory)
                 loop = self._start(backend, live)
                 live.follow(
                     loop, None if backend.in_process else self.prepared.experiment.server.round_seconds
@@ -204,6 +207,8 @@ class Runner:
                 )
         if self.metrics and loop.snapshot.privacy.get("unit"):
             self.metrics.show_privacy(loop.snapshot.privacy)
+        if not experiment.rounds:
+            return loop
         clients = (~roster.excluded).sum()
         cohort = min(experiment.clients.per_round or clients, clients)
         say(f"Strategy {experiment.strategy.name}: {cohort:,} of {clients:,} clients a round.")

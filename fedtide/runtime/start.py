@@ -73,7 +73,7 @@ def find_start(prepared: Prepared, directory: RunDirectory, backend: Backend, de
         restore_members(roster, checkpoint.snapshot.membership)
         roster.restore(checkpoint.snapshot.examples, checkpoint.snapshot.connected, backend.grid.clock())
     _check_cohort(experiment, backend, directory, checkpoint)
-    task, agreement = _task(prepared, backend, directory if checkpoint else None)
+    task, agreement = _task(prepared, backend, directory, resumed=bool(checkpoint))
     directory.check_present()  # A survey can take days.
     check_own_loop(experiment, prepared.algorithm.recipe.needs, task)
     task = loading_once(task)
@@ -176,9 +176,13 @@ def _checkpoint(prepared: Prepared, directory: RunDirectory) -> Checkpoint | Non
     return checkpoint
 
 
-def _task(prepared: Prepared, backend: Backend, resumed: RunDirectory | None) -> tuple[Task, Json | None]:
+def _task(
+    prepared: Prepared, backend: Backend, directory: RunDirectory, *, resumed: bool
+) -> tuple[Task, Json | None]:
     source = prepared.task.source
     if not isinstance(source, SurveyedTask):
         return source, None
-    agreement = resumed.read_json(AGREEMENT) if resumed else reach_agreement(prepared, source, backend)
+    agreement = (
+        directory.read_json(AGREEMENT) if resumed else reach_agreement(prepared, source, backend, directory)
+    )
     return source.build(agreement), agreement
