@@ -246,7 +246,9 @@ def _is_library(module: str | None) -> bool:
     if package in sys.stdlib_module_names or package == "fedtide" or package.startswith("fedtide_client"):
         return True
     file = getattr(sys.modules.get(str(module)), "__file__", None) or ""
-    return file.startswith((*site.getsitepackages(), site.getusersitepackages()))
+    # An environment may lie over another one, as under Compose or a cluster's modules.
+    beneath = (entry for entry in sys.path if str(entry).endswith("site-packages"))
+    return file.startswith((*site.getsitepackages(), site.getusersitepackages(), *map(str, beneath)))
 
 
 def _reset_values(array: Any, values: Any) -> None:
