@@ -33,7 +33,7 @@ KINDS = [
     "sparse buffer",
     "lazy",
     "built on first use",
-    "scripted counter",
+    *layers.LAYERS.keys() & {"scripted counter"},
     "logging",
 ]
 
