@@ -1,10 +1,14 @@
 """Chooses the device on which a model computes, and puts the model there."""
 
+import logging
+
 import torch
 from torch import nn
 
 from fedtide_client.seeding import CPU
 from fedtide_proto.errors import InputError
+
+log = logging.getLogger("fedtide")
 
 
 def choose_device(name: str) -> torch.device:
@@ -34,13 +38,15 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
-def name_of(device: torch.device) -> str:
-    """For the log. It says why a machine with a GPU may have fallen back to the CPU."""
+def announce_device(name: str) -> torch.device:
+    """Choose the device and log it, with the reason if `auto` has fallen back to the CPU."""
+    device, detail = choose_device(name), ""
     if device.type == "cuda":
-        return f"{device} ({torch.cuda.get_device_name(device)})"
-    if device.type != "cpu" or torch.cuda.is_available() or torch.backends.mps.is_available():
-        return str(device)
-    return f"cpu ({'torch sees no GPU' if torch.backends.cuda.is_built() else 'this torch has no CUDA'})"
+        detail = f" ({torch.cuda.get_device_name(device)})"
+    elif device == CPU and name == "auto":
+        detail = ", since torch sees no GPU" if torch.backends.cuda.is_built() else ", since torch lacks CUDA"
+    log.info("Computing on %s%s.", device, detail)
+    return device
 
 
 def place(model: nn.Module, device: torch.device) -> torch.device:
