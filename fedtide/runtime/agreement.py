@@ -21,14 +21,14 @@ from fedtide_server.storage.run_directory import RunDirectory
 log = logging.getLogger("fedtide")
 
 
-def survey(prepared: Prepared, backend: Backend, directory: RunDirectory | None) -> dict[str, Json]:
+def survey(prepared: Prepared, backend: Backend, directory: RunDirectory) -> dict[str, Json]:
     """The clients' summaries. What they tell people is stored at once, so it is there if the run stops."""
     experiment, task = prepared.experiment, prepared.task.source
     compares = isinstance(task, DescribedTask) and terms_of(experiment).discloses("descriptions")
     detail: Detail = "description" if experiment.describes else "profile" if compares else "summary"
     job, context = Survey(prepared.task.for_clients, detail), Context(backend.roster, RoundRecord(0))
     summaries = job.commit({}, context, backend.joining().collect(job.plan({}, context)))
-    if not (directory and isinstance(task, DescribedTask)):
+    if not isinstance(task, DescribedTask):
         return summaries
     directory.check_present()
     description, warnings = task.review(summaries)
@@ -49,7 +49,7 @@ def write_json(directory: RunDirectory, name: str, value: object) -> None:
 
 
 def reach_agreement(
-    prepared: Prepared, task: SurveyedTask, backend: Backend, directory: RunDirectory | None = None
+    prepared: Prepared, task: SurveyedTask, backend: Backend, directory: RunDirectory
 ) -> Json:
     """A model that the run starts from brings its agreement, since its weights fit no other."""
     experiment = prepared.experiment

@@ -17,11 +17,7 @@ def site(label, shift=0, rows=20, **columns):
 
 def survey(folder, frames, **options):
     """The surveyed task, the summaries and the agreement, each through JSON as on the wire."""
-    for client, frame in frames.items():
-        text = frame if isinstance(frame, str) else frame.to_csv(index=False)
-        (folder / f"{client}.csv").write_text(text, "utf-8")
-    options = {"data": folder / "{client}.csv", "target": "y", "holdout": 0} | options
-    task = make_task(clients=list(frames), seed=0, **options)
+    task = _task(folder, frames, **{"holdout": 0} | options)
     summaries = {client: json.loads(json.dumps(task.describe(client), allow_nan=False)) for client in frames}
     return task, summaries, json.loads(json.dumps(task.agree(summaries), sort_keys=True))
 
@@ -44,3 +40,30 @@ def saved_run(folder, frames, weight, **options):
         state = {"0.weight": sign * torch.tensor(weight), "0.bias": torch.zeros(len(weight))}
         save_file(state, run / f"{name}.safetensors")
     return run
+
+
+def _task(folder, frames, **options):
+    for client, frame in frames.items():
+        text = frame if isinstance(frame, str) else frame.to_csv(index=False)
+        (folder / f"{client}.csv").write_text(text, "utf-8")
+    return make_task(
+        clients=list(frames), seed=0, **{"data": folder / "{client}.csv", "target": "y"} | options
+    )
+
+
+def sent(folder, frame, **options):
+    """All that a site sends when it is asked for its description."""
+    return _task(folder, {"a": frame}, **options).describe_in("a", "description")
+
+
+def described(folder, frames, **options):
+    task = _task(folder, frames, **options)
+    return task.review({id: task.describe_in(id, "description") for id in frames}).description
+
+
+def warned(folder, frames, **options):
+    """The kind, the column and the sites of each warning."""
+    task = _task(folder, frames, **options)
+    warnings = task.review({id: task.describe_in(id, "profile") for id in frames}).warnings
+    assert all(name in own["message"] for own in warnings for name in (own["column"], *own["sites"][:3]))
+    return [(own["kind"], own["column"], own["sites"]) for own in warnings]

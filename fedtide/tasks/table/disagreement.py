@@ -55,11 +55,12 @@ def disagreements(options: Options, summaries: Mapping[str, Summary]) -> list[Js
         counts = pd.DataFrame.from_dict(
             {id: own.codes[key] for id, own in profiles.items() if own.codes.get(key)}, orient="index"
         ).fillna(0)
-        if key != target:
-            found += _constant(key, counts, summaries)
-        if (
-            len(counts) > 1 and (counts > 0).sum(axis=1).median() > 1
-        ):  # Otherwise it is a property of each site.
+        constant = [] if key == target else list(_constant(key, counts, summaries))
+        found += constant
+        counts = counts.drop([id for own in constant for id in own.sites])
+        # Otherwise it is a measurement with few values at some sites, or a property of each site.
+        measured = sum(key not in own.codes for own in profiles.values())
+        if len(counts) > max(1, measured) and (counts > 0).sum(axis=1).median() > 1:
             found += _other_codes(key, counts, options.min_rows, is_target=key == target)
     miscoded = {(id, own.column) for own in found for id in own.sites}
     found += _relations(target, profiles, miscoded)
@@ -129,7 +130,7 @@ def _other_codes(key: str, counts: pd.DataFrame, min_rows: int, is_target: bool)
     missed = _would_show(shares, sizes @ ~has, without * (min_rows - 1)) | (
         without == len(ids) - 1
     ) & ~np.isnan(numbers)
-    own = has & (without >= majority) & missed
+    own = has & (without >= (len(ids) - 1 if is_target else majority)) & missed
     by_codes: dict[tuple[str, ...], list[str]] = {}
     for at in np.flatnonzero(own.any(1)):
         beside_usual = has[has[:, lacks[at]].any(1)].any(0)  # Such a code does not stand in for a usual one.
