@@ -17,7 +17,8 @@ from fedtide_server.best import Best
 def build_evaluator(
     experiment: Experiment, task: Task, layout: Layout, frozen: Mapping[str, Tensor], device: str
 ) -> Evaluator:
-    config = ModelConfig(task, experiment.seed, device, frozen, layout, batch_size(experiment))
+    precision = experiment.local.precision or "float32"
+    config = ModelConfig(task, experiment.seed, device, frozen, layout, batch_size(experiment), precision)
     return Evaluator(config, experiment.evaluation.batch_size)
 
 

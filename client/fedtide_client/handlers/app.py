@@ -10,6 +10,7 @@ from flwr.clientapp.typing import Mod
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from fedtide_client.errors import DeviceError
 from fedtide_client.failures import Failures
 from fedtide_client.handlers.runtime import QUERIES, ClientRuntime
 from fedtide_client.model.built import build_model
@@ -42,7 +43,7 @@ class Handlers:
     ) -> None:
         """`stop` may end the process. If it does not, the client takes no more turns."""
         self._policy = policy or SitePolicy()
-        self._stop = stop
+        self.stop = stop
         self._took_turn: dict[str, bool] = {}
         self._source = source
         self._shared = shared
@@ -92,7 +93,7 @@ class Handlers:
         elif isinstance(result, Exception) and runtime.terms.unit == "example":
             # Each new try would spend a turn, and start from whatever a row has left in the task's code.
             del state[_READY]
-            self._stop(result)
+            self.stop(result)
         if isinstance(result, Exception):
             raise result
         self._took_turn[client] = True
@@ -169,6 +170,8 @@ def client_app(handlers: Handlers, mods: list[Mod] | None = None) -> ClientApp:
             try:
                 return Message(handler(client, request.content, context.state), reply_to=request)
             except Exception as error:
+                if isinstance(error, DeviceError):
+                    handlers.stop(error)
                 return Message(failures.report(client, error), reply_to=request)
 
         return answer
