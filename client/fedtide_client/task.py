@@ -1,6 +1,6 @@
 """What a user supplies: a model, a loss and each client's data."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,6 +59,10 @@ class Task:
     """A training batch's input to a randomly changed one, drawing from the given generator alone."""
     train: Callable[[Any, Any, TrainContext], Mapping[str, Any] | None] | None = None
     """Your own loop. It trains (model, data, context) in place, and may return a dict of metrics."""
+    personal: Sequence[str] = ()
+    """Patterns for tensors that stay at each site, beside those of `local.personal`."""
+    min_rows: int = 5
+    """The fewest examples in a bin of the scores that a site reports."""
 
     def __post_init__(self) -> None:
         if self.train and self.augment:

@@ -23,6 +23,11 @@ from fedtide_server.storage.file_names import MODEL, attributes_of
 from fedtide_server.storage.run_directory import Checkpoint, Snapshot
 
 
+def with_personal(task: Task, patterns: Sequence[str] | None) -> Task:
+    """The task, with the patterns of `local.personal` beside its own."""
+    return replace(task, personal=[*task.personal, *(patterns or ())])
+
+
 def loading_once(task: Task) -> Task:
     """The same task, in which `initial_model` shares the data that it loads with training and evaluation."""
     return replace(
@@ -57,6 +62,8 @@ def initial_model(
         raise refusal
     if stored is not None and _covers(Layout.parse(stored), layout):
         layout = Layout.parse(stored)
+    else:
+        layout = _keeping(layout, task.personal)
     state = read_tensors(built.module)
     for spec in layout.deferred:
         state.pop(spec.names[0], None)
@@ -87,9 +94,29 @@ def resumed(
     return snapshot, {spec.names[0]: frozen[spec.names[0]] for spec in layout.having("frozen")}
 
 
+def _keeping(layout: Layout, patterns: Sequence[str]) -> Layout:
+    trained = [spec.names[0] for spec in layout.specs if spec.role != "frozen"]
+    for pattern in (pattern for pattern in patterns if not layout.keeping([pattern]).personal):
+        raise InputError(
+            f"local.personal: {pattern!r} matches no tensor that training changes. The model's are "
+            f"{listing(trained[::-1], 12)}, from the last."
+        )
+    kept = layout.keeping(patterns)
+    for spec in (spec for spec in kept.deferred if spec.personal):
+        raise InputError(
+            f"local.personal: {spec.names[0]!r} is not in the state_dict of the model as it is built, so a "
+            "site cannot keep it. Register it as a buffer of its final shape, or leave it out."
+        )
+    if patterns and not kept.having("parameters"):
+        raise InputError(
+            "local.personal leaves no parameter to share. To compare with that, set evaluation.alone."
+        )
+    return kept
+
+
 def _covers(layout: Layout, other: Layout) -> bool:
     try:
-        check_layout(other, layout)
+        check_layout(other.whole, layout.whole)
     except MismatchError:
         return False
     return True

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from math import inf
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.data import Subset
 
@@ -57,6 +58,7 @@ class ImageOptions:
     partition: Partition = "majority-label"
     alpha: float = 0.5
     examples_per_client: int | None = None
+    holdout: Annotated[float, Field(ge=0, lt=1)] | None = None
 
 
 def image_task(
@@ -77,10 +79,17 @@ def image_task(
         labels = load("train").labels.numpy()
         return Partitioner(labels, options.clients, options.seed, options.partition, alpha, each)
 
+    def data(client: str, *, held_out: bool) -> Subset[tuple[Tensor, Tensor]]:
+        rows = partitioner().rows(client)
+        if options.holdout:
+            rows = partitioner().divided(client, rows, options.holdout)[held_out]
+        return Subset(load("train"), rows)  # type: ignore[arg-type]
+
     return Task(
         model=model,
         loss=nn.functional.cross_entropy,
-        client_data=lambda client: Subset(load("train"), partitioner().rows(client)),  # type: ignore[arg-type]
+        client_data=partial(data, held_out=False),
+        client_test_data=partial(data, held_out=True) if options.holdout else None,
         test_data=lambda: load("test"),
         augment=augment,
     )

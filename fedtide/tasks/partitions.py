@@ -38,6 +38,12 @@ class Partitioner:
         rows, starts = self._rows_by_owner
         return rows[starts[index] : starts[index + 1]]
 
+    def divided(self, client: str, rows: Integers, share: float) -> tuple[Integers, Integers]:
+        """A client's training rows, and the `share` that it holds out. A row drawn twice is on one side."""
+        unique = generator(self.seed, "holdout", client=client).permutation(np.unique(rows))
+        held = np.isin(rows, unique[: min(round(share * len(unique)), len(unique) - 1)])
+        return rows[~held], rows[held]
+
     @cached_property
     def _indices(self) -> dict[str, int]:
         return {client: index for index, client in enumerate(self.clients)}

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import cached_property
 from math import prod
 from typing import Literal, NamedTuple, Self, cast, get_args
@@ -28,7 +29,7 @@ DTYPES: dict[str, torch.dtype] = {
 }
 _DESCRIPTION = re.compile(
     rf"(.+) ({'|'.join(DTYPES)})\[((?:\d+(?:, \d+)*)?)\] "
-    rf"\(({'|'.join(get_args(Role))})(?:, ({'|'.join(get_args(Origin))}))?\)"
+    rf"\((personal )?({'|'.join(get_args(Role))})(?:, ({'|'.join(get_args(Origin))}))?\)"
 )
 
 
@@ -55,6 +56,12 @@ class TensorSpec:
     dtype: torch.dtype
     role: Role
     origin: Origin = "built"
+    personal: Role | None = None
+    """Its role at a site, if each site trains and keeps its own. To the server it is then frozen."""
+
+    def matches(self, pattern: str) -> bool:
+        """Whether a shell pattern names this tensor, or a module that holds it."""
+        return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for name in self.names)
 
     @property
     def saved(self) -> bool:
@@ -68,7 +75,8 @@ class TensorSpec:
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
         origin = "" if self.origin == "built" else f", {self.origin}"
-        return f"{'='.join(self.names)} {dtype}{list(self.shape)} ({self.role}{origin})"
+        role = f"personal {self.personal}" if self.personal else self.role
+        return f"{'='.join(self.names)} {dtype}{list(self.shape)} ({role}{origin})"
 
 
 @dataclass(frozen=True)
@@ -84,10 +92,11 @@ class Layout:
         for line in description:
             if not (match := _DESCRIPTION.fullmatch(line)):
                 raise MalformedError(f"{line!r:.100} does not describe a tensor")
-            names, dtype, sizes, role, origin = match.groups("built")
+            names, dtype, sizes, personal, role, origin = match.groups()
             shape = tuple(int(size) for size in sizes.split(", ") if size)
-            kind = cast(Role, role), cast(Origin, origin)
-            specs.append(TensorSpec(tuple(names.split("=")), shape, DTYPES[dtype], *kind))
+            kind = cast(Role, role), cast(Origin, origin or "built")
+            spec = TensorSpec(tuple(names.split("=")), shape, DTYPES[dtype], *kind)
+            specs.append(replace(spec, role="frozen", personal=spec.role) if personal else spec)
         return cls(tuple(specs))
 
     def having(self, role: Role) -> list[TensorSpec]:
@@ -98,6 +107,32 @@ class Layout:
         """The tensors that have no value until a client has trained. Until then, they stay as built."""
         return [spec for spec in self.specs if spec.origin != "built"]
 
+    @cached_property
+    def personal(self) -> list[TensorSpec]:
+        return [spec for spec in self.specs if spec.personal]
+
+    def keeping(self, patterns: Sequence[str]) -> "Layout":
+        """The layout in which sites keep the tensors that these patterns match, unless those are frozen."""
+        kept = [spec for spec in self.specs if spec.role != "frozen" and any(map(spec.matches, patterns))]
+        personal = {spec: replace(spec, role="frozen", personal=spec.role) for spec in kept}
+        return Layout(tuple(personal.get(spec, spec) for spec in self.specs))
+
+    @cached_property
+    def whole(self) -> "Layout":
+        """The layout that a site trains, in which personal tensors are like any other."""
+        return Layout(tuple(replace(s, role=s.personal or s.role, personal=None) for s in self.specs))
+
+    def join(self, shared: ModelState, personal: Mapping[str, Tensor]) -> ModelState:
+        """The state in the `whole` layout."""
+        if not self.personal:
+            return shared
+        return self.whole.pack({**personal, **{s.names[0]: own for s, own in self.values(shared).items()}})
+
+    def split(self, whole: ModelState) -> tuple[ModelState, dict[str, Tensor]]:
+        """The inverse of `join`."""
+        values = {spec.names[0]: own for spec, own in self.whole.values(whole).items()}
+        return self.pack(values), {spec.names[0]: values[spec.names[0]] for spec in self.personal}
+
     def size(self, role: Role) -> int:
         flags = len(self.deferred) if role == "int_buffers" else 0
         return sum(spec.size for spec in self.having(role)) + flags
@@ -105,9 +140,8 @@ class Layout:
     @cached_property
     def dtype(self) -> torch.dtype:
         """The precision in which models and updates travel. Half precision would lose small steps."""
-        wide = any(
-            spec.dtype == torch.float64 and spec.role != "frozen" and spec.saved for spec in self.specs
-        )
+        trained = (spec for spec in self.specs if (spec.personal or spec.role) != "frozen" and spec.saved)
+        wide = any(spec.dtype == torch.float64 for spec in trained)
         return torch.float64 if wide else torch.float32
 
     def describe(self) -> list[str]:

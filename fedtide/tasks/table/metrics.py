@@ -1,13 +1,12 @@
 """The task's own metrics. Each is one number for a whole set of rows, so no row's score leaves a site."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
-import pandas as pd
 from torch import Tensor
 
 from fedtide.tasks.table.records import Agreement
+from fedtide_proto.score_counts import exact_auc
 
 
 def task_metrics(agreement: Agreement, pooled: bool) -> dict[str, Callable[[Tensor, Tensor], float]]:
@@ -23,8 +22,4 @@ def _error(deviation: float, power: int, output: Tensor, target: Tensor) -> floa
 
 
 def _auc(output: Tensor, target: Tensor) -> float:
-    """The area under the ROC curve, by the Mann-Whitney statistic. NaN if the rows have only one class."""
-    ranks = pd.Series((output[:, 1] - output[:, 0]).tolist()).rank().to_numpy()
-    positive = ranks[target.cpu().numpy() == 1]
-    pairs = len(positive) * (len(ranks) - len(positive))
-    return float(positive.sum() - len(positive) * (len(positive) + 1) / 2) / pairs if pairs else math.nan
+    return exact_auc((output[:, 1] - output[:, 0]).double().numpy(force=True), target.cpu().numpy() == 1)
