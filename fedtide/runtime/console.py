@@ -13,6 +13,7 @@ from fedtide.analysis.formatting import by_reason
 from fedtide.experiment.loading import load_experiment, parse_settings
 from fedtide.experiment.prepared import Prepared
 from fedtide.runtime import logs, metrics_endpoint
+from fedtide.runtime.description import description_summary
 from fedtide.runtime.progress import LiveProgress, Progress, describe_metrics
 from fedtide.runtime.result import Result
 from fedtide.runtime.run import Runner, choose_directory
@@ -72,6 +73,8 @@ def watched(
 
 
 def summary(prepared: Prepared, result: Result) -> str:
+    if not (prepared.experiment.rounds or prepared.experiment.start_from):
+        return description_summary(result)
     metrics = result.metrics
     rows = {"Objective": prepared.objective}
     files = [MODEL, AVERAGED, LEDGER]
