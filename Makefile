@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(TESTS)
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test lint stubs bench
+.PHONY: install demo test test-compose test-oldest test-newest lint stubs bench
 
 install: .venv/installed
 
@@ -20,7 +21,21 @@ demo: install
 	$(BIN)/fedtide run demo --processes 4 --out $$out && $(BIN)/fedtide report $$out
 
 test: .venv/dev-installed
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/python $(PYTEST)
+
+# With IMAGE=NAME, it tests that image and builds none.
+test-compose: .venv/dev-installed
+	FEDTIDE_IMAGE=$(IMAGE) $(BIN)/python -m pytest -m containers tests/deploy
+
+# Each has an environment of its own. uv comes with Flower.
+test-oldest: RESOLUTION := lowest-direct
+test-newest: RESOLUTION := highest
+test-oldest test-newest: test-%: install
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/$*
+	$(BIN)/uv pip compile pyproject.toml --quiet --python .venv/$* --resolution $(RESOLUTION) --no-deps \
+	  --extra huggingface --extra privacy --extra tensorboard --output-file .venv/$*/versions.txt
+	$(BIN)/uv pip install --quiet --python .venv/$* --constraint .venv/$*/versions.txt --editable '.[dev]'
+	.venv/$*/bin/python $(PYTEST)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ name: fedtide
 
 x-experiment: &experiment ${EXPERIMENT:-experiment.toml}
 x-experiment-folder: &experiment-folder ${EXPERIMENT_DIR:-./experiment}:/experiment:ro
+x-packages: &packages packages:/packages:ro
 
 x-fedtide: &fedtide
   build: {context: .., dockerfile: deploy/Dockerfile}
@@ -14,11 +15,13 @@ x-fedtide: &fedtide
 
 x-check: &check {interval: 15s, timeout: 10s, retries: 4, start_period: 2m}
 
-# Each device keeps its privacy accounts in its volume at /site, so that a new container gets no new budget.
+# Each device has its site's folder in a volume at /site, so that a new container keeps its privacy accounts,
+# its personal layers and its record.
 x-device: &device
   <<: *fedtide
   # A device exits with 0 when the run is over, and then stays down.
   restart: on-failure:5
+  shm_size: 1gb  # A DataLoader's workers pass their batches through it.
   depends_on:
     server: {condition: service_healthy}
   healthcheck:
@@ -65,12 +68,19 @@ services:
       # devices.py: end
     volumes: *all-certificates
 
+  # Installs the requirements.txt of the experiment's folder, if it has one.
+  requirements:
+    <<: *fedtide
+    entrypoint: [sh, /opt/fedtide/requirements.sh]
+    volumes: [*experiment-folder, "packages:/packages"]
+
   server:
     <<: *fedtide
     restart: on-failure:5
     stop_grace_period: 1m
     depends_on:
       certs: {condition: service_completed_successfully}
+      requirements: {condition: service_completed_successfully}
     command:
       - server
       - *experiment
@@ -84,7 +94,7 @@ services:
       # it is stopped, so the status 3 of an incomplete run causes no restart.
       - --linger=inf
     ports: ["${SERVER_BIND:-127.0.0.1}:${SERVER_PORT:-7600}:7600"]
-    volumes: [*experiment-folder, "server-certs:/certs:ro", "results:/results"]
+    volumes: [*experiment-folder, *packages, "server-certs:/certs:ro", "results:/results"]
     healthcheck:
       <<: *check
       test: [CMD, python, -Pm, fedtide.cli.health, server, "127.0.0.1:7600", /certs]
@@ -94,27 +104,27 @@ services:
     <<: *device
     command: [client, *experiment, --online=0-6/30, "--server=server:7600", --certs=/certs,
               --site=/site, "--metrics=0.0.0.0:9600", --give-up-after=300]
-    volumes: [*experiment-folder, "device-1-certs:/certs:ro", "device-1-site:/site"]
+    volumes: [*experiment-folder, *packages, "device-1-certs:/certs:ro", "device-1-site:/site"]
   device-2:
     <<: *device
     command: [client, *experiment, --online=6-12/30, "--server=server:7600", --certs=/certs,
               --site=/site, "--metrics=0.0.0.0:9600", --give-up-after=300]
-    volumes: [*experiment-folder, "device-2-certs:/certs:ro", "device-2-site:/site"]
+    volumes: [*experiment-folder, *packages, "device-2-certs:/certs:ro", "device-2-site:/site"]
   device-3:
     <<: *device
     command: [client, *experiment, --online=12-18/30, "--server=server:7600", --certs=/certs,
               --site=/site, "--metrics=0.0.0.0:9600", --give-up-after=300]
-    volumes: [*experiment-folder, "device-3-certs:/certs:ro", "device-3-site:/site"]
+    volumes: [*experiment-folder, *packages, "device-3-certs:/certs:ro", "device-3-site:/site"]
   device-4:
     <<: *device
     command: [client, *experiment, --online=18-24/30, "--server=server:7600", --certs=/certs,
               --site=/site, "--metrics=0.0.0.0:9600", --give-up-after=300]
-    volumes: [*experiment-folder, "device-4-certs:/certs:ro", "device-4-site:/site"]
+    volumes: [*experiment-folder, *packages, "device-4-certs:/certs:ro", "device-4-site:/site"]
   device-5:
     <<: *device
     command: [client, *experiment, --online=24-30/30, "--server=server:7600", --certs=/certs,
               --site=/site, "--metrics=0.0.0.0:9600", --give-up-after=300]
-    volumes: [*experiment-folder, "device-5-certs:/certs:ro", "device-5-site:/site"]
+    volumes: [*experiment-folder, *packages, "device-5-certs:/certs:ro", "device-5-site:/site"]
   # devices.py: end
 
   prometheus:
@@ -141,6 +151,7 @@ services:
 
 volumes:
   results:
+  packages:
   prometheus:
   authority:
   server-certs:

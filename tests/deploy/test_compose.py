@@ -31,9 +31,9 @@ def deploy(tmp_path):
     return Path(shutil.copytree(DEPLOY, tmp_path / "deploy", ignore=shutil.ignore_patterns("flower", ".env")))
 
 
-def services_of(folder, **settings):
+def services_of(folder, *options, **settings):
     binary = require(shutil.which("docker-compose"), "docker-compose (version 2 or later, on PATH)")
-    command = [binary, "--file", folder / "compose.yaml", "config", "--format", "json"]
+    command = [binary, "--file", folder / "compose.yaml", *options, "config", "--format", "json"]
     return json.loads(subprocess.check_output(command, env={"PATH": os.defpath, **settings}))["services"]
 
 
@@ -62,17 +62,37 @@ def test_each_device_sees_its_own_key_alone_and_nothing_is_published_off_loopbac
         assert f"--site={site['target']}" in services[name]["command"]
         assert not site.get("read_only")
     assert {name for name, s in services.items() if "authority" in volumes_of(s)} == {"certs", "permissions"}
-    assert {name for name, s in services.items() if "healthcheck" not in s} == {"certs", "permissions"}
+    unchecked = {name for name, s in services.items() if "healthcheck" not in s}
+    assert unchecked == {"certs", "permissions", "requirements"}
+    # Other people's packages are installed where no key is, and never run beside the authority's.
+    assert volumes_of(services["requirements"]).keys() == {"packages"}
+    users = {name for name, s in services.items() if volumes_of(s).get("packages", {}).get("read_only")}
+    assert users == {"server", *devices}
     assert {port["host_ip"] for s in services.values() for port in s.get("ports", ())} == {"127.0.0.1"}
     assert all(
         Path(m["source"]).exists() for s in services.values() for m in s["volumes"] if m["type"] == "bind"
     )
 
 
+def test_the_gpu_file_deals_the_devices_out_to_the_gpus_and_builds_no_image_for_cpus(deploy):
+    set_devices(deploy, "3", "--gpus", "2")
+    plain, services = services_of(deploy), services_of(deploy, "--file", deploy / "compose.gpu.yaml")
+    gpus = {
+        name: service["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"]
+        for name, service in services.items()
+        if service.get("deploy")
+    }
+    assert gpus == {"server": ["0"], "device-1": ["0"], "device-2": ["1"], "device-3": ["0"]}
+    assert services.keys() == plain.keys()
+    for name in services.keys() - {"prometheus", "grafana"}:
+        assert services[name]["build"] == plain[name]["build"] | {"args": {"TORCH_INDEX": ""}}
+        assert services[name]["image"] == f"fedtide-cuda-{name}"
+
+
 def test_the_files_are_what_the_script_writes_for_five_devices(deploy):
     set_devices(deploy, "2")
     set_devices(deploy, "5")
-    for name in "compose.yaml", "prometheus/prometheus.yml":
+    for name in "compose.yaml", "compose.gpu.yaml", "prometheus/prometheus.yml":
         assert (deploy / name).read_text() == (DEPLOY / name).read_text()
 
 
