@@ -40,6 +40,7 @@ class Options:
     regularisation: Annotated[float, Field(ge=0)] | None = None
     min_rows: Annotated[int, Field(ge=1)] = 5
     describe: bool | None = None
+    site_intercept: bool | None = None
     accept_outliers: Sequence[str] | str | None = None
     decimal: DecimalMark | None = None
     day_first: bool | None = None

@@ -169,6 +169,7 @@ class Agreement(_Record):
     split: Split = "shuffle"
     own_tests: bool = False
     """Whether each site has a `test_file` of its own, and the server none."""
+    site_intercept: bool = False
     inherited: bool = False
     """Whether the columns and their scales are those of the run whose model this one started from."""
 
