@@ -20,10 +20,9 @@ def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
 
     It also makes `device` current, which is a setting of each thread.
     """
-    # Those of every GPU, since a `device_map` may use any. There are none until CUDA has been started.
-    gpus = torch.cuda.default_generators
+    gpus = torch.cuda.default_generators if device.type == "cuda" else ()  # A `device_map` may use any.
     generators = [torch.default_generator, *gpus]
-    with _lock, torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+    with _lock, torch.cuda.device(device) if gpus else nullcontext():
         mps_state = torch.mps.get_rng_state() if device.type == "mps" else None
         states = [generator.get_state() for generator in generators]
         numpy_state, python_state = np.random.get_state(), random.getstate()

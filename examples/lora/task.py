@@ -125,13 +125,28 @@ def make_task(base: str = BASE, rank: int = 8) -> Task:
     )
 
 
+def arguments_on(chosen: torch.device) -> type[TrainingArguments]:
+    """Trainer would otherwise move to cuda:0, and multiply its batch by the number of GPUs."""
+
+    class OneDevice(TrainingArguments):
+        n_gpu = 1
+
+        @property
+        def device(self):
+            if super().device.type == "cuda":  # That has made cuda:0 current.
+                torch.cuda.set_device(chosen)
+            return chosen
+
+    return OneDevice
+
+
 def make_trainer_task(base: str = BASE, rank: int = 8) -> Task:
     """The same task, with Hugging Face's Trainer in place of Fedtide's loop."""
     task = make_task(base, rank)
 
     def train(model, data, context):
         with tempfile.TemporaryDirectory() as folder:
-            arguments = TrainingArguments(
+            arguments = arguments_on(context.device)(
                 folder,
                 learning_rate=context.lr,
                 lr_scheduler_type="constant",  # The experiment's schedule is already in context.lr.

@@ -15,7 +15,7 @@ from fedtide_client.model import arguments, quantised
 from fedtide_client.model.cpu_tensors import on_device
 from fedtide_client.model.devices import place
 from fedtide_client.model.modes import kept_in_eval_mode
-from fedtide_client.seeding import seeded
+from fedtide_client.seeding import CPU, seeded
 from fedtide_client.task import Task
 from fedtide_proto.errors import InputError
 from fedtide_proto.model_layout import Layout, TensorSpec
@@ -34,7 +34,8 @@ def build_model(task: Task, seed: int) -> nn.Module:
         raise InputError(
             "The task's `model` is a model. Give a function that builds one: model=lambda: Net()."
         )
-    with seeded(derive_seed(seed, "model")):
+    # Under a `device_map`, new layers get their first values on a GPU.
+    with seeded(derive_seed(seed, "model"), torch.device("cuda") if torch.cuda.is_initialized() else CPU):
         model = task.model()
     if not isinstance(model, nn.Module):
         raise InputError(f"The task's `model` returned {type(model).__name__}. Return a torch.nn.Module.")

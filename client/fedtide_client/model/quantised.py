@@ -43,7 +43,7 @@ def prepare(model: nn.Module) -> None:
         if layer.bias is not None:
             bias = _KeptBias()
             layer.register_forward_pre_hook(bias.keep)
-            layer.register_forward_hook(bias.restore, always_call=True)
+            layer.register_forward_hook(bias.restore)
 
 
 def _layers(model: nn.Module) -> Iterator[Any]:
@@ -59,4 +59,4 @@ class _KeptBias:
         self._data = layer.bias.data
 
     def restore(self, layer: Any, *_: Any) -> None:
-        layer.bias.data = vars(self).pop("_data", layer.bias.data)
+        layer.bias.data = vars(self).pop("_data")

@@ -1,6 +1,6 @@
 """Keeps a model's weights at x + delta, and takes into delta whatever `forward` writes to them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from fedtide_client.model.local_model import LocalModel
 from fedtide_client.training.optimizer import LocalOptimizer
 
+_AT_ONCE = 2**22
 _DRIFTING_STEPS = 32
 """A weight misses every step under half its last bit, so it is set anew after this many."""
 
@@ -27,14 +28,18 @@ class Weights:
             self._written = self._read()
 
     def step(self, gradients: Sequence[Tensor | None]) -> None:
-        x, delta = self._optimizer.x, self._optimizer.delta
         if self._written is not None:
-            found = self._read()
-            torch.where(found == self._written, delta, found - x, out=delta)
+            for x, delta, found, written in self._in_parts(self._read(), self._written):
+                torch.where(found == written, delta, found - x, out=delta)
         self._optimizer.step(gradients)
 
     def delta(self) -> Tensor:
         return self._optimizer.delta
+
+    def _in_parts(self, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """x, delta and other vectors, in parts that keep the temporaries small."""
+        vectors = self._optimizer.x, self._optimizer.delta, *others
+        return zip(*(vector.split(_AT_ONCE) for vector in vectors), strict=True)
 
     def _read(self) -> Tensor:
         return torch.cat([weight.reshape(-1).to(self._model.device) for weight in self._model.weights()])
@@ -59,9 +64,8 @@ class SteppedWeights(Weights):
         self._optimizer.step(gradients, self._model.parameters)
 
     def delta(self) -> Tensor:
-        x, delta = self._optimizer.x, self._optimizer.delta
-        if self._may_write:
+        for x, delta, found in self._in_parts(self._read()) if self._may_write else ():
             # If rounding alone parts the two by more than this, the weight has outgrown x and is as precise.
-            moved, rounding = self._read().sub_(x), _DRIFTING_STEPS * torch.finfo(x.dtype).eps
+            moved, rounding = found.sub_(x), _DRIFTING_STEPS * torch.finfo(x.dtype).eps
             torch.where((moved - delta).div_(x).abs_() > rounding, moved, delta, out=delta)
-        return delta
+        return self._optimizer.delta

@@ -1,3 +1,4 @@
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch.nn.utils import parameters_to_vector
 from fedtide_client.data.batches import BatchSampler
 from fedtide_client.model.built import build_model
 from fedtide_proto.messages.training import LocalWork
-from support.training import CLIENTS, distance, mlp, points, start, task_of, train
+from support.training import CLIENTS, Net, distance, mlp, points, start, task_of, train
 
 ENGINES = pytest.mark.parametrize(
     "options", [{"engine": "single"}, {}, {"together": True}], ids=["single", "replayed", "stacked"]
@@ -111,3 +112,61 @@ def test_a_full_batch_is_the_exact_mean_gradient_taken_in_chunks(options):
     _, (update,) = train(task, LocalWork(1, 1, "full", lr=0.5), ["a"], **options)
     assert distance(update.delta, -0.5 * expected) < 1e-5
     assert update.loss == pytest.approx(loss.item())
+
+
+def test_steps_that_are_too_small_for_a_weight_still_add_up_in_it():
+    """Each step of 2⁻²⁶ is lost on a weight of 1. The gradient shows how far that has moved."""
+    seen = []
+
+    def model():
+        nn.init.ones_((layer := nn.Linear(1, 1, bias=False)).weight)
+        return layer
+
+    def loss(output, _):
+        seen.append(output.mean().item())
+        return output.mean()
+
+    task = task_of(model, loss=loss, client_data=lambda _: [(torch.ones(1), 0)])
+    [update] = train(task, LocalWork(1, 129, 1, 2**-26), ["a"], engine="single")[1]
+    assert (update.delta.item(), seen[-1]) == (-129 * 2**-26, 1 - 128 * 2**-26)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mu"), [(torch.float32, 0.0), (torch.float32, 1e-9), (torch.bfloat16, 0.0)]
+)
+def test_a_write_to_a_weight_in_one_of_many_steps_is_part_of_the_update(dtype, mu):
+    calls = []
+
+    class Once(nn.Linear):
+        def forward(self, x):
+            calls.append(len(x))
+            if calls.count(5) == 40:
+                self.bias.data.fill_(8)
+            return super().forward(x)
+
+    task = task_of(lambda: Once(6, 1).to(dtype), loss=lambda output, _: output.float().mean())
+    [update] = train(task, LocalWork(1, 71, 5, 1 / 16, mu=mu), ["a"], engine="single")[1]
+    assert (start(task).parameters + update.delta)[-1].item() == pytest.approx(8 - 32 / 16, abs=0.01)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_a_parameter_that_only_some_steps_use_moves_as_under_torch_optim(optimizer):
+    def model():
+        def forward(net, x):
+            return net.last(net.middle(hidden) if (hidden := net.first(x))[0, 0] > 0 else hidden)
+
+        return Net(forward, first=nn.Linear(6, 6), middle=nn.Linear(6, 6), last=nn.Linear(6, 3)).double()
+
+    task, momentum = task_of(model), 0.9 * (optimizer == "sgd")
+    work = LocalWork(1, 12, 4, 0.01, optimizer=optimizer, momentum=momentum, weight_decay=0.3)
+    net, (inputs, targets), skipped = build_model(task, 0), points("a").tensors, 0
+    kind = partial(torch.optim.SGD, momentum=momentum) if momentum else torch.optim.AdamW
+    plain, x = kind(net.parameters(), work.lr, weight_decay=0.3), start(task).parameters
+    for rows in drawn(len(inputs), work, "a"):
+        plain.zero_grad()
+        task.loss(net(inputs[rows].double()), targets[rows]).backward()
+        skipped += net.middle.weight.grad is None
+        plain.step()
+    assert 2 < skipped < 10
+    [update] = train(task, work, ["a"], engine="single")[1]
+    assert distance(update.delta, parameters_to_vector(net.parameters()).detach() - x) < 1e-9
