@@ -19,6 +19,16 @@ def reuse_memory() -> None:
     _set(_TRIM_THRESHOLD, 128 * 2**20)
 
 
+def expect_large_blocks() -> None:
+    """Have glibc keep freed memory as `reuse_memory` does, but by its own rule and with no setting.
+
+    It maps fresh pages for every block that is larger than any it has freed, up to 32 MB.
+    """
+    import numpy as np
+
+    np.empty(31 * 2**20, np.uint8)
+
+
 def share_one_heap() -> None:
     """For a server. Each of gRPC's threads would otherwise keep as much as it has ever had in use."""
     _set(_ARENA_MAX, 1)

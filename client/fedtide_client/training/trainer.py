@@ -10,11 +10,12 @@ from typing import Literal
 from torch import Tensor, nn
 
 from fedtide_client.data.batches import CHUNK_SIZE, BatchSampler, Examples
-from fedtide_client.errors import Attempt
+from fedtide_client.errors import Attempt, DeviceError, stopping_if_lost
 from fedtide_client.model.inspection import batch_sizes
 from fedtide_client.model.inspection.runner import BatchRunner
 from fedtide_client.model.local_model import LocalModel, ModelConfig
 from fedtide_client.training.fast.selection import EngineSelector
+from fedtide_client.training.lost_device import raise_if_lost
 from fedtide_client.training.own_loop import OwnLoop
 from fedtide_client.training.reference import REFERENCE, Assignment, Engine
 from fedtide_proto.messages.training import LocalWork, Update
@@ -38,7 +39,6 @@ class Trainer:
         engine: Literal["auto", "single"] | Engine = "auto",
         *,
         together: bool = False,
-        workers: int = 1,
     ) -> None:
         """Given an Engine, it never uses another."""
         self._config, self._together = config, together
@@ -48,7 +48,6 @@ class Trainer:
         self.engine, self.block_size = self._reference.name, 1
         self._fast = engine == "auto" and self._reference is REFERENCE
         self._selector: EngineSelector | None = None
-        self._first: Examples | None = None
         self._data: dict[str, Examples] = {}
         self._chunk_sizes: dict[str, int] = {}
         self._smallest_batch = 1
@@ -57,14 +56,14 @@ class Trainer:
     def prepare(self, client: str, work: LocalWork) -> None:
         """Set `engine` and `block_size` to those that train this client, or raise if none can."""
         if self.examples(client):
-            engine = self._engine_for(self._sampler_for(client, work, None), work)
+            _, engine = self._choose(client, work, None)
             self.engine, self.block_size = engine.name, engine.block_size
 
     def examples(self, client: str) -> int:
         """Count a client's examples, which may be none. The first call for a client loads its data."""
         if client not in self._data:
             examples = Examples.of_client(self._config.task, self._config.seed, client)
-            if examples.count and self._first is None:
+            if examples.count and not hasattr(self, "model"):
                 self._build(examples)
             self._data[client] = examples
         return self._data[client].count
@@ -89,9 +88,11 @@ class Trainer:
         groups: dict[Engine, list[int]] = defaultdict(list)
         for index, client in enumerate(clients):
             try:
-                sampler = self._sampler_for(client, work, state)
-                groups[self._engine_for(sampler, work)].append(index)
+                sampler, engine = self._choose(client, work, state)
+                groups[engine].append(index)
                 assigned[index] = Assignment(sampler, None if shifts is None else shifts[index])
+            except DeviceError:
+                raise
             except Exception as error:
                 results[index] = error
 
@@ -104,11 +105,13 @@ class Trainer:
                     done = zip(block, updates, strict=True)
                     results.update((n, update) for n, update in done if is_last_try or not isnan(update.loss))
             except Exception as error:
+                raise_if_lost(error, self._config, state, work, [assigned[index] for index in block])
                 results.update(dict.fromkeys(block, error))
 
         groups.pop(self._reference, None)
         for engine, group in groups.items():
-            for block in split_blocks([1] * len(group), engine.block_size):
+            sizes = [1 if work.steps else assigned[index].sampler.examples.count for index in group]
+            for block in split_blocks(sizes, engine.block_size):
                 train_block(engine, [group[n] for n in block])
         # This also repeats the blocks that failed: the model's own code shows whose fault it was, and where.
         for index in sorted(assigned.keys() - results.keys()):
@@ -116,8 +119,7 @@ class Trainer:
         return [results[index] for index in range(len(clients))]
 
     def _build(self, examples: Examples) -> None:
-        self.model, self._first = LocalModel(self._config, examples, check=True), examples
-        self._config = replace(self._config, layout=self.model.layout)
+        self.model = LocalModel(self._config, examples, check=True)
         if any(isinstance(m, nn.BatchNorm1d | nn.SyncBatchNorm) for m in self.model.module.modules()):
             self._smallest_batch = 2
         if self._fast:
@@ -137,11 +139,13 @@ class Trainer:
             self._chunk_sizes[client] = batch_sizes.for_full_batch(runner, self.model.state).accept()
         return replace(sampler, chunk_size=self._chunk_sizes[client])
 
-    def _engine_for(self, sampler: BatchSampler, work: LocalWork) -> Engine:
-        key = sampler.client, work.batch_size, work.epochs, work.accumulate, work.precision
-        if key not in self._engines:
-            self._engines[key] = self._selector.choose(sampler, work) if self._selector else self._reference
-        return self._engines[key]
+    def _choose(self, client: str, work: LocalWork, state: ModelState | None) -> tuple[BatchSampler, Engine]:
+        key = client, work.batch_size, work.accumulate, work.precision
+        with stopping_if_lost(self._config.chosen_device, f"Preparing client {client}"):
+            sampler, selector = self._sampler_for(client, work, state), self._selector
+            if key not in self._engines:
+                self._engines[key] = selector.choose(sampler, work) if selector else self._reference
+        return sampler, self._engines[key]
 
 
 def split_blocks(sizes: Sequence[int], most: int) -> list[list[int]]:

@@ -7,6 +7,7 @@ from typing import Any
 from flwr.app import RecordDict
 from torch import Tensor
 
+from fedtide.runtime.allocator import expect_large_blocks
 from fedtide.runtime.executors import Executor, Reply
 from fedtide_client.failures import Failures
 from fedtide_client.handlers.runtime import ClientRuntime
@@ -31,6 +32,7 @@ class InProcess(Executor):
         self._warm: set[str] = set()
 
     def open(self, task: Task, setup: Setup, frozen: Mapping[str, Tensor]) -> None:
+        expect_large_blocks()
         self._runtime = ClientRuntime(task, setup, frozen, self._device, True, self._policy)
         self.opened = setup, frozen
 

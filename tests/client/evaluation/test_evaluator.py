@@ -28,7 +28,7 @@ def cnn(*extra):
         (cnn, (1, 6, 6)),
         (lambda: cnn(nn.PReLU()), (1, 6, 6)),
     ],
-    ids=["mlp", "replayed cnn", "untraceable cnn"],
+    ids=["mlp", "cnn", "cnn with PReLU"],
 )
 def test_metrics_equal_those_of_one_large_batch_in_eval_mode(model, shape):
     data = points("test", shape, count=601)

@@ -57,7 +57,7 @@ def test_models_have_the_published_sizes_and_need_no_data(module, model, paramet
 
 
 @pytest.mark.parametrize(
-    ("model", "engine"), [("linear", "stacked"), ("mlp", "stacked"), ("cnn", "replayed")]
+    ("model", "engine"), [("linear", "stacked"), ("mlp", "stacked"), ("cnn", "accelerated")]
 )
 def test_digits_are_learnt_on_a_fast_engine(model, engine):
     task = digits.make_task(**ROSTER, model=model, partition="iid")
@@ -148,7 +148,7 @@ def test_cifar10_is_read_from_the_binary_release(cifar, where):
 def test_cifar10_trains_with_augmentation(cifar):
     task, work = cifar10.make_task(**ROSTER, data_dir=cifar), LocalWork(1, 2, 4, 0.001)
     engine, (update,) = train(task, work, ["a"])
-    assert engine == "replayed"
+    assert engine == "accelerated"
     assert distance(update.delta, train(task, work, ["a"], engine="single")[1][0].delta) < 1e-2
     plain = cifar10.make_task(**ROSTER, data_dir=cifar, augment=False)
     assert distance(update.delta, train(plain, work, ["a"])[1][0].delta) > 0.1

@@ -24,7 +24,7 @@ POINTWISE = _names(
 RESHAPES = _names("view reshape flatten unflatten squeeze unsqueeze")
 DROPOUTS = _names("dropout dropout2d")
 
-STACKABLE = (
+TRACEABLE = (
     POINTWISE
     | RESHAPES
     | DROPOUTS
@@ -33,10 +33,7 @@ STACKABLE = (
     | _names("cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss")
     | _names("binary_cross_entropy binary_cross_entropy_with_logits")
 )
-"""These also run well on a stack of clients."""
-
-POOLS = _names("max_pool2d avg_pool2d adaptive_avg_pool2d")
-TRACEABLE = STACKABLE | POOLS | _names("conv1d conv2d max_pool1d avg_pool1d group_norm embedding")
+"""These run well on a stack of clients. Convolutions, pooling and embeddings do not."""
 
 
 def is_traceable(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:

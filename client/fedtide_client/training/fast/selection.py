@@ -2,17 +2,18 @@
 
 import logging
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader
 
 from fedtide_client.data.batches import BatchSampler
 from fedtide_client.errors import Attempt
 from fedtide_client.model.local_model import LocalModel
-from fedtide_client.training.fast.replayed import ReplayedEngine
-from fedtide_client.training.fast.stacked import StackedEngine, find_mlp_layers, max_block_size
-from fedtide_client.training.fast.tracer import RecordedCalls, Signature, signature_of, trace_model
+from fedtide_client.training.fast.accelerated import accelerated_engine
+from fedtide_client.training.fast.stacked import StackedEngine, max_block_size, plan_step
+from fedtide_client.training.fast.tracer import Signature, signature_of
 from fedtide_client.training.reference import REFERENCE, Engine
 from fedtide_proto.messages.training import LocalWork
 
@@ -24,37 +25,31 @@ class EngineSelector:
 
     def __init__(self, model: LocalModel, *, stack: bool) -> None:
         self._model, self._stack = model, stack
-        self._engine_for, self._trace_for = cache(self._build_engine), cache(self._trace)
+        self._engine_for, self._plan_for = cache(self._build_engine), cache(partial(plan_step, model))
+        self._unstacked = accelerated_engine(model)
 
     def choose(self, sampler: BatchSampler, work: LocalWork) -> Engine:
         """Choose as if all the client's examples had the shape of its first one."""
         if work.precision != "float32":
             return REFERENCE
+        if work.batch_size == "full" or work.accumulate > 1 or isinstance(sampler.examples.data, DataLoader):
+            return self._unstacked
         sampler = replace(sampler, round=0)
         with Attempt(any_error=True) as reading:  # If the data is at fault, the reference loop reports it.
             parts = signature_of(*self._model.to_device(sampler.read(np.zeros(2, np.int64), "form")))
-            sizes = sorted(sampler.batch_sizes(work))
         if reading.error:
-            log.debug("The reference loop trains client %r: %r", sampler.client, reading.error)
-            return REFERENCE
-        signatures = (tuple((torch.Size([n, *shape[1:]]), dtype) for shape, dtype in parts) for n in sizes)
-        return self._engine_for(*signatures, stackable=sampler.draws_rows(work))
+            log.debug("Client %r is not stacked: %r", sampler.client, reading.error)
+            return self._unstacked
+        return self._engine_for(tuple((torch.Size([work.batch_size, *s[1:]]), dtype) for s, dtype in parts))
 
-    def _trace(self, signature: Signature) -> RecordedCalls:
-        return trace_model(self._model, self._model.objective, signature, training=True)
-
-    def _build_engine(self, *signatures: Signature, stackable: bool) -> Engine:
-        model, on_cpu = self._model, self._model.device.type == "cpu"
+    def _build_engine(self, signature: Signature) -> Engine:
         with Attempt() as tracing:  # It also fails on a version of torch that lacks a private attribute.
-            traces = list(map(self._trace_for, signatures))
-            block_size = max_block_size(model, traces[0]) if stackable else 0
+            plan = self._plan_for(signature)
+            block_size = max_block_size(self._model, plan.trace)
         if tracing.error:
-            log.debug("The reference loop trains this model, which cannot be traced: %r", tracing.error)
-            return REFERENCE
-        if block_size > 1:
-            # The hand-written gradient raises on ignored labels. CUDA cannot recover from that.
-            layers = find_mlp_layers(traces[0], len(model.parameters)) if on_cpu else None
-            # An MLP is faster even in a stack of one, whose bits cannot depend on any other client.
-            if self._stack or layers:
-                return StackedEngine(traces[0], layers, block_size if self._stack else 1)
-        return ReplayedEngine(traces) if on_cpu else REFERENCE
+            log.debug("This model is not stacked, as it cannot be traced: %r", tracing.error)
+            return self._unstacked
+        # An MLP is faster even in a stack of one, whose bits cannot depend on any other client.
+        if block_size > 1 and (self._stack or plan.layers):
+            return StackedEngine(self._model, signature, self._plan_for, block_size if self._stack else 1)
+        return self._unstacked

@@ -3,17 +3,28 @@
 A small model spends its time on the overhead of each torch call, which the block pays only once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby, zip_longest
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fedtide_client.data.batches import stacked_minibatches
+from fedtide_client.data.batches import BatchSampler, stacked_minibatches
+from fedtide_client.data.datasets import Batch
 from fedtide_client.model.local_model import ROLES, LocalModel
 from fedtide_client.training.fast import operations
-from fedtide_client.training.fast.tracer import Call, RecordedCalls, Untraceable, Value
+from fedtide_client.training.fast.products import fast_products, gains_from_products
+from fedtide_client.training.fast.tracer import (
+    Call,
+    RecordedCalls,
+    Signature,
+    Untraceable,
+    Value,
+    trace_model,
+)
 from fedtide_client.training.optimizer import FactoredGradient, LocalOptimizer
 from fedtide_client.training.reference import Assignment, Engine
 from fedtide_proto.messages.training import LocalWork, Update
@@ -38,19 +49,35 @@ class Layer(NamedTuple):
     activation: str | None = None
 
 
+class Plan(NamedTuple):
+    """How to take a step on batches of one signature."""
+
+    trace: RecordedCalls
+    layers: list[Layer] | None
+    """If the model is an MLP, whose gradient is written by hand. Otherwise autograd runs the trace."""
+
+
+def plan_step(model: LocalModel, signature: Signature) -> Plan:
+    trace = trace_model(model, signature)
+    # The hand-written gradient raises on ignored labels. CUDA cannot recover from that.
+    return Plan(trace, find_mlp_layers(trace, len(model.parameters)) if model.device.type == "cpu" else None)
+
+
 class StackedEngine(Engine):
-    """Trains a block with the hand-written gradient if `layers` is given, and otherwise with autograd."""
+    """Clients may differ in their steps. In each, neighbours with batches of one size go together."""
 
     name = "stacked"
 
-    def __init__(self, trace: RecordedCalls, layers: list[Layer] | None, block_size: int) -> None:
-        self._trace, self._layers, self.block_size = trace, layers, block_size
+    def __init__(
+        self, model: LocalModel, signature: Signature, plan_for: Callable[[Signature], Plan], block_size: int
+    ) -> None:
+        self._signature, self._plan_for, self.block_size = signature, plan_for, block_size
+        self._products = gains_from_products(model)
 
     @torch.no_grad()
     def train(
         self, model: LocalModel, state: ModelState, work: LocalWork, clients: Sequence[Assignment]
     ) -> list[Update]:
-        assert work.batch_size != "full"
         count, layout, device = len(clients), model.layout, model.device
 
         def copies(role: Role) -> list[Tensor]:
@@ -62,35 +89,72 @@ class StackedEngine(Engine):
         shifts = [shift for _, shift in clients if shift is not None]
         x = state.parameters.to(device)
         optimizer = LocalOptimizer(layout, work, x, torch.stack(shifts) if shifts else None, stack=(count,))
-        dropout = any(call.name in operations.DROPOUTS for call in self._trace.calls)
-        generators = [torch.Generator().manual_seed(s.seed_for("training")) for s in samplers if dropout]
-        losses: list[Tensor] = []
-        for inputs, targets in stacked_minibatches(samplers, work.steps, work.batch_size):
-            batch = model.to_device((inputs, targets))
-            if tuple((part.shape[1:], part.dtype) for part in batch) != self._trace.signature:
-                raise Untraceable("the batches differ in shape")
-            if losses:
-                optimizer.write(parameters)
-            loss, gradients = (
-                _mlp_gradients(self._layers, parameters, *batch)
-                if self._layers
-                else _autograd(self._trace, parameters, [*float_buffers, *int_buffers, *batch], generators)
-            )
-            optimizer.step(gradients)
-            losses.append(loss)
+        generators = [torch.Generator().manual_seed(sampler.seed_for("training")) for sampler in samplers]
+        totals, steps = x.new_zeros(count), np.zeros(count, int)
+        stacks = {range(count): (optimizer, parameters, [*float_buffers, *int_buffers])}
+        for number, runs in enumerate(_runs(samplers, work)):
+            earlier, stacks = stacks, {}
+            for run, batch in runs:
+                rows = slice(run.start, run.stop)
+                part, weights, buffers = stacks[run] = earlier.get(run) or (
+                    optimizer.part(rows, number),
+                    [parameter.detach()[rows] for parameter in parameters],
+                    [buffer[rows] for buffer in (*float_buffers, *int_buffers)],
+                )
+                if number:
+                    part.write(weights)
+                with fast_products(self._products):
+                    loss, gradients = self._step(weights, buffers, model.to_device(batch), generators[rows])
+                    part.step(gradients)
+                totals[rows].add_(loss)
+                steps[rows] += 1
 
         # Copies, or one remembered update would keep its whole block in memory.
         deltas = map(torch.clone, optimizer.delta.cpu())
         floats, ints = _flatten(float_buffers, count, layout.dtype), _flatten(int_buffers, count, torch.int64)
-        examples = [sampler.examples.count for sampler in samplers]
-        means = torch.stack(losses).mean(0).tolist()
-        return list(map(Update, deltas, floats, ints, examples, means, [work.steps] * count))
+        reports = [
+            (sampler.examples.count, total / taken, taken, dict[str, float](), sampler.epoch_steps(work))
+            for sampler, total, taken in zip(samplers, totals.tolist(), steps.tolist(), strict=True)
+        ]
+        tensors = zip(deltas, floats, ints, strict=True)
+        return [Update(*own, *report) for own, report in zip(tensors, reports, strict=True)]
+
+    def _step(
+        self, weights: list[Tensor], buffers: list[Tensor], batch: Batch, generators: list[torch.Generator]
+    ) -> tuple[Tensor, Sequence[Tensor | FactoredGradient | None]]:
+        signature = tuple((part.shape[1:], part.dtype) for part in batch)
+        if any(own[0][1:] != usual[0][1:] for own, usual in zip(signature, self._signature, strict=True)):
+            raise Untraceable("the examples differ in shape")
+        trace, layers = self._plan_for(signature)
+        if layers:
+            return _mlp_gradients(layers, weights, *batch)
+        return _autograd(trace, weights, [*buffers, *batch], generators)
+
+
+def _runs(samplers: Sequence[BatchSampler], work: LocalWork) -> Iterator[list[tuple[range, Batch]]]:
+    """For each step, the runs of neighbours that have batches of one size, and those batches stacked."""
+    if samplers[0].draws_rows(work):
+        assert work.batch_size != "full"
+        for batch in stacked_minibatches(samplers, work.steps, work.batch_size):
+            yield [(range(len(samplers)), batch)]
+        return
+    for step in zip_longest(*(sampler.steps(work) for sampler in samplers), fillvalue=()):
+        runs, end = [], 0
+        for _, alike in groupby(
+            ([batch for _, batch in own] for own in step), lambda own: own and len(own[0][0])
+        ):
+            batches = list(alike)
+            first, end = end, end + len(batches)
+            if batches[0]:
+                inputs, targets = map(torch.stack, zip(*(batch for [batch] in batches), strict=True))
+                runs.append((range(first, end), (inputs, targets)))
+        yield runs
 
 
 def max_block_size(model: LocalModel, trace: RecordedCalls) -> int:
     """Return how many clients to stack. Below 2, the model is better trained one client at a time."""
     hooked = any(p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters)
-    if hooked or not all(call.name in operations.STACKABLE and call.inputs() for call in trace.calls):
+    if hooked or not all(call.inputs() for call in trace.calls):
         return 0
     activations = sum(prod(call.shape) for call in trace.calls)
     return BLOCK_VALUES.get(model.device.type, 0) // (model.layout.size("parameters") + activations)

@@ -14,6 +14,7 @@ from torch.autograd.graph import disable_saved_tensors_hooks
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
+from fedtide_client.errors import without_asserts
 from fedtide_client.model.inspection.watchers import uncompiled
 from fedtide_client.model.local_model import ROLES, LocalModel
 from fedtide_client.seeding import seeded
@@ -70,10 +71,8 @@ def signature_of(*batch: Any) -> Signature:
     return tuple((part.shape, part.dtype) for part in batch)
 
 
-def trace_model(
-    model: LocalModel, function: Callable[..., Tensor], signature: Signature, *, training: bool
-) -> RecordedCalls:
-    """Trace the calls that `function` makes on the model. This overwrites the model's state."""
+def trace_model(model: LocalModel, signature: Signature) -> RecordedCalls:
+    """Trace the calls that compute the loss in training. This overwrites the model's state."""
     if model.input_dtype not in (torch.float32, torch.float64):
         raise Untraceable("it has half or mixed precision")
     if not model.is_plain:
@@ -85,8 +84,8 @@ def trace_model(
         gc.disable()
         try:
             for _ in range(2):
-                model.load(zeros, training=training)
-                traces.append(thread.submit(_Tracer(model).run, function, signature).result())
+                model.load(zeros, training=True)
+                traces.append(thread.submit(_Tracer(model).run, signature).result())
         finally:
             if collecting:
                 gc.enable()
@@ -106,16 +105,17 @@ class _Tracer(TorchFunctionMode):
         self._in_torch = False
         self._refusal: str | None = None
 
-    def run(self, function: Callable[..., Tensor], signature: Signature) -> RecordedCalls:
+    def run(self, signature: Signature) -> RecordedCalls:
         batch = [torch.zeros(shape, dtype=dtype, device=self._model.device) for shape, dtype in signature]
         for tensor in (*self._model.tensors, *batch):
             self._add_value(tensor)
         first_result = len(self._tensors)
         # A replay would keep the activations that checkpointing or offloading is there to spare.
-        with self, disable_saved_tensors_hooks("it checkpoints or offloads its activations"):
+        no_checkpoints = disable_saved_tensors_hooks("it checkpoints or offloads its activations")
+        with without_asserts(self._model.device), self, no_checkpoints:
             sys.setprofile(self._check_python)
             try:
-                result = function(*batch)
+                result = self._model.objective(batch[0], batch[1])
             finally:
                 sys.setprofile(None)
         if self._refusal or not self._calls or result is not self._tensors[-1]:

@@ -13,6 +13,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from fedtide_client.model.local_model import LocalModel, ModelConfig
 from fedtide_client.training.fast import operations, stacked
 from fedtide_client.training.fast.tracer import signature_of, trace_model
+from fedtide_client.training.reference import REFERENCE
 from fedtide_proto.messages.training import LocalWork
 from support.training import CLIENTS, Net, bits, distance, mlp, points, start, task_of, train, trainer_of
 
@@ -75,19 +76,6 @@ def binary(output, target):
     )
 
 
-class LeNet(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.second = nn.Conv2d(1, 4, 3, padding=1), nn.Conv2d(4, 4, 3, padding=1)
-        self.norm, self.drop, self.last = nn.BatchNorm2d(4), nn.Dropout2d(0.3), nn.Linear(16, 3)
-
-    def forward(self, x):
-        x = F.max_pool2d(F.relu(self.first(x), inplace=True), 2)
-        kept = F.relu(self.norm(self.second(self.drop(F.dropout(x, 0.2)))))
-        x = F.max_pool2d(kept, 2) + F.avg_pool2d(kept, 2) + F.adaptive_avg_pool2d(kept, 1)
-        return F.log_softmax(self.last(x.view(-1, 16)), dim=1)
-
-
 def sequence_model(**options):
     layers = nn.Embedding(9, 4, padding_idx=0, **options), nn.Conv1d(8, 4, 1), nn.GroupNorm(2, 4)
     return nn.Sequential(*layers, nn.MaxPool1d(2), nn.AvgPool1d(2), nn.Flatten(), nn.Linear(4, 3))
@@ -137,13 +125,6 @@ STACKED = {
     "ignored class": task_of(loss=nn.CrossEntropyLoss(ignore_index=2)),
     "soft labels": task_of(client_data=relabelled(lambda labels: F.one_hot(labels, 3).float())),
     "augment": task_of(lambda: mlp(nn.Dropout()), augment=lambda x, _: x + torch.randn(6)),
-}
-REPLAYED = {
-    "cnn": task_of(LeNet, loss=F.nll_loss, client_data=lambda client: points(client, (1, 8, 8))),
-    "tokens": task_of(
-        sequence_model, client_data=lambda _: TensorDataset(torch.randint(9, (9, 8)), torch.arange(9) % 3)
-    ),
-    "gradient hook": task_of(masked_gradient),
 }
 
 
@@ -211,7 +192,11 @@ SINGLE = {
     "backward hook": around(lambda net, h: net.inner(h), inner=hooked),
     "extension": around(unseen),
     "recurrent": around(lambda net, h: net.cell(h), cell=lambda: nn.GRUCell(8, 8)),
-    "weights written to": replace(REPLAYED["tokens"], model=lambda: sequence_model(max_norm=0.5)),
+    "weights written to": task_of(
+        lambda: sequence_model(max_norm=0.5),
+        client_data=lambda _: TensorDataset(torch.randint(9, (9, 8)), torch.arange(9) % 3),
+    ),
+    "gradient hook": task_of(masked_gradient),
     "noisy loss": task_of(loss=lambda output, target: F.cross_entropy(output, target) * random.random()),
 }
 
@@ -225,28 +210,27 @@ def assert_close(updates, expected):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", STACKED | REPLAYED)
+@pytest.mark.parametrize("name", STACKED)
 def test_fast_engines_agree_with_the_models_own_code(name, caplog):
     caplog.set_level(logging.DEBUG, "fedtide_client.training")
-    task = (STACKED | REPLAYED)[name]
+    task = STACKED[name]
     _, expected = train(task, WORK, engine="single")
     for together in (False, True):
         engine, updates = train(task, WORK, together=together)
         assert not caplog.text, "a fast engine gave up"
-        assert engine == ("stacked" if name in MLPS or (together and name in STACKED) else "replayed")
+        assert engine == ("stacked" if name in MLPS or together else "single")
         assert_close(updates, expected)
 
 
 def test_the_cases_above_cover_every_traceable_call_and_the_hand_written_gradient():
     names, mlps = {}, set()
-    for case, task in (STACKED | REPLAYED).items():
+    for case, task in STACKED.items():
         model = LocalModel(ModelConfig(task, 0, "cpu"))
         signature = signature_of(*default_collate([task.client_data("a")[0]] * 4))
-        trace = trace_model(model, model.objective, signature, training=True)
+        trace = trace_model(model, signature)
         names[case] = {call.name for call in trace.calls}
-        if case in STACKED and stacked.find_mlp_layers(trace, len(model.parameters)):
+        if stacked.find_mlp_layers(trace, len(model.parameters)):
             mlps.add(case)
-    assert set().union(*map(names.get, STACKED)) == operations.STACKABLE
     assert set().union(*names.values()) == operations.TRACEABLE
     assert mlps == set(MLPS)
 
@@ -263,11 +247,43 @@ def test_a_model_that_a_trace_would_get_wrong_runs_its_own_code(name):
     assert list(map(bits, updates)) == list(map(bits, train(SINGLE[name], WORK, engine="single")[1]))
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["deep", "norms", "dropout", "class weights", "augment"])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"steps": 0, "epochs": 1},
+        {"steps": 0, "epochs": 2, "optimizer": "adamw", "lr": 0.01, "weight_decay": 0.1},
+        {"steps": 0, "epochs": 2, "momentum": 0.9, "mu": 0.1, "clip": 1.0},
+        {"steps": 5, "epochs": 1},
+        {"shuffle": True},
+    ],
+    ids=["epoch", "adamw", "momentum", "equal steps", "shuffle"],
+)
+def test_uneven_clients_are_stacked_and_each_takes_its_own_steps(name, changes, monkeypatch):
+    counts, shape = (
+        dict(zip("abcdef", (7, 23, 3, 12, 23, 9), strict=True)),
+        (2, 3) if name == "deep" else (6,),
+    )
+    task = replace(STACKED[name], client_data=lambda client: points(client, shape, counts[client]))
+    if name == "norms":  # Adam would turn the rounding of a bias before BatchNorm into whole steps.
+        task = replace(task, model=lambda: mlp(nn.Tanh(), nn.BatchNorm1d(8)))
+    work = replace(WORK, **changes)
+    expected = train(task, work, list(counts), engine="single")[1]
+    monkeypatch.setattr(REFERENCE, "train", None)
+    engine, updates = train(task, work, list(counts), together=True)
+    assert engine == "stacked"
+    assert_close(updates, expected)
+    assert [(own.steps, own.epoch_steps) for own in updates] == [
+        (own.steps, own.epoch_steps) for own in expected
+    ]
+
+
 def test_a_large_model_is_not_stacked():
     task = task_of(lambda: nn.Sequential(nn.Linear(6, 60_000), nn.Linear(60_000, 3)))
     trainer = trainer_of(task, together=True)
     trainer.prepare("a", WORK)
-    assert trainer.engine == "replayed"
+    assert trainer.block_size == 1
 
 
 def test_one_clients_nan_stays_out_of_the_rest_of_its_block():
