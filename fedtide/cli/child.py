@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from fedtide.cli.boundary import guarded
@@ -74,7 +75,8 @@ def _serve(orders: dict[str, Any], number: int, ids: list[str]) -> None:
     torch.default_generator.seed()
     experiment = load_experiment(orders["experiment"])
     device = device_of(orders["device"], number)
-    run_client(experiment, ClientOptions(Address.parse(orders["server"]), ids, device=device))
+    server, site = Address.parse(orders["server"]), orders["site"] and Path(orders["site"])
+    run_client(experiment, ClientOptions(server, ids, site=site, device=device))
 
 
 def _end_with_server() -> None:

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedtide.runtime import logs
@@ -122,6 +123,7 @@ class ClientProcesses(ExitStack):
         device: str,
         grid: "EventGrid",
         early: Launcher | None = None,
+        site: Path | None = None,
     ) -> None:
         """A launcher that was made `early` has had time for its imports."""
         super().__init__()
@@ -131,6 +133,7 @@ class ClientProcesses(ExitStack):
         self._numbers = itertools.count()
         self._orders = {
             "experiment": experiment.to_dict(),
+            "site": site and str(site.absolute()),
             "server": str(server),
             "device": device,
             "log_format": logs.current_format(),

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
+from copy import copy
 from dataclasses import replace
 from math import isnan
-from typing import Literal
+from typing import Any, Literal, Self
 
 from torch import Tensor, nn
 
@@ -67,6 +68,13 @@ class Trainer:
                 self._build(examples)
             self._data[client] = examples
         return self._data[client].count
+
+    def on(self, client: str, data: Any) -> Self:
+        """A trainer with the same model, for which `data` is all that the client has."""
+        other, task = copy(self), replace(self._config.task, client_data=lambda _: data)
+        other._data = {client: Examples.of_client(task, self._config.seed, client)}
+        other._engines, other._chunk_sizes = {}, {}
+        return other
 
     def sampler(self, client: str, round: int) -> BatchSampler:
         """Return the source of a client's batches."""
