@@ -23,7 +23,7 @@ from fedtide_client.model.inspection.pooling import by_rows
 from fedtide_client.model.inspection.runner import Batching, BatchRunner
 from fedtide_client.model.inspection.whole_set import LOSS, WholeSet
 from fedtide_client.model.local_model import LocalModel, ModelConfig
-from fedtide_client.training.fast.replayed import ReplayedForward
+from fedtide_client.training.fast.accelerated import accelerated_forward, gains_from_kernels
 from fedtide_proto.errors import InputError
 from fedtide_proto.model_layout import ModelState
 
@@ -42,7 +42,7 @@ class Evaluator:
     def __init__(self, config: ModelConfig, batch_size: int | None = None) -> None:
         self._config, self._batch_size = config, batch_size
         self._model: LocalModel | None = None
-        self._replay: ReplayedForward | None = None
+        self._forward: Callable[[Any, Any], Any] | None = None
         self._data: dict[str | None, Examples] = {}
         self._batching: dict[str | None, Batching] = {}
         self._lock = threading.Lock()
@@ -71,9 +71,8 @@ class Evaluator:
                 # Without the server's layout, only the server's test data may decide it.
                 kind = LocalModel if config.precision == "float32" else AutocastModel
                 self._model = kind(config, examples if config.layout or client is None else None)
-                # Nothing else gains.
-                if kind is LocalModel and self._model.is_convolutional and self._model.device.type == "cpu":
-                    self._replay = ReplayedForward(self._model)
+                if kind is LocalModel and gains_from_kernels(self._model):
+                    self._forward = partial(accelerated_forward, self._model)
             runner = BatchRunner(self._model, BatchSampler(examples, None, config.seed, 0, client or ""))
             try:
                 metrics = self._measure(self._model, runner, state, client)
@@ -106,8 +105,7 @@ class Evaluator:
                 self._call(on_device(metric.update, model.device), scores(outputs), targets)
 
         model.load(state, training=False)
-        forward = partial(self._replay, state=state) if self._replay else None
-        whole = WholeSet(runner, self._batching[client], self._functions, update, forward)
+        whole = WholeSet(runner, self._batching[client], self._functions, update, self._forward)
         if all(batch.denominator == 0 for batch in whole.batches[LOSS]):
             raise NoExamplesError(f"No example of {call} has a label to evaluate on.")
         loss, mean = float(whole.value(LOSS)), by_rows(whole.batches[LOSS])

@@ -15,7 +15,7 @@ from fedtide_proto.messages.training import LocalWork
 from support.training import CLIENTS, Net, distance, mlp, points, start, task_of, train
 
 ENGINES = pytest.mark.parametrize(
-    "options", [{"engine": "single"}, {}, {"together": True}], ids=["single", "replayed", "stacked"]
+    "options", [{"engine": "single"}, {}, {"together": True}], ids=["single", "alone", "stacked"]
 )
 
 
