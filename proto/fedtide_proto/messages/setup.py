@@ -46,6 +46,8 @@ class Setup:
     batch_size: int = 32
     """Of training. A client tries its model and sizes its evaluation batches by it."""
     evaluation_batch_size: int | None = None
+    precision: str = "float32"
+    """Of training, in which a client also evaluates."""
     privacy: dict[str, Any] = field(default_factory=dict)
     """The fields of `privacy.Terms`."""
     study: str = ""
