@@ -13,7 +13,7 @@ from fedtide.experiment.task import load_task
 from fedtide.runtime import logs, metrics_endpoint
 from fedtide_client.data.batches import Examples
 from fedtide_client.handlers.app import Handlers, client_app
-from fedtide_client.model.devices import choose_device
+from fedtide_client.model.devices import announce_device
 from fedtide_client.model.task_state import Loading
 from fedtide_client.task import Task
 from fedtide_client.transport.connection import Connection
@@ -25,7 +25,7 @@ from fedtide_proto.errors import FedtideError, InputError, listing
 def run_client(experiment: Experiment, options: ClientOptions) -> None:
     """Work until the run ends. Bad data or a bad device is reported at once, even if the server is not up."""
     torch.set_num_threads(experiment.local.threads)
-    choose_device(options.device)
+    announce_device(options.device)
     loaded = load_task(experiment)
     source = loaded.source
     if isinstance(source, Task):
