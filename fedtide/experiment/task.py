@@ -22,7 +22,7 @@ from fedtide_proto.messages.setup import CODE, OPTION
 from fedtide_proto.randomness import derive_seed
 
 BUILT_IN = {"digits": "digits", "fashion-mnist": "fashion_mnist", "cifar10": "cifar10", "table": "table"}
-PARTITION_KEYS = ("partition", "alpha", "examples_per_client")
+PARTITION_KEYS = ("partition", "alpha", "examples_per_client", "holdout")
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _load(experiment: Experiment) -> LoadedTask:
         shared["clients"] = f"{len(ids)} ids #{hashlib.sha256(','.join(ids).encode()).hexdigest()[:8]}"
     if name in BUILT_IN:
         shared |= {"task.name": name} | {
-            f"task.{key}": options[key] for key in PARTITION_KEYS if key in options
+            f"task.{key}": options[key] for key in PARTITION_KEYS if experiment.task.is_partitioned
         }
     else:
         shared |= {

@@ -31,11 +31,14 @@ class Backend(Fleet):
     carrier = "simulation"
     in_process = True
     """Whether training shares this process, and with it torch's random generator."""
+    is_local = True
+    """Whether the clients' folders are in the run directory."""
     has_clock = True
     """Whether replies take time, so that some can be late."""
 
     def __init__(self, roster: Roster, grid: EventGrid) -> None:
         self.roster, self.grid = roster, grid
+        self.personal = {}
         self._poll: Poll = lambda: False
 
     @property
@@ -53,6 +56,10 @@ class Backend(Fleet):
 
     def await_start(self, *, resumed: bool, finished: bool) -> None:
         self.grid.check()
+
+    def await_any(self, clients: Mask, seconds: float) -> bool:
+        """Wait for one of these to be connected. False if the time ran out."""
+        return False
 
     def note(self, result: RoundResult) -> None:
         pass
@@ -96,7 +103,7 @@ class RemoteBackend(Backend):
         self._quorum = Quorum(
             grid, self.roster, self._registration, self._health, config, self._poll_and_launch
         )
-        self._launch = launch
+        self._launch, self.is_local = launch, bool(launch)
 
     def _poll_and_launch(self) -> bool:
         if (changed := self._poll()) and self._launch:
@@ -126,6 +133,9 @@ class RemoteBackend(Backend):
 
     def await_round(self, number: int) -> None:
         self._quorum.await_round(number)
+
+    def await_any(self, clients: Mask, seconds: float) -> bool:
+        return seconds > 0 and self._quorum.await_any(clients, seconds)
 
     def refresh(self) -> None:
         self._quorum.refresh()

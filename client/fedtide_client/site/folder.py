@@ -24,6 +24,10 @@ class SiteFolder:
         """Without a `path`, it is in the user's state directory."""
         return cls(Path(path).expanduser().absolute() if path else user_state_path("fedtide", False) / "site")
 
+    @property
+    def is_run(self) -> bool:
+        return (self.path / "run.json").exists()
+
     def part(self, name: str) -> Path:
         """Return a folder inside it that only its owner can read, and create both if need be."""
         self.path.mkdir(OWNER_ONLY, parents=True, exist_ok=True)

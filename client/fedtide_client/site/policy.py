@@ -22,6 +22,8 @@ class SitePolicy:
     """Folders in which it may have kept accounts before. What they hold counts too."""
     account_name: str | None = None
     """Stands for the client's id, where that is not the site's own choice."""
+    personal: Sequence[str] = ()
+    """Patterns for the tensors that it never sends."""
 
     def accounts_folder(self) -> Path:
         if self.accounts:

@@ -52,6 +52,8 @@ class Setup:
     """The fields of `privacy.Terms`."""
     study: str = ""
     """The hash of the experiment and its code."""
+    personal: list[str] = field(default_factory=list)
+    """The key under which sites keep this run's personal layers, then those of the runs before it."""
 
 
 def digest(frozen: Mapping[str, Tensor]) -> str:

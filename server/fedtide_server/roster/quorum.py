@@ -83,6 +83,13 @@ class Quorum:
         briefly = finished or self._config.round_seconds
         self._await_absent(self._grid.join_seconds if briefly else self._config.patience, tolerated=0)
 
+    def await_any(self, clients: Mask, seconds: float) -> bool:
+        """After the last round: wait until one of these is no longer absent."""
+        why = f"to come back for its results, for up to {seconds:.0f} s (server.patience)"
+        return self._wait(
+            lambda: clients if self._roster.absent[: len(clients)][clients].all() else None, why, seconds
+        )
+
     def await_round(self, number: int) -> None:
         self._rounds_left = self._config.rounds - number + 1
         self._await_clients()
