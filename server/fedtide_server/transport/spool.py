@@ -1,10 +1,10 @@
 """Keeps received tensors on disk once too many are waiting, so that memory does not grow with the cohort."""
 
-import os
 import tempfile
 import threading
 import weakref
 from collections import defaultdict
+from io import FileIO
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +16,13 @@ MEMORY_BYTES = 192 * 2**20
 """What a round's replies may take in memory. A tensor of over a third of it always goes to disk."""
 SMALLEST_BYTES = 2**16
 """A smaller tensor always stays in memory."""
+_READ_BYTES = 2**22
+"""Read at a time, so that a reply that is arriving waits only briefly for the file."""
 
 
 class FilePart(Spooled):
-    def __init__(self, descriptor: int, offset: int, size: int) -> None:
-        self._descriptor, self._offset, self._size = descriptor, offset, size
+    def __init__(self, file: FileIO, lock: "threading.RLock", offset: int, size: int) -> None:
+        self._file, self._lock, self._offset, self._size = file, lock, offset, size
         self._error: OSError | None = None
 
     def __len__(self) -> int:
@@ -29,9 +31,10 @@ class FilePart(Spooled):
     def write(self, start: int, chunk: memoryview) -> None:
         """A failure is raised by `read`, in the thread that can stop the run."""
         try:
-            while chunk:
-                written = os.pwrite(self._descriptor, chunk, self._offset + start)
-                start, chunk = start + written, chunk[written:]
+            with self._lock:
+                self._file.seek(self._offset + start)
+                while chunk:
+                    chunk = chunk[self._file.write(chunk) :]
         except OSError as error:
             self._error = error
 
@@ -43,7 +46,9 @@ class FilePart(Spooled):
             )
         data, done = np.empty(self._size, np.uint8).data, 0
         while done < self._size:
-            done += os.preadv(self._descriptor, [data[done:]], self._offset + done)
+            with self._lock:
+                self._file.seek(self._offset + done)
+                done += self._file.readinto(data[done : done + _READ_BYTES])
         return data
 
 
@@ -51,7 +56,7 @@ class Spool:
     """One file with no name, whose parts are used again once their tensors are gone."""
 
     def __init__(self, folder: Path) -> None:
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._lock = threading.RLock()
         self._in_memory = self._end = 0
@@ -69,7 +74,7 @@ class Spool:
                 self._free[room].append(self._end)
                 self._end += room
             offset = self._free[room].pop()
-            spooled = FilePart(self._file.fileno(), offset, size)
+            spooled = FilePart(self._file, self._lock, offset, size)
         weakref.finalize(spooled, self._give_back, room, offset)
         return spooled
 
