@@ -125,7 +125,9 @@ def _other_codes(key: str, counts: pd.DataFrame, min_rows: int, is_target: bool)
     lacks = ~has & _would_show(usual, sizes[:, None], min_rows - 1)
     numbers = pd.to_numeric(codes, errors="coerce").astype(float)
     known = numbers[usual > 0]
-    far = (np.abs(numbers[:, None] - known).min(1) > max(2, np.ptp(known))) if len(known) else False
+    # Such as -9 or 99 for a missing value. A count that is merely higher at one site stays under 9.
+    apart = np.abs(numbers[:, None] - known).min(1) > max(2, np.ptp(known)) if len(known) else False
+    far = apart & ((numbers < 0) | (numbers >= 9))
     # A shifted scale may have few rows at its new end, while a rare word is often just rare.
     missed = _would_show(shares, sizes @ ~has, without * (min_rows - 1)) | (
         without == len(ids) - 1
