@@ -68,6 +68,9 @@ class LocalOptimizer:
 
     def write(self, parameters: Sequence[Tensor]) -> None:
         """Set `parameters` to y, rounded to their own precision."""
+        if not self.x.is_cpu:  # A GPU pays for each call, and a CPU for each pass over the values.
+            torch._foreach_copy_([*parameters], self.split(self.x + self.delta))
+            return
         self._xs = self._xs or self.split(self.x)
         for parameter, x, delta in zip(parameters, self._xs, self._deltas, strict=True):
             torch.add(x, delta, out=parameter)

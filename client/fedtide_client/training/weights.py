@@ -23,7 +23,7 @@ class Weights:
 
     def before_step(self, number: int) -> None:
         if number:
-            self._write()
+            self._optimizer.write(self._model.weights())
         if self._may_write:
             self._written = self._read()
 
@@ -44,10 +44,6 @@ class Weights:
     def _read(self) -> Tensor:
         return torch.cat([weight.reshape(-1).to(self._model.device) for weight in self._model.weights()])
 
-    def _write(self) -> None:
-        optimizer = self._optimizer
-        torch._foreach_copy_(self._model.weights(), optimizer.split(optimizer.x + optimizer.delta))
-
 
 class SteppedWeights(Weights):
     """Lets the weights take each step themselves, as under torch.optim, and compares them only now and then.
@@ -58,7 +54,7 @@ class SteppedWeights(Weights):
     def before_step(self, number: int) -> None:
         if number and not number % _DRIFTING_STEPS:
             self.delta()
-            self._write()
+            self._optimizer.write(self._model.parameters)
 
     def step(self, gradients: Sequence[Tensor | None]) -> None:
         self._optimizer.step(gradients, self._model.parameters)
