@@ -26,7 +26,10 @@ _OF_THE_DEVICE = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 
-_CHECK_THEIR_FLOATS = ("binary_cross_entropy", "multinomial", "bernoulli", "poisson", "normal", "_assert")
+_CHECK_THEIR_FLOATS = (
+    *("binary_cross_entropy", "multinomial", "poisson", "_assert_async"),
+    *("bernoulli.", "bernoulli_.Tensor", "normal."),
+)
 
 
 class DeviceError(InputError):
