@@ -19,6 +19,7 @@ from fedtide.runtime.evaluation import best_so_far
 from fedtide.runtime.start import Start, find_start
 from fedtide_client.task import Task
 from fedtide_proto.errors import InputError
+from fedtide_client.model.devices import announce_device
 from fedtide_proto.messages.compression import CompressedFormat
 from fedtide_proto.messages.privacy import Terms
 from fedtide_proto.messages.setup import Setup, digest, seal
@@ -67,6 +68,7 @@ def build_loop(
 
     `jobs` run in each round after those that the experiment asks for.
     """
+    facts = {"device": str(announce_device(device))}
     start = find_start(prepared, directory, backend, device)
     experiment, roster, snapshot = start.experiment, backend.roster, start.snapshot
     strategy, exchange = _strategy(start, roster), _exchange(start, backend, directory.path)
@@ -78,7 +80,7 @@ def build_loop(
     divergence = DivergenceCheck(roster, start.layout, first_loss)
     writer = _writer(start, directory, backend, divergence, observers)
     backend.grid.expect_model(_reply_bytes(start), Spool(directory.path))
-    facts = backend.open(start.task, _setup(start, prepared), start.frozen, membership.poll)
+    facts |= backend.open(start.task, _setup(start, prepared), start.frozen, membership.poll)
     _begin_directory(start, directory, facts | {"objective": prepared.objective, "study": prepared.study.hash})
     if not start.checkpoint:
         writer.save(snapshot)
@@ -206,6 +208,7 @@ def _setup(start: Start, prepared: Prepared) -> Setup:
         frozen=digest(start.frozen),
         batch_size=batch_size(experiment),
         evaluation_batch_size=experiment.evaluation.batch_size,
+        precision=experiment.local.precision or "float32",
         privacy=vars(start.terms) if start.spending else {},
         study=prepared.study.hash,
     )
