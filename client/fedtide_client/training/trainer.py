@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from copy import copy
 from dataclasses import replace
+from heapq import heappop, heappush
 from math import isnan
 from typing import Any, Literal, Self
 
@@ -157,8 +158,15 @@ class Trainer:
 
 
 def split_blocks(sizes: Sequence[int], most: int) -> list[list[int]]:
-    """Deal the positions, largest size first, into few blocks of at most `most`."""
-    order, count = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True), -(-len(sizes) // most)
+    """Deal the positions, largest size first, into few blocks of at most `most`, with similar totals."""
+    count = -(-len(sizes) // most)
     if count > 1:  # An even number divides better between workers, whose own number must not matter.
         count = min(len(sizes), count + count % 2)
-    return [order[first::count] for first in range(count)]
+    blocks: list[list[int]] = [[] for _ in range(count)]
+    totals = [(0, number) for number in range(count)]
+    for position in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+        total, number = heappop(totals)
+        blocks[number].append(position)
+        if len(blocks[number]) < most:
+            heappush(totals, (total + sizes[position], number))
+    return blocks

@@ -3,6 +3,7 @@
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -71,6 +72,8 @@ class SocketLink(Link):
     def __init__(self, end: socket.socket) -> None:
         self._socket = end
         end.settimeout(None)
+        with suppress(OSError):  # A worker can then hand over its replies while this process still trains.
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**22)
 
     def write(self, data: memoryview) -> None:
         try:

@@ -33,7 +33,7 @@ from fedtide_client.errors import Attempt, describe
 
 log = logging.getLogger("fedtide")
 
-FORK_SECONDS, SPAWN_SECONDS = 1.0, 15.0
+FORK_SECONDS, SPAWN_SECONDS = 0.4, 15.0
 """The work that must be left for workers to pay. A new interpreter has to import torch and load the task."""
 FORKED_BYTES = 0.15e9
 """What a forked worker ends up copying of Python and its libraries."""

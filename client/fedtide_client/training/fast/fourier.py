@@ -49,11 +49,11 @@ class Convolution(torch.autograd.Function):
     def forward(context: Any, images: Tensor, weight: Tensor, padding: Pair) -> Tensor:
         into, out_of, taps = context.plan = _plan(images.shape[2:], weight.shape[2:], padding)
         spectrum = into.forth(images)
-        kernel = taps @ weight.permute(2, 3, 1, 0).reshape(taps.shape[1], -1)
-        real, imaginary = kernel.view(2, -1, weight.shape[1], len(weight))
+        kernel = taps @ weight.reshape(-1, taps.shape[1]).T
+        real, imaginary = kernel.view(2, -1, *weight.shape[:2])
         context.save_for_backward(spectrum, real, imaginary)
-        context.kernel_size = weight.shape[2:]
-        mixed = spectrum.bmm(real).baddbmm_(_times_i(spectrum), imaginary)
+        context.shape = weight.shape
+        mixed = spectrum.bmm(real.mT).baddbmm_(_times_i(spectrum), imaginary.mT)
         return out_of.back(mixed).clone(memory_format=torch.channels_last)
 
     @staticmethod
@@ -64,14 +64,13 @@ class Convolution(torch.autograd.Function):
         mixed = out_of.forth(gradient)
         turned, of_images, of_weight = _times_i(mixed), None, None
         if context.needs_input_grad[0]:
-            of_images = into.back(mixed.bmm(real.mT).baddbmm_(turned, imaginary.mT, alpha=-1))
+            of_images = into.back(mixed.bmm(real).baddbmm_(turned, imaginary, alpha=-1))
             of_images = of_images.contiguous(memory_format=torch.channels_last)
         if context.needs_input_grad[1]:
             kernel = real.new_empty(2, *real.shape)
-            torch.bmm(spectrum.mT, mixed, out=kernel[0])
-            kernel[1].baddbmm_(spectrum.mT, turned, beta=0, alpha=-1)
-            of_weight = taps.T @ kernel.view(len(taps), -1)
-            of_weight = of_weight.view(*context.kernel_size, *real.shape[1:]).permute(3, 2, 0, 1)
+            torch.bmm(mixed.mT, spectrum, out=kernel[0])
+            kernel[1].baddbmm_(turned.mT, spectrum, beta=0, alpha=-1)
+            of_weight = (kernel.view(len(taps), -1).T @ taps).view(context.shape)
         return of_images, of_weight, None
 
 

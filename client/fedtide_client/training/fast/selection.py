@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from fedtide_client.data.batches import BatchSampler
 from fedtide_client.errors import Attempt
 from fedtide_client.model.local_model import LocalModel
 from fedtide_client.training.fast.accelerated import accelerated_engine
-from fedtide_client.training.fast.stacked import StackedEngine, max_block_size, plan_step
+from fedtide_client.training.fast.stacked import StackedEngine
 from fedtide_client.training.fast.tracer import Signature, signature_of
 from fedtide_client.training.reference import REFERENCE, Engine
 from fedtide_proto.messages.training import LocalWork
@@ -25,7 +25,7 @@ class EngineSelector:
 
     def __init__(self, model: LocalModel, *, stack: bool) -> None:
         self._model, self._stack = model, stack
-        self._engine_for, self._plan_for = cache(self._build_engine), cache(partial(plan_step, model))
+        self._engine_for = cache(self._build_engine)
         self._unstacked = accelerated_engine(model)
 
     def choose(self, sampler: BatchSampler, work: LocalWork) -> Engine:
@@ -44,12 +44,8 @@ class EngineSelector:
 
     def _build_engine(self, signature: Signature) -> Engine:
         with Attempt() as tracing:  # It also fails on a version of torch that lacks a private attribute.
-            plan = self._plan_for(signature)
-            block_size = max_block_size(self._model, plan.trace)
+            engine = StackedEngine(self._model, signature, stack=self._stack)
         if tracing.error:
             log.debug("This model is not stacked, as it cannot be traced: %r", tracing.error)
             return self._unstacked
-        # An MLP is faster even in a stack of one, whose bits cannot depend on any other client.
-        if block_size > 1 and (self._stack or plan.layers):
-            return StackedEngine(self._model, signature, self._plan_for, block_size if self._stack else 1)
-        return self._unstacked
+        return engine if engine.block_size else self._unstacked

@@ -3,19 +3,22 @@
 A small model spends its time on the overhead of each torch call, which the block pays only once.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from itertools import groupby, zip_longest
 from math import prod
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from fedtide_client.data.batches import BatchSampler, stacked_minibatches
 from fedtide_client.data.datasets import Batch
+from fedtide_client.errors import Attempt
 from fedtide_client.model.local_model import ROLES, LocalModel
 from fedtide_client.training.fast import operations
+from fedtide_client.training.fast.mlp import Layer, find_mlp_layers, is_mean_cross_entropy, mlp_gradients
 from fedtide_client.training.fast.products import fast_products, gains_from_products
 from fedtide_client.training.fast.tracer import (
     Call,
@@ -30,49 +33,39 @@ from fedtide_client.training.reference import Assignment, Engine
 from fedtide_proto.messages.training import LocalWork, Update
 from fedtide_proto.model_layout import ModelState, Role
 
-BLOCK_VALUES = {"cpu": 2**20, "cuda": 2**26}
+BLOCK_VALUES = {"cpu": 2**21, "cuda": 2**26}
 """How many parameters and activations a block may hold. On a CPU, about what stays in cache."""
-
-# Each activation in place, and its derivative as a function of its result.
-_ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] = {
-    "relu": (torch.relu_, torch.sign),
-    "tanh": (torch.tanh_, lambda y: 1 - y * y),
-    "sigmoid": (torch.sigmoid_, lambda y: y * (1 - y)),
-}
-
-
-class Layer(NamedTuple):
-    """A linear layer of an MLP. The weight and the bias are positions among the parameters."""
-
-    weight: int
-    bias: int
-    activation: str | None = None
-
-
-class Plan(NamedTuple):
-    """How to take a step on batches of one signature."""
-
-    trace: RecordedCalls
-    layers: list[Layer] | None
-    """If the model is an MLP, whose gradient is written by hand. Otherwise autograd runs the trace."""
-
-
-def plan_step(model: LocalModel, signature: Signature) -> Plan:
-    trace = trace_model(model, signature)
-    # The hand-written gradient raises on ignored labels. CUDA cannot recover from that.
-    return Plan(trace, find_mlp_layers(trace, len(model.parameters)) if model.device.type == "cpu" else None)
 
 
 class StackedEngine(Engine):
-    """Clients may differ in their steps. In each, neighbours with batches of one size go together."""
+    """Clients may differ in their steps. In each, neighbours with batches of one size go together.
+
+    An MLP's smaller batches are padded. Other models get a trace for each size, as they may mix their rows.
+    """
 
     name = "stacked"
 
-    def __init__(
-        self, model: LocalModel, signature: Signature, plan_for: Callable[[Signature], Plan], block_size: int
-    ) -> None:
-        self._signature, self._plan_for, self.block_size = signature, plan_for, block_size
-        self._products = gains_from_products(model)
+    def __init__(self, model: LocalModel, signature: Signature, *, stack: bool) -> None:
+        """It raises if the model cannot be traced. `block_size` is 0 if another engine would be faster."""
+        self._signature, self._trace_for = signature, cache(partial(trace_model, model))
+        self._products, self._layers = gains_from_products(model), self._find_layers(model)
+        most = _max_block_size(model, self._trace_for(signature))
+        if self._layers:
+            # An MLP is faster even in a stack of one, whose bits cannot depend on any other client.
+            self.block_size = max(1, most) if stack else 1
+        else:
+            self.block_size = most if stack and most > 1 else 0
+
+    def _find_layers(self, model: LocalModel) -> list[Layer] | None:
+        # The hand-written gradient raises on ignored labels. CUDA cannot recover from that.
+        if model.device.type != "cpu":
+            return None
+        count = len(model.parameters)
+        if layers := find_mlp_layers(self._trace_for(self._signature), count):
+            with Attempt():
+                one_row = tuple((torch.Size([1, *shape[1:]]), dtype) for shape, dtype in self._signature)
+                return layers if find_mlp_layers(self._trace_for(one_row), count) == layers else None
+        return None
 
     @torch.no_grad()
     def train(
@@ -92,9 +85,9 @@ class StackedEngine(Engine):
         generators = [torch.Generator().manual_seed(sampler.seed_for("training")) for sampler in samplers]
         totals, steps = x.new_zeros(count), np.zeros(count, int)
         stacks = {range(count): (optimizer, parameters, [*float_buffers, *int_buffers])}
-        for number, runs in enumerate(_runs(samplers, work)):
+        for number, runs in enumerate(_runs(samplers, work, padded=bool(self._layers))):
             earlier, stacks = stacks, {}
-            for run, batch in runs:
+            for run, batch, sizes in runs:
                 rows = slice(run.start, run.stop)
                 part, weights, buffers = stacks[run] = earlier.get(run) or (
                     optimizer.part(rows, number),
@@ -104,7 +97,9 @@ class StackedEngine(Engine):
                 if number:
                     part.write(weights)
                 with fast_products(self._products):
-                    loss, gradients = self._step(weights, buffers, model.to_device(batch), generators[rows])
+                    loss, gradients = self._step(
+                        weights, buffers, model.to_device(batch), sizes, generators[rows]
+                    )
                     part.step(gradients)
                 totals[rows].add_(loss)
                 steps[rows] += 1
@@ -120,42 +115,48 @@ class StackedEngine(Engine):
         return [Update(*own, *report) for own, report in zip(tensors, reports, strict=True)]
 
     def _step(
-        self, weights: list[Tensor], buffers: list[Tensor], batch: Batch, generators: list[torch.Generator]
+        self,
+        weights: list[Tensor],
+        buffers: list[Tensor],
+        batch: Batch,
+        sizes: list[int] | None,
+        generators: list[torch.Generator],
     ) -> tuple[Tensor, Sequence[Tensor | FactoredGradient | None]]:
         signature = tuple((part.shape[1:], part.dtype) for part in batch)
         if any(own[0][1:] != usual[0][1:] for own, usual in zip(signature, self._signature, strict=True)):
             raise Untraceable("the examples differ in shape")
-        trace, layers = self._plan_for(signature)
-        if layers:
-            return _mlp_gradients(layers, weights, *batch)
-        return _autograd(trace, weights, [*buffers, *batch], generators)
+        if self._layers:
+            return mlp_gradients(self._layers, weights, *batch, sizes)
+        return _autograd(self._trace_for(signature), weights, [*buffers, *batch], generators)
 
 
-def _runs(samplers: Sequence[BatchSampler], work: LocalWork) -> Iterator[list[tuple[range, Batch]]]:
-    """For each step, the runs of neighbours that have batches of one size, and those batches stacked."""
+def _runs(
+    samplers: Sequence[BatchSampler], work: LocalWork, *, padded: bool
+) -> Iterator[list[tuple[range, Batch, list[int] | None]]]:
+    """For each step, the runs of clients that go together, their stacked batches, and any unequal sizes."""
     if samplers[0].draws_rows(work):
         assert work.batch_size != "full"
         for batch in stacked_minibatches(samplers, work.steps, work.batch_size):
-            yield [(range(len(samplers)), batch)]
+            yield [(range(len(samplers)), batch, None)]
         return
-    for step in zip_longest(*(sampler.steps(work) for sampler in samplers), fillvalue=()):
-        runs, end = [], 0
-        for _, alike in groupby(
-            ([batch for _, batch in own] for own in step), lambda own: own and len(own[0][0])
-        ):
-            batches = list(alike)
-            first, end = end, end + len(batches)
-            if batches[0]:
-                inputs, targets = map(torch.stack, zip(*(batch for [batch] in batches), strict=True))
-                runs.append((range(first, end), (inputs, targets)))
+    for step in zip_longest(*((batch for [(_, batch)] in sampler.steps(work)) for sampler in samplers)):
+        sizes, runs, end = [batch[0].shape[0] if batch else 0 for batch in step], [], 0
+        for active, alike in groupby(sizes, bool if padded else int):
+            own = list(alike)
+            first, end = end, end + len(own)
+            if active:
+                equal, parts = min(own) == max(own), zip(*step[first:end], strict=True)
+                inputs, targets = (
+                    torch.stack(part) if equal else pad_sequence([*part], True) for part in parts
+                )
+                runs.append((range(first, end), (inputs, targets), None if equal else own))
         yield runs
 
 
-def max_block_size(model: LocalModel, trace: RecordedCalls) -> int:
-    """Return how many clients to stack. Below 2, the model is better trained one client at a time."""
+def _max_block_size(model: LocalModel, trace: RecordedCalls) -> int:
     hooked = any(p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters)
     if hooked or not all(call.inputs() for call in trace.calls):
-        return 0
+        raise Untraceable("it has gradient hooks, or a call on constants alone")
     activations = sum(prod(call.shape) for call in trace.calls)
     return BLOCK_VALUES.get(model.device.type, 0) // (model.layout.size("parameters") + activations)
 
@@ -197,7 +198,7 @@ def _run_call(call: Call, values: list[Tensor], generators: list[torch.Generator
         columns, weight, bias = first.reshape(len(first), -1, first.shape[-1]).mT, args[1], args[2]
         result = weight @ columns if bias is None else torch.baddbmm(bias[..., None], weight, columns)
         return torch.reshape(result.mT, (len(first), *call.shape))
-    if _is_mean_cross_entropy(call) and stacked == [True, True] and (first.ndim, args[1].ndim) == (3, 2):
+    if is_mean_cross_entropy(call) and stacked == [True, True] and (first.ndim, args[1].ndim) == (3, 2):
         losses = call.function(first.mT, args[1], **kwargs | {"reduction": "none"})
         return losses.sum(1).div((args[1] != kwargs["ignore_index"]).sum(1))
     numbers = [value.number for value in call.inputs()]
@@ -208,61 +209,3 @@ def _run_call(call: Call, values: list[Tensor], generators: list[torch.Generator
 
     mapped: Tensor = torch.vmap(for_one_client)(*(values[number] for number in numbers))
     return mapped
-
-
-def _is_mean_cross_entropy(call: Call) -> bool:
-    unweighted = all(call.kwargs.get(key) is None for key in ("weight", "size_average", "reduce"))
-    return call.name == "cross_entropy" and unweighted and call.kwargs["reduction"] == "mean"
-
-
-def find_mlp_layers(trace: RecordedCalls, parameter_count: int) -> list[Layer] | None:
-    """Return the layers if the trace is an MLP with a plain cross-entropy that uses each parameter once."""
-    *calls, loss = trace.calls
-    hidden, targets = Value(trace.first_result - 2), Value(trace.first_result - 1)
-    shape, layers = trace.signature[0][0], list[Layer]()
-    rows = shape[0]
-    for number, call in enumerate(calls, trace.first_result):
-        first, *rest = call.args
-        if first != hidden:
-            return None
-        if call.name == "linear" and len(shape) == 2 and list(map(type, rest)) == [Value, Value]:
-            layers.append(Layer(rest[0].number, rest[1].number))
-        elif call.name in _ACTIVATIONS and layers and not layers[-1].activation:
-            layers[-1] = layers[-1]._replace(activation=call.name)
-        elif call.name not in operations.RESHAPES:
-            return None
-        hidden, shape = Value(number), call.shape
-        if len(shape) < 2 or shape[0] != rows:
-            return None
-    # With a negative `ignore_index`, an ignored label raises in `_mlp_gradients` and is not miscounted.
-    if not _is_mean_cross_entropy(loss) or loss.kwargs["label_smoothing"] or loss.kwargs["ignore_index"] >= 0:
-        return None
-    used = sorted(number for layer in layers for number in (layer.weight, layer.bias))
-    class_labels = len(shape) == 2 and trace.signature[1] == ((rows,), torch.int64)
-    is_mlp = used == list(range(parameter_count)) and class_labels and loss.args == (hidden, targets)
-    return layers if is_mlp else None
-
-
-def _mlp_gradients(
-    layers: list[Layer], parameters: list[Tensor], inputs: Tensor, targets: Tensor
-) -> tuple[Tensor, list[Tensor | FactoredGradient]]:
-    """Compute each client's loss and gradients by hand-written backpropagation."""
-    # An example is a column, which suits the products best: (clients, features, examples).
-    outputs = [inputs.flatten(2).mT]
-    for weight, bias, activation in layers:
-        outputs.append(torch.baddbmm(parameters[bias].unsqueeze(2), parameters[weight], outputs[-1]))
-        if activation:
-            _ACTIVATIONS[activation][0](outputs[-1])
-    log_probabilities, labels = outputs[-1].log_softmax(1), targets.unsqueeze(1)
-    log_likelihoods = log_probabilities.gather(1, labels)
-    error = log_probabilities.exp_().scatter_(1, labels, log_likelihoods.expm1()).div_(targets.shape[1])
-
-    gradients: dict[int, Tensor | FactoredGradient] = {}
-    for weight, bias, activation in reversed(layers):
-        output = outputs.pop()
-        if activation:
-            error *= _ACTIVATIONS[activation][1](output)
-        gradients[weight], gradients[bias] = FactoredGradient(error, outputs[-1].mT), error.sum(2)
-        if len(outputs) > 1:
-            error = parameters[weight].mT.bmm(error)
-    return log_likelihoods.mean((1, 2)).neg_(), [gradients[number] for number in range(len(gradients))]

@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from fedtide_client.model.local_model import LocalModel, ModelConfig
-from fedtide_client.training.fast import operations, stacked
+from fedtide_client.training.fast import operations
+from fedtide_client.training.fast.mlp import find_mlp_layers
 from fedtide_client.training.fast.tracer import signature_of, trace_model
 from fedtide_client.training.reference import REFERENCE
 from fedtide_proto.messages.training import LocalWork
@@ -229,7 +230,7 @@ def test_the_cases_above_cover_every_traceable_call_and_the_hand_written_gradien
         signature = signature_of(*default_collate([task.client_data("a")[0]] * 4))
         trace = trace_model(model, signature)
         names[case] = {call.name for call in trace.calls}
-        if stacked.find_mlp_layers(trace, len(model.parameters)):
+        if find_mlp_layers(trace, len(model.parameters)):
             mlps.add(case)
     assert set().union(*names.values()) == operations.TRACEABLE
     assert mlps == set(MLPS)
@@ -280,7 +281,7 @@ def test_uneven_clients_are_stacked_and_each_takes_its_own_steps(name, changes, 
 
 
 def test_a_large_model_is_not_stacked():
-    task = task_of(lambda: nn.Sequential(nn.Linear(6, 60_000), nn.Linear(60_000, 3)))
+    task = task_of(lambda: nn.Sequential(nn.Linear(6, 90_000), nn.GELU(), nn.Linear(90_000, 3)))
     trainer = trainer_of(task, together=True)
     trainer.prepare("a", WORK)
     assert trainer.block_size == 1

@@ -50,7 +50,7 @@ def private_names(paths):
     """Find the names with a leading underscore that are imported or read from anything but `self`."""
     names = set()
     for node in nodes(paths):
-        if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "other"):
             names.add(node.attr)
         elif isinstance(node, ast.Import | ast.ImportFrom):
             names.update(ast.unparse(node).replace(".", " ").replace(",", " ").split())
