@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from fedtide_client.data.batches import Examples
+from fedtide_client.model import quantised
 from fedtide_client.model.built import BuiltModel, build_model
 from fedtide_client.model.devices import choose_device
 from fedtide_client.model.inspection.finding import warn_once
@@ -202,6 +203,8 @@ def check_layout(own: Layout, servers: Layout) -> None:
     mine = [spec for spec in own.specs if spec.names not in deferred]
     built = [spec for spec in servers.specs if spec.origin == "built"]
     for spec, other in zip_longest(mine, built):
+        if spec and other and quantised.varies_in_length(spec.names[0]):
+            spec = replace(spec, shape=other.shape)
         carried = spec and other and spec.role == "frozen" and other.role != "parameters"
         if spec is None or other is None or (replace(spec, role=other.role) if carried else spec) != other:
             raise MismatchError(

@@ -68,7 +68,7 @@ def dense_tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
             sparse = leaf.detach().coalesce() if leaf.is_sparse else leaf.detach()
             tensors |= {f"{name}.{part}": getattr(sparse, part)() for part in SPARSE_PARTS[leaf.layout]}
         elif isinstance(leaf, Tensor):
-            tensors[name] = quantised.in_fixed_shape(name, leaf)
+            tensors[name] = leaf
         elif (
             isinstance(leaf, int | float | np.ndarray | np.generic) and np.asarray(leaf).dtype.kind in "biuf"
         ):

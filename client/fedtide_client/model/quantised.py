@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 _SETTINGS = ".quant_state.bitsandbytes__"
 """Is in the name of a layer's settings, which the `state_dict` holds as the bytes of some JSON."""
-_SETTINGS_BYTES = 512
 _SCALE = re.compile(rf"(^|\.)(SCB|weight_format|weight(\.(nested_)?(absmax|quant_map)|{_SETTINGS}\w+))$")
 
 
@@ -18,9 +16,9 @@ def is_scale(name: str) -> bool:
     return bool(_SCALE.search(name))
 
 
-def in_fixed_shape(name: str, tensor: Tensor) -> Tensor:
-    """Pad the settings with spaces. They hold a mean, whose digits depend on the device that quantised."""
-    return F.pad(tensor, (0, _SETTINGS_BYTES - len(tensor)), value=ord(" ")) if _SETTINGS in name else tensor
+def varies_in_length(name: str) -> bool:
+    """The settings hold a mean, whose digits depend on the device that quantised the layer."""
+    return _SETTINGS in name
 
 
 def write_scale(model: nn.Module, name: str, entry: Tensor, value: Tensor) -> None:
