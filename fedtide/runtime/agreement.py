@@ -30,10 +30,11 @@ def survey(prepared: Prepared, backend: Backend, directory: RunDirectory) -> dic
     summaries = job.commit({}, context, backend.joining().collect(job.plan({}, context)))
     if not isinstance(task, DescribedTask):
         return summaries
-    directory.check_present()
-    description, warnings = task.review(summaries)
     if not compares:
         log.info('The sites\' codes and labels are not compared, as privacy.disclose lacks "descriptions".')
+        return summaries
+    directory.check_present()
+    description, warnings = task.review(summaries)
     for warning in warnings:
         log.warning("%s", warning["message"])
     write_json(directory, WARNINGS, warnings)

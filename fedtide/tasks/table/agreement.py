@@ -96,6 +96,7 @@ def about_sites(options: Options, summaries: Mapping[str, Summary]) -> dict[str,
         "accept_outliers": list(options.named("accept_outliers")),
         "keep_best": "averaged_loss" if evaluates else None,
         "split": "hash",
+        "group_column": options.group_column,
         "own_tests": options.own_tests,
     }
 

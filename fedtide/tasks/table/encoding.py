@@ -31,6 +31,11 @@ def build(agreement: Agreement, options: Options, files: SiteFiles) -> Task:
             f"This run predicts {agreement.target!r}, not {options.target!r}. Correct task.target."
         )
 
+    if agreement.group_column and not options.group_column:
+        raise InputError(
+            f"This run holds out whole groups. Set task.group_column = {agreement.group_column!r}."
+        )
+
     def examples(table: Table, rows: Rows) -> TensorDataset:
         return TensorDataset(inputs(agreement, table, rows), _targets(agreement, table, rows))
 

@@ -1,10 +1,11 @@
 """What a site tells the server, and what all agree on."""
 
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     BaseModel,
     ConfigDict,
+    Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -87,16 +88,19 @@ class Description(_Record):
     by_target: dict[str, LabelDescription] = {}
 
 
+_Size = Annotated[float, Field(ge=1e-12, le=1e12)]
+
+
 class LabelProfile(_Record):
-    size: PositiveFloat
-    means: dict[str, dict[str, float]]
+    size: _Size
+    means: dict[str, dict[str, Annotated[float, Field(ge=-1e6, le=1e6)]]]
     """By column and category, or "" for a measurement: its standard score among the site's rows."""
 
 
 class Profile(_Record):
     """What the server needs to compare a site with the others. Columns and codes are named by their keys."""
 
-    codes: dict[str, dict[str, PositiveFloat]]
+    codes: dict[str, dict[str, _Size]]
     """About how many rows, or groups, have each."""
     constant: list[str]
     labels: dict[str, LabelProfile]
@@ -167,6 +171,7 @@ class Agreement(_Record):
     keep_best: Literal["averaged_loss"] | None = None
     """The default of evaluation.keep_best."""
     split: Split = "shuffle"
+    group_column: str | None = None
     own_tests: bool = False
     """Whether each site has a `test_file` of its own, and the server none."""
     site_intercept: bool = False

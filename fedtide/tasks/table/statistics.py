@@ -1,12 +1,12 @@
 """The figures that a site may tell of one column. Every number that leaves it comes from here."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import numpy as np
-import pandas as pd
-from numpy.typing import NDArray
 
 from fedtide.tables.column import Column, Content, Floats, Rows
 from fedtide.tables.words import label_text
@@ -190,31 +190,26 @@ def statistics_of(column: Column, rows: Rows, content: Content, minimum: Minimum
         return Measurements(content, values, minimum)
     # What is "no" or "none" here may be a category elsewhere, so only numbers are told apart by value.
     used, places = np.unique(codes[present], return_inverse=True)
-    keys = (
-        values[present] + 0.0 if numeric else np.array([column.label_keys[at] for at in used], object)[places]
-    )
+    order, parts = np.argsort(places, kind="stable"), defaultdict[str, list[Rows]](list)
+    for code, own in zip(used, np.split(present[order], np.bincount(places).cumsum()), strict=False):
+        parts[f"{values[own[0]] + 0.0:.15g}" if numeric else column.label_keys[code]].append(own)
     cells: dict[Cell, Rows] = {None: np.flatnonzero(missing)} if missing.any() else {}
     names = {}
-    for value, at in pd.Series(present).groupby(keys).indices.items():
-        key = f"{value:.15g}" if numeric else str(value)
-        cells[key] = present[at]
-        names[key] = key if content == "numbers" else label_text(column.texts[_mode(codes[present[at]])])
+    for key in sorted(parts, key=lambda key: float(key) if numeric else key):
+        cells[key], usual = joined(parts[key]), column.texts[codes[max(parts[key], key=len)[0]]]
+        names[key] = key if content == "numbers" else normalize("NFC", label_text(usual))
     return Categories(content, cells, names, values, minimum)
 
 
 def _are_measurements(values: Floats, rows: Rows, minimum: Minimum) -> bool:
-    distinct = len(pd.unique(values[rows]))
+    distinct = len(np.unique(values[rows]))
     return (distinct > MOST_CODES or len(rows) < 2 * distinct) and _varies(values, rows, minimum)
 
 
 def _varies(values: Floats, rows: Rows, minimum: Minimum) -> bool:
     """Whether enough rows differ from the most common value."""
-    return len(rows) > 0 and minimum.size(rows[values[rows] != _mode(values[rows])]) >= minimum.least
-
-
-def _mode(values: NDArray[Any]) -> Any:
-    distinct, counts = np.unique(values, return_counts=True)
-    return distinct[counts.argmax()]
+    distinct, counts = np.unique(values[rows], return_counts=True)
+    return len(rows) > 0 and minimum.size(rows[values[rows] != distinct[counts.argmax()]]) >= minimum.least
 
 
 def _mean_and_deviation(values: Floats, step: float = 0) -> Figures:

@@ -138,7 +138,8 @@ def test_under_privacy_a_description_and_the_comparison_need_disclosing(study, t
     study["privacy"] = {"secure_aggregation": True, "disclose": ["summaries"]}
     with pytest.raises(InputError, match=r'privacy\.disclose = \["summaries", "descriptions"\]'):
         fedtide.simulate(study, out=tmp_path / "refused")
-    assert read(fedtide.simulate(study, overrides={"rounds": 1}, out=tmp_path / "quiet"), "warnings") == []
+    fedtide.simulate(study, overrides={"rounds": 1}, out=tmp_path / "quiet")
+    assert not (tmp_path / "quiet/warnings.json").exists()
     study["privacy"]["disclose"].append("descriptions")
     assert len(read(fedtide.simulate(study, out=tmp_path / "told"), "warnings")) == 1
 

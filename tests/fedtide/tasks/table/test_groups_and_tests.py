@@ -61,6 +61,9 @@ def test_a_site_without_the_servers_group_column_is_refused(tmp_path):
     server = make_task(clients=["a"], seed=0, data=tmp_path, target="y", group_column="who")
     with pytest.raises(InputError, match="group_column is None at a but 'who' on the server"):
         server.agree(summaries)
+    late = make_task(clients=["a"], seed=0, data=tmp_path, target="y")
+    with pytest.raises(InputError, match=r"Set task\.group_column = 'who'"):
+        late.build(server.agree({"a": server.describe("a")}))
 
 
 def test_each_site_evaluates_on_its_own_test_file(tmp_path):
