@@ -44,7 +44,7 @@ class ClientRuntime:
         self.task, layout = task, Layout.parse(setup.layout)
         self._protection = Protection(setup, policy or SitePolicy(), task, layout, simulated=simulated)
         self.terms, private = self._protection.terms, self._protection.example_level
-        config = ModelConfig(task, setup.seed, device, frozen, layout, setup.batch_size)
+        config = ModelConfig(task, setup.seed, device, frozen, layout, setup.batch_size, setup.precision)
         self.trainer = Trainer(
             replace(config, task=private.task) if private else config,
             private.engine if private else setup.engine,
