@@ -14,6 +14,7 @@ from fedtide_client.model.built import BuiltModel
 from fedtide_client.model.inspection.layout import try_model
 from fedtide_client.model.local_model import check_layout
 from fedtide_client.model.module_state import read_tensors
+from fedtide_client.model.quantised import varies_in_length
 from fedtide_client.seeding import CPU
 from fedtide_client.task import Task
 from fedtide_proto.errors import InputError, MismatchError, listing
@@ -154,7 +155,7 @@ def _saved(path: Path, layout: Layout, built: Mapping[str, Tensor]) -> dict[str,
         found = [saved.pop(name) for name in spec.names if name in saved]
         if not found and (spec.role == "frozen" or spec.origin != "built"):
             continue
-        if not found or found[0].shape != spec.shape:
+        if not found or (found[0].shape != spec.shape and not varies_in_length(spec.names[0])):
             there = f"has shape {list(found[0].shape)}" if found else "is missing"
             raise InputError(
                 f"start_from: the model has {spec}, which in {path} {there}. Use the same model."
@@ -164,7 +165,11 @@ def _saved(path: Path, layout: Layout, built: Mapping[str, Tensor]) -> dict[str,
         raise InputError(
             f"start_from: {path} has {listing(list(saved))}, which the model lacks. Use the same model."
         )
-    if base is not None and base != digest(layout.frozen({**built, **state})):
+    # Version 0.2.0 saved a 4-bit layer's scales as buffers, outside the digest.
+    left_out = {
+        name: tensor for name, tensor in layout.frozen({**built, **state}).items() if name not in state
+    }
+    if base is not None and base != digest(left_out):
         raise InputError(
             f"{path} was saved without its frozen tensors, and those of the task's model are not the ones "
             "that it was trained with. Use the same pretrained weights and the same seed."
