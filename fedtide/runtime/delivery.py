@@ -35,7 +35,7 @@ MOST_SITES = 100
 """A larger roster gets results for each site only if evaluation.sites asks for them."""
 TUNING_SHARE, MOST_TUNING_TURNS = 1 / 8, 8
 """A site fine-tunes for this share of the turns that it had in the run, within that limit."""
-_TRAININGS = 6
+_TRAININGS = 5
 """The folds of a site's cross-validation, the model that it then trains, and one more to spare."""
 
 

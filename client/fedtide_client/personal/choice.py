@@ -27,7 +27,7 @@ from fedtide_proto.model_layout import ModelState
 
 log = logging.getLogger("fedtide")
 
-FOLDS = 4
+FOLDS = 3
 ENOUGH_ROWS = 250
 """No further fold is trained once so many rows have been left out."""
 LEVEL = 0.05
@@ -54,12 +54,16 @@ class Validation(NamedTuple):
 
     def clearly_beats(self, other: "Validation") -> bool:
         gain = intervals.of_mean(other.losses - self.losses, self.weights, LEVEL)
-        return gain is not None and gain[0] > 0 and other.loss - self.loss > LEAST_GAIN * abs(other.loss)
+        return gain is not None and gain[0] > 0 and self.gains_on(other)
+
+    def gains_on(self, other: "Validation") -> bool:
+        return other.loss - self.loss > LEAST_GAIN * abs(other.loss)
 
 
 class Chooser:
     def __init__(self, trainer: Trainer, client: str, work: LocalWork, batch_size: int) -> None:
-        self._trainer, self._client, self._work, self._batch_size = trainer, client, work, batch_size
+        self._trainer = trainer.on(client, trainer.sampler(client, 0).examples.data)
+        self._client, self._work, self._batch_size = client, work, batch_size
 
     def choose(
         self, shared: ModelState, tune: int, first: ModelState, alone: int
@@ -101,13 +105,14 @@ class Chooser:
         ]
 
     def _best(self, folds: list[Fold], start: ModelState, turns: int, *, search: bool) -> Validation:
-        """With `search`, it stops once two doublings of the training have brought next to nothing."""
+        """With `search`, it stops once a doubling of the training has brought next to nothing."""
         tried: list[Validation] = []
         stages = (self._stages(fold.trainer, start, turns) for fold in folds)
         for done, *states in zip(_stops(turns), *stages, strict=True):
             if search or done == turns:
                 tried.append(self._validated(folds, states, done))
-            if len(tried) > 2 and min(own.loss for own in tried[-2:]) >= tried[-3].loss:
+            # A network may learn little at first.
+            if len(tried) > 1 and done >= turns / 8 and not tried[-1].gains_on(tried[-2]):
                 break
         return min(tried, key=lambda own: own.loss)
 

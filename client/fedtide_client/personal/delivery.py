@@ -51,14 +51,14 @@ class Delivery:
         chosen: Choice = "shared"
         states: dict[Choice, ModelState] = {chosen: shared}
         # A model that was trained without noise would lose the guarantee, and so would its metrics.
-        if self._terms.unit != "example":
-            chooser = Chooser(self._trainer, client, training.read_work(content), self._batch_size)
+        if request.tune and self._terms.unit != "example":
             first = self._layers.whole(first, RecordDict())
             with Attempt(any_error=True) as choosing:
+                chooser = Chooser(self._trainer, client, training.read_work(content), self._batch_size)
                 chosen, states = chooser.choose(shared, request.tune, first, request.alone)
             if choosing.error:
                 log.warning("Client %s could not train by itself: %s.", client, describe(choosing.error))
-        result = self._score(client, chosen, states, request.threshold) if request.scores else SiteResult()
+        result = self._score(client, chosen, states, request) if request.scores else SiteResult()
         result.model = chosen
         reply = self._disclosed(result)
         reply[OWN_RESULTS] = ConfigRecord({"text": result.model_dump_json()})
@@ -66,7 +66,7 @@ class Delivery:
         return reply
 
     def _score(
-        self, client: str, chosen: Choice, states: dict[Choice, ModelState], threshold: float
+        self, client: str, chosen: Choice, states: dict[Choice, ModelState], request: Request
     ) -> SiteResult:
         config, evaluator = self._config, self._held_out()
         if not config.task.client_test_data and len(states) == 1 and not self._terms.protects_updates:
@@ -80,7 +80,7 @@ class Delivery:
                 sampler,
                 lambda state: evaluator.evaluate(state, client).metrics,
                 self._batch_size,
-                threshold,
+                request,
             )
             return scorer.score(chosen, states)
         if scoring.error is None or isinstance(scoring.error, NoExamplesError):
