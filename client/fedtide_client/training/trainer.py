@@ -50,6 +50,8 @@ class Trainer:
         self.engine, self.block_size = self._reference.name, 1
         self._fast = engine == "auto" and self._reference is REFERENCE
         self._selector: EngineSelector | None = None
+        self._unstacked: EngineSelector | None = None
+        """For a client that trains by itself, which a stack of one would slow down."""
         self._data: dict[str, Examples] = {}
         self._chunk_sizes: dict[str, int] = {}
         self._smallest_batch = 1
@@ -74,7 +76,7 @@ class Trainer:
         """A trainer with the same model, for which `data` is all that the client has."""
         other, task = copy(self), replace(self._config.task, client_data=lambda _: data)
         other._data = {client: Examples.of_client(task, self._config.seed, client)}
-        other._engines, other._chunk_sizes = {}, {}
+        other._engines, other._chunk_sizes, other._selector = {}, {}, self._unstacked
         return other
 
     def sampler(self, client: str, round: int) -> BatchSampler:
@@ -133,6 +135,7 @@ class Trainer:
             self._smallest_batch = 2
         if self._fast:
             self._selector = EngineSelector(self.model, stack=self._together)
+            self._unstacked = EngineSelector(self.model, stack=False)
 
     def _sampler_for(self, client: str, work: LocalWork, state: ModelState | None) -> BatchSampler:
         sampler = self.sampler(client, work.round)
