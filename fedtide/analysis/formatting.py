@@ -18,6 +18,8 @@ def format_duration(seconds: float) -> str:
 
 
 def format_metric(name: str, value: float) -> str:
+    if name == "examples":
+        return f"{value:,.0f}"
     return f"{value:.1%}" if name.endswith("accuracy") else f"{value:.4g}"
 
 

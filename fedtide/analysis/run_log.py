@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fedtide.analysis.site_results import SiteResults
 from fedtide.analysis.stored_run import StoredRun
 from fedtide.analysis.updates import ClientUpdates
 from fedtide_server.ledger.record import RoundRecord
@@ -16,16 +17,17 @@ from fedtide_strategies.periods.history import cycle_of
 from fedtide_strategies.round import Floats, Mask
 
 RANKING_METRICS = {"averaged_accuracy": 1, "accuracy": 1, "averaged_loss": -1, "loss": -1}
-"""Runs are ranked by the first of these that they have. The sign makes higher better."""
 
 
 class RunLog:
     def __init__(self, run: StoredRun) -> None:
-        self.run = run
+        self.run, self.sites = run, SiteResults(run)
         self.rounds = self.asked = self.steps = self.bytes = 0
         self.elapsed = 0.0
         self.updated_rounds = self.last_update = 0
         """How many rounds counted any update, and the last that did."""
+        self.idle_by_design = 0
+        """The rounds in which clients were online, but privacy's limits let none be asked."""
         self.missed: Counter[str] = Counter()
         """The number of requests that gave no counted update, by reason."""
         self.last_miss: dict[str, tuple[int, str]] = {}
@@ -53,17 +55,16 @@ class RunLog:
 
     def mean_target(self, first_round: int = 1) -> Floats:
         """Each client's target weight p, averaged over the rounds."""
-        total, ends = np.zeros(len(self.run.ids)), [*(own.first for own in self.intervals()), self.rounds + 1]
-        for interval, end in zip(self.intervals(), ends[1:], strict=True):
-            total += (
-                max(0, end - max(interval.first, first_round)) / (ends[-1] - first_round) * interval.target
-            )
+        total, last = np.zeros(len(self.run.ids)), max(self.rounds, first_round)
+        ends = [*(own.first for own in self.intervals()), last + 1]
+        for own, end in zip(self.intervals(), ends[1:], strict=True):
+            total += max(0, end - max(own.first, first_round)) / (last + 1 - first_round) * own.target
         return total
 
     @property
     def finished(self) -> bool:
         experiment = self.run.experiment
-        over = self.rounds >= experiment.rounds or self.elapsed >= (experiment.time_limit or np.inf)
+        over = self.rounds >= (experiment.rounds or 1) or self.elapsed >= (experiment.time_limit or np.inf)
         return over or self.run.verdict is not None
 
     @property
@@ -88,6 +89,18 @@ class RunLog:
         curves, first = {name: self.curves[name] for name in self.metrics}, self.late_from
         late = {name: points[points[:, 0] >= first, 3] for name, points in curves.items()}
         return {name: fmean(values) for name, values in late.items() if len(values)}
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """What runs are compared by: the late metrics, the best evaluation, and the sites' results."""
+        best = self.run.metadata.get("best") or {}
+        peak = {} if best.get("value") is None else {f"best_{best['metric']}": best["value"]}
+        return self.late_metrics | peak | self.sites.scores
+
+    @property
+    def is_examinable(self) -> bool:
+        """Whether it has finished a round, or was meant to have none and has ended."""
+        return bool(self.rounds or (self.finished and not self.run.experiment.rounds))
 
     @property
     def best(self) -> dict[str, Any] | None:
@@ -139,7 +152,9 @@ class RunLog:
             seconds |= {phase: share * spent for phase, spent in trips.items()}
         rest = max(0.0, self.elapsed - sum(seconds.values()))
         seconds["evaluate"] = min(rest, self._seconds.get("evaluate", 0.0))
-        return seconds | {"other": rest - seconds["evaluate"]}
+        # Between its phases, a private run waits until each round's checkpoint is on disk.
+        saving = self.run.is_private and not self.run.simulated_clock
+        return seconds | {"other": 0.0} | {"save" if saving else "other": rest - seconds["evaluate"]}
 
     def _read(self) -> Iterator[Mask]:
         """Add each round to the totals, and yield who was online in it."""
@@ -156,6 +171,8 @@ class RunLog:
         self.asked += len(record.asked)
         if record.weights:
             self.updated_rounds, self.last_update = self.updated_rounds + 1, self.rounds
+        elif record.epsilon is not None and record.reachable and not record.asked:
+            self.idle_by_design += 1
         self.steps += record.steps * len(record.asked)
         self.bytes += sum(record.bytes.values())
         for phase, spent in record.seconds.items():

@@ -8,7 +8,7 @@ from operator import getitem
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 from safetensors import SafetensorError, safe_open
 
@@ -18,7 +18,16 @@ from fedtide_proto.errors import InputError
 from fedtide_server.ledger.reader import Ledger
 from fedtide_server.ledger.roster_history import RosterHistory
 from fedtide_server.storage.control import members_after, read_roster_changes
-from fedtide_server.storage.file_names import AVERAGED, BEST, EXPERIMENT, LEDGER, METADATA, MODEL
+from fedtide_server.storage.file_names import (
+    AVERAGED,
+    BEST,
+    DESCRIPTION,
+    EXPERIMENT,
+    LEDGER,
+    METADATA,
+    MODEL,
+    WARNINGS,
+)
 from fedtide_server.storage.migrations import migrate_metadata
 from fedtide_server.target import TOLERATED_SHARE
 
@@ -60,6 +69,26 @@ class StoredRun:
             ) from None
         except (OSError, TypeError, ValueError) as error:
             raise InputError(f"Cannot read {file} ({error}). Restore it.") from None
+
+    def read(self, name: str, shape: Any) -> Any:
+        """A JSON file that only some runs have, or None."""
+        try:
+            return TypeAdapter(shape).validate_json((self.path / name).read_bytes())
+        except FileNotFoundError:
+            return None
+        except (OSError, ValidationError) as error:
+            cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error.strerror
+            raise InputError(f"Cannot read {self.path / name} ({cause}). Restore it.") from None
+
+    @cached_property
+    def description(self) -> dict[str, dict[str, Any]]:
+        """Each site's statistics, if a table's sites were asked for them."""
+        return self.read(DESCRIPTION, dict[str, dict[str, Any]]) or {}
+
+    @cached_property
+    def warnings(self) -> list[dict[str, Any]]:
+        """Where a table's sites disagree."""
+        return self.read(WARNINGS, list[dict[str, Any]]) or []
 
     @cached_property
     def roster(self) -> RosterHistory:
@@ -119,6 +148,10 @@ class StoredRun:
     @property
     def secure_aggregation(self) -> bool:
         return self.settings.get("privacy.secure_aggregation") is True
+
+    @property
+    def is_private(self) -> bool:
+        return self.secure_aggregation or "privacy.unit" in self.settings
 
     @property
     def screens(self) -> bool:

@@ -69,6 +69,8 @@ class ClientUpdates:
         self.norms, self.losses, self.delays = (ClientValues(run.roster.position) for _ in range(3))
         self.steps = ClientValues(run.roster.position)
         """In the rounds in which they differed."""
+        self.lowered = ClientValues(run.roster.position)
+        """The share of its weight that the defence against attackers took, where it took any."""
         self.influence_from: int | None = None
         """The first round with `influence`. Releases up to 0.2.0 recorded none."""
         self._spread, self._sums = 0.0, 0
@@ -94,6 +96,8 @@ class ClientUpdates:
             self._seeks_outliers &= not self._screens  # Such a release's screening judges in hindsight too.
         if record.client_steps:
             self.steps.add(record.client_steps)
+        if lowered := vars(record).get("lowered"):
+            self.lowered.add(lowered)
         if record.weights:
             self._spread, self._sums = self._spread + (record.steps_spread or 0.0), self._sums + 1
         if norms := record.norms:
@@ -109,6 +113,13 @@ class ClientUpdates:
         self.set_aside = record.set_aside or []
         for id in self.set_aside:
             self.first_set_aside.setdefault(id, record.round)
+
+    @property
+    def mean_lowered(self) -> Floats:
+        """Over the rounds that had an update."""
+        lowered = self.lowered.summary()
+        mean: Floats = np.nan_to_num(lowered["mean"]) * lowered["count"] / (self._sums or 1)
+        return mean
 
     @property
     def misplaced_within_sums(self) -> float:

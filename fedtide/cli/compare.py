@@ -25,6 +25,10 @@ def compare(
     amount: Annotated[
         float | None, typer.Option(help="The size of that budget. [default: as in the file, or 60 seconds]")
     ] = None,
+    rank_by: Annotated[
+        str | None,
+        typer.Option(metavar="METRIC", help="A column of compare.csv. [default: the running average]"),
+    ] = None,
     settings: Settings = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where the runs go. [default: runs/compare-NAME]")
@@ -53,15 +57,17 @@ def compare(
             overrides=parse_settings(settings or ()),
             budget=budget,
             amount=amount,
+            rank_by=rank_by,
             out=out,
             jobs=jobs or -1,
             device=device,
         )
     typer.echo(as_text(result.rows))
     typer.echo("\nMeans over the last tenth of the rounds, ± the standard deviation over seeds.")
-    if len(result.rows) > 1 and any(row["rank"] for row in result.rows):
-        timed = all(row["clock"] == "simulated" for row in result.rows if row["rank"])
-        basis = "the running average" + (" after the same simulated time" if timed else "")
+    if any("delivered_loss" in row for row in result.rows):
+        typer.echo("Delivered and Alone are means over the sites' own results at the end.")
+    if len(result.rows) > 1 and (ranked := [row for row in result.rows if row["rank"]]):
+        basis = ranked[0]["ranked_by"] + " after the same simulated time" * ("ranked_value" in ranked[0])
         typer.echo(f"The rank is by {basis}. A row has one only if all its runs finished.")
     typer.echo(f"Table: {result.directory / 'compare.csv'}")
     if result.report:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fedtide.analysis.formatting import format_epsilon, format_table, format_terms
-from fedtide.analysis.run_log import RANKING_METRICS
+from fedtide.analysis.ranking import COSTS, Ranking
 from fedtide.comparison.trial import FINISHED, Trial
 from fedtide.tables.escaping import escape_cell
 from fedtide_server.storage.atomic import replacing
@@ -23,27 +23,28 @@ Row = dict[str, Any]
 SAME_TIME = 0.02
 
 
-def summarise(trials: Sequence[Trial], *, equal_time: bool = False) -> list[Row]:
+def summarise(trials: Sequence[Trial], ranking: Ranking | None, *, equal_time: bool = False) -> list[Row]:
     """Means and sample standard deviations over the seeds that reached their end."""
     groups = [list(group) for _, group in groupby(trials, lambda trial: trial.label)]
     rows = [_row(group) for group in groups]
-    metric = _ranking_metric(rows)
+    metric, sign = ranking or ("", 0)
     ranked = [(row, own) for row, own in zip(rows, groups, strict=True) if _can_rank(row, own, metric)]
-    if not (metric and ranked):
+    if not ranked:
         return rows
     scores = [row[metric] for row, _ in ranked]
     # Runs that took unequal simulated times are not ranked by where they ended.
-    if not equal_time and all(row["clock"] == "simulated" for row, _ in ranked):
+    timed = all(row["clock"] == "simulated" and metric in own[0].curves for row, own in ranked)
+    if timed and not equal_time:
         seconds = [trial.seconds for _, own in ranked for trial in own]
         if min(seconds) < (1 - SAME_TIME) * max(seconds):
             for row, own in ranked:
                 row["ranked_at_seconds"] = min(seconds)
                 row["ranked_value"] = fmean(_value_at(trial, metric, min(seconds)) for trial in own)
             scores = [row["ranked_value"] for row, _ in ranked]
-    keys = [-RANKING_METRICS[metric] * score for score in scores]
+    keys = [-sign * score for score in scores]
     order = sorted(keys)
     for (row, _), key in zip(ranked, keys, strict=True):
-        row["rank"] = bisect_left(order, key) + 1
+        row |= {"rank": bisect_left(order, key) + 1, "ranked_by": metric}
     return rows
 
 
@@ -67,12 +68,10 @@ def _row(own: Sequence[Trial]) -> Row:
     )
 
 
-def _ranking_metric(rows: Sequence[Row]) -> str | None:
-    return next((name for name in RANKING_METRICS if any(name in row for row in rows)), None)
-
-
-def _can_rank(row: Row, own: Sequence[Trial], metric: str | None) -> bool:
-    return row["status"] == FINISHED and all(metric in trial.metrics for trial in own)
+def _can_rank(row: Row, own: Sequence[Trial], metric: str) -> bool:
+    return row["status"] == FINISHED and all(
+        isinstance(trial.row().get(metric), int | float) for trial in own
+    )
 
 
 def _value_at(trial: Trial, metric: str, seconds: float) -> float:
@@ -91,29 +90,39 @@ def write_csv(path: Path, rows: Sequence[Row]) -> None:
 
 def as_text(rows: Sequence[Row]) -> str:
     name = "accuracy" if any("accuracy" in row for row in rows) else "loss"
-    scale, form, unit = (100, ".1f", " %") if name == "accuracy" else (1, ".4g", "")
+    metric = next((row["ranked_by"] for row in rows if "ranked_by" in row), "")
 
-    def cell(row: Row, key: str) -> str:
-        if key not in row:
+    def unit(key: str) -> str:
+        return " %" if key.endswith("accuracy") else ""
+
+    def cell(row: Row, key: str, like: str = "") -> str:
+        if row.get(key) is None:
             return "-"
+        scale, form = (100, ".1f") if unit(like or key) else (1, ".4g")
         spread = "" if row.get(f"{key}_std") is None else f" ± {row[f'{key}_std'] * scale:{form}}"
         return f"{row[key] * scale:{form}}{spread}"
 
+    titles = {f"{model}_{name}": model.capitalize() for model in ("delivered", "alone")}
+    titles = {key: title for key, title in titles.items() if any(key in row for row in rows)}
+    titles |= {name: f"Last {name}", f"averaged_{name}": "Averaged"}
+    titles |= {metric: metric} if metric and metric not in (*titles, *COSTS) else {}
     columns = {
         "Strategy": [row["strategy"] for row in rows],
-        f"Last {name}{unit}": [cell(row, name) for row in rows],
-        f"Averaged{unit}": [cell(row, f"averaged_{name}") for row in rows],
+        **{title + unit(key): [cell(row, key) for row in rows] for key, title in titles.items()},
         "Rounds": [f"{row['rounds']:,}" for row in rows],
         "Local steps": [f"{row['steps']:,}" for row in rows],
         "MB": [f"{row['bytes'] / 1e6:,.1f}" for row in rows],
     }
-    if any(row["clock"] == "simulated" for row in rows):
+    if metric == "seconds":
+        columns["Seconds"] = [_seconds(row["seconds"]) for row in rows]
+    elif any(row["clock"] == "simulated" for row in rows):
         columns["Simulated s"] = [
             _seconds(row["seconds"] if row["clock"] == "simulated" else None) for row in rows
         ]
     if times := [row["ranked_at_seconds"] for row in rows if "ranked_at_seconds" in row]:
-        columns[f"Averaged{unit} at {_seconds(times[0])} s"] = [cell(row, "ranked_value") for row in rows]
-    if any((row.get("shortfall") or 0) > TOLERATED_SHARE for row in rows):
+        title = f"{titles[metric]}{unit(metric)} at {_seconds(times[0])} s"
+        columns[title] = [cell(row, "ranked_value", metric) for row in rows]
+    if metric == "shortfall" or any((row.get("shortfall") or 0) > TOLERATED_SHARE for row in rows):
         columns["Shortfall"] = [
             "-" if row["shortfall"] is None else f"{row['shortfall']:.0%}" for row in rows
         ]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from fedtide.analysis.ranking import Ranking
 from fedtide.report.groups import group_runs
 from fedtide.report.page import SIGNATURE, render
 from fedtide_proto.errors import InputError
@@ -10,13 +11,16 @@ from fedtide_proto.errors import InputError
 __all__ = ["write_report"]
 
 
-def write_report(runs: Sequence[str | Path], out: str | Path | None = None) -> Path:
+def write_report(
+    runs: Sequence[str | Path], out: str | Path | None = None, *, rank_by: str | None = None
+) -> Path:
     """Write one HTML page about the runs, and return its path.
 
     Args:
         runs: Run directories, or folders of them. Runs that differ only in seed are drawn as one curve.
         out: The file or folder to write to. The default is `report.html` in the first of `runs`.
             An existing file is replaced only if it is a Fedtide report.
+        rank_by: The metric by which the best run is marked, as for `fedtide.compare`.
 
     >>> import fedtide
     >>> result = fedtide.simulate("demo", overrides={"rounds": 3}, out="run", workers=1)
@@ -31,7 +35,7 @@ def write_report(runs: Sequence[str | Path], out: str | Path | None = None) -> P
     try:
         if out.exists() and not (out.is_file() and _is_report(out)):
             raise InputError(f"{out} exists and is not a Fedtide report. Choose another --out.")
-        page = render(groups)
+        page = render(groups, Ranking.parse(rank_by) if rank_by else None)
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:

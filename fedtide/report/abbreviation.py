@@ -3,24 +3,37 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import groupby, zip_longest
 
 GAP = "…"
+TICK_LENGTH = 14
+MOST_DIFFERENCES = 50
 
 
 def short_names(names: Sequence[str], most: int) -> list[str]:
     """Names of about `most` characters at most, each with the parts that tell it from the others."""
     pieces = [re.findall(r"\d{1,6}|[^\W\d_]{1,8}|.", name, re.DOTALL) for name in names]
-    return shorten(pieces, most, "")
-
-
-def shorten(sequences: Sequence[Sequence[str]], most: int, separator: str) -> list[str]:
-    """Join each sequence. One that is too long keeps what differs, and then as much of its start as fits."""
-    whole = [separator.join(sequence) for sequence in sequences]
     short = [
-        text if len(text) <= most else _keep(sequence, differing, most, separator)
-        for text, sequence, differing in zip(whole, sequences, _differing(sequences), strict=True)
+        name if len(name) <= most else _keep(own, differing, most, "")
+        for name, own, differing in zip(names, pieces, _differing(pieces), strict=True)
     ]
-    return short if len(set(short)) == len(set(whole)) else whole
+    return short if len(set(short)) == len(set(names)) else list(names)
+
+
+def short_lists(lists: Sequence[Sequence[str]], most: int) -> list[str]:
+    """A list that is too long has its repeats counted, or else keeps each value in which the lists differ."""
+    if all(len(", ".join(own)) <= most for own in lists):
+        return [", ".join(own) for own in lists]
+    repeats = [[(item, len(list(same))) for item, same in groupby(own)] for own in lists]
+    if all(len(own) <= MOST_DIFFERENCES for own in repeats):
+        return [", ".join(item + f" × {times:,}" * (times > 1) for item, times in own) for own in repeats]
+    places = [place for place, items in enumerate(zip_longest(*lists)) if len(set(items)) > 1]
+    differ = f", and the runs differ in {len(places):,}" if places else ""
+    return [
+        _keep(own, first | {place for place in places[:MOST_DIFFERENCES] if place < len(own)}, most, ", ")
+        + f" ({len(own):,} values{differ})"
+        for own, first in zip(lists, _differing(lists), strict=True)
+    ]
 
 
 def _differing(sequences: Sequence[Sequence[str]]) -> list[set[int]]:

@@ -2,7 +2,6 @@
 "use strict";
 
 const metricLabel = (metric) => (metric === "train_loss" ? "training loss" : metric);
-const formatValue = (metric, value) => (metric.endsWith("accuracy") ? `${(100 * value).toFixed(1)}%` : count(Number(value.toPrecision(3))));
 const MOST_NAMED = 6, MOST_COMPARED = 200, SAMPLES = 40;
 // Curves that are closer than this share of the chart's height look like one.
 const TOUCHING = 0.006;
@@ -22,11 +21,10 @@ function valueAxis(metric, series) {
   const start = least(series.map((one) => one.high[0]));
   if (metric.endsWith("loss") && start > 0 && high > 1000 * start) high = 10 * start;
   if (metric.endsWith("loss") && low > 0 && high > 10 * low) {
-    const room = 0.04 * Math.log10(high / low);
-    return { ...axis, type: "log", range: [Math.log10(low) - room, Math.log10(high) + room], tickformat: "~g", minorloglabels: "complete" };
+    return { ...axis, type: "log", range: logRange([low, high]) };
   }
   const room = 0.04 * (high - low || 1);
-  return { ...axis, range: [low - room, high + room], tickformat: metric.endsWith("accuracy") ? ".2~%" : "" };
+  return { ...axis, range: [low - room, high + room], tickformat: metric.endsWith("accuracy") ? ".4~%" : "" };
 }
 
 function spanOf(lines, x) {
@@ -81,6 +79,8 @@ function drawCurves(id, lines, { metric, x, xaxis, yaxis, changes, missing }, zo
   const more = notes.length > MOST_NAMED ? [`There are ${notes.length - MOST_NAMED} more such curves.`] : [];
   byId(`${id}-note`).textContent = [...notes.slice(0, MOST_NAMED), ...more].join("\n");
   const bands = lines.filter(({ series }) => series.low.some((low, at) => low < series.high[at]));
+  const lineOf = ({ group, dashes }) => ({ color: colour(group.colour), width: 1.7, dash: dashes ? `${Math.max(2, 10 - 3 * dashes)}px,${4 + 3 * dashes}px` : "solid" });
+  const key = lines.map((line) => ({ name: line.group.label, mode: "lines", line: lineOf(line) }));
   const across = { round: "round %{x:,}", steps: "%{x:,} steps", time: "%{x:,.4~r} s" }[x];
   return draw(id, [
     ...bands.map(({ group, series }) => ({
@@ -89,10 +89,10 @@ function drawCurves(id, lines, { metric, x, xaxis, yaxis, changes, missing }, zo
     })),
     ...lines.map(({ group, series, dashes }) => ({
       x: series[x], y: series.mean, mode: series.mean.length < 12 ? "lines+markers" : "lines",
-      line: { color: colour(group.colour), width: 1.7, dash: dashes ? `${Math.max(2, 10 - 3 * dashes)}px,${4 + 3 * dashes}px` : "solid" },
+      line: lineOf({ group, dashes }),
       marker: { size: dashes ? 3 : 6 },
       text: series.mean.map(() => wrapped(group.label)),
-      hovertemplate: `%{text}<br>${across}: %{y:${metric.endsWith("accuracy") ? ".1%" : ".4~g"}}<extra></extra>`,
+      hovertemplate: `%{text}<br>${series.width > 1 ? "around " : ""}${across}: %{y:${metric.endsWith("accuracy") ? ".1%" : ".4~g"}}<extra></extra>`,
     })),
-  ], { xaxis, yaxis, ...changeMarks(changes) }, zoom);
+  ], { xaxis, yaxis, key, ...changeMarks(changes) }, zoom);
 }

@@ -62,6 +62,10 @@ def rounded(values: Floats | list[float]) -> list[float]:
     return [float(f"{value:.5g}") for value in np.nan_to_num(values).clip(-1e300, 1e300).tolist()]
 
 
+def rounded_or_none(values: Floats) -> list[float | None]:
+    return [own if known else None for own, known in zip(rounded(values), np.isfinite(values), strict=True)]
+
+
 def bucket_width(rounds: int, most: int, cycle: int | None) -> int:
     """Rounds for each point: few enough to follow the cycle, or else whole cycles, which cannot alias."""
     width = -(-rounds // most)

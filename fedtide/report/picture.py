@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedtide.analysis.participation.chunks import Chunk
+from fedtide.report.abbreviation import TICK_LENGTH, short_names
 from fedtide.report.curves import bucket_width, close_up_rounds
 from fedtide_strategies.round import Floats
 
@@ -24,9 +25,16 @@ class Rows:
     def __init__(self, ids: Sequence[str], most: int) -> None:
         self.starts = np.arange(0, len(ids), -(-len(ids) // most))
         self.sizes = np.diff(self.starts, append=len(ids))
-        self.names = [
-            ids[start] if size == 1 else f"{ids[start]} to {ids[start + size - 1]}"
-            for start, size in zip(self.starts.tolist(), self.sizes.tolist(), strict=True)
+        firsts, lasts = (
+            [ids[n] for n in own.tolist()] for own in (self.starts, self.starts + self.sizes - 1)
+        )
+        self.names = [a if a == b else f"{a} to {b}" for a, b in zip(firsts, lasts, strict=True)]
+        short_lasts = (short_names([first, last], 6)[1] for first, last in zip(firsts, lasts, strict=True))
+        self.ticks = [
+            f"{first} to {last}" if size > 1 else first
+            for first, last, size in zip(
+                short_names(firsts, TICK_LENGTH), short_lasts, self.sizes, strict=True
+            )
         ]
 
     def largest(self, values: Floats) -> Floats:
@@ -45,7 +53,7 @@ class Pictures:
         cells = CELLS_IN_ALL // (2 * groups)
         self.rows = Rows(ids, min(MOST_ROWS, max(cells // 200, 16)))
         columns = min(MOST_COLUMNS, max(cells // len(self.rows.names), 60))
-        self._views = {"whole": _Picture(self.rows, 1, rounds, bucket_width(rounds, columns, cycle))}
+        self._views = {"whole": _Picture(self.rows, 1, rounds, bucket_width(rounds or 1, columns, cycle))}
         span = close_up_rounds(cycle)
         if rounds > max(columns, span):
             width = bucket_width(span, columns, cycle)

@@ -5,7 +5,7 @@ from typing import Any
 
 from fedtide.analysis.redaction import HIDDEN, is_hidden, shown
 from fedtide.analysis.stored_run import StoredRun, by_key
-from fedtide.report.abbreviation import short_names, shorten
+from fedtide.report.abbreviation import short_lists, short_names
 
 ALWAYS_SHOWN = ("local.steps", "local.batch_size", "local.lr", "strategy.name")
 LONGEST = 80
@@ -13,7 +13,8 @@ LONGEST = 80
 
 def shared_and_own(runs: Sequence[StoredRun]) -> tuple[dict[str, str], list[dict[str, str]]]:
     """A shared setting is left out if it is at its default. One that differs is given for every run."""
-    notable = {key for run in runs for key in _not_at_default(run)} | {*ALWAYS_SHOWN}
+    notable = {key for run in runs for key in _not_at_default(run)}
+    notable |= {*ALWAYS_SHOWN} if any(run.experiment.rounds for run in runs) else set()
     shared: dict[str, str] = {}
     own: list[dict[str, str]] = [{} for _ in runs]
     for key in dict.fromkeys(key for run in runs for key in run.settings if key != "seed"):
@@ -36,7 +37,8 @@ def subtitle(runs: Sequence[StoredRun]) -> str:
     for run in runs:
         task, kind = shown(run.experiment.task.name), run.experiment.availability.kind
         availability = "" if kind == "always" else f"availability: {kind}"
-        phrases.append((task, f"{run.roster.size:,} clients", f"{run.cohort:,} a round", availability))
+        cohort = f"{run.cohort:,} a round" if run.experiment.rounds else "no training"
+        phrases.append((task, f"{run.roster.size:,} clients", cohort, availability))
     return " · ".join(alike[0] for alike in zip(*phrases, strict=True) if alike[0] and len(set(alike)) == 1)
 
 
@@ -54,10 +56,7 @@ def _texts(values: Sequence[Any], *, hidden: bool) -> list[str]:
         items = [
             [shown(item) for item in value] if type(value) is list else [shown(value)] for value in values
         ]
-        texts = [
-            text + (f" ({len(own):,} values)" if text != ", ".join(own) else "")
-            for text, own in zip(shorten(items, LONGEST, ", "), items, strict=True)
-        ]
+        texts = short_lists(items, LONGEST)
     else:
         texts = short_names([shown(value) for value in values], LONGEST)
     return [

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from math import inf
@@ -9,7 +10,10 @@ from pathlib import Path
 
 from rich.console import Console
 
+from fedtide.analysis.diagnosis.problems import of_sites
 from fedtide.analysis.formatting import by_reason
+from fedtide.analysis.site_results import SiteResults
+from fedtide.analysis.stored_run import StoredRun
 from fedtide.experiment.loading import load_experiment, parse_settings
 from fedtide.experiment.prepared import Prepared
 from fedtide.runtime import logs, metrics_endpoint
@@ -76,7 +80,9 @@ def summary(prepared: Prepared, result: Result) -> str:
     if not (prepared.experiment.rounds or prepared.experiment.start_from):
         return description_summary(result)
     metrics = result.metrics
-    rows = {"Objective": prepared.objective}
+    rows, sites = {"Objective": prepared.objective}, SiteResults(StoredRun.open(result.directory))
+    if lines := sites.lines() + [problem.text for problem in of_sites(sites)]:
+        rows["Delivered"] = f"\n{'':18}".join(part for line in lines for part in textwrap.wrap(line, 90))
     files = [MODEL, AVERAGED, LEDGER]
     if result.best_round and (result.directory / BEST).exists():
         files.insert(0, BEST)
@@ -94,7 +100,7 @@ def summary(prepared: Prepared, result: Result) -> str:
                 f"\n{'':18}{stale['share']:.0%} was away at the end, and counts by its latest evaluation "
                 f"(round {stale['since']:,} or later)"
             )
-    if result.worst:
+    if result.worst and not sites.scored:
         losses = (f"{id} (loss {own.get('loss', inf):.4g})" for id, own in result.worst.items())
         rows["Worst clients"] = ", ".join(losses)
     if result.never_counted:

@@ -82,6 +82,17 @@ class Browser:
             self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **point)
         self.next_frame()
 
+    def type(self, selector, text):
+        self.click(selector)
+        self.evaluate("document.activeElement.select()")
+        self.call("Input.insertText", text=text)
+        self.next_frame()
+
+    def tap(self, selector):
+        for kind, points in ("touchStart", [self.point(selector)]), ("touchEnd", []):
+            self.call("Input.dispatchTouchEvent", type=kind, touchPoints=points)
+        self.next_frame()
+
     def hover(self, selector, across, down):
         self.call("Input.dispatchMouseEvent", type="mouseMoved", **self.point(selector, across, down))
         self.next_frame()

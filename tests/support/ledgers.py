@@ -79,3 +79,20 @@ def learning_well(record):
     """The fields of a round in a run whose loss falls and then settles."""
     loss = 0.2 + 2 / record["round"]
     return {"train_loss": loss, "metrics": {"loss": loss, "averaged_loss": loss}}
+
+
+def site(gain, shared_gain=None, model="shared", margin=0.05):
+    """An entry of sites.json, for a site whose loss alone is 0.5."""
+    gains = {"gain": gain, "shared_gain": gain if shared_gain is None else shared_gain}
+    losses = {"loss": 0.5 - gain, "shared_loss": 0.5 - gains["shared_gain"], "alone_loss": 0.5}
+    intervals = {name: [own - margin, own + margin] for name, own in (gains | losses).items()}
+    bins = [{"score": 0.2, "rate": 0.1, "rows": 30}, {"score": 0.7, "rate": 0.8, "rows": 20}]
+    more = {"intervals": intervals, "calibration": {"delivered": bins}}
+    return {"model": model, "examples": 50, **losses, **gains, **more}
+
+
+def with_files(folder, **contents):
+    """The run, with a JSON file of each of these names."""
+    for name, content in contents.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return folder

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedtide.analysis.diagnosis.learning import Learning, judge_learning
 from fedtide.analysis.diagnosis.probes import ProbeFindings, explain_probes
-from fedtide.analysis.diagnosis.problems import Problem, find_problems
+from fedtide.analysis.diagnosis.problems import Problem, find_problems, of_data, of_sites
 from fedtide.analysis.diagnosis.recommendations import Recommendation, recommend, recommend_for_trace
 from fedtide.analysis.diagnosis.shares import Shares
 from fedtide.analysis.participation import Participation
@@ -61,6 +61,8 @@ class Diagnosis:
             norms = updates.norms.summary()
             columns |= {"norm": norms["mean"], "largest_norm": norms["largest"]}
             columns |= {"loss": updates.losses.summary()["latest"], "delay": updates.delays.summary()["mean"]}
+            if self.log.run.method.get("attackers") and updates.lowered.summary()["count"].any():
+                columns["lowered"] = updates.mean_lowered
         return columns  # type: ignore[return-value]
 
     def to_json(self) -> dict[str, Any]:
@@ -98,7 +100,7 @@ class Diagnosis:
 def diagnose_run(log: RunLog, chunks: Iterable[Chunk] | None = None) -> Diagnosis:
     """A caller that also uses the run's chunks passes them in, which saves a pass over the ledger."""
     run = log.run
-    if not log.rounds:
+    if not log.is_examinable:
         raise no_rounds(run)
     method, learning, exposure = Method.of(log), judge_learning(log), None
     measured = Participation(
@@ -111,6 +113,9 @@ def diagnose_run(log: RunLog, chunks: Iterable[Chunk] | None = None) -> Diagnosi
         excused=run.roster.mask([*log.updates.first_set_aside, *log.updates.outliers, *run.roster.revoked]),
         statistics=not method.traits.remembers_buffers and run.has_running_statistics,
     )
+    if not log.rounds:
+        shares = Shares(None, {}, False)
+        return Diagnosis(measured, shares, log, [*of_data(log), *of_sites(log.sites)], [])
     if run.secure_aggregation:
         from fedtide.analysis.diagnosis.exposure import find_exposure  # SciPy is slow to import
 
@@ -127,6 +132,8 @@ def no_rounds(run: StoredRun) -> InputError:
         remedy = "Lower local.lr, or check the data for NaN and for very large values."
         remedy = f"Check the data of client {run.culprit}." if run.culprit else remedy
         return InputError(f"{run.path} diverged in its first round, so there is nothing to examine. {remedy}")
+    if not run.experiment.rounds:
+        return InputError(f"The sites of {run.path} have not all answered yet. Try again when it has ended.")
     return InputError(f"No round has finished in {run.path} yet. Try again when one has.")
 
 
@@ -166,6 +173,8 @@ def _run_totals(log: RunLog) -> dict[str, Any]:
         "seconds": log.seconds,
         "asked": log.asked,
         "missed": dict(log.missed),
+        "sites": log.sites.by_id,
+        "pooled": log.sites.pooled,
     }
 
 

@@ -25,9 +25,12 @@ PHASES = {
     "aggregate": "aggregation",
     "evaluate": "evaluation",
     "probe": "probes",
+    "save": "checkpoints",
     "other": "other",
 }
 CHANGES_SHOWN = 8
+MOST_WARNINGS = 20
+NOTABLY_LOWERED = 0.05
 SAME_SEED = (
     "Two runs with one seed can be subtracted: if one of them lacks a client, the difference of their sums "
     "is that client's update. Give each run a seed of its own."
@@ -38,12 +41,21 @@ def findings(diagnosis: Diagnosis) -> dict[str, list[str]]:
     """The lines to show, by topic."""
     measured, log = diagnosis.participation, diagnosis.log
     topics = {
-        "Verdict": [problem.text for problem in diagnosis.problems] or ["No problem found."],
+        "Delivered": log.sites.lines() if log else [],
+        "Verdict": _verdict(diagnosis),
+        "Data": _data(log) if log else [],
+    }
+    if log and not log.rounds:
+        first = log.run.metadata.get("first_metrics")
+        topics["Model"] = [f"On the test data: {format_metrics(first)}."] if first else []
+        return {topic: lines for topic, lines in topics.items() if lines}
+    topics |= {
         "Model": _model(diagnosis, log) if log else [],
         "Run": _run(log) if log else [],
         "Changes": _changes(log) if log else [],
         "Privacy": _privacy(diagnosis, log) if log else [],
         "Weights": _weights(measured, diagnosis.shares, log),
+        "Defence": _defence(diagnosis, log) if log else [],
         "Starved": _starved(measured, diagnosis.shares, log),
         "Clients": _clients(diagnosis, log) if log else [],
         "Cycle": _cycle(measured, log),
@@ -58,6 +70,12 @@ def findings(diagnosis: Diagnosis) -> dict[str, list[str]]:
 def no_advice(diagnosis: Diagnosis) -> str:
     """What to say in place of recommendations."""
     kinds = [problem.kind for problem in diagnosis.problems]
+    if kinds and kinds[0] == "data":
+        return "Correct the data or the task's options, as the verdict says."
+    if kinds == ["shared-harms"]:
+        return (
+            "The delivered models make up for it. Personal layers (local.personal) may serve those sites too."
+        )
     if kinds and kinds[0] in ("skewed", "too-short"):
         return "Too short to tell. Run more rounds, and diagnose again."
     if kinds == ["unrecorded"] and diagnosis.log and not diagnosis.log.has_hidden_steps:
@@ -88,6 +106,44 @@ def describe_change(changes: Mapping[str, Any], settings: Mapping[str, Any]) -> 
         old, new = (HIDDEN if is_hidden(key, {**settings, key: own}) else shown(own)[:40] for own in values)
         parts.append(f"{key} from {old} to {new}")
     return "; ".join(parts)
+
+
+def _verdict(diagnosis: Diagnosis) -> list[str]:
+    warnings = [problem for problem in diagnosis.problems if problem.kind == "data"]
+    lines = [own.text for own in diagnosis.problems if own not in warnings[MOST_WARNINGS:]]
+    if (more := len(warnings) - MOST_WARNINGS) > 0:
+        lines.append(f"warnings.json has {more:,} more warnings about the data.")
+    return lines or ["No problem found."]
+
+
+def _data(log: RunLog) -> list[str]:
+    rows = {id: site.get("rows") for id, site in log.run.description.items()}
+    lines = []
+    if known := [count for count in rows.values() if count is not None]:
+        lines.append(f"{sum(known):,} rows, with {min(known):,} to {max(known):,} at a site.")
+    if rows and (silent := [id for id in log.run.ids if rows.get(id) is None and id not in log.run.gone]):
+        lines.append(f"Client {listing(silent)} gave no description.")
+    return lines
+
+
+def _defence(diagnosis: Diagnosis, log: RunLog) -> list[str]:
+    if not (attackers := log.run.method.get("attackers")):
+        return []
+    opening = f"It is set to withstand {attackers:,} attacker{'s' * (attackers > 1)}"
+    if not log.run.method.get("stand_ins"):
+        return [
+            f"{opening}. The ledger does not say whose updates this rule left out, and nor do the weights."
+        ]
+    lowered = log.updates.mean_lowered
+    named = [n for n in np.argsort(-lowered, kind="stable").tolist() if lowered[n] >= NOTABLY_LOWERED]
+    if not named:
+        return [f"{opening}, and lowered no client's weight by {NOTABLY_LOWERED:.0%} or more."]
+    clients = listing([f"{log.run.ids[n]} by {lowered[n]:.0%}" for n in named], max(2 * attackers, 12))
+    return [
+        f"{opening}. Over the run, it lowered the weight of client {clients}.",
+        "Their updates were unlike most others'. Unusual data causes that too, so check their data first.",
+        f"The weights above are from before it took {lowered @ diagnosis.participation.target:.0%} in all.",
+    ]
 
 
 def _run(log: RunLog) -> list[str]:
@@ -277,6 +333,11 @@ def _cohort(measured: Participation, log: RunLog | None) -> list[str]:
         step = "window" if measured.method.traits.holds else "round"
         cohort, effective = measured.cohort, measured.effective_cohort
         lines.append(f"{cohort:,.1f} replies a {step}, an effective cohort of {effective:,.1f}.")
+        if log.idle_by_design:
+            share = log.idle_by_design / log.rounds
+            lines.append(
+                f"In {share:.0%} of the rounds privacy's limits let nobody be asked. That is no bias."
+            )
         if log.missed:
             reasons = ", ".join(f"{reason} {count:,}" for reason, count in log.missed.most_common())
             lines.append(f"{log.missed.total() / log.asked:.1%} of the requests were missed: {reasons}.")

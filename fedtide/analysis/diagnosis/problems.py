@@ -11,6 +11,7 @@ from fedtide.analysis.diagnosis.shares import Shares
 from fedtide.analysis.formatting import by_reason
 from fedtide.analysis.participation import Participation
 from fedtide.analysis.run_log import RunLog
+from fedtide.analysis.site_results import SiteResults
 from fedtide_proto.errors import listing
 from fedtide_strategies.round import Missed
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 LABELS = {
     "incomplete": "incomplete",
+    "data": "sites' data disagree",
     "outlier": "outlying client",
     "set-aside": "client set aside",
     "no-steps": "client takes no step",
@@ -26,11 +28,13 @@ LABELS = {
     "no-updates": "rounds without updates",
     "not-learnt": "did not learn",
     "worse": "got worse",
+    "harmed": "harms some sites",
     "biased": "biased",
     "skewed": "skewed so far",
     "statistics": "biased BatchNorm",
     "cycle": "follows who is online",
     "starved": "clients left out",
+    "shared-harms": "shared model harms some sites",
     "stale": "stale updates",
     "overfits": "overfits",
     "slow": "learns slowly",
@@ -57,6 +61,11 @@ class Problem:
     def label(self) -> str:
         return LABELS[self.kind]
 
+    @property
+    def place(self) -> int:
+        """The most serious kind has the lowest."""
+        return list(LABELS).index(self.kind)
+
 
 def find_problems(
     measured: Participation,
@@ -73,6 +82,7 @@ def find_problems(
             *_of_outliers(log, learning),
             *_of_rounds(measured, log),
         )
+        found += *of_data(log), *of_sites(log.sites)
         kept_best = learning.status == "overfits" and log.run.keeps_best
         if learning.status != "learnt" and not kept_best:
             found.insert(0, Problem(learning.status, learning.text))
@@ -89,7 +99,27 @@ def find_problems(
     clients_missing = first_of_kind.keys() & {"incomplete", "set-aside", "starved"}
     if clients_missing and not (shares.by_absence or shares.by_steps):
         first_of_kind.pop("biased", None)  # It would only say again that these clients are missing.
-    return [first_of_kind[kind] for kind in LABELS if kind in first_of_kind]
+    kept = [own for own in found if own.kind == "data" or first_of_kind.get(own.kind) is own]
+    return sorted(kept, key=lambda problem: problem.place)
+
+
+def of_data(log: RunLog) -> Iterator[Problem]:
+    """What the survey of a table's sites warned of, except at sites that have since been removed."""
+    for warning in log.run.warnings:
+        if not warning["sites"] or set(warning["sites"]) - log.run.gone:
+            yield Problem("data", warning["message"], warning["sites"])
+
+
+def of_sites(sites: SiteResults) -> Iterator[Problem]:
+    if harmed := sites.harmed():
+        text = f"The delivered model is clearly worse than training alone for {sites.against_alone(harmed)}."
+        yield Problem("harmed", f"{text} Check whether the data there are coded as at the others.", harmed)
+    if spared := [id for id in sites.harmed("shared") if id not in harmed]:
+        clients = sites.against_alone(spared, "shared")
+        text = f"The shared model is clearly worse than training alone for {clients}."
+        if all(sites.scored[id].get("model") != "shared" for id in spared):
+            text += " Use the model that was delivered there, and not the shared one."
+        yield Problem("shared-harms", text, spared)
 
 
 def _of_left_out(measured: Participation, shares: Shares, log: RunLog) -> Iterator[Problem]:
@@ -173,10 +203,14 @@ def _of_rounds(measured: Participation, log: RunLog) -> Iterator[Problem]:
     elif not log.updated_rounds:
         return
     elif empty > max(log.rounds / 2, 2 * cycle, 10 * log.last_update / log.updated_rounds):
-        yield Problem(
-            "no-updates", f"No update was counted after round {log.last_update:,} of {log.rounds:,}."
-        )
-    elif log.updated_rounds < (1 - EMPTY_SHARE) * log.rounds and not log.run.simulated:
+        text = f"No update was counted after round {log.last_update:,} of {log.rounds:,}."
+        turns = (log.run.privacy or {}).get("plan", {}).get("turns")
+        if turns and measured.counts.counted.max() >= turns:
+            text += (
+                f" The clients had used up their {turns:,} privacy.turns, so raise that or lower `rounds`."
+            )
+        yield Problem("no-updates", text)
+    elif log.updated_rounds < (1 - EMPTY_SHARE) * (log.rounds - log.idle_by_design) and not log.run.simulated:
         yield Problem("no-updates", f"Only {log.updated_rounds:,} of {log.rounds:,} rounds had any update.")
 
 

@@ -70,12 +70,21 @@ def recommend(
         advice += _for_strategy(measured, shares, log, problem, learning)
     elif log.has_hidden_steps and "privacy.unit" not in run.settings:
         advice.append(_use_auto("the clients with more examples weigh more"))
+    if kinds & {"harmed", "shared-harms"} and "data" not in kinds and not learning.failed:
+        advice += _for_harm(log)
     return advice + _for_waiting(measured, log) + _for_transfer(log)
 
 
 def recommend_for_trace(measured: Participation, shares: Shares) -> list[Recommendation]:
     problem = _weight_problem(measured, shares)
     return [_use_auto(problem)] if problem else []
+
+
+def _for_harm(log: RunLog) -> list[Recommendation]:
+    if log.run.experiment.task.name != "table" or log.run.settings.get("task.site_intercept"):
+        return []
+    reason = "Sites often differ in how common the outcome is, which one shared intercept cannot fit."
+    return [Recommendation("Give each site its own intercept", reason, "task", {"site_intercept": True})]
 
 
 def _for_outliers(log: RunLog) -> list[Recommendation]:
@@ -90,13 +99,13 @@ def _for_learning(log: RunLog, learning: Learning, kinds: set[str]) -> list[Reco
         reason = "The run then saves the model with the lowest test loss as best.safetensors."
         return [Recommendation("Keep the best model", reason, "evaluation", {"keep_best": "averaged_loss"})]
     # Clients that were absent or left out explain a model that got worse better than the step size does.
-    absences = kinds & {"no-updates", "no-steps", "biased", "cycle", "starved", "incomplete"}
+    absences = kinds & {"no-updates", "no-steps", "biased", "cycle", "starved", "incomplete", "data"}
     if learning.step is None or "no-updates" in kinds or (learning.status == "worse" and absences):
         return []
     if learning.step == "smaller" and log.run.settings.get("privacy.unit") == "client":
         return [_lower_noise(log)]
     advice = [_change_step(log, larger=learning.step == "larger", far=learning.status != "slow")]
-    if learning.step == "smaller" and not log.updates.has_norms and not _is_private(log):
+    if learning.step == "smaller" and not log.updates.has_norms and not log.run.is_private:
         reason = (
             "One client with data on another scale has the same effect, and this ledger has no norms that "
             "would show it. A new run names such a client and sets it aside."
@@ -116,10 +125,6 @@ def _lower_noise(log: RunLog) -> Recommendation:
         f'Under clip = "auto", the noise follows the size of the updates, and so the learning rate. {limit}'
     )
     return replace(_change_step(log, larger=False, far=True), reason=reason)
-
-
-def _is_private(log: RunLog) -> bool:
-    return log.run.secure_aggregation or "privacy.unit" in log.run.settings
 
 
 def _change_step(log: RunLog, *, larger: bool, far: bool) -> Recommendation:
@@ -234,7 +239,7 @@ def _for_waiting(measured: Participation, log: RunLog) -> list[Recommendation]:
         return [
             Recommendation("Wait longer for replies", reason, "server", {"deadline": 2 * server.deadline})
         ]
-    if slow <= max(log.elapsed / 2, SLOW_ROUND_SECONDS * log.rounds) or server.buffer or _is_private(log):
+    if slow <= max(log.elapsed / 2, SLOW_ROUND_SECONDS * log.rounds) or server.buffer or log.run.is_private:
         return []
     reason = f"Waiting for the slowest took {slow / log.elapsed:.0%} of the time."
     takes_late_updates = log.updates.has_late_updates or bool(measured.method.traits.stand_ins)

@@ -3,20 +3,23 @@
 import shlex
 import textwrap
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 import numpy as np
 
+from fedtide.analysis.description import WITHHELD, tables_of
 from fedtide.analysis.diagnosis import Diagnosis
 from fedtide.analysis.diagnosis.findings import findings, no_advice
-from fedtide.analysis.formatting import format_table
+from fedtide.analysis.formatting import format_metric, format_table
 from fedtide.analysis.participation import Participation
 from fedtide.analysis.redaction import shown
+from fedtide.analysis.site_results import SiteResults
 
 WIDTH = 100
 CLIENTS_SHOWN = 12
 PERIODS_SHOWN = 9
 FORMATS = {"online": "{:.1%}", "counted": "{:,}", "missed": "{:,}", "staleness": "{:,.1f}"}
-FORMATS |= {"norm": "{:.3g}", "loss": "{:.3g}", "delay": "{:,.1f}"}
+FORMATS |= {"norm": "{:.3g}", "loss": "{:.3g}", "delay": "{:,.1f}", "lowered": "{:.0%}"}
 
 
 def as_text(diagnosis: Diagnosis, source: str) -> str:
@@ -24,7 +27,8 @@ def as_text(diagnosis: Diagnosis, source: str) -> str:
     parts = (
         [_heading(diagnosis, source)],
         _findings(diagnosis),
-        _clients(diagnosis),
+        _sites(diagnosis.log.sites) if diagnosis.log else (),
+        _clients(diagnosis) if measured.counts.rounds else _description(diagnosis),
         _imbalance(measured),
         _advice(diagnosis),
     )
@@ -46,6 +50,9 @@ def _heading(diagnosis: Diagnosis, source: str) -> str:
     if log is None:
         return f"{source}: {rounds} rounds of {len(measured.ids):,} clients, weighted as by FedAvg."
     experiment = log.run.experiment
+    if not log.rounds:
+        what = "a model validated" if experiment.start_from else "the data"
+        return f"{source}: {what} at {log.run.roster.size:,} clients, with no training."
     planned = "" if log.finished or experiment.time_limit else f" of {experiment.rounds:,}"
     strategy = shown(experiment.strategy.name)
     return f"{source}: {rounds}{planned} rounds of {strategy} on {log.run.roster.size:,} clients."
@@ -55,6 +62,31 @@ def _findings(diagnosis: Diagnosis) -> Iterator[str]:
     for topic, lines in findings(diagnosis).items():
         wrapped = [part for line in lines for part in textwrap.wrap(line, WIDTH - 11, break_on_hyphens=False)]
         yield from (f"{'' if place else topic:<11}{line}" for place, line in enumerate(wrapped))
+
+
+def _sites(sites: SiteResults) -> Iterator[str]:
+    """The sites that gain least come first."""
+    ranked = sorted(sites.scored.items(), key=lambda item: (item[1].get("gain", 0), -item[1].get("loss", 0)))
+    if len(ranked) > 2 * CLIENTS_SHOWN:
+        yield f"The {2 * CLIENTS_SHOWN} sites that are served worst (--json has all):"
+    names = "examples", "accuracy", "auc", "loss", "shared_loss", "alone_loss", "gain"
+    keys = [key for key in names if any(key in own for _, own in ranked)]
+    rows = [["client", "given", *keys]]
+    for id, own in ranked[: 2 * CLIENTS_SHOWN]:
+        cells = {key: format_metric(key, own[key]) if key in own else "-" for key in keys}
+        if interval := own.get("intervals", {}).get("gain"):
+            cells["gain"] = "{:+.3f} ({:+.3f} to {:+.3f})".format(own["gain"], *interval)
+        rows.append([id, own.get("model", "-"), *cells.values()])
+    yield from format_table(rows) if ranked else ()
+
+
+def _description(diagnosis: Diagnosis) -> Iterator[str]:
+    description = diagnosis.log.run.description if diagnosis.log else {}
+    for ids, rows in islice(tables_of(description), 1):
+        lines = ([f"{row.column} {row.label}".strip(), *row.cells] for row in rows if row.cells)
+        yield from format_table([["", *ids], *lines])
+        every = "every site, " * (len(ids) < len(description))
+        yield f"{WITHHELD} is withheld. `fedtide report` has {every}histograms and the same by the target."
 
 
 def _clients(diagnosis: Diagnosis) -> Iterator[str]:

@@ -63,7 +63,8 @@ class Participation:
         """The part of the bias that another weighting could remove."""
         shortest, of_influence = totals.model.longest_span, totals.of_influence
         self.normalised_imbalance = _from(shortest, of_influence.normalised_values())
-        self.imbalance = self.normalised_imbalance if memory else _from(shortest, of_influence.values())
+        scaled = memory or method.leaves_places_empty
+        self.imbalance = self.normalised_imbalance if scaled else _from(shortest, of_influence.values())
         self.imbalance_of_replies = totals.of_replies.normalised_values() or self.normalised_imbalance
         """The imbalance that memory has to make up for."""
         self.cohort = totals.count / max(totals.steps, 1)

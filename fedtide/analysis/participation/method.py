@@ -36,6 +36,8 @@ class Method:
     """The local steps of a request, on average."""
     shares_from: int | None = 1
     """The first round in which the clients' shares can be told, if there is any."""
+    leaves_places_empty: bool = False
+    """Whether weights sum to less than 1 by design, as they do when privacy limits each client's turns."""
 
     @classmethod
     def of(cls, log: RunLog) -> Self:
@@ -49,4 +51,5 @@ class Method:
         if traits.memory or log.has_unrecorded_steps:  # The weights q then do not tell the shares.
             shares_from = since and max(first, since)
         usual = log.steps / max(log.asked, 1) or experiment.local.epochs or 1
-        return cls(name, traits, first, period, log.windows, log.last_window_end, usual, shares_from)
+        limited = log.run.settings.get("privacy.unit") is not None
+        return cls(name, traits, first, period, log.windows, log.last_window_end, usual, shares_from, limited)

@@ -1,4 +1,5 @@
 import csv
+import re
 
 import pytest
 
@@ -195,3 +196,21 @@ def test_a_failure_does_not_quote_a_secret():
     settings = {"task.name": "task.py:make", "task.db": "postgres://ada:hunter22@a"}
     message = "postgres://ada:hunter22@a refused the password hunter22"
     assert without_secrets(message, settings) == "(hidden) refused the password (hidden)"
+
+
+def test_runs_are_ranked_by_the_column_that_is_named(tmp_path):
+    def ranks(rank_by):
+        grid = {"local.steps": [1, 8]}
+        experiment = bowls.experiment([[9.0], [11.0]], 25, local={"lr": 0.01})
+        result = fedtide.compare(experiment, grid=grid, rank_by=rank_by, out=tmp_path, jobs=1)
+        starred = re.findall(
+            r"steps=(\d)</span>\s*<small class=\"lead-mark", result.report.read_text("utf-8")
+        )
+        return [row["rank"] for row in result.rows], starred
+
+    assert ranks(None) == ranks("loss") == ([2, 1], ["8"])
+    assert ranks("max:loss") == ([1, 2], ["1"])
+    assert ranks("steps") == ([1, 2], [])
+    for name, message in ("acuracy", "max:acuracy or min:acuracy"), ("averaged_los_loss", "Did you mean"):
+        with pytest.raises(fedtide.InputError, match=message):
+            ranks(name)

@@ -1,12 +1,14 @@
 """The report in headless Chromium."""
 
+from urllib.parse import unquote
+
 import numpy as np
 import pytest
 
 from fedtide.report import write_report
 from support import free_address, until
 from support.browser import chromium
-from support.ledgers import learning_well, shifts, write_run
+from support.ledgers import learning_well, shifts, site, with_files, write_run
 
 CLIENTS = ["</script><b>x", "<a href=y>%{y}", "&lt;<br>", "<img src=z>"]
 LABEL = "<img src=w> %{x}"
@@ -38,6 +40,10 @@ def page(tmp_path_factory):
     folder, tables = tmp_path_factory.mktemp("runs"), {"rounds": 700, "clients": {"names": CLIENTS}}
     for label, seed, rounds in (LABEL, 0, 700), (LABEL, 1, 700), ("short", 0, 1), ("unstarted", 0, 0):
         write_run(folder / label / f"seed-{seed}", shifts(rounds, 4, 2, 5), 1, seed, tables, metrics)
+    entries = dict(zip(CLIENTS, [site(0.1), site(-0.2), site(0.0), {"missing": "<img src=v>"}], strict=True))
+    column = {"<img src=u>": {"missing": 0, "counts": {"<a href=t>": 9}}}
+    description = {id: {"rows": 9, "target": "<img src=s>", "columns": column} for id in CLIENTS}
+    with_files(folder / LABEL / "seed-0", sites=entries, description=description)
     return write_report([folder])
 
 
@@ -59,7 +65,9 @@ def test_the_report_draws_names_as_text_with_no_error_and_no_request(browser, pa
     assert texts("#time .name")[0] == texts("#legend button")[0] == LABEL
     browser.evaluate("Plotly.Fx.hover('weights', [{curveNumber: 0, pointNumber: 1}])")
     assert CLIENTS[1] in texts("#weights .hovertext")[0]
-    assert texts("img, .ytick a, .hovertext a") == []
+    assert texts("#gains .ytick text") == [CLIENTS[1], CLIENTS[2], CLIENTS[0]]
+    assert texts("#clients tbody th") == texts("#description thead th")[1:] == CLIENTS
+    assert texts("img, main a") == []
     assert browser.evaluate("document.documentElement.scrollWidth") == 390
     browser.evaluate(CLICK_EVERYTHING)
     assert (browser.errors, browser.requests) == ([], [])
@@ -234,3 +242,103 @@ def test_a_run_with_no_curve_draws_the_rest(browser, tmp_path):
     browser.open(write_report([write_run(tmp_path, shifts(20, 4, 2, 5))]))
     assert browser.texts("#picture .ytick text") == list("0123")
     assert (browser.texts("#curves"), browser.errors) == ([], [])
+
+
+SITES = [f"clinic-{number:03}" for number in range(299)] + ["Zürich"]
+OVERLAPS = """[...document.querySelectorAll(".chart")].flatMap(chart => {
+    const labels = [...chart.querySelectorAll(".xtick text, .ytick text, .xtitle, .ytitle, .legendtext")]
+        .filter(label => label.checkVisibility({opacityProperty: true}))
+        .map(label => [label.textContent, label.getBoundingClientRect()]);
+    const meet = (a, b) => Math.min(a.right, b.right) - Math.max(a.left, b.left) > 1
+        && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 1;
+    return labels.flatMap(([text, box], at) => labels.slice(at + 1)
+        .filter(([, other]) => meet(box, other)).map(([other]) => [chart.id, text, other]));
+})"""
+
+
+@pytest.fixture(scope="module")
+def crowd(tmp_path_factory):
+    """300 clients, of which the last is harmed, and a loss that falls by a factor of 40."""
+
+    def fields(record):
+        loss = 0.06 + 2.4 / record["round"]
+        metrics = {"loss": loss, "averaged_loss": loss, "accuracy": 1 / (1 + loss)}
+        norms = {id: 1 + SITES.index(id) / 5 for id in record["weights"]}
+        return {"metrics": metrics, "train_loss": loss**3, "norms": norms}
+
+    folder, tables = tmp_path_factory.mktemp("crowd"), {"clients": {"names": SITES}}
+    run = write_run(folder / "crowd", shifts(700, 300, 3, 5), 4, tables=tables, fields=fields)
+    with_files(run, sites={id: site(-0.3 if id == "Zürich" else n / 1000) for n, id in enumerate(SITES)})
+    return write_report([run])
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_one_client_of_300_is_found_by_searching_and_by_sorting(browser, crowd, width):
+    browser.open(crowd, width)
+    assert browser.texts("#clients tbody th") == SITES[:25]
+    browser.click("#client-views button", "Against training alone")
+    for first in "Zürich", "clinic-298":
+        browser.click("#clients th button", "gain")
+        assert browser.texts("#clients tbody th")[0] == first
+    browser.type("#client-search", " ZURICH")
+    assert browser.texts("#clients tbody :is(th, td)")[:3] == ["Zürich", "⚠ worse", "-0.3 -0.35 to -0.25"]
+    browser.type("#client-search", "clinic-217")
+    browser.click("#client-views button", "Participation")
+    assert browser.texts("#clients tbody :is(th, td)")[:2] == ["clinic-217", "0.333%"]
+    browser.type("#client-search", "clinic")
+    browser.click("#client-more")
+    assert len(browser.texts("#clients tbody tr")) == 299
+    assert browser.texts("#gains .ytick text")[0] == "Zürich"
+    assert all("to " in tick for tick in browser.texts("#picture .ytick text, #weights .xtick text"))
+    assert (browser.evaluate("document.documentElement.scrollWidth"), browser.errors) == (width, [])
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+@pytest.mark.parametrize("name", ["crowd", "grid"])
+def test_no_two_labels_of_a_chart_overlap(browser, request, name, width):
+    browser.open(request.getfixturevalue(name), width)
+    for button in browser.texts("#curve-controls .switch button"):
+        browser.click("#curve-controls button", button)
+        assert browser.evaluate(OVERLAPS) == [], button
+    browser.click("#curve-controls button", "loss")
+    for decades in 0.01, 0.7, 1.3, 2.5, 6, 40:
+        browser.evaluate(f"zooms.curves.set({{yaxis: [-1.05, {decades} - 1.05]}})")
+        assert len(set(labels := browser.texts("#last .ytick text"))) == len(labels) >= 2
+        assert browser.evaluate(OVERLAPS) == [], decades
+
+
+def test_rounds_are_numbered_whole_and_once(browser, crowd):
+    browser.open(crowd)
+    for name, chart in ("curves", "last"), ("picture", "picture"):
+        browser.evaluate(f"zooms.{name}.set({{xaxis: [341.6, 345.2]}})")
+        assert browser.texts(f"#{chart} .xtick text") == ["342", "343", "344", "345"]
+    browser.click("#picture-controls button", "Whole run")
+    assert browser.evaluate("byId('picture').data[0].customdata[0].at(-1)").startswith("rounds 686 to 700:")
+
+
+def test_on_a_phone_a_reset_ends_zooming_and_a_tap_shows_a_time(browser, grid):
+    browser.open(grid, 390)
+    browser.click("#curve-controls .by-touch")
+    browser.drag(PLOT.format("last"), (0.2, 0.2), (0.7, 0.7), touch=True)
+    until(lambda: browser.texts(".reset:enabled"))
+    browser.click("#curve-controls .reset")
+    assert browser.texts(".by-touch[aria-pressed=true]") == []
+    browser.tap("#time .bar span")
+    assert until(lambda: browser.texts("#time .pointed")) == ["training: 40 s, 80%"]
+
+
+def test_exported_and_printed_charts_keep_their_keys(browser, grid):
+    browser.open(grid, theme="dark")
+    browser.evaluate(
+        "Plotly.downloadImage = (figure) => window.svg = Plotly.toImage(figure, {format: 'svg'})"
+    )
+    for chart, key in ("last", "local.lr=0.03"), ("picture", "not on the roster"):
+        browser.click(f"#{chart} .modebar-btn")
+        assert key in unquote(browser.evaluate("svg")).partition('class="legend"')[2]
+    look = """addEventListener("beforeprint", () => (window.printed = [
+        getComputedStyle(document.querySelector("#legend i")).printColorAdjust,
+        byId("last").layout.paper_bgcolor, byId("picture").layout.width]))"""
+    browser.evaluate(look)
+    browser.call("Page.printToPDF")
+    assert browser.evaluate("printed") == ["exact", "rgba(255,255,255,1)", 670]
+    assert browser.evaluate("byId('picture').layout.width") > 1000

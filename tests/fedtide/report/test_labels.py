@@ -121,3 +121,30 @@ def test_a_bad_seed_shows_beside_the_verdict_of_a_good_one(tmp_path):
     for seed, accuracy in enumerate([0.8, 0.1]):
         write_run(tmp_path / "run" / f"seed-{seed}", ONLINE, seed=seed, fields=scoring(accuracy))
     assert "seed 1 did not learn" in text_of(tmp_path)
+
+
+def test_the_verdict_of_several_seeds_is_the_worst_ones(tmp_path):
+    for seed, accuracy in enumerate([0.8, 0.1, 0.8]):
+        write_run(tmp_path / "run" / f"seed-{seed}", ONLINE, seed=seed, fields=scoring(accuracy))
+    assert "did not learn (1 of 3 seeds)" in text_of(tmp_path)
+    assert "This is about seed 1." in text_of(tmp_path)
+    assert "no problem found" not in text_of(tmp_path).lower()
+
+
+@pytest.mark.parametrize("rounds", [8, 30])
+def test_a_model_at_chance_is_never_the_best(tmp_path, rounds):
+    for name, accuracy in ("low", 0.08), ("high", 0.11):
+        write_run(tmp_path / name, ONLINE[:rounds], fields=scoring(accuracy))
+    assert "★" not in text_of(tmp_path)
+
+
+def test_a_shortened_list_keeps_every_value_that_differs(tmp_path):
+    first = [float(n) for n in range(1, 101)]
+    second = [-value + 1000 if value in (30, 60, 90) else value for value in first]
+    lists = [{"clients": {"target": own}} for own in (first, second)]
+    _, own = settings_of(tmp_path / "two", *lists, online=np.ones((1, 100)))
+    assert {"30.0", "60.0", "90.0"} <= {*own[0]["clients.target"].split(", ")}
+    assert {"970.0", "940.0", "910.0"} <= {*own[1]["clients.target"].split(", ")}
+    odd_one = {"clients": {"target": [1.0] * 70 + [9.0] + [1.0] * 29}}
+    shared, _ = settings_of(tmp_path / "one", odd_one, online=np.ones((1, 100)))
+    assert shared["clients.target"] == "1.0 × 70, 9.0, 1.0 × 29"
