@@ -15,6 +15,8 @@ from fedtide_client.failures import Failures
 from fedtide_client.handlers.runtime import QUERIES, ClientRuntime
 from fedtide_client.model.built import build_model
 from fedtide_client.model.module_state import read_tensors
+from fedtide_client.personal.folder import SiteModels
+from fedtide_client.site.folder import SiteFolder
 from fedtide_client.site.policy import SitePolicy
 from fedtide_client.survey import summary_for
 from fedtide_client.task import SurveyedTask, Task
@@ -86,7 +88,7 @@ class Handlers:
         if _READY not in state:
             raise MismatchError("It has stopped training, as its log explains.")
         runtime = self.runtime(state)
-        [result] = runtime.train([client], [request])
+        [result] = runtime.train([client], [self._models.give(client, request)])
         if isinstance(result, RefusalError):
             if result.code == BUDGET_SPENT:
                 self._took_turn.setdefault(client, False)
@@ -97,10 +99,11 @@ class Handlers:
         if isinstance(result, Exception):
             raise result
         self._took_turn[client] = True
-        return self._advertise_if_secure(client, result, state)
+        return self._to_send(client, result, state)
 
     def answer(self, kind: str, client: str, request: RecordDict, state: RecordDict) -> RecordDict:
-        return self._advertise_if_secure(client, self.runtime(state).answer(kind, client, request), state)
+        runtime = self.runtime(state)
+        return self._to_send(client, runtime.answer(kind, client, self._models.give(client, request)), state)
 
     def share(self, client: str, request: RecordDict, state: RecordDict) -> RecordDict:
         return Participant(client, state, self._policy.identity).share(request)
@@ -111,9 +114,9 @@ class Handlers:
     def unmask(self, client: str, request: RecordDict, state: RecordDict) -> RecordDict:
         return Participant(client, state).unmask(request)
 
-    def _advertise_if_secure(self, client: str, reply: RecordDict, state: RecordDict) -> RecordDict:
-        """Under secure aggregation, keep the reply in `state` and return public keys in its place."""
-        terms = self.runtime(state).terms
+    def _to_send(self, client: str, reply: RecordDict, state: RecordDict) -> RecordDict:
+        """Without what the site keeps. Under secure aggregation, public keys take the place of the rest."""
+        terms, reply = self.runtime(state).terms, self._models.take(client, reply)
         if not (terms.secure_aggregation and is_summand(reply)):
             return reply
         smallest = max(2, terms.min_cohort, self._policy.terms.min_cohort)
@@ -133,6 +136,7 @@ class Handlers:
                 key,
                 ClientRuntime(self._task(setup), setup, frozen or {}, self._device, policy=self._policy),
             )
+            self._models = SiteModels(self._policy.folder or SiteFolder.at(None), setup)
         return self._runtime[1]
 
     def _task(self, setup: Setup) -> Task:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import TypeVar
 
 import torch
@@ -10,8 +10,10 @@ from flwr.app import MetricRecord, RecordDict
 from torch import Tensor
 
 from fedtide_client.data.batches import NoExamplesError
-from fedtide_client.evaluation.evaluator import Evaluator
+from fedtide_client.evaluation.evaluator import EvaluationResult, Evaluator
 from fedtide_client.model.local_model import ModelConfig
+from fedtide_client.personal.delivery import Delivery
+from fedtide_client.personal.layers import PERSONAL, PersonalLayers, check_kept, initial_values
 from fedtide_client.privacy.protection import Protection
 from fedtide_client.probes.measurement import answer_probe
 from fedtide_client.site.policy import SitePolicy
@@ -22,6 +24,7 @@ from fedtide_proto.messages import training
 from fedtide_proto.messages.compression import CompressedFormat
 from fedtide_proto.messages.privacy import Disclosure, RefusalError, read_clip
 from fedtide_proto.messages.probe import PROBE
+from fedtide_proto.messages.results import RESULTS
 from fedtide_proto.messages.setup import Setup
 from fedtide_proto.model_layout import Layout
 from fedtide_proto.secure_aggregation.summands import Summand, write_summand
@@ -42,42 +45,49 @@ class ClientRuntime:
         """A `simulated` cohort may be trained together."""
         torch.set_num_threads(setup.threads)
         self.task, layout = task, Layout.parse(setup.layout)
-        self._protection = Protection(setup, policy or SitePolicy(), task, layout, simulated=simulated)
+        policy = policy or SitePolicy()
+        check_kept(layout, [*task.personal, *policy.personal])
+        self._protection = Protection(setup, policy, task, layout, simulated=simulated)
         self.terms, private = self._protection.terms, self._protection.example_level
-        config = ModelConfig(task, setup.seed, device, frozen, layout, setup.batch_size, setup.precision)
+        config = ModelConfig(
+            task, setup.seed, device, frozen, layout.whole, setup.batch_size, setup.precision
+        )
         self.trainer = Trainer(
             replace(config, task=private.task) if private else config,
             private.engine if private else setup.engine,
-            together=simulated,
+            together=simulated and not layout.personal,  # A stack starts from one model.
         )
         exact = training.LocalFormat if simulated else training.NativeFormat
         self.format = CompressedFormat(layout, setup.seed) if setup.compression else exact(layout)
-        self._make_evaluator = partial(Evaluator, config, setup.evaluation_batch_size)
-        self._evaluator: Evaluator | None = None
+        self._evaluator = cache(partial(Evaluator, config, setup.evaluation_batch_size))
+        self._layers = PersonalLayers(layout, initial_values(layout, frozen, task, setup.seed))
+        self._delivery = Delivery(self.trainer, self._layers, config, setup, self._evaluator)
 
     def examples(self, client: str) -> int:
         """The count that the server is told."""
         return self._protection.examples(self.trainer, client)
 
     def train(self, clients: Sequence[str], requests: Sequence[RecordDict]) -> list[RecordDict | Exception]:
-        """The requests are of one round, and so differ in their shifts alone."""
-        work, shifts = training.read_work(requests[0]), None
-        if "shift" in requests[0]:
-            shifts = [training.read_tensors(request, "shift")["shift"] for request in requests]
+        """The requests are of one round, and so differ only in their shifts and personal tensors."""
+        work = training.read_work(requests[0])
         sent = self.format.read_model(requests[0].get("arrays"))
         clip = read_clip(requests[0])
         if private := self._protection.example_level:
             for client in clients:
                 private.load(self.trainer, client)
         replies: list[RecordDict | Exception] = []
-        for client, result in zip(clients, self.trainer.train(sent, work, clients, shifts), strict=True):
+        results = self._layers.train(self.trainer, sent, work, clients, requests)
+        for client, (result, personal) in zip(clients, results, strict=True):
             if private and isinstance(result, RefusalError):
                 private.note_spent(client)
             if isinstance(result, Exception):
                 replies.append(result)
                 continue
             try:
-                replies.append(self._protection.reply(client, result, sent, work.round, self.format, clip))
+                reply = self._protection.reply(client, result, sent, work.round, self.format, clip)
+                if personal:
+                    reply[PERSONAL] = training.write_tensors(personal)
+                replies.append(reply)
             except FedtideError as refusal:
                 replies.append(refusal)
         return replies
@@ -96,12 +106,15 @@ class ClientRuntime:
         return RecordDict({"metrics": MetricRecord({**metrics, training.EXAMPLES: told})})
 
     def _evaluate(self, client: str, request: RecordDict) -> tuple[dict[str, float], int]:
-        self._evaluator = self._evaluator or self._make_evaluator()
+        def evaluate(record: str) -> EvaluationResult:
+            state = self._layers.whole(self.format.read_model(request.get(record)), request)
+            return self._evaluator().evaluate(state, client)
+
         try:
-            last = self._evaluator.evaluate(self.format.read_model(request.get("arrays")), client)
+            last = evaluate("arrays")
         except NoExamplesError:  # It then does not count toward the metric's coverage.
             return {}, 0
-        averaged = self._evaluator.evaluate(self.format.read_model(request.get("averaged")), client)
+        averaged = evaluate("averaged")
         metrics = last.metrics | {f"averaged_{name}": value for name, value in averaged.metrics.items()}
         return metrics, last.examples
 
@@ -110,6 +123,10 @@ class ClientRuntime:
             raise MismatchError("Probes are outside [privacy], so it answers none.")
         return answer_probe(self.trainer, self.format, client, request)
 
+    def results(self, client: str, request: RecordDict) -> RecordDict:
+        self.examples(client)  # Under `flwr run`, each message has a new process.
+        return self._delivery.answer(client, request, self.format)
+
 
 _Reply = TypeVar("_Reply")
 Query = Callable[[ClientRuntime, str, RecordDict], _Reply]
@@ -117,6 +134,7 @@ Query = Callable[[ClientRuntime, str, RecordDict], _Reply]
 QUERIES: dict[str, Query[RecordDict]] = {
     training.EVALUATE: ClientRuntime.evaluate,
     PROBE: ClientRuntime.probe,
+    RESULTS: ClientRuntime.results,
 }
 """By message type: how a client that has been set up answers everything but training."""
 

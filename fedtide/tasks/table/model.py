@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -12,6 +13,7 @@ Output = Tensor | tuple[Tensor, Tensor]
 """The predictions, and in training mode also the penalty on the weights."""
 
 _ROWS_PER_UNIT = 8
+_NO_DECAY = Regularisation(linear_gain=1, hidden_gain=1, linear_decay=0, hidden_decay=0)
 
 
 def choose_size(options: Options, rows: int, features: int) -> int:
@@ -59,15 +61,20 @@ class RegularisedModel(nn.Module):
         for parameter in self.linear.parameters():
             nn.init.zeros_(parameter)
         self.hidden = _mlp(inputs, hidden, outputs, regression, bias=False) if hidden else None
+        self.site_intercept: nn.Parameter | None = None
 
     def forward(self, inputs: Tensor) -> Output:
         settings = self._settings
         outputs = functional.linear(inputs * settings.linear_gain, self.linear.weight, self.linear.bias)
         if self.hidden is not None:
             outputs = outputs + self.hidden(inputs) * settings.hidden_gain
+        if self.site_intercept is not None:  # It is the weight of an input that is always 1.
+            outputs = outputs + self.site_intercept * settings.linear_gain
         if not self.training:
             return outputs
         penalty = self.linear.weight.square().sum() * (settings.linear_decay / 2)
+        if self.site_intercept is not None:
+            penalty = penalty + self.site_intercept.square().sum() * (settings.linear_decay / 2)
         for parameter in () if self.hidden is None else self.hidden.parameters():
             penalty = penalty + parameter.square().sum() * (settings.hidden_decay / 2)
         return outputs, penalty
@@ -76,8 +83,10 @@ class RegularisedModel(nn.Module):
 def network(agreement: Agreement) -> nn.Module:
     inputs, outputs = sum(feature.width for feature in agreement.features), len(agreement.classes) or 1
     hidden, regression = agreement.hidden if agreement.model == "mlp" else 0, not agreement.classes
-    if agreement.regularisation:
-        return RegularisedModel(inputs, hidden, outputs, agreement.regularisation, regression)
+    if agreement.regularisation or agreement.site_intercept:
+        model = RegularisedModel(inputs, hidden, outputs, agreement.regularisation or _NO_DECAY, regression)
+        model.site_intercept = nn.Parameter(torch.zeros(outputs)) if agreement.site_intercept else None
+        return model
     return _mlp(inputs, hidden, outputs, regression) if hidden else nn.Sequential(nn.Linear(inputs, outputs))
 
 

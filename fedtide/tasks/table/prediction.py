@@ -1,4 +1,4 @@
-"""Predictions for new rows, from a run directory alone."""
+"""Predictions for new rows, from a run directory or a site's folder alone."""
 
 import csv
 import json
@@ -13,6 +13,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from fedtide.model_files import given_at_site, given_in_run, shared_file
 from fedtide.tables.escaping import escape_cell
 from fedtide.tables.files import frame_table, read_table
 from fedtide.tables.table import Table
@@ -21,7 +22,7 @@ from fedtide.tasks.table.model import network
 from fedtide.tasks.table.outliers import far_columns
 from fedtide.tasks.table.records import Agreement, parse
 from fedtide_proto.errors import InputError, listing
-from fedtide_server.storage.file_names import AGREEMENT, AVERAGED, BEST, MODEL
+from fedtide_server.storage.file_names import AGREEMENT, AVERAGED, MODEL
 
 logger = logging.getLogger(__name__)
 
@@ -30,22 +31,27 @@ _NEGATIVE = re.compile(r"-[\d.,]+(e[+-]?\d+)?", re.IGNORECASE)
 
 
 def predict(
-    run: Path | str, rows: Path | str | pd.DataFrame, *, averaged: bool | None = None
+    run: Path | str,
+    rows: Path | str | pd.DataFrame,
+    *,
+    averaged: bool | None = None,
+    client: str | None = None,
 ) -> pd.DataFrame:
     """A `table` run's predictions for a CSV file, a Parquet file or a DataFrame, whose index is kept.
 
     The columns are `prediction` and, for a classifier, `probability_<label>` for each label.
     It uses the best model if the run kept one, and otherwise the running average. `averaged=True` always
-    uses the running average, and `averaged=False` the last model.
+    uses the running average, and `averaged=False` the last model. With `client`, or if `run` is a site's
+    folder, it uses the model that this site was given.
     """
-    _, predictions = table_and_predictions(Path(run), rows, averaged)
+    _, predictions = table_and_predictions(Path(run), rows, averaged, client)
     return predictions.set_axis(rows.index) if isinstance(rows, pd.DataFrame) else predictions
 
 
 def table_and_predictions(
-    run: Path, rows: Path | str | pd.DataFrame, averaged: bool | None
+    run: Path, rows: Path | str | pd.DataFrame, averaged: bool | None, client: str | None
 ) -> tuple[Table, pd.DataFrame]:
-    agreement, model = _load(run, averaged)
+    agreement, model = _load(run, averaged, client)
     names = [feature.name for feature in agreement.features]
     if isinstance(rows, pd.DataFrame):
         table = frame_table(rows, agreement.spelling)
@@ -89,19 +95,28 @@ def write_predictions(file: TextIO, table: Table, predictions: pd.DataFrame) -> 
     writer.writerows(map(cell, row) for row in zip(*columns, strict=True))
 
 
-def _load(run: Path, averaged: bool | None) -> tuple[Agreement, torch.nn.Module]:
-    path = run / AGREEMENT
+def _load(run: Path, averaged: bool | None, client: str | None) -> tuple[Agreement, torch.nn.Module]:
+    site, personal = given_at_site(run, client), dict[str, torch.Tensor]()
+    if averaged is not None and (site or client):
+        raise InputError("A site is given one model, so it cannot choose the average or the last one.")
+    path = (site or run) / AGREEMENT
     try:
         agreement = parse(Agreement, json.loads(path.read_bytes()), str(path))
-        path = run / (MODEL if averaged is False else AVERAGED)
-        if averaged is None and (run / BEST).exists():
-            path = run / BEST
+        if site:
+            path = site / MODEL
+        elif client:
+            path, personal = given_in_run(run, client)
+        else:
+            path = run / {None: shared_file(run), True: AVERAGED, False: MODEL}[averaged]
+            if agreement.site_intercept:
+                logger.warning("These predictions have no site's intercept. For a site's, give its id.")
         with torch.device("meta"):  # Leaves the caller's random generator alone.
             model = network(agreement)
-        model.load_state_dict(load_file(path), assign=True)
+        model.load_state_dict(load_file(path) | personal, assign=True)
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(
-            f"There is no {path}. Give the directory of a finished run of the table task."
+            f"There is no {path}. Give the directory of a finished run of the table task, or the "
+            "folder of a site that has been given its model."
         ) from None
     except (OSError, ValueError, SafetensorError, RuntimeError) as error:
         raise InputError(f"{path} is damaged or from another run: {error}") from None
