@@ -31,6 +31,7 @@ class Local(Section):
     precision: Annotated[Literal["float32", "bfloat16", "float16"] | None, Word] = None
     threads: Annotated[int, Field(ge=1, le=1024)] = 1
     engine: Annotated[Literal["auto", "single"], Word] = "auto"
+    personal: list[str] | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -22,6 +22,7 @@ from fedtide_strategies.stages.weighting import Weighting
 
 FREE_ON_RESUME = (
     *("rounds", "time_limit", "evaluation.every", "clients.own_options", "evaluation.stop_after"),
+    *("evaluation.sites", "evaluation.alone", "evaluation.threshold"),
     *(
         f"server.{key}"
         for key in (

@@ -70,6 +70,7 @@ def site_policy(experiment: Experiment, folder: Path | None, identity: Identity 
         SiteFolder(folder) if folder else None,
         identity,
         Path(table.accounts) if table.accounts else None,
+        personal=experiment.local.personal or (),
     )
 
 
@@ -79,7 +80,8 @@ def own_site_policy(
     """For a client whose operator started it, and may have named its `site` folder."""
     policy = site_policy(experiment, SiteFolder.at(site).path, identity)
     earlier = policy.accounts or experiment.option_folder("") / ACCOUNTS  # Where release 0.2.0 kept them.
-    return replace(policy, accounts=None if site else policy.accounts, other_accounts=[earlier])
+    named = site and not SiteFolder.at(site).is_run
+    return replace(policy, accounts=None if named else policy.accounts, other_accounts=[earlier])
 
 
 def covered_recipe(experiment: Experiment, recipe: Recipe) -> Recipe:

@@ -171,6 +171,9 @@ class EvaluationSection(Section):
     better: Annotated[Literal["lower", "higher"], Word] | None = None
     stop_after: Count | None = None
     average_rate: Annotated[float, Field(gt=0, le=1)] | None = None
+    sites: bool | None = None
+    alone: bool | None = None
+    threshold: Annotated[float, Field(gt=0, lt=1)] | None = None
 
 
 class Probes(Section):

@@ -15,11 +15,13 @@ from fedtide.experiment.prepared import Prepared
 from fedtide.experiment.privacy import all_budgets_spent
 from fedtide.experiment.schema import DEFAULT_STRATEGY, Experiment
 from fedtide.runtime.backends import Backend
+from fedtide.runtime.delivery import Delivery
 from fedtide.runtime.evaluation import best_so_far
+from fedtide.runtime.personal import personal_facts
 from fedtide.runtime.start import Start, find_start
+from fedtide_client.model.devices import announce_device
 from fedtide_client.task import Task
 from fedtide_proto.errors import InputError
-from fedtide_client.model.devices import announce_device
 from fedtide_proto.messages.compression import CompressedFormat
 from fedtide_proto.messages.privacy import Terms
 from fedtide_proto.messages.setup import Setup, digest, seal
@@ -80,8 +82,15 @@ def build_loop(
     divergence = DivergenceCheck(roster, start.layout, first_loss)
     writer = _writer(start, directory, backend, divergence, observers)
     backend.grid.expect_model(_reply_bytes(start), Spool(directory.path))
-    facts |= backend.open(start.task, _setup(start, prepared), start.frozen, membership.poll)
-    _begin_directory(start, directory, facts | {"objective": prepared.objective, "study": prepared.study.hash})
+    personal = personal_facts(experiment, start.layout, directory.path, resumed=bool(start.checkpoint))
+    setup = _setup(start, prepared, personal.get("keys", []))
+    facts |= backend.open(start.task, setup, start.frozen, membership.poll)
+    facts |= {"personal": personal} if personal else {}
+    _begin_directory(
+        start, directory, facts | {"objective": prepared.objective, "study": prepared.study.hash}
+    )
+    delivery = Delivery(start, setup, backend, exchange, directory, writer)
+    delivery.begin()
     if not start.checkpoint:
         writer.save(snapshot)
     start.privacy.announce(strategy.algorithm, start.layout.size("parameters"))
@@ -102,6 +111,7 @@ def build_loop(
         writer=writer,
         judge=_judge(start, roster, directory.path),
         hold=live.hold,
+        conclude=delivery,
         snapshot=snapshot,
     )
 
@@ -147,7 +157,7 @@ def _jobs(
     start: Start, backend: Backend, strategy: RecipeStrategy, divergence: DivergenceCheck, best: Best | None
 ) -> Iterator[Job[JobState, Any]]:
     task, terms, probes = start.task, start.terms, start.experiment.probes
-    if task.test_data is None and task.client_test_data is not None and terms.discloses("evaluations"):
+    if start.evaluate is None and task.client_test_data is not None and terms.discloses("evaluations"):
         best_by = best.metric if best else None
         yield ClientEvaluation(strategy, divergence, best_by, in_sums=terms.secure_aggregation)
     if probes and probes.every:
@@ -194,7 +204,7 @@ def _reply_bytes(start: Start) -> int:
     return floats * start.layout.dtype.itemsize + model.int_buffers.nbytes
 
 
-def _setup(start: Start, prepared: Prepared) -> Setup:
+def _setup(start: Start, prepared: Prepared, personal: list[str]) -> Setup:
     experiment = start.experiment
     return Setup(
         run=secrets.token_hex(8),
@@ -210,6 +220,7 @@ def _setup(start: Start, prepared: Prepared) -> Setup:
         evaluation_batch_size=experiment.evaluation.batch_size,
         precision=experiment.local.precision or "float32",
         privacy=vars(start.terms) if start.spending else {},
+        personal=personal,
         study=prepared.study.hash,
     )
 

@@ -148,7 +148,9 @@ class Runner:
             GrpcServer(
                 Address("127.0.0.1", 0), KnownIds(experiment.clients.ids, self.directory.path)
             ) as server,
-            ClientProcesses(experiment, server.address, self.device, server.grid, launcher) as clients,
+            ClientProcesses(
+                experiment, server.address, self.device, server.grid, launcher, self.directory.path
+            ) as clients,
         ):
             log.info("Starting %d client processes.", count)
             clients.start(members, count)

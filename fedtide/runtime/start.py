@@ -15,7 +15,7 @@ from fedtide.experiment.schema import Experiment
 from fedtide.runtime.agreement import reach_agreement
 from fedtide.runtime.backends import Backend
 from fedtide.runtime.evaluation import server_evaluation
-from fedtide.runtime.initial_model import initial_model, loading_once, resumed
+from fedtide.runtime.initial_model import initial_model, loading_once, resumed, with_personal
 from fedtide.runtime.memory_estimate import check_module, check_run
 from fedtide_client.privacy.buffers import check_buffers, check_no_statistics
 from fedtide_client.task import Json, SurveyedTask, Task
@@ -76,7 +76,7 @@ def find_start(prepared: Prepared, directory: RunDirectory, backend: Backend, de
     task, agreement = _task(prepared, backend, directory, resumed=bool(checkpoint))
     directory.check_present()  # A survey can take days.
     check_own_loop(experiment, prepared.algorithm.recipe.needs, task)
-    task = loading_once(task)
+    task = loading_once(with_personal(task, experiment.local.personal))
     layout, model, frozen = _model(experiment, task, backend, checkpoint)
     algorithm = privacy.applied_to(within_budget(prepared.algorithm, layout, experiment))
     in_place = layout.size("parameters") > LARGE_PARAMETERS and layout.dtype != torch.float64
@@ -118,6 +118,8 @@ def _model(
     experiment: Experiment, task: Task, backend: Backend, checkpoint: Checkpoint | None
 ) -> tuple[Layout, ModelState, dict[str, Tensor]]:
     private = bool(terms_of(experiment).unit)
+    # They may then be personal. A client refuses to send any that are not.
+    keeps_statistics = task.personal and terms_of(experiment).unit == "client"
     layout, model, frozen = initial_model(
         task,
         experiment.seed,
@@ -126,7 +128,7 @@ def _model(
         batch_size=batch_size(experiment),
         stored=checkpoint.layout if checkpoint else None,
         base=experiment.start_from if checkpoint and experiment.save_frozen is False else None,
-        check=_check_private_module if private else check_module,
+        check=_check_private_module if private and not keeps_statistics else check_module,
     )
     if private:
         check_buffers(layout)

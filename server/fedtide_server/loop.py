@@ -1,6 +1,6 @@
 """The round loop, which is the same for every transport and can start from any checkpoint."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -35,6 +35,8 @@ class Fleet(Protocol):
 
     grid: EventGrid
     roster: Roster
+    personal: dict[str, Mapping[str, Any]]
+    """By id, the personal tensors of simulated clients. Real ones keep their own."""
 
     def await_round(self, number: int) -> None:
         """Return when the round may start."""
@@ -70,6 +72,8 @@ class Loop:
     judge: Judge
     hold: Callable[[Callable[[], None]], float]
     """Waits while an operator has paused the run, calling its argument, and returns for how long."""
+    conclude: Callable[[Snapshot], None]
+    """Is called once the last round has been saved."""
     snapshot: Snapshot
     """The run after its last whole round."""
 
@@ -84,6 +88,7 @@ class Loop:
         try:
             self.writer.begin(self.snapshot, evaluate=self._evaluates(self.snapshot))
             self._run_rounds()
+            self.conclude(self.snapshot)
         except DivergenceError:
             self.writer.save_model(MODEL, self.strategy.format.read_model(self._last_good))
             raise
@@ -150,6 +155,8 @@ class Loop:
         del requests, replies
         seconds = {"plan": planning, "aggregate": self._lap(), **_phases(collecting, trips)}
         snapshot = replace(snapshot, elapsed=self._lap_began - self._run_began)
+        if self.fleet.personal:
+            snapshot = replace(snapshot, jobs={**snapshot.jobs, "personal": dict(self.fleet.personal)})
         record.time = round(snapshot.elapsed, 6)
         record.seconds |= {phase: round(spent, 6) for phase, spent in seconds.items()}
         self._count_bytes(record)
