@@ -15,6 +15,7 @@ from fedtide_proto.messages.survey import Detail
 from fedtide_server.jobs import Context
 from fedtide_server.jobs.survey import Survey
 from fedtide_server.ledger.record import RoundRecord
+from fedtide_server.storage.control import members_after, read_roster_changes
 from fedtide_server.storage.file_names import AGREEMENT, DESCRIPTION, WARNINGS
 from fedtide_server.storage.run_directory import RunDirectory
 
@@ -59,7 +60,8 @@ def reach_agreement(
     agree: Callable[..., Json] = task.agree
     summaries = survey(prepared, backend, directory)
     if is_table:
-        agreement = agree(summaries, earlier, private_rows=terms_of(experiment).unit == "example")
+        private = terms_of(experiment).unit == "example"
+        agreement = agree(summaries, earlier, private_rows=private, trains=experiment.rounds > 0)
     else:
         agreement = agree(summaries)
         # With other keys it is from another task, such as one for pretraining.
@@ -76,7 +78,10 @@ def _beside(start: Path, *, required: bool) -> Json | None:
     if not (required or path.exists()):
         return None
     try:
-        return dict(json.loads(path.read_bytes()))
+        agreement = dict(json.loads(path.read_bytes()))
+        if required and agreement.get("sites"):  # A table's model has also seen those who joined later.
+            agreement["sites"] = list(members_after(agreement["sites"], read_roster_changes(path.parent)))
+        return agreement
     except (OSError, TypeError, ValueError) as error:
         raise InputError(
             f"start_from: cannot read {path} ({error}). The model's weights fit only the labels and the "

@@ -26,7 +26,8 @@ __all__ = ["make_task", "predict"]
 
 logger = logging.getLogger(__name__)
 
-_STRICT = {"split": "strict hash"}
+_STRICT: Json = {"split": "strict hash", "unseen": []}
+"""Under example-level privacy no row moves another, and no row that can be trained on is evaluated."""
 
 
 @with_keys_of(Options)
@@ -39,13 +40,20 @@ def make_task(options: Options) -> DescribedTask:
         check_questions(options, summaries)
         return summaries
 
-    def merge(described: Mapping[str, Json], earlier: Json | None = None, private_rows: bool = False) -> Json:
+    def merge(
+        described: Mapping[str, Json],
+        earlier: Json | None = None,
+        private_rows: bool = False,
+        trains: bool = True,
+    ) -> Json:
         """`earlier` is the agreement of the run that this one starts from."""
         summaries = read({id: described[id] for id in sorted(described)})
         if earlier is None:
             agreement = agree(options, summaries)
         else:
-            agreement = inherit(options, parse(Agreement, earlier, "The agreement of start_from"), summaries)
+            agreement = inherit(
+                options, parse(Agreement, earlier, "The agreement of start_from"), summaries, not trains
+            )
         return agreement.model_dump(mode="json") | (_STRICT if private_rows else {})
 
     def describe(client: str, detail: Detail = "summary") -> Json:
@@ -66,7 +74,7 @@ def make_task(options: Options) -> DescribedTask:
 
 
 def _with_strict_split(agreed: Json) -> Json:
-    if not agreed.items() >= _STRICT.items():
+    if agreed.get("split") != _STRICT["split"]:
         logger.warning(
             "The server asks for a hold-out in which one row can move others, as in a run that Fedtide 0.2.0 "
             "began. Example-level privacy rules that out, so this site holds rows out by their hash. Its "

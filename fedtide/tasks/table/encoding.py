@@ -47,6 +47,8 @@ def build(agreement: Agreement, options: Options, files: SiteFiles) -> Task:
         _check_features(agreement, options, table)
         if client not in summarised:
             check_rows(options, agreement, table, training)
+        if client in agreement.unseen and files.enough(table, rows := np.union1d(training, held_out)):
+            held_out = rows
         return examples(table, training), examples(table, held_out)
 
     @cache
@@ -68,7 +70,9 @@ def build(agreement: Agreement, options: Options, files: SiteFiles) -> Task:
         model=partial(network, agreement),
         loss=loss,
         client_data=client_data,
-        client_test_data=held_out if options.holdout_share or agreement.own_tests else None,
+        client_test_data=held_out
+        if options.holdout_share or agreement.own_tests or agreement.unseen
+        else None,
         test_data=partial(test_data, None) if pooled else None,
         metrics=task_metrics(agreement, pooled),
     )

@@ -11,8 +11,10 @@ from fedtide.tasks.table.records import Agreement, Summary
 from fedtide_proto.errors import InputError, listing
 
 
-def inherit(options: Options, earlier: Agreement, summaries: Mapping[str, Summary]) -> Agreement:
-    """Only the weight decay follows the new sites' rows."""
+def inherit(
+    options: Options, earlier: Agreement, summaries: Mapping[str, Summary], validates: bool
+) -> Agreement:
+    """Only the weight decay follows the new sites' rows. A run that `validates` the model trains nothing."""
     if conflict := _conflict(options, earlier, summaries):
         raise InputError(f"start_from: the earlier model {conflict}. Correct that, or leave out start_from.")
     check_sites(options, earlier.features, summaries, regression=not earlier.classes)
@@ -27,7 +29,10 @@ def inherit(options: Options, earlier: Agreement, summaries: Mapping[str, Summar
             update={"linear_decay": new.linear_decay, "hidden_decay": new.hidden_decay}
         )
     changes = about_sites(options, summaries) | {"regularisation": regularisation, "inherited": True}
-    return earlier.model_copy(update=changes)
+    seen = sorted({*earlier.sites, *earlier.earlier_sites} - {*earlier.unseen})
+    # An agreement of release 0.2.0 may name no sites, and the model may then have seen any.
+    unseen = [id for id in summaries if id not in seen] if validates and earlier.sites else []
+    return earlier.model_copy(update=changes | {"earlier_sites": seen, "unseen": unseen})
 
 
 def _conflict(options: Options, earlier: Agreement, summaries: Mapping[str, Summary]) -> str | None:

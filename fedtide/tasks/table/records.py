@@ -175,6 +175,10 @@ class Agreement(_Record):
     own_tests: bool = False
     """Whether each site has a `test_file` of its own, and the server none."""
     site_intercept: bool = False
+    earlier_sites: list[str] = []
+    """Those of the runs that the model went through before."""
+    unseen: list[str] = []
+    """In a run that trains nothing, the sites that the model has never seen, which evaluate on all rows."""
     inherited: bool = False
     """Whether the columns and their scales are those of the run whose model this one started from."""
 

@@ -60,6 +60,11 @@ class SiteFiles:
             )
         return SiteRows(table, *divide(options, client, rows, hashes[rows], split), own[~usable[own]])
 
+    def enough(self, table: Table, rows: Rows) -> bool:
+        """Whether metrics on these rows would hide each person."""
+        group = self._options.group_column
+        return len(np.unique(group_hashes(table[group])[rows] if group else rows)) >= self._options.min_rows
+
     def test_rows(self, client: str | None) -> tuple[Table, Rows]:
         """Those of a site's own test file, or with None of the server's."""
         options = self._options
@@ -76,7 +81,6 @@ class SiteFiles:
             raise InputError(
                 f"task.test_file is {path}, on which {client} trains. Name a file of other rows."
             )
-        people = rows.astype(np.uint64)
         if name := options.group_column:
             site, people = self.rows_of(client), _groups(table[name], usable)[rows]
             seen = np.isin(people, group_hashes(site.table[name])[site.training])
@@ -86,7 +90,7 @@ class SiteFiles:
                     f"is also in {site.table.source}, which would flatter the model. "
                     "Keep each group in one file.",
                 )
-        if len(np.unique(people)) < options.min_rows:
+        if not self.enough(table, rows):
             logger.warning("%s is too small for task.min_rows, so %s gives no metrics.", path, client)
             return table, rows[:0]
         return table, rows
