@@ -51,10 +51,10 @@ def make_task(options: Options) -> DescribedTask:
         if earlier is None:
             agreement = agree(options, summaries)
         else:
-            agreement = inherit(
-                options, parse(Agreement, earlier, "The agreement of start_from"), summaries, not trains
-            )
-        return agreement.model_dump(mode="json") | (_STRICT if private_rows else {})
+            before = parse(Agreement, earlier, "The agreement of start_from")
+            agreement = inherit(options, before, summaries, validates=not trains)
+        changes: Json = {"site_intercept": True} if options.site_intercept else {}
+        return agreement.model_dump(mode="json") | changes | (_STRICT if private_rows else {})
 
     def describe(client: str, detail: Detail = "summary") -> Json:
         return summarise(options, files.rows_of(client), detail).model_dump(mode="json", exclude_unset=True)

@@ -11,7 +11,7 @@ from fedtide.tables.column import Column, Content, Floats, Rows
 from fedtide.tables.table import Table
 from fedtide.tables.times import DAY
 from fedtide.tables.words import name_key
-from fedtide.tasks.table.holdout import hashed_columns
+from fedtide.tasks.table.holdout import group_hashes, hashed_columns
 from fedtide.tasks.table.metrics import task_metrics
 from fedtide.tasks.table.model import loss, network
 from fedtide.tasks.table.options import Options
@@ -37,7 +37,10 @@ def build(agreement: Agreement, options: Options, files: SiteFiles) -> Task:
         )
 
     def examples(table: Table, rows: Rows) -> TensorDataset:
-        return TensorDataset(inputs(agreement, table, rows), _targets(agreement, table, rows))
+        data = TensorDataset(inputs(agreement, table, rows), _targets(agreement, table, rows))
+        if (group := options.group_column) and name_key(group) in table.keys:
+            vars(data)["groups"] = group_hashes(table[group])[rows]  # Intervals and folds keep them whole.
+        return data
 
     summarised = set() if agreement.inherited else set(agreement.sites)
 
@@ -75,6 +78,8 @@ def build(agreement: Agreement, options: Options, files: SiteFiles) -> Task:
         else None,
         test_data=partial(test_data, None) if pooled else None,
         metrics=task_metrics(agreement, pooled),
+        personal=["site_intercept"] if agreement.site_intercept else [],
+        min_rows=options.min_rows,
     )
 
 
