@@ -7,7 +7,7 @@ from typing import Any
 
 from fedtide.analysis.formatting import by_reason
 from fedtide.analysis.redaction import without_secrets
-from fedtide.analysis.run_log import RANKING_METRICS, RunLog
+from fedtide.analysis.run_log import RunLog
 from fedtide.analysis.stored_run import StoredRun, by_key
 from fedtide.comparison.entries import Entry
 from fedtide.experiment.loading import load_experiment
@@ -41,12 +41,12 @@ class Trial:
     clock: str = "wall"
     """Or "simulated"."""
     metrics: dict[str, float] = field(default_factory=dict)
-    """If the run reached its end: means over the last tenth of the rounds, its best evaluation, and ε."""
+    """If the run reached its end: its scores, and ε."""
     shortfall: float | None = None
     privacy: dict[str, Any] = field(default_factory=dict)
     """The terms of that ε: `privacy_unit`, `delta` and `disclosed`."""
     curves: dict[str, Floats] = field(default_factory=dict, repr=False)
-    """For each metric that can rank runs, rows of time and value."""
+    """For each metric, rows of time and value."""
 
     @property
     def ended(self) -> bool:
@@ -87,14 +87,12 @@ def _add_results(trial: Trial, log: RunLog) -> None:
     trial.clock = "simulated" if log.run.simulated_clock else "wall"
     if not trial.ended:
         return
-    trial.metrics = log.late_metrics
-    if (best := log.run.metadata.get("best")) and best["value"] is not None:
-        trial.metrics[f"best_{best['metric']}"] = best["value"]
+    trial.metrics = log.scores
     trial.shortfall = log.run.shortfall
     if spent := log.run.privacy:
         trial.metrics["epsilon"], disclosed = spent["epsilon"], " and ".join(spent.get("disclose", ()))
         trial.privacy = {"privacy_unit": spent["unit"], "delta": spent["delta"], "disclosed": disclosed}
-    for name in RANKING_METRICS.keys() & log.curves.keys():
+    for name in log.metrics:
         points = log.curves[name][:, 2:]
         trial.curves[name] = points[:: -(1 + len(points) // MOST_POINTS)][::-1].copy()
 
