@@ -13,6 +13,7 @@ from fedtide.experiment.prepared import Prepared
 from fedtide.experiment.schedule import round_times
 from fedtide.runtime.backends import Backend, Poll
 from fedtide.runtime.executors import Executor, WorkerLostError
+from fedtide.runtime.executors.keeping import Keeping
 from fedtide_client.task import Task
 from fedtide_proto.errors import InputError
 from fedtide_proto.flower_internals import SERVER_NODE, set_id
@@ -128,7 +129,7 @@ class TimedGrid(LocalGrid):
 
 
 class SimulatedBackend(Backend):
-    def __init__(self, prepared: Prepared, executor: Executor) -> None:
+    def __init__(self, prepared: Prepared, executor: Keeping) -> None:
         experiment, seconds = prepared.experiment, round_times(prepared.experiment)
         roster, race_seed = prepared.new_roster(), experiment.seed if experiment.server.over_select else None
         if seconds is None:
@@ -136,6 +137,7 @@ class SimulatedBackend(Backend):
         else:
             super().__init__(roster, TimedGrid(roster.ids, executor, seconds))
         self.has_clock = seconds is not None
+        self.personal = executor.personal
         self._prepared = prepared
         self._executor = executor
 

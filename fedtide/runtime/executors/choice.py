@@ -10,8 +10,9 @@ from fedtide.experiment.prepared import Prepared
 from fedtide.experiment.privacy import site_policy, terms_of
 from fedtide.experiment.schema import FROM_PYTHON, Experiment
 from fedtide.experiment.task import load_task
-from fedtide.runtime.executors import Executor, ranks
+from fedtide.runtime.executors import ranks
 from fedtide.runtime.executors.in_process import InProcess
+from fedtide.runtime.executors.keeping import Keeping
 from fedtide.runtime.executors.local import LocalWorkers
 from fedtide.runtime.executors.pool import Pool
 from fedtide.runtime.executors.worker import serve
@@ -24,7 +25,7 @@ from fedtide_server.storage.run_directory import RunDirectory
 @contextmanager
 def executor_for(
     prepared: Prepared, directory: RunDirectory, device: str, workers: int | None, cores: int | None = None
-) -> Iterator[Executor]:
+) -> Iterator[Keeping]:
     """Without `workers`, it uses as many as pay, on at most so many `cores`. Under torchrun, the ranks."""
     experiment, source, run = prepared.experiment, prepared.task.source, directory.path.absolute()
     own = _clients(experiment, source, run, device, 0)
@@ -49,7 +50,7 @@ def executor_for(
             )
             stack.enter_context(starter)
         pool = Pool(own, experiment.rounds, links, starter)
-        yield pool
+        yield Keeping(pool, run)
         pool.stop()
 
 
