@@ -73,7 +73,9 @@ def find_start(prepared: Prepared, directory: RunDirectory, backend: Backend, de
         restore_members(roster, checkpoint.snapshot.membership)
         roster.restore(checkpoint.snapshot.examples, checkpoint.snapshot.connected, backend.grid.clock())
     _check_cohort(experiment, backend, directory, checkpoint)
-    task, agreement = _task(prepared, backend, directory, resumed=bool(checkpoint))
+    # An agreement for evaluation alone does not do for training.
+    agreed = bool(checkpoint and (checkpoint.snapshot.state.round or not experiment.rounds))
+    task, agreement = _task(prepared, backend, directory, resumed=agreed)
     directory.check_present()  # A survey can take days.
     check_own_loop(experiment, prepared.algorithm.recipe.needs, task)
     task = loading_once(with_personal(task, experiment.local.personal))
