@@ -31,7 +31,7 @@ def evaluate(
     task, clients = task_of(run, load_task(experiment).source), experiment.clients
     changes = read_roster_changes(run)
     members = [id for id, stays in members_after(clients.ids, changes).items() if stays]
-    default = [] if task.test_data else members
+    default = [] if task.test_data and not (experiment.local.personal and task.client_test_data) else members
     chosen = parse_ids(ids, members, "--id") if ids else default
     weights: dict[str, float | None] = dict.fromkeys(chosen, None if clients.target == "examples" else 1.0)
     if isinstance(clients.target, list):

@@ -1,5 +1,6 @@
 """How a run is evaluated, and by what its best model is chosen."""
 
+import logging
 from collections.abc import Callable, Mapping
 
 from torch import Tensor
@@ -13,23 +14,35 @@ from fedtide_proto.errors import InputError
 from fedtide_proto.model_layout import Layout, ModelState
 from fedtide_server.best import Best
 
+log = logging.getLogger("fedtide")
+
 
 def build_evaluator(
     experiment: Experiment, task: Task, layout: Layout, frozen: Mapping[str, Tensor], device: str
 ) -> Evaluator:
     precision = experiment.local.precision or "float32"
-    config = ModelConfig(task, experiment.seed, device, frozen, layout, batch_size(experiment), precision)
+    config = ModelConfig(
+        task, experiment.seed, device, frozen, layout.whole, batch_size(experiment), precision
+    )
     return Evaluator(config, experiment.evaluation.batch_size)
 
 
 def server_evaluation(
     experiment: Experiment, task: Task, layout: Layout, frozen: Mapping[str, Tensor], device: str
 ) -> Callable[[ModelState], Mapping[str, float]] | None:
-    """What measures a model on the server's test data, if the task has any."""
-    if not task.test_data:
+    """What measures a model on the server's test data, if the task has any.
+
+    A model with personal layers is whole only at a site, so the clients evaluate it if they can.
+    """
+    if not task.test_data or (experiment.local.personal and task.client_test_data):
         return None
+    if experiment.local.personal:
+        log.warning(
+            "The server has only the initial values of local.personal, so its metrics say little. Give the "
+            "clients held-out data, with task.holdout or `client_test_data`."
+        )
     evaluator = build_evaluator(experiment, task, layout, frozen, device)
-    return lambda model: evaluator.evaluate(model).metrics
+    return lambda model: evaluator.evaluate(layout.join(model, frozen)).metrics
 
 
 def best_so_far(

@@ -9,12 +9,14 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fedtide.analysis.stored_run import StoredRun
+from fedtide.model_files import read_object
 from fedtide.runtime.saved_model import load_model
 from fedtide_client.task import SurveyedTask, Task
+from fedtide_proto.errors import InputError, suggestion
 from fedtide_server.ledger.reader import Ledger
 from fedtide_server.ledger.record import RoundRecord, StaleRecord
 from fedtide_server.ledger.verdict import NO_EXAMPLES
-from fedtide_server.storage.file_names import AVERAGED, BEST, MODEL
+from fedtide_server.storage.file_names import AVERAGED, BEST, DELIVERY, MODEL, SITES
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -84,18 +86,43 @@ class Result:
             [{"round": own.round, "time": own.time, **(own.metrics or {})} for own in records]
         )
 
+    @property
+    def sites(self) -> "pd.DataFrame":
+        """A row for each client, by id: the `model` that it was given, its held-out `examples`, and that
+        model's metrics, then those with the prefixes shared_, tuned_ and alone_. sites.json has intervals.
+
+        >>> result = fedtide.simulate("demo", overrides={"rounds": 2, "task.holdout": 0.25})
+        >>> result.sites[["model", "examples", "accuracy", "shared_accuracy"]].shape
+        (20, 4)
+        """
+        import pandas as pd
+
+        sites = read_object(self.directory / SITES)
+        return pd.DataFrame(list(map(_scalars, sites.values())), pd.Index(list(sites), dtype=str, name="id"))
+
+    @property
+    def pooled(self) -> dict[str, float]:
+        """A classifier's `auc` and the like over all sites' held-out rows, named as in `sites`."""
+        return _scalars(read_object(self.directory / DELIVERY).get("pooled", {}))
+
     def state_dict(self, averaged: bool = False, *, best: bool = False) -> dict[str, Tensor]:
         """The tensors of the last model, the running average, or the best under evaluation.keep_best."""
         return load_file(self.directory / _file_name(averaged, best))
 
-    def model(self, averaged: bool = False, *, best: bool = False) -> nn.Module:
+    def model(self, averaged: bool = False, *, best: bool = False, client: str | None = None) -> nn.Module:
         """The same as the task's own module, on the CPU and in eval mode.
+
+        With `client`, it is the model that this site was given by `simulate` or `run`.
 
         >>> result = fedtide.simulate("demo", overrides={"rounds": 2})
         >>> result.model(averaged=True)(torch.zeros(1, 1, 8, 8)).shape
         torch.Size([1, 10])
         """
-        return load_model(self.directory, self._task, _file_name(averaged, best))
+        if client is not None and (averaged or best):
+            raise InputError("A site is given one model. Leave out `averaged` and `best`, or `client`.")
+        if client is not None and (client := str(client)) not in (ids := StoredRun.open(self.directory).ids):
+            raise InputError(f"The run has no client {client!r}. {suggestion(client, ids)}")
+        return load_model(self.directory, self._task, _file_name(averaged, best), client)
 
 
 def load(run: str | Path, *, task: Task | SurveyedTask | None = None) -> Result:
@@ -115,6 +142,10 @@ def load(run: str | Path, *, task: Task | SurveyedTask | None = None) -> Result:
     wanted = (id for id, weight in zip(stored.ids, last.target, strict=True) if weight > 0)
     empty = {id for id, reason in stored.left_out.items() if reason == NO_EXAMPLES}
     return Result.of(stored, [id for id in wanted if id not in counted and id not in empty], task)
+
+
+def _scalars(entry: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in entry.items() if not isinstance(value, dict)}
 
 
 def _file_name(averaged: bool, best: bool) -> str:
