@@ -54,7 +54,10 @@ def choose_groups(
     default = [] if groups else roster
     ids = default if singles is None else read(singles, "--id")
     if ids is None:
-        raise InputError("Name the clients: give an experiment file, or --id 0-9, or --process oslo,lyon.")
+        raise InputError(
+            "Name the clients: give an experiment file, or --id 0-9, or --process oslo,lyon. If all sites "
+            "will send requests to sign, give `fedtide certs init` only --host."
+        )
     if processes is None:
         return groups + [ClientGroup(id, [id]) for id in ids]
     if processes > len(ids):

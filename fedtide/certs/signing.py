@@ -19,6 +19,7 @@ from fedtide_proto.errors import InputError
 from fedtide_proto.wire.tls import WITHDRAWN_IDS, Role
 
 Key = ec.EllipticCurvePrivateKey
+PublicKey = ec.EllipticCurvePublicKey
 
 _CA_DAYS = 7_305
 _BACKDATING = timedelta(days=1)
@@ -49,23 +50,21 @@ class Signer:
 
     @classmethod
     def new(cls) -> Self:
-        key = ec.generate_private_key(ec.SECP256R1())
-        name = _name(f"Fedtide CA {secrets.token_hex(4)}")
-        builder = _builder(name, key, name, key, _CA_DAYS, is_ca=True)
+        key, name = new_key(), common_name(f"Fedtide CA {secrets.token_hex(4)}")
+        builder = _builder(name, key.public_key(), name, key, _CA_DAYS, is_ca=True)
         return cls(key, builder.sign(key, hashes.SHA256()))
 
     def issue(
-        self, role: Role, names: Sequence[x509.GeneralName], days: float, generation: int
-    ) -> tuple[Key, x509.Certificate]:
-        key = ec.generate_private_key(ec.SECP256R1())
+        self, role: Role, key: PublicKey, names: Sequence[x509.GeneralName], days: float, generation: int
+    ) -> x509.Certificate:
         qualifier = x509.NameAttribute(NameOID.GENERATION_QUALIFIER, str(generation))
-        subject = x509.Name([*_name(f"Fedtide {role}"), qualifier])
+        subject = x509.Name([*common_name(f"Fedtide {role}"), qualifier])
         builder = (
             _builder(subject, key, self.certificate.subject, self.key, days, is_ca=False)
             .add_extension(x509.ExtendedKeyUsage(_PURPOSES[role]), critical=False)
             .add_extension(x509.SubjectAlternativeName(names), critical=False)
         )
-        return key, builder.sign(self.key, hashes.SHA256())
+        return builder.sign(self.key, hashes.SHA256())
 
     def revocation_list(
         self, serials: Iterable[int], ids: Mapping[str, int]
@@ -79,12 +78,16 @@ class Signer:
         return builder.add_extension(named, critical=False).sign(self.key, hashes.SHA256())
 
 
-def _name(text: str) -> x509.Name:
+def new_key() -> Key:
+    return ec.generate_private_key(ec.SECP256R1())
+
+
+def common_name(text: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
 
 
 def _builder(
-    subject: x509.Name, key: Key, issuer: x509.Name, issuer_key: Key, days: float, *, is_ca: bool
+    subject: x509.Name, key: PublicKey, issuer: x509.Name, issuer_key: Key, days: float, *, is_ca: bool
 ) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
     usage = x509.KeyUsage(
@@ -101,13 +104,13 @@ def _builder(
     return (
         x509.CertificateBuilder()
         .subject_name(subject)
-        .public_key(key.public_key())
+        .public_key(key)
         .issuer_name(issuer)
         .serial_number(x509.random_serial_number())
         .not_valid_before(now - _BACKDATING)
         .not_valid_after(now + timedelta(days=days))
         .add_extension(x509.BasicConstraints(is_ca, 0 if is_ca else None), critical=True)
         .add_extension(usage, critical=True)
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
         .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(issuer_key.public_key()), False)
     )

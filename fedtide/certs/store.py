@@ -5,20 +5,20 @@ server/          for the server's machine
 clients/NAME/    each for one client process
 """
 
-import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 
 from cryptography import x509
-from cryptography.hazmat.primitives import serialization
 from filelock import FileLock
 
+from fedtide.certs.files import PEM, key_bytes, make_private, read_key, replace_file, write_new
 from fedtide.certs.groups import ClientGroup, folded
-from fedtide.certs.signing import Key, Signer, host_name
+from fedtide.certs.signing import PublicKey, Signer, host_name, new_key
 from fedtide.experiment.ids import parse_ids, split_ids
 from fedtide_proto.errors import InputError, listing
 from fedtide_proto.wire.tls import (
@@ -33,9 +33,10 @@ from fedtide_proto.wire.tls import (
     withdrawn_ids,
 )
 
-_PEM = serialization.Encoding.PEM
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _CA_KEY = "ca.key"
+_AT_SITE = "(signed)"
+"""Stands for the folder of a certificate whose key is at its site. No real folder has such a name."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,13 @@ class Issued:
     def clients(self) -> list[str]:
         return clients_of(self.certificate)
 
+    @property
+    def is_at_site(self) -> bool:
+        return self.folder.name == _AT_SITE
+
     def __str__(self) -> str:
+        if self.is_at_site:
+            return f"a site's own key: client {listing(self.clients)}"
         if self.clients:
             return f"{self.folder}: client {listing(self.clients)}"
         return f"{self.folder}: the server at {', '.join(hosts_of(self.certificate))}"
@@ -58,8 +65,7 @@ class Store:
         self._root = root
         self._ca = root / "authority"
         self._copies = self._ca / "issued"
-        key = read(self._ca / _CA_KEY, lambda data: serialization.load_pem_private_key(data, None))
-        assert isinstance(key, Key)
+        key = read_key(self._ca / _CA_KEY)
         self._signer = Signer(key, read(self._ca / AUTHORITY, x509.load_pem_x509_certificate))
         self.issued = [self._read_copy(path) for path in sorted(self._copies.glob("*.crt"))]
         """Oldest first."""
@@ -82,13 +88,13 @@ class Store:
             )
         ca = root / "authority"
         try:
-            _make_private(ca)
+            make_private(ca)
             with FileLock(ca / ".lock", mode=0o600):
                 if not cls.exists(root):
                     signer = Signer.new()
-                    _write_new(ca / AUTHORITY, signer.certificate.public_bytes(_PEM))
-                    _write_new(ca / WITHDRAWN, signer.revocation_list([], {}).public_bytes(_PEM))
-                    _write_new(ca / _CA_KEY, _key_bytes(signer.key))
+                    write_new(ca / AUTHORITY, signer.certificate.public_bytes(PEM))
+                    write_new(ca / WITHDRAWN, signer.revocation_list([], {}).public_bytes(PEM))
+                    write_new(ca / _CA_KEY, key_bytes(signer.key))
                 yield cls(root)
         except OSError as error:
             raise InputError(
@@ -98,11 +104,15 @@ class Store:
     @property
     def current(self) -> dict[Path, Issued]:
         """The latest certificate of each folder."""
-        return {issued.folder: issued for issued in self.issued}
+        return {issued.folder: issued for issued in self.issued if not issued.is_at_site}
 
     @property
     def _generation(self) -> int:
         return max(self.withdrawn.values(), default=0)
+
+    @property
+    def authority(self) -> x509.Certificate:
+        return self._signer.certificate
 
     @property
     def server(self) -> Issued | None:
@@ -121,13 +131,13 @@ class Store:
 
     def add(self, groups: Sequence[ClientGroup], days: float, *, keep: bool = False) -> list[Issued]:
         """With `keep`, a group that already has a certificate is skipped, and so is a withdrawn id."""
-        held = {frozenset(issued.clients): issued.folder for issued in self.issued}
+        held = {frozenset(issued.clients): issued for issued in self.issued}
         taken = {folded(folder.name) for folder in self.current}
         wanted = {frozenset(group.ids): group for group in groups}
         if not keep and (twice := next((ids for ids in wanted if ids in held), None)):
             raise InputError(
-                f"Client {listing(wanted[twice].ids)} already has a certificate, in {held[twice]}. "
-                "To replace it, use `fedtide certs renew`."
+                f"Client {listing(wanted[twice].ids)} already has a certificate ({held[twice]}). "
+                f"To replace it, use `fedtide certs {'sign' if held[twice].is_at_site else 'renew'}`."
             )
         made, known = [], {id for ids in held for id in ids}
         for ids, group in wanted.items():
@@ -141,7 +151,11 @@ class Store:
 
     def renew(self, ids: str, days: float) -> list[Issued]:
         """A revoked certificate is renewed only if all its clients are named."""
-        named = self._named(ids)
+        named, latest = self._named(ids), {id: issued for issued in self.issued for id in issued.clients}
+        if at_site := sorted(id for id in named if latest[id].is_at_site):
+            raise InputError(
+                f"Client {listing(at_site)} keeps its own key. Renew it with `fedtide certs sign`."
+            )
         chosen = [
             issued
             for issued in self.current.values()
@@ -168,6 +182,38 @@ class Store:
         except InputError as unknown:
             hint = "" if unlisted else " If its certificate was signed by hand, add --unlisted."
             raise InputError(f"{unknown}{hint}") from None
+        return self._revoke(named)
+
+    def sign(
+        self, key: PublicKey, ids: Sequence[str], days: float, *, replace: bool
+    ) -> tuple[Issued, list[Issued]]:
+        """Certify a site's own key. Return its certificate, and those that it was told to `replace`."""
+        now, named = datetime.now(UTC), set(ClientGroup("", ids).ids)
+        own = [issued for issued in self.issued if issued.certificate.public_key() == key]
+        rivals = [
+            issued
+            for issued in self.issued
+            if issued not in own
+            and named.intersection(issued.clients)
+            and issued.certificate.serial_number not in self.revoked
+            and issued.certificate.not_valid_after_utc > now
+        ]
+        if rivals and not replace:
+            raise InputError(
+                f"Client {listing(sorted(named.intersection(rivals[-1].clients)))} already has a valid "
+                f"certificate for another key ({rivals[-1]}). If that site has changed its key, add "
+                "--replace, which withdraws every earlier certificate that names it."
+            )
+        if own and own[-1].certificate.serial_number in self.revoked and not replace:
+            raise InputError(
+                "The certificate for this key was withdrawn. If the key may have leaked, have the site run "
+                "`fedtide site init DIR --new-key`. To admit the same key again, add --replace."
+            )
+        replaced = self._revoke({id for issued in rivals for id in issued.clients} & named) if rivals else []
+        certificate = self._signer.issue("client", key, [client_name(ids)], days, self._generation)
+        return self._keep(Issued(self._root / "clients" / _AT_SITE, certificate)), replaced
+
+    def _revoke(self, named: set[str]) -> list[Issued]:
         self.withdrawn |= dict.fromkeys(sorted(named), self._generation + 1)
         chosen = [issued for issued in self.issued if named.intersection(issued.clients)]
         self.revoked |= {issued.certificate.serial_number for issued in chosen}
@@ -197,28 +243,33 @@ class Store:
     def _issue(
         self, role: Role, folder: Path, names: Sequence[x509.GeneralName], days: float, renewing: bool = False
     ) -> Issued:
-        key, certificate = self._signer.issue(role, names, days, self._generation)
+        key = new_key()
+        certificate = self._signer.issue(role, key.public_key(), names, days, self._generation)
         files = {
-            AUTHORITY: self._signer.certificate.public_bytes(_PEM),
-            f"{role}.key": _key_bytes(key),
-            f"{role}.crt": certificate.public_bytes(_PEM),
+            AUTHORITY: self._signer.certificate.public_bytes(PEM),
+            f"{role}.key": key_bytes(key),
+            f"{role}.crt": certificate.public_bytes(PEM),
         }
         present = [folder / name for name in files if (folder / name).exists()]
         if present and not renewing:
             raise InputError(f"{present[0]} exists, and is never overwritten. Move it away, or change --dir.")
-        for private in folder, self._copies:
-            _make_private(private)
-        stamp = time.time_ns()
-        previous = folder / f"previous-{stamp}"
+        make_private(folder)
+        previous = folder / f"previous-{time.time_ns()}"
         for path in present:
-            _make_private(previous)
+            make_private(previous)
             path.rename(previous / path.name)
-        # The CA's copy is written first, so that no certificate exists that cannot be revoked.
-        _write_new(self._copies / f"{stamp}.{folder.name}.crt", files[f"{role}.crt"])
+        issued = self._keep(Issued(folder, certificate))
         for name, data in files.items():
-            _write_new(folder / name, data)
-        self.issued.append(Issued(folder, certificate))
-        return self.issued[-1]
+            write_new(folder / name, data)
+        return issued
+
+    def _keep(self, issued: Issued) -> Issued:
+        """The CA's copy is written first, so that no certificate exists that cannot be revoked."""
+        make_private(self._copies)
+        name = f"{time.time_ns()}.{issued.folder.name}.crt"
+        write_new(self._copies / name, issued.certificate.public_bytes(PEM))
+        self.issued.append(issued)
+        return issued
 
     def _read_copy(self, path: Path) -> Issued:
         certificate = read(path, x509.load_pem_x509_certificate)
@@ -226,24 +277,6 @@ class Store:
         return Issued(parent / path.stem.partition(".")[2], certificate)
 
     def _write_revocation_list(self) -> None:
-        data = self._signer.revocation_list(self.revoked, self.withdrawn).public_bytes(_PEM)
+        data = self._signer.revocation_list(self.revoked, self.withdrawn).public_bytes(PEM)
         for folder in filter(Path.is_dir, (self._ca, self._root / "server")):
-            # A running server reads this file, and must never see half of it.
-            scratch = folder / f".{WITHDRAWN}"
-            scratch.unlink(missing_ok=True)
-            _write_new(scratch, data)
-            scratch.replace(folder / WITHDRAWN)
-
-
-def _key_bytes(key: Key) -> bytes:
-    return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-
-
-def _make_private(folder: Path) -> None:
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    folder.chmod(0o700)
-
-
-def _write_new(path: Path, data: bytes) -> None:
-    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        file.write(data)
+            replace_file(folder / WITHDRAWN, data)

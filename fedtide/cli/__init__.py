@@ -19,6 +19,7 @@ from fedtide.cli import (
     run,
     server,
     simulate,
+    site,
     status,
 )
 from fedtide.cli.boundary import guarded
@@ -37,6 +38,7 @@ for command in (
 app.command("continue")(status.continue_)
 app.add_typer(roster.app, name="roster")
 app.add_typer(certs.app, name="certs")
+app.add_typer(site.app, name="site")
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,5 +1,6 @@
 """`fedtide certs`: the certificates for mutual TLS."""
 
+import os
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedtide.cli.arguments import Settings
+from fedtide.runtime.logs import printable
 from fedtide_proto.errors import InputError
 
 if TYPE_CHECKING:
+    from fedtide.certs.enrolment import Grant
     from fedtide.certs.groups import ClientGroup
     from fedtide.certs.store import Issued
 
@@ -52,10 +55,12 @@ def init(
         bool, typer.Option("--keep", help="Make only what is missing or has changed: for services.")
     ] = False,
 ) -> None:
-    """Make a certificate authority, the server's certificate and one for each client."""
+    """Make a certificate authority, the server's certificate and one for each client that is named."""
     from fedtide.certs.store import Store
 
-    groups, names = _groups(experiment, settings, ids, shared, processes), _hosts(hosts)
+    names = _hosts(hosts)
+    for_sites = names and (experiment, ids, shared or None, processes) == (None,) * 4
+    groups = [] if for_sites else _groups(experiment, settings, ids, shared, processes)
     if Store.exists(directory) and not keep:
         raise InputError(
             f"{directory} already holds a certificate authority, which is never overwritten. "
@@ -99,6 +104,57 @@ def add(
 
 
 @app.command()
+def sign(
+    request: Annotated[Path, typer.Argument(metavar="REQUEST", help="A site's request.csr.")],
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="For the site. [default: ID.crt]")] = None,
+    ids: Annotated[
+        str | None, typer.Option("--id", metavar="IDS", help="Grant these, and not the requested ones.")
+    ] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Withdraw these ids' certificates for other keys.")
+    ] = False,
+    directory: Directory = _DIRECTORY,
+    days: Days = _DAYS,
+) -> None:
+    """Make or renew the certificate of a site that keeps its own key."""
+    from fedtide.certs.enrolment import Grant, Request
+    from fedtide.certs.groups import ClientGroup, new_ids
+    from fedtide.certs.store import Store
+
+    asked = Request.read(request)
+    granted = asked.ids if ids is None else new_ids(ids, "--id")
+    out = out or Path(f"{ClientGroup(','.join(granted), granted).folder_name(())}.crt")
+    try:
+        if out.exists() and out.stat().st_size:
+            Grant.read(out)
+    except InputError:
+        raise InputError(f"{out} exists, and is not an earlier certificate. Change --out.") from None
+    with Store.open(directory) as store:
+        if not os.access(out if out.exists() else out.parent, os.W_OK):  # Before anything is withdrawn.
+            raise InputError(f"Cannot write {out}. Change --out.")
+        issued, replaced = store.sign(asked.key, granted, days, replace=replace)
+        out.write_bytes(bytes(grant := Grant(issued.certificate, store.authority)))
+    if replaced:
+        _report("Withdrew", replaced)
+        _tell_of_withdrawal(directory)
+    typer.echo(describe_grant(f"Wrote {out}, for", grant))
+    typer.echo(f"{out} is no secret. Compare the fingerprints with the site by phone, and send it there.")
+
+
+def describe_grant(opening: str, grant: "Grant") -> str:
+    """Both sides print this."""
+    from fedtide.certs.enrolment import key_fingerprint
+    from fedtide_proto.wire.tls import clients_of
+
+    certificate, end = grant.certificate, grant.certificate.not_valid_after_utc
+    return printable(
+        f"{opening} client {', '.join(clients_of(certificate))}, until {end:%Y-%m-%d}.\n"
+        f"Key fingerprint: {key_fingerprint(certificate.public_key())}\n"
+        f"Certificate fingerprint: {grant.fingerprint}"
+    )
+
+
+@app.command()
 def renew(
     ids: Annotated[
         str | None, typer.Option("--id", metavar="IDS", help="These clients' certificates.")
@@ -130,11 +186,16 @@ def withdraw(
 ) -> None:
     """Revoke every certificate that names these clients. A running server disconnects them."""
     from fedtide.certs.store import Store
-    from fedtide_proto.wire.tls import WITHDRAWN
 
     with Store.open(directory) as store:
         _report("Withdrew", store.revoke(ids, unlisted=unlisted))
     typer.echo(f"No certificate so far admits client {ids}, wherever it was signed.")
+    _tell_of_withdrawal(directory)
+
+
+def _tell_of_withdrawal(directory: Path) -> None:
+    from fedtide_proto.wire.tls import WITHDRAWN
+
     typer.echo(
         f"Unless the server runs from {directory / 'server'}, copy {directory / 'authority' / WITHDRAWN} "
         "into its --certs folder now. It needs no restart."

@@ -22,6 +22,19 @@ from fedtide.runtime.allocator import preload
 from fedtide_proto.errors import InputError
 from fedtide_proto.wire.address import DEFAULT_ADDRESS, Address
 
+Online = Annotated[
+    str | None, typer.Option(metavar="HOURS", help="Work only then: 22:00-06:00, or seconds 0-20/100.")
+]
+ProxyUrl = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL",
+        envvar="FEDTIDE_PROXY",
+        show_envvar=True,
+        help="Connect through this web proxy: http://[USER:PASSWORD@]HOST:PORT.",
+    ),
+]
+
 
 def client(
     experiment: ExperimentName,
@@ -37,28 +50,18 @@ def client(
         str, typer.Option(metavar="HOST:PORT", help="Where the server listens.")
     ] = DEFAULT_ADDRESS,
     settings: Settings = None,
-    online: Annotated[
-        str | None, typer.Option(metavar="HOURS", help="Work only then: 22:00-06:00, or seconds 0-20/100.")
-    ] = None,
+    online: Online = None,
     site: Annotated[
         Path | None,
         typer.Option(
             metavar="DIR",
             file_okay=False,
-            help="This site's folder, which holds its privacy accounts. [default: in your state directory]",
+            help="This site's folder, for its record and accounts. [default: in your state directory]",
         ),
     ] = None,
     certs: Certs = None,
     insecure: Insecure = False,
-    proxy: Annotated[
-        str | None,
-        typer.Option(
-            metavar="URL",
-            envvar="FEDTIDE_PROXY",
-            show_envvar=True,
-            help="Connect through this web proxy: http://[USER:PASSWORD@]HOST:PORT.",
-        ),
-    ] = None,
+    proxy: ProxyUrl = None,
     give_up_after: Annotated[
         float | None,
         typer.Option(min=0, metavar="SECONDS", help="Fail after so long without a server. [default: never]"),
@@ -77,7 +80,7 @@ def client(
     preload("fedtide.runtime.client")
     from fedtide.experiment.ids import parse_ids, split_ids
     from fedtide.experiment.loading import load_experiment, parse_settings
-    from fedtide.runtime.client import run_client
+    from fedtide.runtime.client import Recording, run_client
     from fedtide_client.transport.online_hours import OnlineHours
     from fedtide_client.transport.options import ClientOptions
     from fedtide_client.transport.proxy import Proxy
@@ -105,7 +108,7 @@ def client(
         linger=linger,
         unknown_ids=unknown_ids,
     )
-    run_client(loaded, options)
+    run_client(loaded, options, Recording(loaded, options))
 
 
 def _certified_ids(certs: Path | None) -> str:

@@ -11,6 +11,7 @@ import typer
 
 from fedtide.analysis.formatting import format_metrics, format_spending
 from fedtide.cli.arguments import RunPath
+from fedtide.runtime.logs import printable
 from fedtide_proto.errors import InputError, listing
 from fedtide_server.storage.control import is_live
 from fedtide_server.storage.file_names import PAUSE, STOP
@@ -33,11 +34,17 @@ def status(
         rows["Pace"] = f"{pace:.3g} s a round"
     if (left := found.get("seconds_left")) is not None:
         rows["Time left"] = str(timedelta(seconds=round(min(left, 1e12))))
-    for name in "connected", "disconnected", "working", "late", "set_aside":
+    if found.get("study"):
+        rows["Study"] = found["study"]
+    answers = "approved", "refused", "failed", "unanswered"
+    for name in *answers, "connected", "disconnected", "working", "late", "set_aside":
         if ids := found.get(name):
             count = found.get("counts", {}).get(name, len(ids))
             shown = ", ".join(ids[:8]) + (", …" if count > 8 else "")
             rows[name.replace("_", " ").capitalize()] = f"{count:,}: {shown}"
+            for id in ids[:8] if name in answers else ():
+                if reason := found["reasons"].get(id):
+                    rows[name.capitalize()] += f"\n{'':18}{id}: {printable(' '.join(reason.split()))}"
     if found.get("paused"):
         rows["Paused"] = f"also after a resume, until: fedtide continue {run}"
     if best := found.get("best"):

@@ -33,7 +33,8 @@ WAITING = (
     *("server.round_seconds", "server.over_select", "server.late_updates", "server.buffer"),
     *("server.max_staleness", "server.min_replies", "server.checkpoint_every", "server.memory_budget_gb"),
 )
-SERVERS_OWN = "start_from", "save_frozen", "availability", "privacy.accounts", "compare", "study.files"
+_STARTS = "<a model of the server's>"
+SERVERS_OWN = "save_frozen", "availability", "privacy.accounts", "compare", "study.files"
 
 _SECRET_KEY = re.compile(
     r"pass(word|wd|phrase)|secret|credential|(^|(api|access|auth|hf|private)_?)(key|token)$", re.IGNORECASE
@@ -62,6 +63,7 @@ class Study:
         for key in *STEP_SIZES, *WAITING, *SERVERS_OWN:
             table, _, name = key.rpartition(".")
             (settings.get(table, {}) if table else settings).pop(name, None)
+        settings |= {"start_from": _STARTS} if experiment.start_from else {}
         files = dict(sources.files) if sources and not sources.is_installed else {}
         listed = _listed_files(experiment, sources)
         task, own = settings["task"], experiment.clients.own_options or ()
@@ -127,6 +129,8 @@ class Study:
             table, _, name = key.rpartition(".")
             if name in (self.settings.get(table) or {} if table else self.settings):
                 raise InputError(f"It has the setting {key}, which is no part of a study.")
+        if self.experiment.start_from not in (None, _STARTS):
+            raise InputError("It sets start_from to a path, but paths come only from a site's own file.")
         where, own_code, function = task.name.rpartition(":")
         is_module = not where.endswith(".py") and all(map(str.isidentifier, where.split(".")))
         if own_code and not (function.isidentifier() and (is_module or where in self.files)):

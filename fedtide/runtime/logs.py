@@ -77,7 +77,7 @@ def report_failure(error: Exception, status: int, *, expected: bool) -> None:
             "%s", error, exc_info=None if expected else error, extra={"fields": {"exit_status": status}}
         )
     else:
-        print(f"Error: {_printable(str(error))}" if expected else _with_own_frames(error), file=sys.stderr)
+        print(f"Error: {printable(str(error))}" if expected else _with_own_frames(error), file=sys.stderr)
 
 
 def report_result(text: str, **fields: Any) -> None:
@@ -101,7 +101,7 @@ def _as_text(record: logging.LogRecord) -> str:
         text = f"{record.levelname.capitalize()}: {text}"
     if record.exc_info and record.exc_info[1]:
         text += f"\n{_with_own_frames(record.exc_info[1])}"
-    return f"{datetime.fromtimestamp(record.created):%H:%M:%S} {_printable(text)}"
+    return f"{datetime.fromtimestamp(record.created):%H:%M:%S} {printable(text)}"
 
 
 def _as_json(record: logging.LogRecord) -> str:
@@ -116,7 +116,7 @@ def _as_json(record: logging.LogRecord) -> str:
     return json.dumps(line | getattr(record, "fields", {}), default=str)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Escape control characters, since text from another machine could hold terminal commands."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 

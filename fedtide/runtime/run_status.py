@@ -10,7 +10,7 @@ from fedtide_proto.errors import InputError
 from fedtide_server.ledger.reader import Ledger
 from fedtide_server.ledger.record import RoundRecord
 from fedtide_server.storage.control import is_live
-from fedtide_server.storage.file_names import BEST, EXPERIMENT, METADATA, PAUSE, STATUS
+from fedtide_server.storage.file_names import ANSWERS, BEST, EXPERIMENT, METADATA, PAUSE, STATUS
 
 
 def read_run(run: Path) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -35,11 +35,17 @@ def read_status(run: Path) -> dict[str, Any]:
         "rounds": experiment.get("rounds"),
         "seconds_per_round": last.time / last.round if last.round else None,
         "set_aside": last.set_aside or [],
-        **{key: metadata[key] for key in ("verdict", "left_out", "shortfall", "privacy") if key in metadata},
+        **{
+            key: metadata[key]
+            for key in ("verdict", "left_out", "shortfall", "privacy", "study")
+            if key in metadata
+        },
     }
     if (metadata.get("best") or {}).get("metrics") and (run / BEST).exists():
         status["best"] = metadata["best"]
     status |= {"stale": evaluated.stale} if evaluated.stale else {}
+    with suppress(FileNotFoundError):
+        status |= json.loads((run / ANSWERS).read_bytes())
     if not live:
         status |= {"paused": True} if (run / PAUSE).exists() else {}
         return status | {"metrics": evaluated.metrics or {}}

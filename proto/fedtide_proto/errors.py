@@ -32,6 +32,13 @@ class DivergenceError(UnresumableError):
     """The model, the loss or most updates became huge or not finite."""
 
 
+def missing_package(error: BaseException | None) -> str | None:
+    """The package for whose lack this error, or one behind it, was raised. Its name holds no data."""
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return error.name[:100]
+    return missing_package(error.__cause__) if error else None
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The sentence that follows "unknown X": the nearest known word, or else the choices."""
     choices = list(known)

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.serialization import (
 from flwr.clientapp import ClientApp
 
 from fedtide.certs.groups import ClientGroup
-from fedtide.certs.signing import Signer
+from fedtide.certs.signing import Signer, new_key
 from fedtide.certs.store import Store
 from fedtide.experiment.loading import load_experiment
 from fedtide.runtime.client import run_client
@@ -247,7 +247,8 @@ def signed_by_hand(certs, id):
     """A client's folder with a certificate of which the authority has no copy."""
     key = load_pem_private_key((certs / "authority/ca.key").read_bytes(), None)
     signer = Signer(key, read(certs / "authority/ca.crt", x509.load_pem_x509_certificate))
-    own_key, certificate = signer.issue("client", [client_name([id])], 1, generation=0)
+    own_key = new_key()
+    certificate = signer.issue("client", own_key.public_key(), [client_name([id])], 1, generation=0)
     folder = shutil.copytree(certs / "clients/0", certs.parent / f"by-hand-{id}")
     (folder / "client.crt").write_bytes(certificate.public_bytes(Encoding.PEM))
     (folder / "client.key").write_bytes(

@@ -14,7 +14,6 @@ from flwr.clientapp import ClientApp
 
 from fedtide_client.transport.handshake import check_handshake
 from fedtide_client.transport.options import ClientOptions
-from fedtide_client.transport.proxy import proxy_variable
 from fedtide_client.transport.stream import Stream
 from fedtide_client.transport.worker import Worker
 from fedtide_proto import flower_internals
@@ -36,12 +35,18 @@ _UNKNOWN_IDS_SECONDS = 3.0
 _ENDING_SECONDS = 2.0
 
 
+class NoServerError(FedtideError):
+    """A client has given up waiting."""
+
+
 class Connection:
-    def __init__(self, app: ClientApp, options: ClientOptions) -> None:
+    def __init__(
+        self, app: ClientApp, options: ClientOptions, on_study: Callable[[str], None] = lambda study: None
+    ) -> None:
+        """`on_study` is given the hash of the server's study, before any request of each stream."""
         self._app, self._options, self._server, self._proxy = app, options, options.server, options.proxy
-        remote = [
-            hop for hop in (self._server, self._proxy and self._proxy.address) if hop and not hop.is_loopback
-        ]
+        self._on_study = on_study
+        remote = [hop for hop in (options.tunnel or self._server, options.first_hop) if not hop.is_loopback]
         if identity := options.identity:
             identity.warn_of_expiry()
             check_speaks_for(clients_of(identity.certificate), options.clients)
@@ -51,7 +56,6 @@ class Connection:
                 "client's folder from `fedtide certs`, or add --insecure on a network you trust. In Python, "
                 "those are `certs` and insecure=True."
             )
-        self._credentials = grpc.ssl_channel_credentials(*identity.pems()) if identity else None
         flower_internals.allow_messages()
         self.online = False
         """Whether the server has this process's clients right now."""
@@ -66,12 +70,7 @@ class Connection:
         }
         self._unknown_ids, self._last_status = options.unknown_ids, ""
         self._proxy_trouble: str | None = None
-        self._ignored_proxy = None
-        if not self._proxy and (variable := proxy_variable()):
-            self._ignored_proxy = (
-                f"{variable} is set, but Fedtide does not use it. If this machine reaches the server only "
-                "through that proxy, name it with --proxy (`proxy` in Python)."
-            )
+        self._ignored_proxy = options.ignored_proxy
 
     def run(self) -> None:
         """Return when the server finishes the run. Raise if it fails the run or refuses this process."""
@@ -97,7 +96,7 @@ class Connection:
         if self._unknown_ids and waited > _UNKNOWN_IDS_SECONDS:
             raise self._unknown_ids
         if waited > options.give_up_after:
-            raise FedtideError(
+            raise NoServerError(
                 f"No server has answered at {self._server} for {options.give_up_after:g} s, so this client "
                 f"gives up. Start the server, then this client again.{self._hint()}"
             )
@@ -117,7 +116,7 @@ class Connection:
             hours=options.hours.counted_from(time.time()) if options.hours else None,
         )
         stream, over = Stream(hello, worker, self._contexts), threading.Event()
-        with self._channel() as channel:
+        with options.open_channel() as channel:
             # No stub is generated, because one would copy every chunk in and out of a protobuf message.
             connect: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(_METHOD)
             call = connect(stream.outgoing())
@@ -149,7 +148,7 @@ class Connection:
     def _of_own_user(self, call: "grpc._CallIterator[bytes]") -> Iterator[bytes]:
         """The stream's frames, but no request among them unless the server is this user's."""
         first = list(islice(call, 1))
-        if not first or is_own_server((self._proxy.address if self._proxy else self._server).port):
+        if not first or is_own_server(self._options.first_hop.port):
             yield from chain(first, call)
             return
         # A socket that has just been closed has no owner either. Its stream then ends by itself.
@@ -175,6 +174,7 @@ class Connection:
             timer.cancel()
 
     def _on_welcome(self, welcome: Welcome, idle: bool) -> None:
+        self._on_study(welcome.study)
         self.connected, self.online = True, not idle
         self._unknown_ids = self._ignored_proxy = self._proxy_trouble = None
         state = "Idle outside the online hours" if idle else "Connected"
@@ -189,19 +189,6 @@ class Connection:
                 release(),
             )
 
-    def _channel(self) -> grpc.Channel:
-        options = [
-            *limits.channel_options(),
-            # Ignore proxies in the environment. Only one that the user gave to Fedtide is used.
-            ("grpc.enable_http_proxy", 0),
-            ("grpc.use_local_subchannel_pool", 1),
-            *(self._proxy.channel_options(self._server) if self._proxy else ()),
-        ]
-        target = str(self._proxy.address if self._proxy else self._server)
-        if self._credentials:
-            return grpc.secure_channel(target, self._credentials, options)
-        return grpc.insecure_channel(target, options)
-
     def _report_rpc_error(self, error: grpc.RpcError) -> None:
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:
             raise InputError(f"What listens at {self._server} is not a Fedtide server. Check the address.")
@@ -210,7 +197,7 @@ class Connection:
                 f"A message's records are over the limit of {limits.FRAME_BYTES:,} bytes. "
                 "Send large values as arrays."
             )
-        if error.code() == grpc.StatusCode.UNAVAILABLE and not self.connected:
+        if error.code() == grpc.StatusCode.UNAVAILABLE and not (self.connected or self._options.tunnel):
             self._proxy_trouble = check_handshake(self._options)
         if error.code() != grpc.StatusCode.CANCELLED:
             self._log_status(f"Waiting for the server at {self._server}.{self._hint()}")

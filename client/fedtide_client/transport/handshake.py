@@ -21,15 +21,20 @@ _NOT_YET_VALID, _EXPIRED, _WRONG_HOST, _WRONG_IP = 9, 10, 62, 64
 _NOT_TLS = {"WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"}
 
 
-def check_handshake(options: ClientOptions) -> str | None:
-    """Raise if trying again cannot help. Otherwise return what is wrong with the proxy, if anything is."""
-    server, identity = options.server, options.identity
+def tls_context(identity: Identity | None) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["h2"])
     if identity:
         identity.check_dates()
         context.load_verify_locations(identity.folder / AUTHORITY)
         context.load_cert_chain(identity.certificate_file, identity.key_file)
+    return context
+
+
+def check_handshake(options: ClientOptions) -> str | None:
+    """Raise if trying again cannot help. Otherwise return what is wrong with the proxy, if anything is."""
+    server, identity = options.server, options.identity
+    context = tls_context(identity)
     try:
         if _hangs_up(server, context, options.proxy) and identity:
             raise InputError(

@@ -15,9 +15,9 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from fedtide_proto.errors import InputError, MismatchError
+from fedtide_proto.errors import MismatchError
 from fedtide_proto.secure_aggregation.encoding import Words
-from fedtide_proto.wire.tls import Identity, clients_of
+from fedtide_proto.wire.tls import KEYS_STATEMENT, Identity, clients_of
 
 SEED_BYTES = 16
 """The only size of secret that pycryptodome shares."""
@@ -41,7 +41,7 @@ class Member(NamedTuple):
 
     @property
     def statement(self) -> bytes:
-        return b"fedtide secure aggregation\0" + self.cipher_key + self.mask_key + self.id
+        return KEYS_STATEMENT + self.cipher_key + self.mask_key + self.id
 
 
 def threshold(members: int, smallest: int) -> int:
@@ -90,12 +90,9 @@ def add_masks(words: Words, masks: Iterable[tuple[bytes, bool]]) -> None:
 
 
 def signed(member: Member, identity: Identity) -> Member:
-    key = serialization.load_pem_private_key(identity.pems()[1], None)
-    if not isinstance(key, ec.EllipticCurvePrivateKey):
-        raise InputError(f"Secure aggregation needs an elliptic-curve key, and {identity.key_file} is none.")
     return member._replace(
         certificate=identity.certificate.public_bytes(serialization.Encoding.DER),
-        signature=key.sign(member.statement, ec.ECDSA(hashes.SHA256())),
+        signature=identity.sign(member.statement),
     )
 
 

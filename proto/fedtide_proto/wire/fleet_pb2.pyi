@@ -28,6 +28,96 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class SiteState(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Answer:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _AnswerEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[SiteState._Answer.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        UNANSWERED: SiteState._Answer.ValueType  # 0
+        APPROVED: SiteState._Answer.ValueType  # 1
+        REFUSED: SiteState._Answer.ValueType  # 2
+        """By the site's owner, also while the study runs."""
+        FAILED: SiteState._Answer.ValueType  # 3
+        """The site cannot run the study."""
+
+    class Answer(_Answer, metaclass=_AnswerEnumTypeWrapper): ...
+    UNANSWERED: SiteState.Answer.ValueType  # 0
+    APPROVED: SiteState.Answer.ValueType  # 1
+    REFUSED: SiteState.Answer.ValueType  # 2
+    """By the site's owner, also while the study runs."""
+    FAILED: SiteState.Answer.ValueType  # 3
+    """The site cannot run the study."""
+
+    HELLO_FIELD_NUMBER: _builtins.int
+    STUDY_FIELD_NUMBER: _builtins.int
+    ANSWER_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    FETCH_FIELD_NUMBER: _builtins.int
+    study: _builtins.str
+    """The hash of the study that the answer is about."""
+    answer: Global___SiteState.Answer.ValueType
+    reason: _builtins.str
+    fetch: _builtins.bool
+    """Whether the Offer is to hold the study's document."""
+    @_builtins.property
+    def hello(self) -> Global___Hello: ...
+    def __init__(
+        self,
+        *,
+        hello: Global___Hello | None = ...,
+        study: _builtins.str = ...,
+        answer: Global___SiteState.Answer.ValueType = ...,
+        reason: _builtins.str = ...,
+        fetch: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "fetch", b"fetch", "hello", b"hello", "reason", b"reason", "study", b"study"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SiteState: _TypeAlias = SiteState  # noqa: Y015
+
+@_typing.final
+class Offer(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STUDY_FIELD_NUMBER: _builtins.int
+    DOCUMENT_FIELD_NUMBER: _builtins.int
+    INSTANCE_FIELD_NUMBER: _builtins.int
+    FINISHED_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    study: _builtins.str
+    """The SHA-256 of the document, in hexadecimal."""
+    document: _builtins.bytes
+    instance: _builtins.str
+    """Random for each start of a server."""
+    finished: _builtins.bool
+    """The run, or this site's part in it, is over."""
+    refusal: _builtins.str
+    """Set in place of all the above, if the server has no study for this site."""
+    def __init__(
+        self,
+        *,
+        study: _builtins.str = ...,
+        document: _builtins.bytes = ...,
+        instance: _builtins.str = ...,
+        finished: _builtins.bool = ...,
+        refusal: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["document", b"document", "finished", b"finished", "instance", b"instance", "refusal", b"refusal", "study", b"study"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Offer: _TypeAlias = Offer  # noqa: Y015
+
+@_typing.final
 class Frame(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -157,7 +247,10 @@ class Welcome(_message.Message):
 
     NODES_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
+    STUDY_FIELD_NUMBER: _builtins.int
     release: _builtins.str
+    study: _builtins.str
+    """The hash of the server's study, if it runs an experiment."""
     @_builtins.property
     def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """A Flower node id for each of Hello.clients, valid for this stream only."""
@@ -167,10 +260,11 @@ class Welcome(_message.Message):
         *,
         nodes: _abc.Iterable[_builtins.int] | None = ...,
         release: _builtins.str = ...,
+        study: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["nodes", b"nodes", "release", b"release"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["nodes", b"nodes", "release", b"release", "study", b"study"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

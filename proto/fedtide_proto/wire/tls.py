@@ -11,13 +11,15 @@ from urllib.parse import quote, unquote
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from fedtide_proto.errors import InputError, listing
 
 log = logging.getLogger("fedtide")
 
 AUTHORITY = "ca.crt"
+REQUEST = "request.csr"
 WITHDRAWN = "withdrawn.crl"
 WITHDRAWN_IDS = x509.ObjectIdentifier("2.25.306004516809916874648890521759569992732")
 """The extension of a revocation list that shuts ids out, whatever their certificates' serial numbers."""
@@ -26,6 +28,8 @@ _NOTICE = timedelta(days=30)
 
 Role = Literal["server", "client"]
 T = TypeVar("T")
+KEYS_STATEMENT = b"fedtide secure aggregation\0"
+"""Begins all that a client signs outside TLS."""
 
 
 def client_name(ids: Iterable[str]) -> x509.UniformResourceIdentifier:
@@ -33,7 +37,7 @@ def client_name(ids: Iterable[str]) -> x509.UniformResourceIdentifier:
     return x509.UniformResourceIdentifier(_SCHEME + ",".join(quote(id, safe="") for id in ids))
 
 
-def clients_of(certificate: x509.Certificate) -> list[str]:
+def clients_of(certificate: x509.Certificate | x509.CertificateSigningRequest) -> list[str]:
     uris = _names(certificate).get_values_for_type(x509.UniformResourceIdentifier)
     lists = (uri.removeprefix(_SCHEME) for uri in uris if uri.startswith(_SCHEME))
     return [unquote(id) for ids in lists for id in ids.split(",")]
@@ -119,9 +123,13 @@ class Identity:
 
     def warn_of_expiry(self) -> None:
         if (end := self.certificate.not_valid_after_utc) < datetime.now(UTC) + _NOTICE:
-            log.warning(
-                "%s expires on %s. Replace it with `fedtide certs renew`.", self.certificate_file, moment(end)
-            )
+            log.warning("%s expires on %s. %s", self.certificate_file, moment(end), self._renewal)
+
+    @property
+    def _renewal(self) -> str:
+        if (self.folder / REQUEST).exists():
+            return f"Have {REQUEST} signed again, and give the new certificate to `fedtide site join`."
+        return "Replace it with `fedtide certs renew`."
 
     @property
     def key_file(self) -> Path:
@@ -140,12 +148,18 @@ class Identity:
             self.certificate.public_bytes(pem),
         )
 
+    def sign(self, statement: bytes) -> bytes:
+        key = read(self.key_file, lambda data: serialization.load_pem_private_key(data, None))
+        if not isinstance(key, ec.EllipticCurvePrivateKey):
+            raise InputError(f"Secure aggregation needs an elliptic-curve key, and {self.key_file} is none.")
+        return key.sign(statement, ec.ECDSA(hashes.SHA256()))
+
     def check_dates(self) -> None:
         start, end = self.certificate.not_valid_before_utc, self.certificate.not_valid_after_utc
         if datetime.now(UTC) > end:
             raise InputError(
                 f"This {self.role}'s certificate, {self.certificate_file}, expired on {moment(end)}. "
-                "Replace it with `fedtide certs renew`."
+                + self._renewal
             )
         if datetime.now(UTC) < start:
             raise InputError(
@@ -157,7 +171,7 @@ def moment(time: datetime) -> str:
     return f"{time:%Y-%m-%d %H:%M} UTC"
 
 
-def _names(certificate: x509.Certificate) -> x509.SubjectAlternativeName:
+def _names(certificate: x509.Certificate | x509.CertificateSigningRequest) -> x509.SubjectAlternativeName:
     try:
         return certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
     except x509.ExtensionNotFound:

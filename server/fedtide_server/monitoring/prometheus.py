@@ -1,17 +1,20 @@
 """Prometheus metrics of a run. The number of series does not grow with the roster."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from fedtide_server.ledger.record import PHASES, RoundRecord
+from fedtide_server.roster.offer import SAYINGS
 from fedtide_strategies.round import Missed
 
 _BUCKETS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 MOST_NAMED = 50
-"""Clients that are set aside and have a series of their own."""
+"""Clients that have a series of their own, for being set aside or for not having approved."""
 _LIVE = {
     "clients": "Clients on the roster.",
     "clients_connected": "Clients connected now.",
@@ -21,12 +24,30 @@ _LIVE = {
 }
 
 
+class _Answers(Collector):
+    def __init__(self) -> None:
+        self.answers: Mapping[str, str] = {}
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        answers = dict(self.answers)
+        counts = GaugeMetricFamily("fedtide_sites", "Sites by their answer to the study.", labels=["answer"])
+        for answer in SAYINGS:
+            counts.add_metric([answer], sum(own == answer for own in answers.values()))
+        meaning = f"1 for each of up to {MOST_NAMED} sites, first those that have not approved."
+        named = GaugeMetricFamily("fedtide_site_answer", meaning, labels=["client", "answer"])
+        for pair in sorted(answers.items(), key=lambda pair: pair[1] == "approved")[:MOST_NAMED]:
+            named.add_metric(pair, 1)
+        yield from (counts, named)
+
+
 class Metrics:
     """Call it with each round's record."""
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(namespace="fedtide", registry=self.registry)
+        self._answers = _Answers()
+        self.registry.register(self._answers)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(name, meaning, labels, "fedtide", registry=self.registry)
@@ -85,9 +106,12 @@ class Metrics:
             self._phase_seconds.labels(phase)
         self._progress.set_to_current_time()
 
-    def watch(self, rounds: int, **readings: Callable[[], float]) -> None:
+    def watch(
+        self, rounds: int, answers: Mapping[str, str] | None = None, **readings: Callable[[], float]
+    ) -> None:
         """The gauges of `_LIVE` call these at each scrape."""
         self._planned.set(rounds)
+        self._answers.answers = {} if answers is None else answers
         for name, reading in readings.items():
             self._live[name].set_function(reading)
 

@@ -210,6 +210,9 @@ class Quorum:
 
         def absent() -> Mask | None:
             recent = roster.absent & (roster.left_at > self._grid.clock() - seconds)
+            for id, answer in dict(self._grid.answers).items():
+                if answer == "refused" and id in roster.position:  # It has said that it will not be back.
+                    recent[roster.position[id]] = False
             if roster.target[recent].sum() <= tolerated:
                 return None
             awaited.update(np.flatnonzero(recent).tolist())

@@ -2,7 +2,7 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Generator, Iterable, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
@@ -67,6 +67,8 @@ class EventGrid(Grid):
         self.interruption: BaseException | None = None
         self.idle_clients = 0
         """How many are connected outside their online hours, and so have no node."""
+        self.answers: Mapping[str, str] = {}
+        """Each site's answer to the offer of the study. Another thread writes to it."""
         self.save_requested = False
         self.on_save_request: Callable[[], None] = lambda: None
         """Called by `check` for as long as `save_requested` is set."""

@@ -90,7 +90,7 @@ class RevocationList:
             return
         raise InputError(
             f"The certificate of client {listing(certificate.clients)} {fate}. "
-            "Whoever runs the server can make a new one with `fedtide certs renew`."
+            "Whoever runs the server can make a new one with `fedtide certs renew` or `sign`."
         )
 
     def revoked_among(self, labels: Mapping[str, str]) -> list[str]:

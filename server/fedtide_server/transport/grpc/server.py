@@ -19,7 +19,7 @@ from fedtide_proto.wire.fleet_pb2 import DESCRIPTOR, Close
 from fedtide_proto.wire.tls import Identity
 from fedtide_server.transport.grpc.auth import RevocationList
 from fedtide_server.transport.grpc.grid import GrpcGrid
-from fedtide_server.transport.grpc.servicer import FleetServicer
+from fedtide_server.transport.grpc.servicer import FleetServicer, Sites
 
 SERVICE = DESCRIPTOR.services_by_name["Fleet"].full_name
 _GRACE_SECONDS = 3
@@ -57,6 +57,7 @@ class GrpcServer:
         certs: Path | None = None,
         insecure: bool = False,
         resumable: Callable[[], bool] = lambda: True,
+        sites: Sites | None = None,
     ) -> None:
         """`certs` is the server's folder from `fedtide certs`.
 
@@ -83,7 +84,7 @@ class GrpcServer:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="fedtide-grpc", daemon=True)
         self.grid = GrpcGrid(self._loop)
-        self._service = FleetServicer(self.grid, roster, revocations)
+        self._service = FleetServicer(self.grid, roster, revocations, sites)
 
     def __enter__(self) -> Self:
         self.address.check_free("--listen")
@@ -127,12 +128,11 @@ class GrpcServer:
             ("grpc.compression_enabled_algorithms_bitset", 1),
         )
         self._server = grpc.aio.server(options=options, maximum_concurrent_rpcs=connections)
-        connect: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_stream_rpc_method_handler(
-            self._service.connect
-        )
-        self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(SERVICE, {"Connect": connect})]
-        )
+        methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+            "Connect": grpc.stream_stream_rpc_method_handler(self._service.connect),
+            "Poll": grpc.unary_unary_rpc_method_handler(self._service.poll),
+        }
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
         status = health.aio.HealthServicer()
         await status.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(status, self._server)

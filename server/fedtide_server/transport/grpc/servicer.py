@@ -1,16 +1,18 @@
 """The Fleet service: who may join, and the life of a stream. All streams share one event loop."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import suppress
+from typing import Protocol
 
 import grpc
+from google.protobuf.message import DecodeError
 from grpc.aio import ServicerContext
 
 from fedtide_proto.errors import InputError, MalformedError, listing
 from fedtide_proto.rate_limited_log import RateLimitedLog
 from fedtide_proto.wire import limits
-from fedtide_proto.wire.fleet_pb2 import Close, Frame, Hello, Ping, Welcome
+from fedtide_proto.wire.fleet_pb2 import Close, Frame, Hello, Offer, Ping, SiteState, Welcome
 from fedtide_proto.wire.framing import Unpacker, read_frame
 from fedtide_proto.wire.tls import check_speaks_for
 from fedtide_proto.wire.versions import describe_release, release
@@ -23,9 +25,26 @@ Context = ServicerContext[bytes, bytes]
 _REVIEW_SECONDS = 1.0
 
 
+class Sites(Protocol):
+    """Offers a study, and keeps the answers."""
+
+    study: str
+
+    @property
+    def answers(self) -> Mapping[str, str]: ...
+
+    def poll(self, state: SiteState) -> Offer: ...
+
+    def note_clients(self, ids: Sequence[str]) -> None: ...
+
+
 class FleetServicer:
     def __init__(
-        self, grid: GrpcGrid, roster: Collection[str] | None, revocations: RevocationList | None = None
+        self,
+        grid: GrpcGrid,
+        roster: Collection[str] | None,
+        revocations: RevocationList | None = None,
+        sites: Sites | None = None,
     ) -> None:
         """With no roster, any id may join. With `revocations`, certificates decide who may claim an id."""
         self.private_port: int | None = None
@@ -35,10 +54,11 @@ class FleetServicer:
         self._streams: set[ClientStream] = set()
         self._holders: dict[str, ClientStream] = {}
         self._revocations = revocations
-        grid.revocations = revocations
+        self._sites = sites
+        grid.revocations, grid.answers = revocations, sites.answers if sites else {}
         self._certificates: dict[ClientStream, PeerCertificate] = {}
         self._log = RateLimitedLog("refusal")
-        self._release_log = RateLimitedLog()
+        self._release_log, self._site_log = RateLimitedLog(), RateLimitedLog("refusal")
         self._unidentified = 0
         self._closing: Close | None = None
 
@@ -74,6 +94,21 @@ class FleetServicer:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
+    async def poll(self, request: bytes, context: Context) -> bytes:
+        try:
+            certificate = await self._authenticate(context)
+            state = _read_site_state(request)
+            self._check(state.hello, certificate)
+            if self._sites is None:
+                raise InputError("The server runs a Flower app, and offers no study.")
+        except InputError as refusal:
+            # A site that this study does not need keeps asking, which is worth one line.
+            self._site_log.warn(f"Offered a site nothing. {refusal}", key=str(refusal))
+            return Offer(refusal=str(refusal)).SerializeToString()
+        offer = self._sites.poll(state)
+        offer.finished |= self._closing is not None
+        return offer.SerializeToString()
+
     def close(self, closing: Close | None) -> None:
         """End every stream. Without a Close frame, clients keep trying to come back."""
         self._closing = closing
@@ -96,19 +131,20 @@ class FleetServicer:
                     self._log.warn(f"Dropped a client. {refusal}")
                     self._drop(stream, Close.REFUSED, str(refusal))
 
-    async def _admit(self, context: Context) -> ClientStream | None:
+    async def _authenticate(self, context: Context) -> PeerCertificate | None:
         if self.private_port:
             await asyncio.to_thread(check_own_user, context.peer(), self.private_port)
-        certificate = None
-        if self._revocations:
-            certificate = PeerCertificate.of(next(iter(context.auth_context()["x509_pem_cert"])))
-            self._revocations.check(certificate)
+        if not self._revocations:
+            return None
+        certificate = PeerCertificate.of(next(iter(context.auth_context()["x509_pem_cert"])))
+        self._revocations.check(certificate)
+        return certificate
+
+    async def _admit(self, context: Context) -> ClientStream | None:
+        certificate = await self._authenticate(context)
         if (hello := await _read_hello(context)) is None:
             return None
-        self._check(hello)
-        if certificate:
-            check_speaks_for(certificate.clients, hello.clients)
-        self._check_roster(hello)
+        self._check(hello, certificate)
         stream = ClientStream(hello)
         # Ids can change hands while a holder is being pinged, so look again after each.
         while holder := next((self._holders[id] for id in stream.clients if id in self._holders), None):
@@ -120,7 +156,10 @@ class FleetServicer:
         self._holders |= dict.fromkeys(stream.clients, stream)
         self._grid.note_hello(hello, certificate.label if certificate else None)
         self._grid.register(stream)
-        stream.say(Frame(welcome=Welcome(nodes=stream.nodes, release=release())))
+        if self._sites:
+            self._sites.note_clients(hello.clients)
+        study = self._sites.study if self._sites else ""
+        stream.say(Frame(welcome=Welcome(nodes=stream.nodes, release=release(), study=study)))
         if hello.release not in ("", release()):
             self._release_log.warn(
                 f"Client {listing(hello.clients)} runs {describe_release(hello.release)}, and this server "
@@ -131,7 +170,7 @@ class FleetServicer:
             stream.say(Frame(close=self._closing))
         return stream
 
-    def _check(self, hello: Hello) -> None:
+    def _check(self, hello: Hello, certificate: PeerCertificate | None) -> None:
         if hello.version != limits.VERSION:
             older = "client" if hello.version < limits.VERSION else "server"
             raise InputError(
@@ -152,8 +191,8 @@ class FleetServicer:
             raise InputError(
                 "A client's --online hours must be at most 99 spans, in a period of under 30 years."
             )
-
-    def _check_roster(self, hello: Hello) -> None:
+        if certificate:
+            check_speaks_for(certificate.clients, ids)
         if self._roster is not None and (unknown := [id for id in hello.clients if id not in self._roster]):
             raise InputError(
                 f"The server's roster has no client {listing(unknown)}. "
@@ -237,6 +276,13 @@ class FleetServicer:
         if unpacker.keep:
             self._grid.deliver(unpacker.messages()[0], unpacker.batch.messages[0].held_seconds)
         return None
+
+
+def _read_site_state(data: bytes) -> SiteState:
+    if len(data) <= limits.HELLO_BYTES:
+        with suppress(DecodeError):
+            return SiteState.FromString(data)
+    raise InputError(f"A site's poll is damaged, or over the limit of {limits.HELLO_BYTES:,} bytes.")
 
 
 async def _read_hello(context: Context) -> Hello | None:

@@ -1,0 +1,123 @@
+"""An ordinary client for an approved study, with the site's own values and under its supervisor's eye."""
+
+import logging
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from cryptography import x509
+
+from fedtide.experiment.privacy import own_site_policy, terms_of
+from fedtide.experiment.schema import Experiment, Privacy
+from fedtide.experiment.study import Study
+from fedtide.experiment.task import SiteOptions
+from fedtide.runtime.client import Oversight, run_client
+from fedtide.site.guard import Guard
+from fedtide.site.settings import SiteSettings
+from fedtide_client.site.policy import SitePolicy
+from fedtide_client.transport.connection import NoServerError
+from fedtide_client.transport.online_hours import OnlineHours
+from fedtide_client.transport.options import ClientOptions
+from fedtide_client.transport.witness import Witness
+from fedtide_proto import rate_limited_log
+from fedtide_proto.errors import FedtideError, MismatchError, missing_package
+from fedtide_proto.wire.address import Address
+from fedtide_proto.wire.tls import Identity, clients_of
+
+log = logging.getLogger("fedtide")
+
+PATIENCE_SECONDS = 120.0
+"""After this long without a server the process ends, which frees its memory until the next offer."""
+
+Ask = Callable[[str, object], Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class _KeylessIdentity(Identity):
+    ask: Ask
+
+    def sign(self, statement: bytes) -> bytes:
+        return bytes.fromhex(self.ask("sign", statement.hex())["signature"])
+
+
+class _Supervised(Oversight):
+    """The supervisor ends this process as soon as it is told the end."""
+
+    def __init__(self, study: Study, fewest_examples: int, ask: Ask) -> None:
+        self._hash, self._ask, self._last_error = study.hash, ask, ""
+        self.mods = [Witness(self._tell), Guard(study, fewest_examples, self.end)]
+
+    def begin(self, study: str) -> None:
+        if study != self._hash:
+            raise NoServerError("The server runs another study now.")
+
+    def end(self, error: BaseException | None) -> None:
+        if error is None:
+            ending = ["finished"]
+        elif isinstance(error, NoServerError):
+            ending = ["interrupted", "The server has gone, or runs another study."]
+        elif package := missing_package(error):
+            ending = [
+                "failed",
+                f"The study needs the Python package {package}. Install it.",
+                f"It lacks the Python package {package}.",
+            ]
+        elif isinstance(error, MismatchError):
+            ending = ["failed", str(error), str(error)]
+        else:
+            reason = str(error) if isinstance(error, FedtideError) else f"{type(error).__name__}: {error}"
+            if not isinstance(error, FedtideError):
+                log.error("The study's code failed:", exc_info=error)
+            # The server has been told the last error already, and any other text could quote the data.
+            ending = ["failed", reason, self._last_error or "Its own log explains why."]
+        rate_limited_log.flush()
+        sys.stdout.flush()
+        self._ask("end", ending)
+
+    def _tell(self, reply: Mapping[str, Any]) -> None:
+        self._last_error = reply.get("error", "")
+        self._ask("reply", reply)
+
+
+def take_part(orders: Mapping[str, Any], ask: Ask) -> None:
+    study, folder = Study.parse(orders["document"].encode()), Path(orders["site"])
+    oversight = _Supervised(study, orders["fewest_examples"], ask)
+    try:
+        experiment, settings = study.experiment.model_copy(), SiteSettings(**orders["settings"])
+        experiment._option_folders = {"": Path.cwd()}
+        if study.files:
+            sys.path.insert(0, str(Path.cwd()))
+        if terms_of(experiment).unit == "example" and not find_spec("opacus"):
+            raise ModuleNotFoundError(name="opacus")
+        authority, certificate = (
+            x509.load_pem_x509_certificate(pem.encode()) for pem in orders["certificates"]
+        )
+        options = ClientOptions(
+            Address.parse(settings.server),
+            clients_of(certificate),
+            tunnel=Address.parse(orders["tunnel"]),
+            hours=orders["hours"] and OnlineHours(**orders["hours"]),
+            give_up_after=PATIENCE_SECONDS,
+            site=folder,
+            device=orders["device"],
+        )
+        identity = _KeylessIdentity(Path(), "client", authority, certificate, ask)
+        own = SiteOptions(settings.task, folder, options.clients, study.site_options)
+        run_client(
+            experiment, options, oversight, _policy(experiment, settings.privacy, folder, identity), own
+        )
+    except BaseException as error:  # Even sys.exit() in a task is a failure to report.
+        oversight.end(error)
+
+
+def _policy(experiment: Experiment, floor: Privacy | None, folder: Path, identity: Identity) -> SitePolicy:
+    """A study that promises less than the site's `floor` is refused before any data is read."""
+    own = experiment.model_copy(update={"privacy": floor}) if floor else experiment
+    policy = own_site_policy(own, folder, identity)
+    if experiment.rounds or experiment.start_from:
+        policy.terms.check_offer(replace(terms_of(experiment), turns=1))
+    earlier = [folder / Path(floor.accounts).expanduser()] if floor and floor.accounts else []
+    return replace(policy, other_accounts=earlier)

@@ -1,0 +1,144 @@
+"""A site lets through all that an honest server asks, and nothing that departs from the study."""
+
+import json
+
+import pytest
+
+from fedtide.experiment.loading import load_experiment
+from fedtide.experiment.study import Study
+from fedtide.experiment.task import SiteOptions, load_task
+from fedtide.site.guard import Guard
+from fedtide_client.transport.witness import Witness
+from fedtide_proto.errors import MismatchError
+from fedtide_proto.messages.probe import PROBE
+from fedtide_proto.messages.setup import SETUP, read_json, write_json
+from fedtide_proto.messages.training import TRAIN
+from support import bowls
+from support.scripted import ScriptedRun
+
+CENTRES = [[0.0], [1.0], [5.0]]
+BUDGET = {"epsilon": 50.0, "delta": 1e-3}
+
+
+def guarded(tmp_path, tamper=lambda request: request, fewest_examples=0, **tables):
+    """A run, and the requests that get past the guard."""
+    run = ScriptedRun(bowls.experiment(CENTRES, **{"rounds": 4} | tables), tmp_path / "run")
+    app, passed = run.grid.app, []
+    guard = Guard(Study.parse(run.prepared.study.document), fewest_examples, lambda error: None)
+    run.told = []
+
+    def handle(request, context):
+        passed.append(request.metadata.message_type)
+        return app(request, context)
+
+    witness = Witness(lambda facts: run.told.append(json.loads(json.dumps(facts, allow_nan=False))))
+    run.grid.app = lambda request, context: witness(
+        tamper(request), context, lambda *given: guard(*given, handle)
+    )
+    return run, passed
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {"strategy": {"name": "scaffold"}, "warmup": {"rounds": 2, "batch_size": "full", "lr": 0.01}},
+        {"strategy": {"name": "fedprox", "mu": 0.1}, "probes": {"every": 2, "examples": 8}},
+        {
+            "strategy": {},
+            "local": {"steps": 3, "schedule": "cosine", "precision": "bfloat16", "shuffle": True},
+        },
+        {"server": {"compression": True, "buffer": 2}, "evaluation": {"batch_size": 3}},
+        {"privacy": {"secure_aggregation": True, "min_cohort": 2}, "server": {"min_replies": 3}},
+        {"privacy": {"unit": "client", **BUDGET, "disclose": ["evaluations", "counts"]}},
+        {"privacy": {"unit": "example", **BUDGET, "clip": 1.0}, "task": {"noise": 0.1}},
+    ],
+)
+def test_an_honest_server_is_never_refused_and_every_reply_is_told(tmp_path, tables):
+    run, passed = guarded(tmp_path, **tables)
+    assert run.run().rounds == 4
+    assert len(run.told) == len(passed)
+    assert not [facts for facts in run.told if facts["kind"] == "errors"]
+    assert all(facts["bytes"] for facts in run.told if facts["kind"] == "updates")
+    assert any("epsilon" in facts for facts in run.told) == (
+        tables.get("privacy", {}).get("unit") == "example"
+    )
+
+
+def test_a_method_may_even_out_the_steps_of_epochs(tmp_path):
+    tables = bowls.experiment(CENTRES, 6, {"sizes": [8, 16, 32]}, strategy={})
+    run = ScriptedRun(tables | {"local": {"epochs": 1, "batch_size": 4}}, tmp_path / "run")
+    app, guard = run.grid.app, Guard(Study.parse(run.prepared.study.document), 0, lambda error: None)
+    run.grid.app = lambda request, context: guard(request, context, app)
+    run.run()
+    assert run.ledger[-1]["steps"] == 5
+
+
+@pytest.mark.parametrize("kind", [TRAIN, "train.default"])
+@pytest.mark.parametrize(
+    "change", [{"batch_size": 1}, {"steps": 1}, {"epochs": 1}, {"round": 5}, {"lr": 0.0}]
+)
+def test_changed_local_work_is_never_done(tmp_path, kind, change):
+    def tamper(request):
+        if request.metadata.message_type == TRAIN:
+            request.content["config"].update(change)
+            request.metadata.message_type = kind
+        return request
+
+    run, passed = guarded(tmp_path, tamper)
+    with pytest.raises(MismatchError, match=f"asked for {next(iter(change))}"):
+        run.run()
+    assert set(passed) == {SETUP}
+
+
+def test_a_probe_that_the_study_lacks_is_never_answered(tmp_path):
+    def tamper(request):
+        if request.metadata.message_type == TRAIN:
+            request.metadata.message_type = PROBE
+        return request
+
+    with pytest.raises(MismatchError, match="a probe"):
+        guarded(tmp_path, tamper)[0].run()
+
+
+@pytest.mark.parametrize(
+    ("change", "privacy"),
+    [
+        ({"seed": 1}, {}),
+        ({"threads": 64}, {}),
+        ({"study": "../other"}, {}),
+        ({}, {"secure_aggregation": False}),
+        ({}, {"min_cohort": 2}),
+        ({}, {"disclose": ["counts"]}),
+    ],
+)
+def test_a_changed_setup_is_never_taken(tmp_path, change, privacy):
+    def tamper(request):
+        setup = read_json(request.content) | change
+        request.content = write_json(setup | {"privacy": setup["privacy"] | privacy})
+        return request
+
+    run, passed = guarded(tmp_path, tamper, privacy={"secure_aggregation": True})
+    with pytest.raises(MismatchError, match="The server asked for"):
+        run.run()
+    assert passed == []
+
+
+def test_the_policy_does_not_cover_a_site_with_fewer_examples_than_its_smallest_batch(tmp_path):
+    run, _ = guarded(tmp_path, fewest_examples=9)
+    with pytest.raises(MismatchError, match="fewer examples"):
+        run.run()
+    assert run.told == []
+
+
+def test_a_sites_own_options_for_a_table_never_let_out_more_than_the_study(tmp_path, caplog):
+    tables = {
+        "rounds": 1,
+        "clients": {"count": 2},
+        "task": {"name": "table", "target": "y", "ignore": "a", "min_rows": 9},
+    }
+    own = {"data": "own.csv", "ignore": ["b"], "min_rows": 2, "colour": "red"}
+    task = load_task(load_experiment(tables), SiteOptions(own, tmp_path, ["0"], ["data"])).table
+    assert (task.data, task.ignore, task.min_rows) == (str(tmp_path / "own.csv"), ["a", "b"], 9)
+    assert "no option colour" in caplog.text
+    with pytest.raises(MismatchError, match=r"task\.data, which is missing from the site's site\.toml"):
+        load_task(load_experiment(tables), SiteOptions({}, tmp_path, ["0"], ["data"]))
