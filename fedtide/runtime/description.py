@@ -41,6 +41,7 @@ def describe_sites(prepared: Prepared, backend: Backend, directory: RunDirectory
     facts = {
         "carrier": backend.carrier,
         "objective": prepared.objective,
+        "study": prepared.study.hash,
         "versions": {name: version(name) for name in ("fedtide", "flwr", "torch")},
         "method": prepared.algorithm.recipe.traits(),
     }
