@@ -78,3 +78,17 @@ def test_a_surveyed_task_of_ones_own_keeps_its_agreement_too(tmp_path):
 
     labels_after("first", ["cat", "dog"])
     assert labels_after("second", ["dog", "cat"], start_from=str(tmp_path / "first")) == ["cat", "dog"]
+
+
+def test_validation_uses_all_rows_only_of_sites_that_the_model_has_never_seen(first, tmp_path):
+    def scored(name, start, id, rounds=0, **keys):
+        keys |= {"start_from": str(start), "rounds": rounds, "clients.names": [id]}
+        return fedtide.load(simulate(tmp_path, name, rows(100), **keys)).sites.examples[id]
+
+    assert scored("new", first, "other") == 100
+    assert scored("again", tmp_path / "new", "other") == 100
+    assert scored("old", first, "site") < 35
+    assert scored("trained", first, "other", rounds=1) < 35
+    assert scored("after", tmp_path / "trained", "site") < 35
+    further = fedtide.simulate(tmp_path / "new", overrides={"rounds": 1}, resume=True)
+    assert further.sites.examples["other"] < 35
