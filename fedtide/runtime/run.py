@@ -34,6 +34,7 @@ from fedtide_server.ledger.writer import Observer
 from fedtide_server.loop import InterruptedRunError, Loop
 from fedtide_server.monitoring.prometheus import Metrics
 from fedtide_server.monitoring.status import LiveRun
+from fedtide_server.roster.offer import StudyOffer
 from fedtide_server.roster.roster import Roster
 from fedtide_server.storage.control import KnownIds, current_members
 from fedtide_server.storage.file_names import ACCOUNTS, METADATA, MODEL
@@ -118,16 +119,20 @@ class Runner:
         self, address: Address, until: ExitStack, certs: Path | None = None, insecure: bool = False
     ) -> Result:
         """Clients that come too late are told that the run is over, `until` that stack closes."""
+        study, ids, run = self.prepared.study, self.prepared.experiment.clients.ids, self.directory.path
+        problem = study.why_not_offered(self.prepared.task.sources)
         server = GrpcServer(
             address,
-            KnownIds(self.prepared.experiment.clients.ids, self.directory.path),
+            KnownIds(ids, run),
             certs=certs,
             insecure=insecure,
             resumable=self.directory.is_resumable,
+            sites=StudyOffer(study.hash, study.document, problem, ids, run),
         )
         with self.directory:
             until.enter_context(server)
-            log.info("Listening on %s%s.", server.address, " with mutual TLS" if certs else "")
+            tls = " with mutual TLS" if certs else ""
+            log.info("Listening on %s%s. The study is %s.", server.address, tls, study.hash)
             if insecure:
                 log.warning("With --insecure, whoever can reach this port can read the model and join.")
             result = self.on(RemoteBackend(self.prepared, server.grid))
@@ -193,6 +198,7 @@ class Runner:
         if self.metrics:
             self.metrics.watch(
                 experiment.rounds,
+                backend.grid.answers,
                 clients=lambda: int((~roster.excluded).sum()),
                 clients_connected=lambda: len(backend.grid.get_node_ids()),
                 clients_awaited=lambda: backend.awaited,
