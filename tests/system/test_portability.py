@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support import bowls
+from support import bowls, sites, until
 
 WINDOWS = Path(bowls.__file__).parent / "windows"
 PRIVATE = {"unit": "example", "epsilon": 8, "delta": 1e-5, "clip": 1, "turns": 2}
@@ -80,3 +80,44 @@ def test_a_client_finds_its_own_users_server_and_keeps_its_privacy_account(on_wi
     server.succeeds()
     [account] = tmp_path.glob("site/privacy-accounts/*.jsonl")
     assert [json.loads(line)["round"] for line in account.read_text().splitlines()] == [1, 2]
+
+
+def test_a_site_enrols_approves_a_study_and_keeps_its_record_and_account(on_windows, fedtide, tmp_path):
+    def command(*words):
+        return succeeds(on_windows("-m", "fedtide", *words))
+
+    def status():
+        return json.loads(command("site", "status", "oslo", "--json"))
+
+    def events():
+        path = tmp_path / "oslo/record.jsonl"
+        assert site.poll() is None, site.communicate()[0]
+        return (
+            {json.loads(line)["event"] for line in path.read_text().split("\n")[:-1]} if path.exists() else ()
+        )
+
+    command("certs", "init", "--host", "localhost")
+    command("site", "init", "oslo", "--id", "oslo", "--server", fedtide.address)
+    command("certs", "sign", "oslo/request.csr", "--out", "oslo.crt")
+    command("site", "join", "oslo", "oslo.crt")
+    with (tmp_path / "oslo/site.toml").open("a") as file:
+        file.write('[task]\ndata = "number.txt"\n')
+    (tmp_path / "oslo/number.txt").write_text("3")
+    code = sites.TASK.replace(")] * 20", ") for _ in range(20)]").replace("ones(1)", "randn(1)")
+    study = sites.write_study(tmp_path / "study", ["oslo"], code, rounds=2, privacy=PRIVATE)
+    server = fedtide.server(study, "--certs", "certs/server")
+    site = on_windows("-m", "fedtide", "site", "serve", "oslo")
+
+    until(lambda: "offer" in events())
+    [hash] = status()["pending"]
+    assert "def make_task" in command("site", "show", "oslo", hash)
+    command("site", "approve", "oslo", hash)
+    until(lambda: "end" in events())
+    found = status()
+    assert found["serving"]
+    assert found["studies"][hash]["state"] == "finished", found
+    assert 0 < found["epsilon"] <= PRIVATE["epsilon"]
+    assert (tmp_path / "oslo/studies" / hash / "model.safetensors").exists()
+    server.succeeds()
+    command("site", "reject", "oslo", hash)
+    assert status()["studies"][hash]["decision"] == "rejected"
