@@ -4,7 +4,7 @@ import logging
 
 from flwr.app import Error
 
-from fedtide_proto.errors import FedtideError, InputError, MismatchError
+from fedtide_proto.errors import FedtideError, InputError, MismatchError, missing_package
 from fedtide_proto.flower_internals import ErrorCode
 from fedtide_proto.messages.privacy import RefusalError
 from fedtide_proto.messages.setup import BAD_INPUT
@@ -26,6 +26,8 @@ class Failures:
             self._log.warn(f"Client {client}: {error}", key=hash(repr(error)))
         else:
             self._log.warn(f"Client {client} failed:", key=hash(repr(error)), error=error)
+        if package := missing_package(error):
+            return Error(BAD_INPUT, f"it lacks the Python package {package}")
         if isinstance(error, InputError):
             return Error(BAD_INPUT, "it could not use its data or settings, as its log explains")
         reason = f"it raised {type(error).__name__}, as its own log shows"
