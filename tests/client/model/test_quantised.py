@@ -1,6 +1,7 @@
 """A 4-bit or 8-bit bitsandbytes base under trainable layers."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -44,9 +45,30 @@ def test_a_client_with_another_base_takes_the_servers_with_its_scales(kind):
     layout, state, frozen = initial_model(quantised(kind), 0, None)
     own, servers, taken = (
         evaluator_of(quantised(kind, scale), given, layout).evaluate(state).metrics["loss"]
-        for scale, given in ((3.0, None), (1.0, None), (3.0, frozen))
+        for scale, given in ((5.0, None), (1.0, None), (5.0, frozen))
     )
     assert taken == servers != own
+    assert trainer_of(quantised(kind, 5.0), "cpu", frozen, layout).train(state, WORK, ["a"])[0].norm > 0
+
+
+@pytest.mark.parametrize("save_frozen", [True, False])
+def test_a_stored_run_whose_scales_were_buffers_resumes_and_can_be_started_from(
+    save_frozen, tmp_path, monkeypatch
+):
+    def simulate(out, **overrides):
+        experiment = {"rounds": 2, "clients": {"count": 2}, "save_frozen": save_frozen} | overrides
+        out, task = tmp_path / out, quantised("nested fp4")
+        return fedtide.simulate(experiment, task=task, out=out, resume=out.exists(), device="cpu").metrics[
+            "loss"
+        ]
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(
+            "fedtide_client.model.inspection.layout.quantised", SimpleNamespace(is_scale=lambda _: False)
+        )
+        first = simulate("stored", rounds=1)
+    assert simulate("next", start_from=str(tmp_path / "stored"), local={"lr": 1e-9}) == pytest.approx(first)
+    assert simulate("stored") == pytest.approx(simulate("whole"))
 
 
 @pytest.mark.parametrize("bits", [4, 8])
