@@ -21,10 +21,12 @@ from fedtide import Task
 
 
 def make_task(data: Path, gate: Path | None = None):
-    """While the file `gate` exists, a site is stuck in its next step."""
+    """The site is stuck while the ledger beside it has as many rounds as the file `gate` says."""
 
     def loss(output, target):
-        while gate and gate.exists() and torch.is_grad_enabled():
+        ledger = gate and gate.parent / "../run/rounds.jsonl"
+        while gate and len(ledger.read_text().splitlines()) >= int(gate.read_text()):
+            gate.with_name("stuck").touch()
             time.sleep(0.01)
         return ((output - target) ** 2).mean()
 
@@ -85,7 +87,7 @@ def write_study(folder, ids, code=TASK, **tables):
     folder.mkdir(exist_ok=True)
     (folder / "task.py").write_text(code)
     task = {"name": "task.py:make_task", "data": "not-at-the-server.txt"}
-    local = {"steps": 2, "batch_size": 16, "lr": 0.2}
+    local = {"steps": 2, "batch_size": 16, "lr": 0.2, "engine": "single"}
     defaults = {"rounds": 20, "task": task, "clients": {"names": ids}, "local": local}
     (folder / "experiment.toml").write_text(tomli_w.dumps(defaults | tables))
     return folder / "experiment.toml"
