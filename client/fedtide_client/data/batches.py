@@ -169,14 +169,6 @@ class BatchSampler:
             return work.epochs * -(-len(self._epoch(work.batch_size, 0)) // work.accumulate)
         return int(work.epoch_steps(self.examples.count))
 
-    def batch_sizes(self, work: LocalWork) -> set[int]:
-        """The sizes of the batches that `steps` gives."""
-        if work.batch_size == "full":
-            return set(map(len, chunks(np.arange(self.examples.count), self.chunk_size)))
-        if work.epochs or isinstance(self.examples.data, DataLoader):
-            return set(map(len, self._epoch(work.batch_size, 0)))
-        return {min(work.batch_size, self.examples.count) if work.shuffle else work.batch_size}
-
     def chunked(self, rows: Rows, step: int = 0) -> StepBatches:
         """Read any number of rows as one step, a chunk at a time."""
         parts = chunks(rows, self.chunk_size)
