@@ -90,6 +90,7 @@ CASES = {
         task_of(noisy, client_data=uneven, client_test_data=points),
         {"probes": {"every": 2}, "evaluation": {"every": 1}},
     ),
+    "personal layers": (task_of(client_test_data=points), {"local": {"steps": 2, "personal": ["2.*"]}}),
     "own loop": (task_of(client_data=uneven, train=own_loop), {}),
     "shifts and compression": (
         task_of(noisy),

@@ -37,11 +37,11 @@ class AcceleratedEngine(Engine):
             return [train_client(model, objective, state, work, client, may_write=True)]
 
 
-def accelerated_engine(model: LocalModel) -> Engine:
+def accelerated_engine(model: LocalModel, rows: int, positions: int) -> Engine:
     """It is the reference loop if the model would gain nothing."""
     if _is_compiled(model):
         return REFERENCE
-    convolutions, products = gains_from_kernels(model), gains_from_products(model)
+    convolutions, products = gains_from_kernels(model), gains_from_products(model, rows, positions)
     return (
         AcceleratedEngine(convolutions=convolutions, products=products)
         if convolutions or products

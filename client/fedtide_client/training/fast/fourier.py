@@ -12,6 +12,9 @@ from torch import Tensor
 
 Pair = tuple[int, int]
 
+MOST_VALUES = 2**23
+"""Larger spectra would leave the cache, and take far more memory than the direct convolution does."""
+
 
 class _Transform(NamedTuple):
     """Takes an image to (frequency, real and imaginary part × batch, channel). `back` is its transpose."""
@@ -33,10 +36,12 @@ class _Transform(NamedTuple):
 
 
 def saving(images: torch.Size, kernel: torch.Size, padding: Pair) -> float:
-    """How many times fewer multiplications it takes than the direct convolution, with its gradients."""
+    """How many times fewer multiplications it takes than the direct convolution, or 0 where it never pays."""
     (batch, inputs, height, width), (outputs, _, *side) = images, kernel
     rows, columns = height + padding[0], width + padding[1]
     places, taps = (rows + padding[0] - side[0] + 1) * (columns + padding[1] - side[1] + 1), side[0] * side[1]
+    if taps <= 9 or (rows + 2) * columns * (inputs * outputs + batch * (inputs + outputs)) > MOST_VALUES:
+        return 0.0
     transforms = 2 * batch * (inputs + outputs) * width * (height / columns + 2)
     mixing = inputs * outputs * (2 * taps + 6 * batch)
     return 3 * batch * inputs * outputs * places * taps / ((rows + 2) * columns * (transforms + mixing))

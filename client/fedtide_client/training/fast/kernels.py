@@ -65,7 +65,7 @@ class Kernels(TorchFunctionMode):
         is_simple = all(
             given.get(name, 1) in (1, (1, 1), [1, 1]) for name in ("stride", "dilation", "groups")
         )
-        if is_simple and not isinstance(padding, str):
+        if is_simple and self._trains and not isinstance(padding, str):
             pair = (padding, padding) if isinstance(padding, int) else (padding[0], padding[-1])
             if fourier.saving(images.shape, weight.shape, pair) > FOURIER_SAVING:
                 convolve: Callable[..., Tensor] = fourier.Convolution.apply

@@ -6,9 +6,6 @@ None of them passes a tensor's values to Python or takes a shape from them. Only
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
-
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -52,12 +49,3 @@ def is_traceable(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) ->
     if name in ("softmax", "log_softmax") and "dim" in kwargs:
         return kwargs["dim"] is not None
     return "out" not in kwargs
-
-
-def dropout_mask(name: str, like: Tensor, kwargs: Mapping[str, Any], generator: torch.Generator) -> Tensor:
-    """Draw the factors that torch's own dropout would apply if `generator` were the global one."""
-    if not kwargs["training"] or not kwargs["p"]:
-        return like.new_ones(())
-    kept = 1 - kwargs["p"]
-    shape = like.shape if name == "dropout" else (*like.shape[:2], 1, 1)
-    return like.new_empty(shape).bernoulli_(kept, generator=generator).div_(kept)

@@ -4,6 +4,7 @@ Torch multiplies with MKL, which leaves AMD's AVX-512 unused. It calls oneDNN, w
 only if that may round to bfloat16. oneDNN does so on Intel's AMX alone, and elsewhere stays in float32.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -14,16 +15,26 @@ from torch import nn
 
 from fedtide_client.model.local_model import LocalModel
 
-LARGE_MATRIX = 2**13
-"""With no weight of this size, a model would gain less than oneDNN's longer calls cost."""
+BREAK_EVEN = 2**21
+"""The multiplications at which a product gains as much from oneDNN as its longer call costs."""
+LARGE_KERNEL = 2**13
 
 
-def gains_from_products(model: LocalModel) -> bool:
+def gains_from_products(model: LocalModel, rows: int, positions: int = 1) -> bool:
+    """Estimate it for batches of so many rows, each a sequence of so many `positions`."""
     if model.device.type != "cpu" or model.input_dtype != torch.float32:
         return False
-    layers = (layer for layer in model.module.modules() if not isinstance(layer, nn.LSTM | nn.Embedding))
-    weights = (weight for layer in layers for weight in layer.parameters(recurse=False))
-    return any(weight.ndim > 1 and weight.numel() >= LARGE_MATRIX for weight in weights) and _is_faster()
+    saved = 0.0
+    for layer in model.module.modules():
+        calls = positions if isinstance(layer, nn.RNNBase | nn.RNNCellBase) else 1
+        for weight in () if isinstance(layer, nn.LSTM | nn.Embedding) else layer.parameters(recurse=False):
+            if weight.ndim == 2:
+                saved += weight.numel() * rows * positions - calls * BREAK_EVEN
+            elif (
+                weight.ndim == 4 and weight.numel() >= LARGE_KERNEL
+            ):  # The Fourier transform is all products.
+                saved = math.inf
+    return saved > 0 and _is_faster()
 
 
 def fast_products(wanted: bool) -> AbstractContextManager[None]:

@@ -3,22 +3,24 @@
 A small model spends its time on the overhead of each torch call, which the block pays only once.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
-from itertools import groupby, zip_longest
+from itertools import repeat
 from math import prod
+from types import NoneType
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
+from torch.autograd.graph import get_gradient_edge
+from torch.nn import functional as F
 
-from fedtide_client.data.batches import BatchSampler, stacked_minibatches
-from fedtide_client.data.datasets import Batch
+from fedtide_client.data.batches import move
 from fedtide_client.errors import Attempt
 from fedtide_client.model.local_model import ROLES, LocalModel
 from fedtide_client.training.fast import operations
-from fedtide_client.training.fast.mlp import Layer, find_mlp_layers, is_mean_cross_entropy, mlp_gradients
+from fedtide_client.training.fast.mlp import find_mlp_layers, is_mean_cross_entropy, mlp_gradients
 from fedtide_client.training.fast.products import fast_products, gains_from_products
 from fedtide_client.training.fast.tracer import (
     Call,
@@ -28,6 +30,7 @@ from fedtide_client.training.fast.tracer import (
     Value,
     trace_model,
 )
+from fedtide_client.training.fast.uneven import Run, can_pad, runs
 from fedtide_client.training.optimizer import FactoredGradient, LocalOptimizer
 from fedtide_client.training.reference import Assignment, Engine
 from fedtide_proto.messages.training import LocalWork, Update
@@ -35,37 +38,35 @@ from fedtide_proto.model_layout import ModelState, Role
 
 BLOCK_VALUES = {"cpu": 2**21, "cuda": 2**26}
 """How many parameters and activations a block may hold. On a CPU, about what stays in cache."""
+USUAL_STACK = 8
+"""The clients that a block is expected to hold, if it has room for more."""
+
+Draws = list[tuple[torch.Generator, int | None]]
+"""For each client, the source of its dropout, and its real rows if it has padding."""
 
 
 class StackedEngine(Engine):
-    """Clients may differ in their steps. In each, neighbours with batches of one size go together.
-
-    An MLP's smaller batches are padded. Other models get a trace for each size, as they may mix their rows.
-    """
+    """Clients may differ in their number of steps. It is fastest if those with most come first."""
 
     name = "stacked"
 
     def __init__(self, model: LocalModel, signature: Signature, *, stack: bool) -> None:
         """It raises if the model cannot be traced. `block_size` is 0 if another engine would be faster."""
         self._signature, self._trace_for = signature, cache(partial(trace_model, model))
-        self._products, self._layers = gains_from_products(model), self._find_layers(model)
-        most = _max_block_size(model, self._trace_for(signature))
+        trace = self._trace_for(signature)
+        most, self._pads = _max_block_size(model, trace), False
+        with Attempt():  # The model may treat a smaller batch in another way.
+            one_row = tuple((torch.Size([1, *shape[1:]]), dtype) for shape, dtype in signature)
+            self._pads = can_pad(trace) and _names(self._trace_for(one_row)) == _names(trace)
+        # The hand-written gradient raises on ignored labels. CUDA cannot recover from that.
+        by_hand = self._pads and model.device.type == "cpu"
+        self._layers = find_mlp_layers(trace, len(model.parameters)) if by_hand else None
         if self._layers:
             # An MLP is faster even in a stack of one, whose bits cannot depend on any other client.
             self.block_size = max(1, most) if stack else 1
         else:
             self.block_size = most if stack and most > 1 else 0
-
-    def _find_layers(self, model: LocalModel) -> list[Layer] | None:
-        # The hand-written gradient raises on ignored labels. CUDA cannot recover from that.
-        if model.device.type != "cpu":
-            return None
-        count = len(model.parameters)
-        if layers := find_mlp_layers(self._trace_for(self._signature), count):
-            with Attempt():
-                one_row = tuple((torch.Size([1, *shape[1:]]), dtype) for shape, dtype in self._signature)
-                return layers if find_mlp_layers(self._trace_for(one_row), count) == layers else None
-        return None
+        self._products = gains_from_products(model, signature[0][0][0] * min(self.block_size, USUAL_STACK))
 
     @torch.no_grad()
     def train(
@@ -85,11 +86,11 @@ class StackedEngine(Engine):
         generators = [torch.Generator().manual_seed(sampler.seed_for("training")) for sampler in samplers]
         totals, steps = x.new_zeros(count), np.zeros(count, int)
         stacks = {range(count): (optimizer, parameters, [*float_buffers, *int_buffers])}
-        for number, runs in enumerate(_runs(samplers, work, padded=bool(self._layers))):
+        for number, step in enumerate(runs(samplers, work, padded=self._pads)):
             earlier, stacks = stacks, {}
-            for run, batch, sizes in runs:
-                rows = slice(run.start, run.stop)
-                part, weights, buffers = stacks[run] = earlier.get(run) or (
+            for run in step:
+                rows = slice(run.clients.start, run.clients.stop)
+                part, weights, buffers = stacks[run.clients] = earlier.get(run.clients) or (
                     optimizer.part(rows, number),
                     [parameter.detach()[rows] for parameter in parameters],
                     [buffer[rows] for buffer in (*float_buffers, *int_buffers)],
@@ -97,60 +98,48 @@ class StackedEngine(Engine):
                 if number:
                     part.write(weights)
                 with fast_products(self._products):
-                    loss, gradients = self._step(
-                        weights, buffers, model.to_device(batch), sizes, generators[rows]
-                    )
+                    loss, gradients = self._step(model, weights, buffers, run, generators[rows])
                     part.step(gradients)
                 totals[rows].add_(loss)
                 steps[rows] += 1
 
         # Copies, or one remembered update would keep its whole block in memory.
-        deltas = map(torch.clone, optimizer.delta.cpu())
+        deltas = [delta.clone() for delta in optimizer.delta.cpu()]
         floats, ints = _flatten(float_buffers, count, layout.dtype), _flatten(int_buffers, count, torch.int64)
-        reports = [
-            (sampler.examples.count, total / taken, taken, dict[str, float](), sampler.epoch_steps(work))
-            for sampler, total, taken in zip(samplers, totals.tolist(), steps.tolist(), strict=True)
-        ]
-        tensors = zip(deltas, floats, ints, strict=True)
-        return [Update(*own, *report) for own, report in zip(tensors, reports, strict=True)]
+        updates = []
+        for n, (sampler, total, taken) in enumerate(
+            zip(samplers, totals.tolist(), steps.tolist(), strict=True)
+        ):
+            report = sampler.examples.count, float(total) / int(taken), int(taken)
+            updates.append(Update(deltas[n], floats[n], ints[n], *report, {}, sampler.epoch_steps(work)))
+        return updates
 
     def _step(
         self,
+        model: LocalModel,
         weights: list[Tensor],
         buffers: list[Tensor],
-        batch: Batch,
-        sizes: list[int] | None,
+        run: Run,
         generators: list[torch.Generator],
     ) -> tuple[Tensor, Sequence[Tensor | FactoredGradient | None]]:
-        signature = tuple((part.shape[1:], part.dtype) for part in batch)
+        inputs, targets = model.to_device(run.batch)
+        signature = tuple((part.shape[1:], part.dtype) for part in (inputs, targets))
         if any(own[0][1:] != usual[0][1:] for own, usual in zip(signature, self._signature, strict=True)):
             raise Untraceable("the examples differ in shape")
         if self._layers:
-            return mlp_gradients(self._layers, weights, *batch, sizes)
-        return _autograd(self._trace_for(signature), weights, [*buffers, *batch], generators)
+            return mlp_gradients(self._layers, weights, inputs, targets, run.sizes)
+        trace = self._trace_for(signature)
+        if run.sizes:
+            padding = torch.arange(targets.shape[1]) >= torch.tensor(run.sizes)[:, None]
+            targets = targets.masked_fill(
+                move(padding, model.device, None), trace.calls[-1].kwargs["ignore_index"]
+            )
+        draws = list(zip(generators, run.sizes or repeat(None), strict=False))
+        return _autograd(trace, weights, [*buffers, inputs, targets], draws)
 
 
-def _runs(
-    samplers: Sequence[BatchSampler], work: LocalWork, *, padded: bool
-) -> Iterator[list[tuple[range, Batch, list[int] | None]]]:
-    """For each step, the runs of clients that go together, their stacked batches, and any unequal sizes."""
-    if samplers[0].draws_rows(work):
-        assert work.batch_size != "full"
-        for batch in stacked_minibatches(samplers, work.steps, work.batch_size):
-            yield [(range(len(samplers)), batch, None)]
-        return
-    for step in zip_longest(*((batch for [(_, batch)] in sampler.steps(work)) for sampler in samplers)):
-        sizes, runs, end = [batch[0].shape[0] if batch else 0 for batch in step], [], 0
-        for active, alike in groupby(sizes, bool if padded else int):
-            own = list(alike)
-            first, end = end, end + len(own)
-            if active:
-                equal, parts = min(own) == max(own), zip(*step[first:end], strict=True)
-                inputs, targets = (
-                    torch.stack(part) if equal else pad_sequence([*part], True) for part in parts
-                )
-                runs.append((range(first, end), (inputs, targets), None if equal else own))
-        yield runs
+def _names(trace: RecordedCalls) -> list[str]:
+    return [call.name for call in trace.calls]
 
 
 def _max_block_size(model: LocalModel, trace: RecordedCalls) -> int:
@@ -171,18 +160,36 @@ def _autograd(
     trace: RecordedCalls,
     parameters: list[Tensor],
     other_inputs: list[Tensor],
-    generators: list[torch.Generator],
-) -> tuple[Tensor, Sequence[Tensor | None]]:
+    draws: Draws,
+) -> tuple[Tensor, Sequence[Tensor | FactoredGradient | None]]:
     """Compute each client's loss and gradients by running the trace on the whole stack."""
     values = [parameter.requires_grad_() for parameter in parameters] + other_inputs
+    # A linear layer's weight gets its gradient as two factors, for which autograd stops at the result.
+    ends: list[Any] = list(parameters)
+    rights: dict[int, Tensor] = {}
     for call in trace.calls:
-        values.append(_run_call(call, values, generators))
+        if call.name == "linear" and _takes_own_weight(call):
+            rows, weight, bias = call.bind(values)[0]
+            rows = rows.reshape(len(rows), -1, rows.shape[-1])
+            # W xᵀ and not x Wᵀ: the weight's gradient then comes out in the weight's own layout.
+            result = weight @ rows.mT if bias is None else torch.baddbmm(bias[..., None], weight, rows.mT)
+            if (number := call.args[1].number) < len(parameters) and trace.uses[number] == 1:
+                ends[number], rights[number] = get_gradient_edge(result), rows.detach()
+            values.append(torch.reshape(result.mT, (len(rows), *call.shape)))
+        else:
+            values.append(_run_call(call, values, draws))
     # No client's loss depends on another's parameters, so the sum has each one's gradient.
-    gradients = torch.autograd.grad(values[-1].sum(), parameters, allow_unused=True)
+    gradients: list[Any] = [*torch.autograd.grad(values[-1].sum(), ends, allow_unused=True)]
+    for number, right in rights.items():
+        gradients[number] = None if gradients[number] is None else FactoredGradient(gradients[number], right)
     return values[-1].detach().flatten(), gradients
 
 
-def _run_call(call: Call, values: list[Tensor], generators: list[torch.Generator]) -> Tensor:
+def _takes_own_weight(call: Call) -> bool:
+    return [type(arg) for arg in call.args] in ([Value, Value, Value], [Value, Value, NoneType])
+
+
+def _run_call(call: Call, values: list[Tensor], draws: Draws) -> Tensor:
     """Run one call for every client. The most common calls are written out, which is faster than vmap."""
     args, kwargs = call.bind(values)
     first, stacked = args[0], [isinstance(arg, Value) for arg in call.args]
@@ -191,13 +198,17 @@ def _run_call(call: Call, values: list[Tensor], generators: list[torch.Generator
     if call.name in operations.RESHAPES:
         return torch.reshape(first, (len(first), *call.shape))
     if call.name in operations.DROPOUTS:
-        masks = [operations.dropout_mask(call.name, first[0], kwargs, generator) for generator in generators]
-        return torch.mul(first, torch.stack(masks) if masks[0].ndim else 1)
-    if call.name == "linear" and len(args) == 3 and stacked == [True, True, args[2] is not None]:
-        # W xᵀ and not x Wᵀ: the weight's gradient then comes out in the weight's own layout.
-        columns, weight, bias = first.reshape(len(first), -1, first.shape[-1]).mT, args[1], args[2]
-        result = weight @ columns if bias is None else torch.baddbmm(bias[..., None], weight, columns)
-        return torch.reshape(result.mT, (len(first), *call.shape))
+        if not kwargs["training"] or not kwargs["p"]:
+            return torch.clone(first)
+        # Each client's factors are those that torch's own dropout would draw.
+        kept, shape = 1 - kwargs["p"], first.shape if call.name == "dropout" else (*first.shape[:3], 1, 1)
+        masks = first.new_zeros(shape)
+        for mask, (generator, size) in zip(masks, draws, strict=True):
+            mask[:size].bernoulli_(kept, generator=generator)
+        return torch.mul(first, masks.div_(kept))
+    if call.name == "layer_norm" and (len(args[1]), len(call.shape), len(call.inputs())) == (1, 2, 3):
+        normal = F.layer_norm(first, args[1], eps=kwargs["eps"])
+        return torch.addcmul(kwargs["bias"][:, None], normal, kwargs["weight"][:, None])
     if is_mean_cross_entropy(call) and stacked == [True, True] and (first.ndim, args[1].ndim) == (3, 2):
         losses = call.function(first.mT, args[1], **kwargs | {"reduction": "none"})
         return losses.sum(1).div((args[1] != kwargs["ignore_index"]).sum(1))

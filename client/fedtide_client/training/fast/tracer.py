@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -63,12 +64,13 @@ class RecordedCalls(NamedTuple):
     first_result: int
     """The number of the first call's Value."""
     calls: tuple[Call, ...]
+    uses: dict[int, int]
+    """How many times each Value is an argument, by its number."""
 
 
-def signature_of(*batch: Any) -> Signature:
-    if not all(type(part) is Tensor and part.layout == torch.strided for part in batch):
-        raise Untraceable("its input or target is not a single tensor")
-    return tuple((part.shape, part.dtype) for part in batch)
+def is_dense(part: Any) -> bool:
+    """Only a batch whose input and target are one such tensor each can be traced."""
+    return type(part) is Tensor and part.layout == torch.strided
 
 
 def trace_model(model: LocalModel, signature: Signature) -> RecordedCalls:
@@ -120,7 +122,8 @@ class _Tracer(TorchFunctionMode):
                 sys.setprofile(None)
         if self._refusal or not self._calls or result is not self._tensors[-1]:
             self._refuse("its result is not that of its last torch call")
-        return RecordedCalls(signature, first_result, tuple(self._calls))
+        uses = Counter(value.number for call in self._calls for value in call.inputs())
+        return RecordedCalls(signature, first_result, tuple(self._calls), dict(uses))
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

@@ -13,7 +13,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from fedtide_client.model.local_model import LocalModel, ModelConfig
 from fedtide_client.training.fast import operations
 from fedtide_client.training.fast.mlp import find_mlp_layers
-from fedtide_client.training.fast.tracer import signature_of, trace_model
+from fedtide_client.training.fast.tracer import trace_model
 from fedtide_client.training.reference import REFERENCE
 from fedtide_proto.messages.training import LocalWork
 from support.training import CLIENTS, Net, bits, distance, mlp, points, start, task_of, train, trainer_of
@@ -118,6 +118,8 @@ STACKED = {
     "in place": around(residual, inner=lambda: nn.Linear(8, 8)),
     "norms": task_of(lambda: mlp(nn.BatchNorm1d(8), nn.ReLU(), nn.LayerNorm(8))),
     "dropout": task_of(lambda: mlp(nn.Dropout(0.3), nn.Dropout(0), nn.Dropout(0.5, inplace=True))),
+    "rows apart": around(lambda net, h: F.dropout(h + net.norm(h), 0.3), norm=lambda: nn.LayerNorm(8)),
+    "by batch size": around(lambda _, h: h / len(h)),
     "frozen": task_of(frozen_first),
     "regression": task_of(loss=regression),
     "binary": task_of(loss=binary),
@@ -227,7 +229,9 @@ def test_the_cases_above_cover_every_traceable_call_and_the_hand_written_gradien
     names, mlps = {}, set()
     for case, task in STACKED.items():
         model = LocalModel(ModelConfig(task, 0, "cpu"))
-        signature = signature_of(*default_collate([task.client_data("a")[0]] * 4))
+        signature = tuple(
+            (part.shape, part.dtype) for part in default_collate([task.client_data("a")[0]] * 4)
+        )
         trace = trace_model(model, signature)
         names[case] = {call.name for call in trace.calls}
         if find_mlp_layers(trace, len(model.parameters)):
@@ -249,7 +253,9 @@ def test_a_model_that_a_trace_would_get_wrong_runs_its_own_code(name):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", ["deep", "norms", "dropout", "class weights", "augment"])
+@pytest.mark.parametrize(
+    "name", ["deep", "norms", "rows apart", "by batch size", "class weights", "summed", "augment"]
+)
 @pytest.mark.parametrize(
     "changes",
     [

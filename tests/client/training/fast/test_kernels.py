@@ -124,7 +124,7 @@ def assert_accelerated(task, monkeypatch):
         torch.testing.assert_close(update.float_buffers, reference.float_buffers)
 
 
-@pytest.mark.parametrize("saving", [0, 99], ids=["transform", "direct"])
+@pytest.mark.parametrize("saving", [-1, 99], ids=["transform", "direct"])
 @pytest.mark.parametrize("name", ACCELERATED)
 def test_the_kernels_agree_with_the_models_own(name, saving, monkeypatch):
     monkeypatch.setattr(kernels, "FOURIER_SAVING", saving)
@@ -133,7 +133,7 @@ def test_the_kernels_agree_with_the_models_own(name, saving, monkeypatch):
 
 @pytest.mark.parametrize("name", LEFT_ALONE)
 def test_a_model_that_the_kernels_would_get_wrong_runs_as_it_is(name, monkeypatch):
-    monkeypatch.setattr(kernels, "FOURIER_SAVING", 0)
+    monkeypatch.setattr(kernels, "FOURIER_SAVING", -1)
     found, expected = (train(LEFT_ALONE[name], WORK, engine=engine)[1] for engine in ("auto", "single"))
     assert list(map(bits, found)) == list(map(bits, expected))
 
@@ -147,6 +147,7 @@ def test_products_go_through_onednn_only_in_float32_and_torchs_setting_comes_bac
         task_of(model, client_data=lambda client: points(client, (4, 64))),
         torch.backends.mkldnn.matmul.fp32_precision,
     )
+    monkeypatch.setattr(products, "BREAK_EVEN", 0)
     monkeypatch.setattr(products, "_is_faster", products.keeps_every_digit)
     if products.keeps_every_digit():
         assert_accelerated(task, monkeypatch)
