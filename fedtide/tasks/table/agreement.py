@@ -97,7 +97,7 @@ def about_sites(options: Options, summaries: Mapping[str, Summary]) -> dict[str,
         "keep_best": "averaged_loss" if evaluates else None,
         "split": "hash",
         "group_column": options.group_column,
-        "own_tests": options.own_tests,
+        "own_tests": options.own_tests or (None if options.test_file else False),
     }
 
 

@@ -42,6 +42,7 @@ def build(agreement: Agreement, options: Options, files: SiteFiles) -> Task:
             vars(data)["groups"] = group_hashes(table[group])[rows]  # Intervals and folds keep them whole.
         return data
 
+    own_tests = agreement.own_tests or (agreement.own_tests is False and options.test_file is not None)
     summarised = set() if agreement.inherited else set(agreement.sites)
 
     @cache
@@ -61,21 +62,19 @@ def build(agreement: Agreement, options: Options, files: SiteFiles) -> Task:
         return examples(table, rows)
 
     def client_data(client: str) -> TensorDataset:
-        if agreement.own_tests:  # A faulty file is reported when the site joins, not after the first rounds.
+        if own_tests:  # A faulty file is reported when the site joins, not after the first rounds.
             test_data(client)
         return split(client)[0]
 
     def held_out(client: str) -> TensorDataset:
-        return test_data(client) if agreement.own_tests else split(client)[1]
+        return test_data(client) if own_tests else split(client)[1]
 
-    pooled = options.test_file is not None and not agreement.own_tests
+    pooled = options.test_file is not None and not own_tests
     return Task(
         model=partial(network, agreement),
         loss=loss,
         client_data=client_data,
-        client_test_data=held_out
-        if options.holdout_share or agreement.own_tests or agreement.unseen
-        else None,
+        client_test_data=held_out if options.holdout_share or own_tests or agreement.unseen else None,
         test_data=partial(test_data, None) if pooled else None,
         metrics=task_metrics(agreement, pooled),
         personal=["site_intercept"] if agreement.site_intercept else [],

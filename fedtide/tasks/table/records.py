@@ -71,6 +71,8 @@ class ColumnDescription(_Record):
     """The rows of all suppressed categories, with the missing values if their number is suppressed."""
     merged: list[str] = []
     """The categories among those that are not rare."""
+    merged_missing: bool = False
+    """Whether nearly all of those are missing values."""
 
 
 class LabelDescription(_Record):
@@ -172,8 +174,8 @@ class Agreement(_Record):
     """The default of evaluation.keep_best."""
     split: Split = "shuffle"
     group_column: str | None = None
-    own_tests: bool = False
-    """Whether each site has a `test_file` of its own, and the server none."""
+    own_tests: bool | None = None
+    """Whether each site must have a `test_file` of its own, or only may. None if the server may have one."""
     site_intercept: bool = False
     earlier_sites: list[str] = []
     """Those of the runs that the model went through before."""

@@ -19,6 +19,8 @@ Figures = dict[str, Any]
 
 MOST_CODES = 10
 """Up to so many different numbers are counted like categories, since their mean could tell their counts."""
+_SAFE_CODES = 4
+"""A mean without its deviation does not tell the counts of so many rare numbers apart."""
 
 
 class Labels(NamedTuple):
@@ -70,7 +72,11 @@ class Categories:
 
     def describe(self) -> Figures:
         merged = [self.names[key] for key in self._merged if key is not None]
-        return self._of(self.shown, not len(self.others)) | {"others": len(self.others), "merged": merged}
+        found = self._of(self.shown, not len(self.others)) | {"others": len(self.others), "merged": merged}
+        hidden = self.values[self.others]
+        if not (self._merged or np.isnan(hidden).any()) and self.shown and len(set(hidden)) >= _SAFE_CODES:
+            found["mean"] = float(np.nanmean(self.values))
+        return found | ({"merged_missing": True} if None in self._merged else {})
 
     def by_target(self, labels: Labels) -> dict[str, Figures]:
         label_of = np.full(len(self.values), -1)

@@ -113,8 +113,11 @@ def test_the_server_needs_only_its_test_file(tmp_path):
     _, summaries, agreement = survey(tmp_path, {"a": site("ill"), "b": site("well")})
     site(["WELL", "ill"], rows=2).to_csv(test := tmp_path / "test.csv")
     server = make_task(clients=["a", "b"], seed=0, data=tmp_path / "elsewhere", target="y", test_file=test)
-    assert server.agree(dict(reversed(summaries.items()))) == agreement | {"keep_best": "averaged_loss"}
-    built = server.build(agreement)
+    assert server.agree(dict(reversed(summaries.items()))) == agreement | {
+        "keep_best": "averaged_loss",
+        "own_tests": None,
+    }
+    built = server.build(server.agree(summaries))
     inputs, targets = built.test_data().tensors
     assert built.model().eval()(inputs).shape == (2, 2)
     assert targets.tolist() == [1, 0]

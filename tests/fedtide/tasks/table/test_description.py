@@ -149,3 +149,10 @@ def test_no_rounds_with_nothing_to_describe_or_evaluate_are_refused(study, chang
     study |= {"task": changes.pop("task", study["task"])}
     with pytest.raises(InputError, match="rounds = 0 trains nothing"):
         fedtide.simulate(study, overrides=changes)
+
+
+def test_a_few_values_show_as_nearly_all_missing_and_many_rare_ones_keep_their_mean(tmp_path):
+    frame = site([0, 1] * 20, rows=40, few=[1, 2] + [None] * 38, tail=[0] * 32 + [1, 2, 3, 4] * 2)
+    columns = described(tmp_path, {"a": frame})["a"]["columns"]
+    assert (columns["few"]["missing"], columns["few"]["merged_missing"]) == (None, True)
+    assert [columns["tail"][key] for key in ("counts", "mean", "deviation")] == [{"0": 32}, 0.5, None]

@@ -107,6 +107,8 @@ def test_a_site_names_its_own_test_file_as_it_likes(tmp_path, caplog):
         rows(visits(), test_file=None)
     with pytest.raises(InputError, match="on which a trains"):
         rows(visits(), test_file=tmp_path / "a.csv")
+    agreement = survey(tmp_path, {"a": visits()})[2]  # The server asks for none.
+    assert rows(visits(range(20, 30))) == 40
 
 
 def test_a_group_in_both_files_and_a_second_hold_out_are_refused(tmp_path):
