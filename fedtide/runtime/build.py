@@ -70,7 +70,7 @@ def build_loop(
 
     `jobs` run in each round after those that the experiment asks for.
     """
-    facts = {"device": str(announce_device(device))}
+    facts: dict[str, Any] = {"device": str(announce_device(device))}
     start = find_start(prepared, directory, backend, device)
     experiment, roster, snapshot = start.experiment, backend.roster, start.snapshot
     strategy, exchange = _strategy(start, roster), _exchange(start, backend, directory.path)
