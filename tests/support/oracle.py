@@ -47,7 +47,9 @@ def outcome(draw, folder):
         keys |= {"availability.file": str(_write_trace(draw, folder)), "availability.round_seconds": 60}
 
     def simulate(**more):
-        return fedtide.simulate({}, overrides=keys, task=make_task(draw), out=out, workers=1, **more)
+        return fedtide.simulate(
+            {}, overrides=keys, task=make_task(draw), out=out, workers=draw.workers, **more
+        )
 
     def stop(record):
         if record.round > draw.resume_at:

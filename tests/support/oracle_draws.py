@@ -33,6 +33,7 @@ class Draw:
     added: list = field(default_factory=list)
     removed: list = field(default_factory=list)
     trace: np.ndarray = None
+    workers: int = 1
 
     @property
     def rounds(self):
@@ -195,7 +196,22 @@ def early_stopping(draw, random):
         draw.keys["evaluation.stop_after"] = int(random.integers(3, 6))
 
 
-FEATURES = [fleet, losses, sizes, local_training, cohorts, availability, privacy, server, early_stopping]
+def workers(draw, random):
+    draw.workers = 2 if random.random() < 0.08 else 1
+
+
+FEATURES = [
+    fleet,
+    losses,
+    sizes,
+    local_training,
+    cohorts,
+    availability,
+    privacy,
+    server,
+    early_stopping,
+    workers,
+]
 
 
 def drawn(seed):
