@@ -31,6 +31,11 @@ class Ranking(NamedTuple):
                 f"Check the name, or give max:{text} or min:{text}."
             ) from None
 
+    def among(self, metrics: Collection[str]) -> Self:
+        """A metric such as auc, which only the sites' final results have, stands for that column."""
+        names = self.metric, f"pooled_{self.metric}", f"delivered_{self.metric}"
+        return self._replace(metric=next((name for name in names if name in metrics), self.metric))
+
     @classmethod
     def default(cls, metrics: Collection[str]) -> Self | None:
         return next((cls.parse(name) for name in DEFAULTS if name in metrics), None)

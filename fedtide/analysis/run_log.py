@@ -16,8 +16,6 @@ from fedtide_server.ledger.roster_history import Interval
 from fedtide_strategies.periods.history import cycle_of
 from fedtide_strategies.round import Floats, Mask
 
-RANKING_METRICS = {"averaged_accuracy": 1, "accuracy": 1, "averaged_loss": -1, "loss": -1}
-
 
 class RunLog:
     def __init__(self, run: StoredRun) -> None:

@@ -1,7 +1,7 @@
 """How each site did with the model that it was given, and against training alone."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
@@ -14,6 +14,8 @@ PREFIXES = {"delivered": "", "shared": "shared_", "tuned": "tuned_", "alone": "a
 GIVEN = {"shared": "the shared model", "tuned": "a fine-tuned copy", "alone": "a model trained there alone"}
 HEADLINE = ("loss", "accuracy", "auc", "mae")
 MOST_NAMED = 100
+FAR_BEHIND = 0.25
+"""A site loses much if its gain is below minus this share, both of its loss alone and of the mean one."""
 
 
 class SiteResults:
@@ -25,6 +27,8 @@ class SiteResults:
         self.scored = {id: own for id, own in self.by_id.items() if "loss" in own}
         self.pooled: dict[str, Any] = self.overall.get("pooled") or {}
         self.metrics = list(dict.fromkeys(name for own in self.scored.values() for name in _metrics(own)))
+        if all(own.get("site_auc") == own.get("auc") for own in self.scored.values()):  # A table has both.
+            self.metrics = [name for name in self.metrics if name != "site_auc"]
 
     def means(self, model: str = "delivered") -> dict[str, float]:
         """Over the sites, each of which counts equally."""
@@ -53,6 +57,13 @@ class SiteResults:
     def harmed(self, model: str = "delivered") -> list[str]:
         return [id for id, outcome in self.outcomes(model).items() if outcome == "worse"]
 
+    def behind(self, *, far: bool) -> list[str]:
+        """The sites at which training alone did better, but within the interval."""
+        mean = abs(self.means("alone").get("loss", 0))
+        unclear = {id: self.scored[id] for id, outcome in self.outcomes().items() if outcome == "unclear"}
+        limits = {id: FAR_BEHIND * max(abs(own["alone_loss"]), mean) for id, own in unclear.items()}
+        return [id for id, own in unclear.items() if own["gain"] < 0 and (-own["gain"] > limits[id]) == far]
+
     def against_alone(self, ids: list[str], model: str = "delivered") -> str:
         """The clients, each with both losses."""
         key, texts = PREFIXES[model] + "loss", []
@@ -70,28 +81,39 @@ class SiteResults:
         return lines
 
     def _scores(self) -> Iterator[str]:
+        pooled = {name: self.pooled[name] for name in _metrics(self.pooled)}
         if given := Counter(own.get("model", "shared") for own in self.scored.values()):
             parts = [f"{text} at {_sites(given[model])}" for model, text in GIVEN.items() if given[model]]
-            yield f"The delivered model is {' and '.join(parts).replace(' and ', ', ', len(parts) - 2)}."
-            yield f"The mean over the sites, on their held-out data: {format_metrics(self.means())}."
-        if pooled := {name: self.pooled[name] for name in _metrics(self.pooled)}:
+            if self.overall.get("round") == 0:
+                yield f"The model of start_from was evaluated at {_sites(len(self.scored))}."
+            else:
+                yield f"The delivered model is {' and '.join(parts).replace(' and ', ', ', len(parts) - 2)}."
+            names = [name for name in self.metrics if name in HEADLINE or name not in pooled]
+            yield f"The mean over the sites, on their held-out data: {self._describe('delivered', names)}."
+        if pooled:
             yield f"Over all sites' held-out examples together: {format_metrics(pooled)}."
         if "sensitivity" in (*self.metrics, *pooled) and "threshold" in self.overall:
             yield f"A score counts as positive from {self.overall['threshold']:g} (evaluation.threshold)."
 
     def _comparison(self) -> Iterator[str]:
         for model, opening in ("shared", "The shared model at every site"), ("alone", "Each site by itself"):
-            if (means := self.means(model)) and means != self.means():
-                brief = {name: own for name, own in means.items() if name in HEADLINE}
-                yield f"{opening} would have {format_metrics(brief)}."
-        if outcomes := self.outcomes():
-            counts = Counter(outcomes.values())
+            if self.means(model) not in ({}, self.means()):
+                yield f"{opening} would have {self._describe(model, HEADLINE)}."
+        if any("gain" in own.get("intervals", ()) for own in self.scored.values()):
+            counts = Counter(self.outcomes().values())
             better, worse = _sites(counts["better"]), _sites(counts["worse"])
-            if any("gain" in own.get("intervals", ()) for own in self.scored.values()):
-                yield f"It is clearly better than training alone at {better}, and clearly worse at {worse}."
-            unclear = [id for id, own in outcomes.items() if own == "unclear" and self.scored[id]["gain"] < 0]
-            if unclear:
-                yield f"It is worse, though perhaps by chance, at {self.against_alone(unclear)}."
+            yield f"Beyond chance, what is delivered beats training alone at {better}, and loses at {worse}."
+        if behind := self.behind(far=False):
+            yield f"Training alone did a little better, perhaps by chance, at {self.against_alone(behind)}."
+
+    def _describe(self, model: str, names: Collection[str]) -> str:
+        """A site with few examples of a class lacks some metrics, so those say how many sites they cover."""
+        parts = []
+        for name, mean in self.means(model).items():
+            count = sum(PREFIXES[model] + name in own for own in self.scored.values())
+            fewer = f" ({_sites(count)})" if count < len(self.scored) else ""
+            parts += [f"{name} {format_metric(name, mean)}{fewer}"] * (name in names)
+        return ", ".join(parts)
 
 
 def _metrics(own: Mapping[str, Any]) -> list[str]:

@@ -71,7 +71,8 @@ def compare(
         raise InputError(f"{directory} holds an experiment or a run. Give --out a folder of its own.")
     trials = _run(entries, directory, jobs, device)
     metrics = list(dict.fromkeys(name for trial in trials for name in trial.metrics))
-    rows = summarise(trials, ranking or Ranking.default(metrics), equal_time=budget == "seconds")
+    ranking = ranking.among(metrics) if ranking else Ranking.default(metrics)
+    rows = summarise(trials, ranking, equal_time=budget == "seconds")
     write_csv(directory / "compare.csv", rows)
     write_csv(directory / "runs.csv", [trial.row() for trial in trials])
     if ranking and metrics and ranking.metric not in (*metrics, *COSTS):

@@ -14,6 +14,7 @@ from plotly.offline import get_plotlyjs
 
 from fedtide.analysis.description import labels_of, tables_of
 from fedtide.analysis.diagnosis import Diagnosis, diagnose_run, findings, no_rounds
+from fedtide.analysis.diagnosis.problems import HARMS
 from fedtide.analysis.diagnosis.terminal import set_options
 from fedtide.analysis.formatting import format_duration
 from fedtide.analysis.participation.chunks import chunks_of_run
@@ -81,7 +82,8 @@ def render(groups: Sequence[SeedGroup], ranking: Ranking | None) -> str:
         texts.append({"findings": None, "seconds": {}} | text)
         charts.append(chart)
         learnt |= {log for log, diagnosis in found.items() if may_be_best(diagnosis)}
-    ranking = ranking or Ranking.default({name for curve in curves for name in curve})
+    scores = {name for seeds in logs for log in seeds for name in log.scores}
+    ranking = ranking.among(scores) if ranking else Ranking.default(scores)
     return _page(
         groups=texts,
         leads=best_groups(logs, learnt, ranking) if ranking else {},
@@ -145,7 +147,7 @@ def _text(diagnosis: Diagnosis, log: RunLog, seeds: Sequence[RunLog], groups: in
         "undescribed": len(description) - len(described),
         "target": next((site["target"] for site in described.values() if site.get("target")), None),
         "warnings": [own.text for own in diagnosis.problems if own.kind == "data"][: findings.MOST_WARNINGS],
-        "harms": [own.text for own in diagnosis.problems if own.kind in ("harmed", "shared-harms")],
+        "harms": [own.text for own in diagnosis.problems if own.kind in HARMS],
         "warned": {(id, own.get("column")) for own in log.run.warnings for id in own["sites"]},
         "methods": methods(log),
         "hashes": hashes(log.run),

@@ -16,7 +16,7 @@ const siteMetrics = (group) => [...(scoredSites(group).some((site) => "gain" in 
 // A row for each site. Those that gain least come first.
 function drawSites(group, metric, zoom) {
   const sites = scoredSites(group).sort((a, b) => (a.gain ?? 0) - (b.gain ?? 0) || b.loss - a.loss), few = sites.length <= MOST_LABELLED;
-  const models = Object.values(MODELS).filter(({ prefix }) => sites.some((site) => prefix + metric in site));
+  const models = Object.values(MODELS).filter(({ prefix }) => sites.some((site) => prefix + metric in site && (prefix !== "shared_" || site.model !== "shared")));
   const traces = models.map(({ prefix, name, shade, symbol }, place) => {
     const key = prefix + metric, reach = (end, sign) => sites.map((site) => sign * ((site.intervals?.[key]?.[end] ?? site[key]) - site[key]) || 0);
     return {

@@ -118,4 +118,5 @@ def summary(prepared: Prepared, result: Result) -> str:
     rows["Next"] = f"fedtide diagnose {shlex.quote(str(result.directory))}"
     strategy = prepared.experiment.strategy.name
     head = f"Finished {result.rounds:,} rounds of {strategy} in {result.seconds:,.1f} s."
+    head = head if prepared.experiment.rounds else "Evaluated the model at the sites, and trained nothing."
     return "\n".join([head, *(f"  {name:<16}{text}" for name, text in rows.items())])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedtide.analysis.diagnosis import Diagnosis
-from fedtide.analysis.diagnosis.problems import UNDECIDED, what_is_unrecorded
+from fedtide.analysis.diagnosis.problems import HARMS, UNDECIDED, what_is_unrecorded
 from fedtide.analysis.diagnosis.shares import Shares
 from fedtide.analysis.formatting import by_reason, format_duration, format_metrics, format_spending
 from fedtide.analysis.participation import Participation
@@ -72,10 +72,8 @@ def no_advice(diagnosis: Diagnosis) -> str:
     kinds = [problem.kind for problem in diagnosis.problems]
     if kinds and kinds[0] == "data":
         return "Correct the data or the task's options, as the verdict says."
-    if kinds == ["shared-harms"]:
-        return (
-            "The delivered models make up for it. Personal layers (local.personal) may serve those sites too."
-        )
+    if kinds and kinds[0] in HARMS:
+        return "Check those sites' data. If it is right, let each keep a layer of its own (local.personal)."
     if kinds and kinds[0] in ("skewed", "too-short"):
         return "Too short to tell. Run more rounds, and diagnose again."
     if kinds == ["unrecorded"] and diagnosis.log and not diagnosis.log.has_hidden_steps:
@@ -201,7 +199,7 @@ def _clients(diagnosis: Diagnosis, log: RunLog) -> list[str]:
                 f"Client {ids[top]} has the highest {name}, {values[top]:.3g}. "
                 f"The median is {np.nanmedian(values):.3g}."
             )
-    if log.worst:
+    if log.worst and not log.sites.scored:
         id, metrics = next(iter(log.worst.items()))
         lines.append(f"On its own held-out data, client {id} does worst: {format_metrics(metrics)}.")
     removed = log.run.roster.removed

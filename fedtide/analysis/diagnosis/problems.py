@@ -39,12 +39,14 @@ LABELS = {
     "overfits": "overfits",
     "slow": "learns slowly",
     "exposed": "clients exposed",
+    "may-harm": "may harm some sites",
     "unrecorded": "shares not recorded",
     "too-short": "too short to tell",
     "unknown": "cannot tell",
 }
 """Each kind of problem in its order, with the words for a table."""
-UNDECIDED = ("unrecorded", "too-short", "unknown")
+UNDECIDED = ("may-harm", "unrecorded", "too-short", "unknown")
+HARMS = ("harmed", "shared-harms", "may-harm")
 EMPTY_SHARE = 0.9
 STALE_ROUNDS = 50
 SILENT_SHARE = 0.1
@@ -120,6 +122,9 @@ def of_sites(sites: SiteResults) -> Iterator[Problem]:
         if all(sites.scored[id].get("model") != "shared" for id in spared):
             text += " Use the model that was delivered there, and not the shared one."
         yield Problem("shared-harms", text, spared)
+    if behind := sites.behind(far=True):
+        text = f"The delivered model did far worse than training alone for {sites.against_alone(behind)}."
+        yield Problem("may-harm", f"{text} The held-out data cannot tell whether that is chance.", behind)
 
 
 def _of_left_out(measured: Participation, shares: Shares, log: RunLog) -> Iterator[Problem]:

@@ -8,7 +8,7 @@ from typing import Any
 import tomli_w
 
 from fedtide.analysis.diagnosis.learning import USUAL_LR, Learning
-from fedtide.analysis.diagnosis.problems import Problem
+from fedtide.analysis.diagnosis.problems import HARMS, Problem
 from fedtide.analysis.diagnosis.shares import Shares
 from fedtide.analysis.participation import Participation
 from fedtide.analysis.run_log import RunLog
@@ -70,7 +70,7 @@ def recommend(
         advice += _for_strategy(measured, shares, log, problem, learning)
     elif log.has_hidden_steps and "privacy.unit" not in run.settings:
         advice.append(_use_auto("the clients with more examples weigh more"))
-    if kinds & {"harmed", "shared-harms"} and "data" not in kinds and not learning.failed:
+    if kinds.intersection(HARMS) and not learning.failed:
         advice += _for_harm(log)
     return advice + _for_waiting(measured, log) + _for_transfer(log)
 

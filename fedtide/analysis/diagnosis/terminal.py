@@ -75,7 +75,7 @@ def _sites(sites: SiteResults) -> Iterator[str]:
     for id, own in ranked[: 2 * CLIENTS_SHOWN]:
         cells = {key: format_metric(key, own[key]) if key in own else "-" for key in keys}
         if interval := own.get("intervals", {}).get("gain"):
-            cells["gain"] = "{:+.3f} ({:+.3f} to {:+.3f})".format(own["gain"], *interval)
+            cells["gain"] = "{:+.3g} ({:+.3g} to {:+.3g})".format(own["gain"], *interval)
         rows.append([id, own.get("model", "-"), *cells.values()])
     yield from format_table(rows) if ranked else ()
 

@@ -12,7 +12,7 @@ from fedtide.analysis.stored_run import StoredRun
 from fedtide.report import write_report
 from fedtide.report.abbreviation import short_names
 from fedtide.report.settings import shared_and_own
-from support.ledgers import printed, write_run
+from support.ledgers import printed, with_files, write_run
 
 ONLINE = np.ones((30, 2), bool)
 
@@ -136,6 +136,15 @@ def test_a_model_at_chance_is_never_the_best(tmp_path, rounds):
     for name, accuracy in ("low", 0.08), ("high", 0.11):
         write_run(tmp_path / name, ONLINE[:rounds], fields=scoring(accuracy))
     assert "★" not in text_of(tmp_path)
+
+
+def test_the_star_can_follow_the_sites_results(tmp_path):
+    for name, accuracy, auc in ("low", 0.7, 0.9), ("high", 0.8, 0.85):
+        with_files(
+            write_run(tmp_path / name, ONLINE, fields=scoring(accuracy)), delivery={"pooled": {"auc": auc}}
+        )
+    page = write_report([tmp_path], rank_by="auc").read_text("utf-8")
+    assert re.findall(r'(\w+)</span>\s*<small class="lead-mark">(.*?)<', page) == [("low", "★ best by 0.05")]
 
 
 def test_a_shortened_list_keeps_every_value_that_differs(tmp_path):

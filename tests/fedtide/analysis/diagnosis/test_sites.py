@@ -47,6 +47,11 @@ def test_a_site_that_the_shared_model_would_harm_is_named_although_it_got_anothe
     assert advised(diagnosis) == ["task.site_intercept=true"]
 
 
+def test_a_large_harm_is_a_problem_even_within_a_wide_interval(tmp_path):
+    diagnosis = diagnosed(run_with(tmp_path, sites={"0": site(0.2), "1": site(-0.2, margin=0.4)}))
+    assert (problems(diagnosis), diagnosis["problems"][0]["clients"]) == (["may-harm"], ["1"])
+
+
 def test_sites_that_are_all_served_raise_no_problem(tmp_path):
     assert problems(diagnosed(run_with(tmp_path, sites={"0": site(0.2), "1": site(-0.02)}))) == []
 
