@@ -54,7 +54,6 @@ def _rows(sites: Sequence[Site]) -> Iterator[Row]:
     sizes = [site.get("rows") for site in sites]
     for name in dict.fromkeys(name for site in sites for name in site.get("columns", ())):
         columns = [site.get("columns", {}).get(name, {}) for site in sites]
-        counts = {"missing": [own.get("missing") for own in columns]}
         if any("mean" in own for own in columns):
             yield Row(name, "mean ± SD", list(map(_mean, columns)))
         if any(own.get("histogram") for own in columns):
@@ -63,9 +62,10 @@ def _rows(sites: Sequence[Site]) -> Iterator[Row]:
         for category in sorted(categories, key=_numbers_first):
             yield Row(name, f"= {category}", list(map(partial(_category, category), columns, sizes)))
         if any(own.get("others") for own in columns):
-            counts = {"withheld or merged": [own.get("others") for own in columns]} | counts
-        for label, values in counts.items():
-            yield Row(name, label, list(map(_count, values, sizes)))
+            yield Row(
+                name, "withheld or merged", list(map(_count, (own.get("others") for own in columns), sizes))
+            )
+        yield Row(name, "missing", list(map(_missing, columns, sizes)))
 
 
 def _count(count: int | None, rows: int | None = None) -> str:
@@ -79,6 +79,10 @@ def _category(category: str, column: Column, rows: int | None) -> str:
     if category in (merged := column.get("merged", ())) and column.get("others"):
         return f"about {column['others'] / len(merged):,.0f}"
     return _count(column.get("counts", {}).get(category, 0 if column.get("others") == 0 else None), rows)
+
+
+def _missing(column: Column, rows: int | None) -> str:
+    return "nearly all" if column.get("merged_missing") else _count(column.get("missing"), rows)
 
 
 def _mean(column: Column) -> str:
