@@ -10,7 +10,7 @@ import typer
 
 from fedtide.cli.arguments import Settings
 from fedtide.runtime.logs import printable
-from fedtide_proto.errors import InputError
+from fedtide_proto.errors import InputError, listing
 
 if TYPE_CHECKING:
     from fedtide.certs.enrolment import Grant
@@ -132,11 +132,14 @@ def sign(
     with Store.open(directory) as store:
         if not os.access(out if out.exists() else out.parent, os.W_OK):  # Before anything is withdrawn.
             raise InputError(f"Cannot write {out}. Change --out.")
+        returning = [id for id in granted if id in store.withdrawn]
         issued, replaced = store.sign(asked.key, granted, days, replace=replace)
         out.write_bytes(bytes(grant := Grant(issued.certificate, store.authority)))
     if replaced:
         _report("Withdrew", replaced)
         _tell_of_withdrawal(directory)
+    if returning:
+        typer.echo(f"Client {listing(returning)} has been withdrawn before, and this certificate admits it.")
     typer.echo(describe_grant(f"Wrote {out}, for", grant))
     typer.echo(f"{out} is no secret. Compare the fingerprints with the site by phone, and send it there.")
 

@@ -4,6 +4,7 @@ python -m fedtide.cli.health server 127.0.0.1:7600 [CERTS]
 python -m fedtide.cli.health client 127.0.0.1:9600
 """
 
+import re
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Annotated
@@ -44,14 +45,14 @@ def server(address: str, certs: Annotated[Path | None, typer.Argument()] = None)
 
 @app.command()
 def client(address: str) -> None:
-    """Ask a client's --metrics address whether it has a stream to its server, working or idle."""
+    """Ask a client's or a site's --metrics address whether it is connected to its server, working or idle."""
     connection = HTTPConnection(*Address.parse(address), timeout=_SECONDS)
     try:
         connection.request("GET", "/metrics")
         page = connection.getresponse().read()
     except (OSError, HTTPException) as error:
         raise FedtideError(f"The client at {address} does not answer: {error}") from None
-    if b"\nfedtide_client_connected 1" not in page:
+    if not re.search(rb"\nfedtide_(client|site)_connected 1", page):
         raise FedtideError(f"The client at {address} is not connected to its server.")
 
 

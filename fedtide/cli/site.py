@@ -54,7 +54,8 @@ def init(
         if exists and address and address != str(Address.parse(SiteSettings.read(folder).server)):
             raise InputError(f"{folder} is a site of another server. Change `server` in its {SITE_FILE}.")
         own = new_ids(ids, "--id") if ids else Request.read(folder / REQUEST).ids
-        make_private(folder)
+        with suppress(PermissionError):  # A volume may belong to somebody else. The key is private anyway.
+            make_private(folder)
         request = write_request(folder, own, change_key=new_key)
         if not exists:
             write_new(

@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -65,7 +66,7 @@ def _read(folder: Path, names: list[str], only: str | None = None) -> dict[str, 
             for module in imports(name, files[name]):
                 top = module.partition(".")[0]
                 if top != "fedtide" and only in (None, top):  # An experiment may lie in Fedtide's own clone.
-                    names += _files_of(module)
+                    names += (own for own in _files_of(module) if _is_spelt_so(folder, own))
     return dict(sorted(files.items()))
 
 
@@ -74,6 +75,14 @@ def _files_of(module: str) -> Iterator[str]:
     parts = module.split(".")
     for depth in range(1, len(parts) + 1):
         yield from ("/".join(parts[:depth]) + ending for ending in (".py", "/__init__.py"))
+
+
+def _is_spelt_so(folder: Path, name: str) -> bool:
+    """Windows and macOS would find `models/net.py` for `from models import Net`, and Linux would not."""
+    path = PurePosixPath(name)
+    with suppress(OSError):
+        return all(own.name in os.listdir(folder / own.parent) for own in (path, *path.parents[:-1]))  # noqa: PTH208
+    return False
 
 
 def _is_installed(folder: Path) -> bool:

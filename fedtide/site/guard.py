@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from flwr.app import Context, Message, RecordDict
@@ -13,6 +14,7 @@ from fedtide.experiment.study import Study
 from fedtide_proto.errors import MismatchError
 from fedtide_proto.messages import probe, training
 from fedtide_proto.messages.privacy import Terms
+from fedtide_proto.messages.results import RESULTS, Request
 from fedtide_proto.messages.setup import SETUP, SURVEY, Setup, read_json
 from fedtide_proto.messages.survey import read_detail
 
@@ -39,32 +41,34 @@ class Guard:
         return reply
 
     def _check(self, kind: str, content: RecordDict) -> None:
-        # Flower routes "train" and "train.default" alike.
-        match kind.removesuffix(".default"):
-            case training.TRAIN:
-                self._check_work(training.read_work(content))
-            case probe.PROBE:
-                probes = self._experiment.probes
-                _require(bool(probes and probes.every), "a probe")
-                _compare(
-                    {"examples": probe.read_request(content).examples},
-                    {"examples": probes and probes.examples},
-                )
-                self._check_work(training.read_work(content))
-            case other if other == SETUP:
-                self._check_setup(Setup(**read_json(content)))
-            case other if other == SURVEY:
-                detail = read_detail(content)
-                _require(
-                    self._terms.discloses("summaries" if detail == "summary" else "descriptions"),
-                    f"a {detail}",
-                )
-                _require(detail != "description" or self._experiment.describes, "a description")
+        experiment = self._experiment
+        if kind == SURVEY:
+            detail = read_detail(content)
+            _require(
+                self._terms.discloses("summaries" if detail == "summary" else "descriptions"), f"a {detail}"
+            )
+            _require(detail != "description" or experiment.describes, "a description")
+            return
+        _require(bool(experiment.rounds or experiment.start_from), "work on a model")
+        if kind == SETUP:
+            self._check_setup(Setup(**read_json(content)))
+        elif kind == probe.PROBE:
+            probes = experiment.probes
+            _require(bool(probes and probes.every), "a probe")
+            _compare(vars(probe.read_request(content)), {"examples": probes and probes.examples})
+        elif kind == RESULTS:
+            request = Request(**read_json(content))
+            _require(max(request.tune, request.alone) <= experiment.rounds, "longer training by itself")
+        if "config" in content:
+            self._check_work(training.read_work(content), kind)
 
-    def _check_work(self, work: training.LocalWork) -> None:
-        _require(1 <= work.round <= self._experiment.rounds, f"round {work.round}")
+    def _check_work(self, work: training.LocalWork, kind: str) -> None:
         _require(0 < work.lr < math.inf, f"lr = {work.lr}")
-        approved = self._work(work.round)
+        if kind == RESULTS:  # It belongs to no round.
+            approved = replace(self._work.work, round=work.round)
+        else:
+            _require(1 <= work.round <= self._experiment.rounds, f"round {work.round}")
+            approved = self._work(work.round)
         # The method chooses these. Under `epochs` it may give all clients the mean of their steps.
         free = "lr", "mu", *(["steps"] if approved.epochs else [])
         _compare(vars(work), {key: value for key, value in vars(approved).items() if key not in free})

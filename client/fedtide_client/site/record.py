@@ -124,6 +124,7 @@ class Participation:
         self._part = secrets.token_hex(8)
         self._logged_at, self._width = -math.inf, 0
         self._settings: object = None
+        self._examples: dict[str, int] = {}
         record.settle()
         with record.writing():
             self._path = record.folder.part(_RUNNING) / f"{self._part}.json"
@@ -138,7 +139,11 @@ class Participation:
             self._settings = settings
             self._add("settings", local=settings)
             log.info("The server asks for %s.", ", ".join(f"{key} = {v}" for key, v in settings.items()))
-        if "summary" in reply:
+        if reply["kind"] == "setups":  # No line of its own, since a process may be thousands of clients.
+            earlier, now = self._examples.get(reply["client"], 0), reply["summary"].get("examples", 0)
+            self._examples[reply["client"]] = now
+            self.progress["examples"] = self.progress.get("examples", 0) + now - earlier
+        elif "summary" in reply:
             self._add("summary", kind=reply["kind"], client=reply["client"], summary=reply["summary"])
         self.sent.update({reply["kind"]: 1, "bytes": reply["bytes"]})
         self.progress |= {

@@ -20,6 +20,8 @@ SAYINGS = {
     "failed": "cannot run",
     "unanswered": "has not yet answered the offer of",
 }
+_MOST_LINES = 50
+"""For each site, so that none can flood the log."""
 _NAMES = {number: name.lower() for name, number in SiteState.Answer.items()}
 
 
@@ -34,7 +36,7 @@ class StudyOffer:
         self._instance = secrets.token_hex(8)
         self._reasons: dict[str, str] = {}
         self._clients: set[str] = set()
-        self._logged: dict[str, tuple[str, str]] = {}
+        self._logged: dict[str, list[tuple[str, str]]] = {}
         self._changes_read: int | None = None
         with suppress(OSError, ValueError, KeyError):  # The sites repeat their answers anyway.
             if (earlier := json.loads((run / ANSWERS).read_bytes()))["study"] == study:
@@ -80,8 +82,9 @@ class StudyOffer:
 
     def _log(self, ids: Sequence[str], answer: str, reason: str) -> None:
         for id in ids:
-            if self._logged.get(id) != (answer, reason):
-                self._logged[id] = answer, reason
+            said = self._logged.setdefault(id, [])
+            if said[-1:] != [(answer, reason)] and len(said) < _MOST_LINES:
+                said.append((answer, reason))
                 level = logging.WARNING if answer in ("refused", "failed") else logging.INFO
                 # On one line, so that a site's words cannot pose as the server's.
                 why = f": {' '.join(reason.split())}" if reason else "."

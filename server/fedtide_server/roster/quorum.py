@@ -85,8 +85,9 @@ class Quorum:
 
     def await_any(self, clients: Mask, seconds: float) -> bool:
         """After the last round: wait until one of these is no longer absent."""
+        clients = clients & ~self._refusing()[: len(clients)]
         why = f"to come back for its results, for up to {seconds:.0f} s (server.patience)"
-        return self._wait(
+        return bool(clients.any()) and self._wait(
             lambda: clients if self._roster.absent[: len(clients)][clients].all() else None, why, seconds
         )
 
@@ -209,10 +210,7 @@ class Quorum:
         awaited: set[int] = set()
 
         def absent() -> Mask | None:
-            recent = roster.absent & (roster.left_at > self._grid.clock() - seconds)
-            for id, answer in dict(self._grid.answers).items():
-                if answer == "refused" and id in roster.position:  # It has said that it will not be back.
-                    recent[roster.position[id]] = False
+            recent = roster.absent & (roster.left_at > self._grid.clock() - seconds) & ~self._refusing()
             if roster.target[recent].sum() <= tolerated:
                 return None
             awaited.update(np.flatnonzero(recent).tolist())
@@ -223,6 +221,13 @@ class Quorum:
             roster.left_at[:] = -np.inf
         if gone := [roster.ids[n] for n in np.flatnonzero(roster.absent).tolist() if n in awaited]:
             log.warning("Going on without client %s.", listing(gone))
+
+    def _refusing(self) -> Mask:
+        """The sites that have left the study, and so will not be back."""
+        position, refusing = self._roster.position, np.zeros(len(self._roster.ids), bool)
+        answers = dict(self._grid.answers)
+        refusing[[position[id] for id in answers if answers[id] == "refused" and id in position]] = True
+        return refusing
 
     def _wait(self, missing: Callable[[], Mask | None], why: str, seconds: float = np.inf) -> bool:
         """Wait until nobody is `missing`, and say who is. False if `seconds` ran out first."""

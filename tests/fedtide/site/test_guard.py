@@ -1,6 +1,7 @@
 """A site lets through all that an honest server asks, and nothing that departs from the study."""
 
 import json
+import os
 
 import pytest
 
@@ -14,6 +15,8 @@ from fedtide_proto.messages.probe import PROBE
 from fedtide_proto.messages.setup import SETUP, read_json, write_json
 from fedtide_proto.messages.training import TRAIN
 from support import bowls
+from support.oracle_draws import drawn
+from support.oracle_task import make_task
 from support.scripted import ScriptedRun
 
 CENTRES = [[0.0], [1.0], [5.0]]
@@ -142,3 +145,26 @@ def test_a_sites_own_options_for_a_table_never_let_out_more_than_the_study(tmp_p
     assert "no option colour" in caplog.text
     with pytest.raises(MismatchError, match=r"task\.data, which is missing from the site's site\.toml"):
         load_task(load_experiment(tables), SiteOptions({}, tmp_path, ["0"], ["data"]))
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FEDTIDE_GUARD_DRAWS", 4))))
+def test_no_experiment_that_the_oracle_draws_is_refused(tmp_path, seed):
+    draw = drawn(seed)
+    keys = {key: value for key, value in draw.keys.items() if not key.startswith("availability")}
+    keys["rounds"] = min(draw.rounds, keys.get("warmup.rounds", 0) + 3)
+    run = ScriptedRun(
+        load_experiment({}, keys | {"task.name": "<given in Python>"}).to_dict(),
+        tmp_path / "run",
+        task=make_task(draw),
+    )
+    app, guard = run.grid.app, Guard(run.prepared.study, 0, lambda error: None)
+    run.grid.app = lambda request, context: guard(request, context, app)
+    assert run.run().rounds == keys["rounds"]
+
+
+def test_a_study_that_only_describes_is_given_no_model(tmp_path):
+    tables = {"rounds": 0, "clients": {"count": 1}, "task": {"name": "table", "target": "y"}}
+    run, guard = guarded(tmp_path)[0], Guard(Study(tables, {}, []), 0, lambda error: None)
+    run.grid.app = lambda request, context: guard(request, context, None)
+    with pytest.raises(MismatchError, match="work on a model"):
+        run.run()

@@ -99,8 +99,8 @@ class FleetServicer:
             certificate = await self._authenticate(context)
             state = _read_site_state(request)
             self._check(state.hello, certificate)
-            if self._sites is None:
-                raise InputError("The server runs a Flower app, and offers no study.")
+            if not (self._sites and certificate):
+                raise InputError("Only `fedtide server` with --certs offers a study.")
         except InputError as refusal:
             # A site that this study does not need keeps asking, which is worth one line.
             self._site_log.warn(f"Offered a site nothing. {refusal}", key=str(refusal))
