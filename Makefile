@@ -57,6 +57,7 @@ bench: .venv/dev-installed
 	$(BIN)/python benchmarks/fine_tuning.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/simulator.py
+	$(BIN)/python benchmarks/workers.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/scheduling.py cost
