@@ -27,7 +27,7 @@ from fedtide.runtime.progress import Progress
 from fedtide.runtime.result import Result
 from fedtide.runtime.signals import interruptible
 from fedtide.runtime.simulation import SimulatedBackend
-from fedtide_proto.errors import DivergenceError, InputError
+from fedtide_proto.errors import DivergenceError, InputError, listing
 from fedtide_proto.wire.address import Address
 from fedtide_server.jobs import Job, JobState
 from fedtide_server.ledger.writer import Observer
@@ -133,6 +133,8 @@ class Runner:
             until.enter_context(server)
             tls = " with mutual TLS" if certs else ""
             log.info("Listening on %s%s. The study is %s.", server.address, tls, study.hash)
+            if certs and study.files:
+                log.info("Sites are offered the files %s.", listing(list(study.files), 20))
             if insecure:
                 log.warning("With --insecure, whoever can reach this port can read the model and join.")
             result = self.on(RemoteBackend(self.prepared, server.grid))
