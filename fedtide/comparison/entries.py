@@ -74,6 +74,8 @@ def plan_entries(
             changes.pop("strategy.name", None)  # It is the default of the variants that name none.
             own = load_experiment(source, changes, variant)
             changes |= _budget_settings(budget, amount, base, own)
+            if not changes.get("rounds", own.rounds):
+                raise InputError("With rounds = 0 there is no training to compare. Use `fedtide simulate`.")
             simulated_clock[has_simulated_clock(own)] = name
             filled = Prepared.of(load_experiment(source, changes, variant)).experiment.to_dict()
             label = " ".join([name, *(_label_part(key, point[key], axes[key], filled) for key in point)])

@@ -87,7 +87,7 @@ function multiples(low, high, step) {
 function ownTicks({ type, range, whole }, pixels, across) {
   const low = least(range), high = greatest(range), log = type === "log", label = (value) => formatNumber(value, 12);
   const gap = across ? DIGIT * (label(Math.round(log ? 10 ** high : high)).length + 3) : LINE, step = ((high - low) * gap) / pixels;
-  let tickvals = multiples(low, high, Math.max(1, log ? step : 1.5 * step));
+  let tickvals = multiples(low, high, Math.max(1, log ? step : 1.1 * step));
   if (log) {
     const decades = multiples(Math.floor(low), Math.ceil(high), 1), inRange = (value) => low - 1e-9 <= Math.log10(value) && Math.log10(value) <= high + 1e-9;
     const each = (digits) => decades.flatMap((power) => digits.map((digit) => Number(`${digit}e${power}`))).filter(inRange);

@@ -26,7 +26,7 @@ from fedtide_proto.wire.address import Address
 from fedtide_server.ledger.private import describe_spending
 from fedtide_server.monitoring.prometheus import Metrics
 from fedtide_server.monitoring.tensorboard import TensorBoard
-from fedtide_server.storage.file_names import AVERAGED, BEST, LEDGER, MODEL
+from fedtide_server.storage.file_names import AVERAGED, BEST, DESCRIPTION, LEDGER, MODEL, SITES
 from fedtide_server.storage.run_directory import Start
 from fedtide_server.target import TOLERATED_SHARE
 
@@ -83,7 +83,12 @@ def summary(prepared: Prepared, result: Result) -> str:
     rows, sites = {"Objective": prepared.objective}, SiteResults(StoredRun.open(result.directory))
     if lines := sites.lines() + [problem.text for problem in of_sites(sites)]:
         rows["Delivered"] = f"\n{'':18}".join(part for line in lines for part in textwrap.wrap(line, 90))
-    files = [MODEL, AVERAGED, LEDGER]
+    files = [
+        MODEL,
+        AVERAGED,
+        LEDGER,
+        *(name for name in (SITES, DESCRIPTION) if (result.directory / name).exists()),
+    ]
     if result.best_round and (result.directory / BEST).exists():
         files.insert(0, BEST)
         use = ", which `fedtide predict` uses" if prepared.experiment.task.name == "table" else ""

@@ -13,6 +13,7 @@ from fedtide.analysis.participation import Participation
 from fedtide.analysis.redaction import HIDDEN, is_hidden, shown
 from fedtide.analysis.run_log import RunLog
 from fedtide_proto.errors import listing
+from fedtide_server.storage.file_names import WARNINGS
 from fedtide_server.target import TOLERATED_SHARE
 
 PHASES = {
@@ -121,6 +122,11 @@ def _data(log: RunLog) -> list[str]:
         lines.append(f"{sum(known):,} rows, with {min(known):,} to {max(known):,} at a site.")
     if rows and (silent := [id for id in log.run.ids if rows.get(id) is None and id not in log.run.gone]):
         lines.append(f"Client {listing(silent)} gave no description.")
+    run = log.run
+    if run.experiment.task.name == "table" and run.is_private and not (run.path / WARNINGS).exists():
+        lines.append(
+            'The sites\' columns and labels were not compared. That needs "descriptions" in disclose.'
+        )
     return lines
 
 

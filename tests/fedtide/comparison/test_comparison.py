@@ -85,6 +85,7 @@ def test_bad_input_is_refused_before_any_run(tmp_path):
         (["fedavg", "fedprox"], {}, "strategy.mu is missing"),
         (["fedavg"], {"strategy.amplification": [2]}, "None of the strategies takes"),
         (["fedavg"], {"local.lr": [0.1, -1]}, "greater than 0"),
+        (["fedavg"], {"rounds": [0]}, "rounds = 0"),
     ):
         with pytest.raises(fedtide.InputError, match=message):
             fedtide.compare(EXPERIMENT, strategies, grid=grid, out=tmp_path / "all")

@@ -76,6 +76,12 @@ def test_every_warning_about_the_data_is_a_problem_until_its_site_is_removed(tmp
     assert [own["clients"] for own in diagnosed(run)["problems"]] == [["2"]]
 
 
+def test_a_private_table_run_says_that_its_sites_were_not_compared(tmp_path):
+    run = run_with(tmp_path, {"task": {"name": "table"}, "privacy": {"secure_aggregation": True}})
+    assert "were not compared" in reported(run)
+    assert "were not compared" not in printed(with_files(run, warnings=[]))
+
+
 def test_the_weight_that_a_defence_took_is_shown_and_nobody_is_accused(tmp_path):
     def fields(record):
         return learning_well(record) | {"lowered": {"3": 0.9} | ({"1": 0.4} if record["round"] % 2 else {})}
