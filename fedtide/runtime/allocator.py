@@ -29,6 +29,12 @@ def expect_large_blocks() -> None:
     np.empty(31 * 2**20, np.uint8)
 
 
+def release_memory() -> None:
+    """Give freed memory back, for a process that is about to wait."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def share_one_heap() -> None:
     """For a server. Each of gRPC's threads would otherwise keep as much as it has ever had in use."""
     _set(_ARENA_MAX, 1)
