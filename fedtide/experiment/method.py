@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from fedtide.experiment import code
+from fedtide.experiment.attackers import check_attackers
 from fedtide.experiment.local_work import check_local, local_schedule
 from fedtide.experiment.options import as_written, bind, find_recipe
 from fedtide.experiment.privacy import covered_recipe, terms_of
@@ -42,6 +43,7 @@ def build_recipe(
     recipe, filled = (
         (recipe, section.model_copy()) if recipe else _named_recipe(section, experiment.option_folder(""))
     )
+    check_attackers(experiment, recipe, weighting)
     if section.name == DEFAULT_STRATEGY and terms_of(experiment).unit == "client":
         recipe = private_auto()
     elif section.name == DEFAULT_STRATEGY and terms_of(experiment).unit == "example":
@@ -113,7 +115,8 @@ def within_budget(algorithm: Algorithm, layout: Layout, experiment: Experiment) 
     if (needed := recipe.vectors(members) * gigabytes) > budget:
         cause = f"needs {needed:,.3g} GB to remember its clients, over server.memory_budget_gb = {budget:g}"
         if fallback is None:
-            raise InputError(f"{name} {cause}. Raise that, or use auto.")
+            remedy = "remove strategy.attackers" if recipe.attackers else "use auto"
+            raise InputError(f"{name} {cause}. Raise that, or {remedy}.")
         recipe = fallback.within(budget, gigabytes)
         log.warning("%s %s, so it will keep %d copies of the model.", name, cause, recipe.vectors(members))
     return replace(algorithm, recipe=recipe, dtype=layout.dtype)

@@ -6,10 +6,36 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from fedtide_proto.errors import InputError, suggestion
+from fedtide_strategies.round import Floats
+from fedtide_strategies.stages.robust.bounds import winsorised
 
 _LOWER = re.compile(r"loss|err(or)?|perplexity|ppl|nll|brier|r?mse|mae|mape|wer|cer")
 _HIGHER = re.compile(r"acc(uracy)?|auc|auroc|auprc|ap|f1|precision|recall|r2|iou|dice|bleu|rouge\w*|mcc|ndcg")
+
+
+class Votes(NamedTuple):
+    """Each client's own value of the metric, for a run in which some may lie.
+
+    Honest clients differ by more than two models do, so liars could tip even a winsorised mean. Each client
+    is therefore compared with itself. A model that all honest clients find worse is then never the best.
+    """
+
+    values: dict[str, float]
+    """By position on the roster."""
+    target: Floats
+    attackers: int
+
+    def change_since(self, earlier: Mapping[str, float]) -> float | None:
+        """None if more clients are new to it than can be attackers."""
+        if len(self.values.keys() - earlier.keys()) > self.attackers:
+            return None
+        clients = sorted(earlier.keys() | self.values.keys())
+        changes = [self.values.get(n, math.nan) - earlier.get(n, math.nan) for n in clients]
+        bounded = winsorised(np.nan_to_num(changes), self.attackers)
+        return float((self.target[list(map(int, clients))] * bounded).sum())
 
 
 class Sites(NamedTuple):
@@ -22,6 +48,7 @@ class Sites(NamedTuple):
     """Whether the clients that have ever evaluated were there to judge this very model."""
     expected: str = ""
     """The digest if none of those were missing."""
+    votes: Votes | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +63,7 @@ class Best:
     sites: str | None = ""
     """None if an earlier release stored only the coverage."""
     coverage: float = 1.0
+    votes: Mapping[str, float] = field(default_factory=dict)
     last_whole: int = 0
     """The last round whose model all clients have judged."""
     confirmed: "Best | None" = None
@@ -76,7 +104,7 @@ class Best:
         if passed_best and not sites.whole and round <= 2 * self.last_whole:
             return self  # All have seen the model get worse. Only a long absence outweighs that.
         best = replace(self.confirmed or self, last_whole=round) if sites.whole else self
-        if best.value is not None and best._is_over(sites) and sign * value >= sign * best.value:
+        if (change := best._change_to(value, sites)) is not None and sign * change >= 0:
             return replace(best, evaluations_since=best.evaluations_since + 1)
         return replace(
             best,
@@ -86,6 +114,7 @@ class Best:
             metrics=dict(metrics),
             sites=sites.digest,
             coverage=sites.coverage,
+            votes=sites.votes.values if sites.votes else {},
             confirmed=None if sites.whole or best.value is None else best.confirmed or best,
         )
 
@@ -95,10 +124,16 @@ class Best:
         shown = "metric", "better", "round", "value", "evaluations_since", "coverage"
         return {name: getattr(self, name) for name in shown} | {"metrics": own}
 
-    def _is_over(self, sites: Sites) -> bool:
-        return (
+    def _change_to(self, value: float, sites: Sites) -> float | None:
+        """None if there is no value over the same sites."""
+        if self.value is None:
+            return None
+        if sites.votes:
+            return sites.votes.change_since(self.votes)
+        same = (
             math.isclose(sites.coverage, self.coverage) if self.sites is None else sites.digest == self.sites
         )
+        return value - self.value if same else None
 
 
 def of_one_model(metrics: Mapping[str, float | None], metric: str) -> dict[str, float]:

@@ -63,9 +63,9 @@ class DivergenceCheck:
         if not -self._largest <= low.item() <= high.item() <= self._largest:
             raise DivergenceError(f"the model overflowed in round {number}")
         self._check_misses(result)
-        if not result.weights:
+        if not (losses := [own.loss for own in result.believed.values() if not math.isnan(own.loss)]):
             return False
-        loss = median_low(result.reports[client].loss for client in result.weights)
+        loss = median_low(losses)
         first = self._first_loss = loss if self._first_loss is None else self._first_loss
         self._rounds_over_limit = self._rounds_over_limit + 1 if _over_limit(loss, first) else 0
         if self._rounds_over_limit == _ROUNDS_IN_A_ROW:
@@ -125,12 +125,14 @@ class DivergenceCheck:
             hopeless = self._is_most(len(self._rejected))
         else:
             untrained = not result.state.history.times_counted.any()
-            hopeless = untrained and len(self._rejected) >= max(1, self._roster.connected.sum())
+            hopeless = untrained and len(self._rejected) >= max(
+                self._roster.attackers + 1, self._roster.connected.sum()
+            )
         if hopeless:
             raise self._all_rejected(number)
 
     def _is_most(self, clients: int) -> bool:
-        return clients > min(len(self._roster.ids) / 2, _ENOUGH_CLIENTS)
+        return clients > max(min(len(self._roster.ids) / 2, _ENOUGH_CLIENTS), self._roster.attackers)
 
     def _all_rejected(self, number: int) -> FedtideError:
         [(reason, count)] = Counter(miss.reason for miss in self._rejected.values()).most_common(1)

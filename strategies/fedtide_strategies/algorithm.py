@@ -53,6 +53,10 @@ class Report(NamedTuple):
     metrics: Mapping[str, float]
     steps_spread: float
 
+    @classmethod
+    def of_each(cls, updates: Mapping[int, Update]) -> dict[int, "Report"]:
+        return {n: cls(u.norm, u.loss, u.steps, u.metrics, u.steps_spread) for n, u in updates.items()}
+
 
 @dataclass(frozen=True)
 class RoundResult:
@@ -65,6 +69,8 @@ class RoundResult:
     """Each counted client's weight q."""
     reports: dict[int, Report]
     """Of each valid update, whether or not it was then set aside."""
+    believed: dict[int, Report]
+    """Of each counted update, as far as the stages believe it. A loss is NaN if they do not."""
     missed: Mapping[int, Miss]
     notes: Notes
     set_aside: Indices
@@ -167,7 +173,8 @@ class Algorithm:
         updates: dict[int, Update]
         if isinstance(replies, Sum):
             shares = dict(zip(replies.members, replies.weights, strict=True))
-            updates = dict.fromkeys(sorted(shares), replies.value)
+            mean: Update = replies.value
+            updates = dict.fromkeys(sorted(shares), mean)
         else:
             shares, updates = None, {n: replies[n] for n in sorted(replies)}
         if plan.parameters is not None:
@@ -179,10 +186,7 @@ class Algorithm:
         reports = None
         for slot, stage in self._active_stages(round.number).items():
             if reports is None and stage.phase > Phase.PROTECT:
-                reports = {
-                    n: Report(u.norm, u.loss, u.steps, u.metrics, u.steps_spread)
-                    for n, u in step.updates.items()
-                }
+                reports = Report.of_each(step.updates)
             if stage.phase > Phase.STEP:
                 step.direction = None  # For a large model, making the average is the peak in memory.
             states[slot] = stage.apply(states[slot], step)
@@ -207,6 +211,7 @@ class Algorithm:
             state=after,
             weights=dict(zip(step.updates, step.weights.tolist(), strict=True)),
             reports=reports or {},
+            believed=Report.of_each(step.updates),
             missed=dict(sorted(step.missed.items())),
             notes=step.notes,
             set_aside=self.set_aside(after),

@@ -19,6 +19,9 @@ from fedtide_strategies.stages.local_steps import EqualSteps
 from fedtide_strategies.stages.memory import LastUpdates
 from fedtide_strategies.stages.model_average import AverageOverAbsences, RunningAverage
 from fedtide_strategies.stages.remembered_buffers import RememberedBuffers
+from fedtide_strategies.stages.robust.claims import BoundedBuffers, BoundedClaims
+from fedtide_strategies.stages.robust.published import Krum, Median, TrimmedMean
+from fedtide_strategies.stages.robust.stand_ins import MOST_CLIENTS, FilteredStandIns
 from fedtide_strategies.stages.screening import Screening
 from fedtide_strategies.stages.selection import Balanced, Selection, Uniform
 from fedtide_strategies.stages.server_optimizer import Adam, HeldWindow, Momentum, Window, Yogi
@@ -35,6 +38,7 @@ from fedtide_strategies.stages.weighting import (
 Positive = Annotated[float, Gt(0)]
 Fraction = Annotated[float, Ge(0), Le(1)]
 Decay = Annotated[float, Ge(0), Lt(1)]
+Whole = Annotated[int, Ge(0)]
 Probabilities = Fraction | list[Fraction] | None
 
 _FEDAVG: dict[str, tuple[type[Stage], Stage]] = {
@@ -100,6 +104,11 @@ class Recipe:
     def traits(self) -> dict[str, Any]:
         described = (stage for stage in self.stages.values() if isinstance(stage, HasTraits))
         return {key: value for stage in described for key, value in stage.traits().items()}
+
+    @property
+    def attackers(self) -> int:
+        """How many clients may lie. The server then also bounds counts of examples and evaluations."""
+        return int(self.traits().get("attackers", 0))
 
     @property
     def remembers_clients(self) -> bool:
@@ -210,8 +219,26 @@ def fedbuff(server_lr: Positive = 1.0) -> Recipe:
     return Recipe(weighting=StalenessDiscount(server_lr), late_updates=True)
 
 
-def auto() -> Recipe:
-    """The default: stored updates stand in for absent clients. It is told nothing about availability."""
+def median(attackers: Whole | None = None) -> Recipe:
+    """The round's coordinate-wise median (Yin et al., 2018)."""
+    return Recipe(aggregation=Median(attackers or 0), buffers=Stage())
+
+
+def trimmed_mean(attackers: Whole) -> Recipe:
+    """The round's coordinate-wise mean without its extremes (Yin et al., 2018)."""
+    return Recipe(aggregation=TrimmedMean(attackers), buffers=Stage())
+
+
+def krum(attackers: Whole) -> Recipe:
+    """The round's update that is closest to its neighbours (Blanchard et al., 2017)."""
+    return Recipe(aggregation=Krum(attackers), buffers=Stage())
+
+
+def auto(attackers: Whole | None = None) -> Recipe:
+    """The default: stored updates stand in for absent clients. It is told nothing about availability.
+
+    It withstands up to so many `attackers`: clients of the roster that may send anything.
+    """
 
     def form(few_clients: int, fallback: Recipe | None) -> Recipe:
         return Recipe(
@@ -229,7 +256,17 @@ def auto() -> Recipe:
             late_updates=True,
         )
 
-    return form(FEW_CLIENTS, fallback=form(0, None))
+    if not attackers:
+        return form(FEW_CLIENTS, fallback=form(0, None))
+    return form(MOST_CLIENTS, None).replace(
+        steps=EqualSteps(attackers),
+        screening=None,  # Attackers could have it set honest clients aside.
+        claims=BoundedClaims(attackers),
+        weighting=Share(),
+        aggregation=FilteredStandIns(attackers),
+        buffers=BoundedBuffers(attackers),
+        average=AverageOverAbsences(attackers),
+    )
 
 
 RECIPES: dict[str, Callable[..., Recipe]] = {
@@ -250,4 +287,7 @@ RECIPES: dict[str, Callable[..., Recipe]] = {
     "fedadam": fedadam,
     "fedyogi": fedyogi,
     "fedbuff": fedbuff,
+    "median": median,
+    "trimmed-mean": trimmed_mean,
+    "krum": krum,
 }

@@ -215,6 +215,8 @@ class Notes:
     """The share of the way to the optimum that d covers, if updates respond to the model predictably."""
     extrapolates: bool = False
     """Whether what is remembered of a client says what it would send at any model."""
+    lowered: Mapping[int, float] = field(default_factory=dict)
+    """The share of each client's weight that a defence against attackers took away."""
 
 
 @dataclass

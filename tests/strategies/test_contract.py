@@ -6,18 +6,20 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fedtide_strategies.recipes import RECIPES
 from fedtide_strategies.state import State
 from support import fleets
+from support.methods import METHODS, ROBUST
 from support.quadratics import Quadratics, algorithm, bits, named, path, weights
 
 CLIENTS, ROUNDS, START = 10, 48, [1.0, -2.0]
 PROBLEM = Quadratics.drawn(np.random.default_rng(0), CLIENTS)
 
-pytestmark = pytest.mark.parametrize("name", RECIPES)
+every_method = pytest.mark.parametrize("name", METHODS)
+every_mean = pytest.mark.parametrize("name", [name for name in METHODS if name not in ROBUST])
 
 
 @pytest.mark.parametrize("period", [3, "auto"])
+@every_method
 def test_a_round_depends_on_the_saved_state_and_the_set_of_replies_alone(name, period):
     random = np.random.default_rng(1)
     online = fleets.groups(random, ROUNDS, CLIENTS, cycle=6, count=3)
@@ -48,9 +50,10 @@ def test_a_round_depends_on_the_saved_state_and_the_set_of_replies_alone(name, p
             outcome.notes.imbalance,
         )
         state = after
-    assert plan.round.learnt_cycle == (6 if period == "auto" and name != "auto" else None)
+    assert plan.round.learnt_cycle == (6 if period == "auto" and not name.startswith("auto") else None)
 
 
+@every_method
 def test_the_order_of_replies_does_not_change_a_bit(name):
     rule, target = algorithm(named(name, 2), CLIENTS, 7), np.full(CLIENTS, 1 / CLIENTS)
     state = rule.init(weights(START))
@@ -63,6 +66,7 @@ def test_the_order_of_replies_does_not_change_a_bit(name):
 
 
 @pytest.mark.parametrize("cause", ["offline", "lost"])
+@every_method
 def test_a_round_without_replies_moves_the_model_only_by_closing_a_window(name, cause):
     busy = np.repeat(np.arange(12)[:, None] < 6, CLIENTS, 1)
     online, lost = (busy, None) if cause == "offline" else (busy | True, ~busy)
@@ -74,6 +78,7 @@ def test_a_round_without_replies_moves_the_model_only_by_closing_a_window(name, 
     assert [(outcome.weights, outcome.notes.update_norm) for _, outcome, _ in played[6:]] == [({}, 0)] * 6
 
 
+@every_mean
 def test_a_roster_that_grows_gives_the_newcomer_its_share(name):
     problem, rule = (
         Quadratics(PROBLEM.centres[:3], np.ones(3)),
@@ -84,6 +89,7 @@ def test_a_roster_that_grows_gives_the_newcomer_its_share(name):
     np.testing.assert_allclose(path(played)[-1], problem.centres.mean(0), atol=0.1)
 
 
+@every_method
 def test_nothing_that_a_forgotten_client_sent_goes_on_acting(name):
     rule, online = algorithm(named(name, 1), 3, 3), np.tile([1, 1, 0], (3, 1))
     paths = []
@@ -97,6 +103,7 @@ def test_nothing_that_a_forgotten_client_sent_goes_on_acting(name):
     np.testing.assert_allclose(*paths, atol=1e-9)
 
 
+@every_mean
 def test_the_model_follows_a_target_that_changes(name):
     targets = np.array([[0.7, 0.2, 0.1], [0.0, 0.2, 0.8]])
     problem = Quadratics(PROBLEM.centres[:3], np.ones(3))

@@ -16,7 +16,7 @@ from fedtide_strategies.privacy.accounting import Mechanism
 from fedtide_strategies.privacy.noise import TurnBounds
 from fedtide_strategies.privacy.recipes import private_auto
 from fedtide_strategies.privacy.stages import NoisyMean, TurnLimits
-from fedtide_strategies.recipes import RECIPES
+from support.methods import METHODS
 from support.quadratics import algorithm, named
 
 SIZE, ROUNDS, CYCLE = 1009, 45, 9
@@ -66,7 +66,7 @@ def private(cohort):
 
 
 @pytest.mark.parametrize(("clients", "cohort"), [(3, 1), (12, 4), (36, 12)])
-@pytest.mark.parametrize("name", [*RECIPES, "private"])
+@pytest.mark.parametrize("name", [*METHODS, "private"])
 def test_a_round_stays_within_the_declared_copies(name, clients, cohort):
     recipe = private(cohort) if name == "private" else named(name, CYCLE)
     peak = peak_of(algorithm(recipe, clients, cohort, dtype=torch.float32, in_place=True))

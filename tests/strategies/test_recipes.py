@@ -120,6 +120,7 @@ def test_every_published_recipe_has_a_rule_to_be_held_to():
         "fedadam",
         "fedyogi",
         "fedbuff",
+        *("median", "trimmed-mean", "krum"),  # Held to theirs in stages/robust/test_published.py.
     }
 
 

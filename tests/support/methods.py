@@ -8,5 +8,10 @@ _KEYS = {
     "fedprox": {"mu": 0.5},
     "fedau": {"cutoff": 5},
     "fedstale": {"beta": 0.5},
+    "trimmed-mean": {"attackers": 1},
+    "krum": {"attackers": 1},
 }
 METHODS = {name: {"name": name, **_KEYS.get(name, {})} for name in RECIPES}
+METHODS["auto with attackers"] = {"name": "auto", "attackers": 1}
+ROBUST = "median", "trimmed-mean", "krum", "auto with attackers"
+"""These do not settle at the target-weighted mean."""

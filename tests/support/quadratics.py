@@ -17,9 +17,13 @@ REQUIRED_KEYS = {"amplification": 1.7, "mu": 0.3, "beta": 0.6}
 
 def named(name, period=None, **keys):
     """A recipe, with a value for each key that it requires."""
+    if name == "auto with attackers":
+        return named("auto", period, attackers=1)
     required = {
         key: REQUIRED_KEYS[key] for key in signature(RECIPES[name]).parameters if key in REQUIRED_KEYS
     }
+    if name in ("trimmed-mean", "krum"):
+        required["attackers"] = 1
     recipe = RECIPES[name](**required | keys)
     return recipe.replace(period=period or recipe.period)
 

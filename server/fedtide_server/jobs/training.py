@@ -22,6 +22,8 @@ from fedtide_strategies.stages.aggregation import mean_metrics
 
 STARVED_WINDOWS = 10
 """A client is starved when it has not been counted in this many windows."""
+LEAST_LOWERED = 0.05
+"""The ledger names a client once the defence takes this share of its weight."""
 
 
 class Training(Job[Snapshot, Update]):
@@ -94,19 +96,26 @@ def _describe_updates(record: RoundRecord, result: RoundResult, roster: Roster) 
     if notes.influence is not None:
         record.influence = {ids[client]: float(f"{own:.4g}") for client, own in notes.influence.items()}
     record.contraction = notes.contraction and brief(notes.contraction)
+    record.lowered = {
+        ids[n]: round(part, 2) for n, part in notes.lowered.items() if part >= LEAST_LOWERED
+    } or None
     record.extrapolates = notes.extrapolates or None
     if result.reports:
         record.norms = {ids[client]: brief(report.norm) for client, report in result.reports.items()}
-        if len({report.steps for report in result.reports.values()}) > 1:
-            record.client_steps = {ids[client]: report.steps for client, report in result.reports.items()}
+        steps = {ids[client]: report.steps for client, report in (result.reports | result.believed).items()}
+        record.client_steps = steps if len(set(steps.values())) > 1 else None
         record.losses = {ids[client]: brief(report.loss) for client, report in result.reports.items()}
-    if counted := [result.reports[client] for client in result.weights]:
-        metrics = [{**report.metrics, "loss": report.loss, "steps": report.steps} for report in counted]
-        means = mean_metrics(metrics, [1] * len(counted))
-        record.train_loss = brief(means.pop("loss"))
-        record.steps = math.ceil(means.pop("steps")) or record.steps
+    if counted := list(result.believed.values()):
+        equally = [1] * len(counted)
+        means = mean_metrics(({"loss": report.loss, "steps": report.steps} for report in counted), equally)
+        record.train_loss = brief(means["loss"]) if "loss" in means else None
+        record.steps = math.ceil(means["steps"]) or record.steps
         record.steps_spread = float(f"{counted[0].steps_spread:.2f}") or None
-        record.train_metrics = means or None
+        if len(counted) > 2 * roster.attackers:
+            own = mean_metrics((report.metrics for report in counted), equally, roster.attackers)
+            record.train_metrics = {
+                name: value for name, value in own.items() if name not in ("loss", "steps")
+            } or None
 
 
 def _changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ class CohortLimits(NamedTuple):
     per_round: int | None
     """None is everybody."""
     smallest: int
-    """The size of the smallest secure sum, if there are any."""
+    """The clients that a secure sum needs, or that it takes to outvote the attackers."""
 
 
 def restore_members(roster: Roster, state: Mapping[str, Any]) -> None:
@@ -143,7 +143,8 @@ class Membership:
         staying = set(roster.names(roster.target > 0)) - set(ids)
         if remove and len(staying) < max(1, self._cohort.smallest):
             raise InputError(
-                f"That would leave {len(staying)} that count, too few for a round. Add another first."
+                f"That would leave {len(staying)} that count, too few for "
+                f"{'strategy.attackers' if roster.attackers else 'a round'}. Add another first."
             )
         clients = [roster.position[id] for id in ids]
         self._strategy.forget(clients)

@@ -22,8 +22,11 @@ class Roster:
         schedule: Schedule | None = None,
         *,
         fixed_examples: bool = True,
+        attackers: int = 0,
     ) -> None:
         """Without `fixed_examples`, a client may report another number of examples with every update."""
+        self.attackers = attackers
+        """How many of the clients may lie."""
         self.ids: list[str] = []
         self.position: dict[str, int] = {}
         self.nodes: list[int] = []
@@ -64,7 +67,7 @@ class Roster:
     @property
     def target(self) -> Floats:
         if self._weights is None:
-            self._weights = target_weights(self._target, self.examples, self.excluded)
+            self._weights = target_weights(self._target, self.examples, self.excluded, self.attackers)
         return self._weights
 
     @property

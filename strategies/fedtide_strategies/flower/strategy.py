@@ -223,7 +223,9 @@ class RecipeStrategy(Strategy):
         return update
 
 
-def mean_evaluation(metrics: Mapping[int, Mapping[str, float]], target: Floats) -> dict[str, Any]:
+def mean_evaluation(
+    metrics: Mapping[int, Mapping[str, float]], target: Floats, attackers: int = 0
+) -> dict[str, Any]:
     """Target-weighted means over these clients, and their share of the target."""
     shares = target[list(metrics)]
-    return mean_metrics(metrics.values(), shares) | {"coverage": min(1.0, float(shares.sum()))}
+    return mean_metrics(metrics.values(), shares, attackers) | {"coverage": min(1.0, float(shares.sum()))}

@@ -24,3 +24,14 @@ def is_overdue(absence: Indices, longest: Indices) -> Mask:
     """Whether each absence is over twice the client's `longest` before, and twice that of most clients."""
     usual = np.partition(longest, len(longest) // 2)[len(longest) // 2] if absence.any() else 0
     return np.asarray(absence > 2 * np.maximum(longest, usual))
+
+
+def longest_absences(round: Round, before: Indices) -> Indices:
+    """The longest that each client has come back from."""
+    return np.maximum(before, (round.number - 1 - round.history.last_reachable) * round.reachable)
+
+
+def have_departed(round: Round, longest: Indices) -> Mask:
+    """Who has been away for a tenth of the run, and for far longer than ever before."""
+    absence = round.number - 1 - round.history.last_reachable
+    return np.asarray(~round.reachable & (absence > round.number / 10) & is_overdue(absence, longest))

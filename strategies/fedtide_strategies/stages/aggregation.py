@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fedtide_strategies.round import Floats, Need, Round, Stage, StageState, Step
+from fedtide_strategies.stages.robust.bounds import winsorised
 
 
 class Aggregation(Stage, ABC):
@@ -70,8 +71,13 @@ class BufferMean(Stage):
         return state
 
 
-def mean_metrics(metrics: Iterable[Mapping[str, Any]], weights: Iterable[float]) -> dict[str, Any]:
-    """Each metric's weighted mean over the clients that gave a finite value. A value may be a list."""
+def mean_metrics(
+    metrics: Iterable[Mapping[str, Any]], weights: Iterable[float], attackers: int = 0
+) -> dict[str, Any]:
+    """Each metric's weighted mean over the clients that gave a finite value. A value may be a list.
+
+    With `attackers`, values are winsorised, and a metric that only so many have given is left out.
+    """
     given: dict[str, list[tuple[float, Any]]] = {}
     for own, weight in zip(metrics, weights, strict=True):
         for name, value in own.items():
@@ -81,7 +87,9 @@ def mean_metrics(metrics: Iterable[Mapping[str, Any]], weights: Iterable[float])
     for name, pairs in given.items():
         shares, values = zip(*pairs, strict=True)
         with suppress(ValueError):  # Lists of different lengths have no mean.
-            means[name] = (np.array(shares) @ np.array(values, np.float64) / sum(shares)).tolist()
+            if len(values) > attackers:
+                bounded = winsorised(np.array(values, np.float64), attackers)
+                means[name] = (np.array(shares) @ bounded / sum(shares)).tolist()
     return means
 
 

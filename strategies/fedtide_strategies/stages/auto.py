@@ -17,11 +17,10 @@ from typing import Any, Self
 import numpy as np
 
 from fedtide_strategies.optional import grow_arrays
-from fedtide_strategies.periods.absences import is_overdue
+from fedtide_strategies.periods.absences import have_departed, longest_absences
 from fedtide_strategies.round import (
     Attribution,
     Floats,
-    Indices,
     Mask,
     Need,
     Round,
@@ -123,14 +122,13 @@ class StandIns(WeightedSum):
 
     def apply(self, state: StageState, step: Step) -> StageState:
         round, counted = step.round, step.counted
-        absence = round.number - 1 - round.history.last_reachable
-        longest = np.maximum(state["longest_absence"], absence * round.reachable)
+        longest = longest_absences(round, state["longest_absence"])
         state = {**state, "longest_absence": longest, "presence": state["presence"] + round.reachable}
         if not round.target[counted].any():
             return state
         state = self._in_its_form(state, step)
         barred = changed(state["barred"], counted, False)
-        shares = self.shares(state, step, barred, absence)
+        shares = self.shares(state, step, barred)
         if _needs_no_memory(state, step, shares):
             response = Response(**state["response"])
             step.notes.contraction, step.notes.extrapolates = response.contraction(step), response.is_exact
@@ -146,20 +144,13 @@ class StandIns(WeightedSum):
         lr = step.plan.work.lr or state["lr"]
         return {**state, **memory, "present": shares.present, "barred": barred, "lr": lr}
 
-    def shares(self, state: StageState, step: Step, barred: Mask, absence: Indices) -> Shares:
+    def shares(self, state: StageState, step: Step, barred: Mask) -> Shares:
         """Divide the target between the round's updates and the stand-ins. The step follows from this."""
         round, counted, table = step.round, step.counted, state["table"]
         present = represented(step, barred, own=not table and round.members <= self.few_clients)
         if table:
             present = changed(present & ~table["own"], counted, True)
-        if self.noisy:
-            departed = ~present
-        else:
-            departed = (
-                ~round.reachable
-                & (absence > round.number / 10)
-                & is_overdue(absence, state["longest_absence"])
-            )
+        departed = ~present if self.noisy else have_departed(round, state["longest_absence"])
         fresh = 0.0 if Response(**state["response"]).is_close else LARGEST_FRESH_SHARE
         return Shares.of(round.target, counted, present, state["mass"] > 0, departed, fresh)
 

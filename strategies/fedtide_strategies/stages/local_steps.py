@@ -4,13 +4,15 @@ Dividing each update by its steps is no substitute. A large client's training sa
 that tips the objective toward the small ones.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fedtide_strategies.round import Floats, Miss, Missed, Phase, Plan, Stage, StageState, Step, changed
+from fedtide_strategies.stages.robust.bounds import winsorised
 
 
+@dataclass(frozen=True)
 class EqualSteps(Stage):
     """Asks every client for the mean of the steps that their epochs would take, unless those are equal.
 
@@ -21,6 +23,9 @@ class EqualSteps(Stage):
     in_warmup = True
     per_client = ("reported",)
 
+    attackers: int = 0
+    """So many clients may lie about their steps."""
+
     def init(self, clients: int) -> StageState:
         return {"reported": np.zeros(clients), "active": True, "counts_steps": False}
 
@@ -28,8 +33,9 @@ class EqualSteps(Stage):
         if not (plan.work.epochs and state["active"]):
             return plan
         steps = _epoch_steps(state, plan)
-        if not len(steps) or not (np.ptp(steps) or state.get("only_means")):
+        if len(steps) <= 2 * self.attackers or not (np.ptp(steps) or state.get("only_means")):
             return plan
+        steps = winsorised(steps, self.attackers)
         return replace(plan, work=replace(plan.work, steps=max(1, round(float(steps.mean())))))
 
     def apply(self, state: StageState, step: Step) -> StageState:

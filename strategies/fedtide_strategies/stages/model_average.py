@@ -9,6 +9,7 @@ from fedtide_proto.model_layout import ModelState
 from fedtide_strategies.periods.absences import usual_absence
 from fedtide_strategies.round import Missed, Phase, Stage, StageState, Step
 from fedtide_strategies.stages.aggregation import convex_sum
+from fedtide_strategies.stages.robust.bounds import top_share
 
 NEW_OBJECTIVE = 0.1
 """A change of this share of the target makes the average start afresh, and a smaller one partly so."""
@@ -34,6 +35,7 @@ class RunningAverage(Stage):
         return state
 
 
+@dataclass(frozen=True)
 class AverageOverAbsences(Stage):
     """Averages over a twentieth of the rounds done, and over more if clients stay away for longer.
 
@@ -44,6 +46,9 @@ class AverageOverAbsences(Stage):
 
     phase = Phase.AVERAGE
     in_warmup = True
+
+    attackers: int = 0
+    """So many clients cannot make it start afresh, by coming late or changing their number of examples."""
 
     def working_vectors(self, members: int, cohort: int) -> int:
         return 2
@@ -61,6 +66,10 @@ class AverageOverAbsences(Stage):
         served[[client for client, miss in step.missed.items() if miss.reason == Missed.SET_ASIDE]] = 0
         served /= served.sum() or 1.0
         change = float(np.abs(served - state.get("served", served)).sum()) / 2
+        if self.attackers and change:
+            change = max(
+                0.0, change - max(top_share(own, self.attackers) for own in (served, state["served"]))
+            )
         steady = state.get("steady", round.number - 1) * max(0.0, 1 - (change / NEW_OBJECTIVE) ** 2) + 1
         if state.get("warms_up") and not round.warms_up:
             steady = 1.0

@@ -46,7 +46,7 @@ class Shares(NamedTuple):
         undrawn, room = absent * present, fresh - float(target[counted].sum())
         absent = absent - undrawn * min(1.0, max(0.0, room) / (float(undrawn.sum()) or 1.0))
         fresh, missing = max(1 - float(absent.sum()), 1e-12), float(changed(target, counted, 0).sum())
-        return cls(target, present, absent, fresh, min(LARGEST_STEP, (1 + BOOST * missing) / fresh), departed)
+        return cls(target, present, absent, fresh, step_size(fresh, missing), departed)
 
     def refitted(self, fit: Floats, terms: Floats) -> Floats:
         """The terms are λ's numerator and denominator, the misalignment of stand-in and update, and 1."""
@@ -59,8 +59,17 @@ class Shares(NamedTuple):
             return 1.0
         # Clients that are merely not drawn will soon correct their stand-ins, so those need no floor.
         away = float(self.absent[~self.present].sum() / (self.absent.sum() or 1.0))
-        least = away * (LEAST_DECAY if step.plan.work.optimizer == "sgd" else LEAST_DECAY_OF_ADAM)
+        least = away * least_decay(step)
         return float(np.clip(fit[0] / fit[1], min(least, 4 * max(0.0, fit[2]) / (fit[3] or 1)), 1))
+
+
+def step_size(fresh: float, missing: float) -> float:
+    """η, from the share that the round's updates carry and the share that did not reply."""
+    return min(LARGEST_STEP, (1 + BOOST * missing) / max(fresh, 1e-12))
+
+
+def least_decay(step: Step) -> float:
+    return LEAST_DECAY if step.plan.work.optimizer == "sgd" else LEAST_DECAY_OF_ADAM
 
 
 def divide_or_zero(numerators: Floats, denominators: Floats) -> Floats:

@@ -14,21 +14,24 @@ from fedtide.experiment.prepared import Prepared
 from fedtide.experiment.privacy import PrivacyPlan
 from fedtide_proto.errors import InputError
 from fedtide_strategies.recipes import RECIPES
+from support.methods import METHODS
 from support.private import CLIENT, EXAMPLE, SECURE, experiment
-from support.quadratics import REQUIRED_KEYS
 
-ON_SINGLE_UPDATES = {"scaffold", "amplified-scaffold", "fedvarp", "mifa", "fedstale"}
-WITH_OWN_WEIGHTS = {"horvitz-thompson", "fedau"}
-KEYS = {
-    "amplified": ["amplification"],
-    "amplified-scaffold": ["amplification"],
-    "fedprox": ["mu"],
-    "fedstale": ["beta"],
+ON_SINGLE_UPDATES = {
+    "scaffold",
+    "amplified-scaffold",
+    "fedvarp",
+    "mifa",
+    "fedstale",
+    "median",
+    "trimmed-mean",
+    "krum",
 }
+WITH_OWN_WEIGHTS = {"horvitz-thompson", "fedau"}
 
 
 def strategy(name):
-    return {"name": name} | {key: REQUIRED_KEYS[key] for key in KEYS.get(name, ())}
+    return dict(METHODS[name])
 
 
 def task(model, **fields):

@@ -14,6 +14,7 @@ from fedtide.flower import Strategy
 from fedtide.flower.trainable import layout_of
 from fedtide_strategies.recipes import RECIPES
 from support.flower_apps import LocalGrid, bowl_app, record, start, values
+from support.methods import ROBUST
 
 CENTRES = np.array([[-1.0, 0.0], [1.0, 0.0], [0.0, 3**0.5]])
 ANYBODY = {"min_available_nodes": 1, "min_train_nodes": 1, "fraction_evaluate": 0}
@@ -244,7 +245,7 @@ def test_a_method_with_memory_refuses_flowers_privacy_wrapper_and_releases_nothi
     assert not values(strategy.averaged_arrays)["weight"].any()
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", [name for name in RECIPES if name not in ROBUST])
 def test_every_method_runs_or_says_that_it_needs_the_clients_help(name):
     keys = {"amplification": 1.5, "mu": 0.1, "beta": 0.5, "momentum": 0.1, "beta1": 0.1, "tau": 100}
     options = {key: value for key, value in keys.items() if key in RECIPES[name].__annotations__}

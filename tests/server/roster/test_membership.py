@@ -7,7 +7,7 @@ from fedtide.cli import roster
 from fedtide_server.storage.checkpoint import load_tree, save_tree
 from fedtide_server.storage.control import members_after, read_roster_changes
 from support import bowls
-from support.methods import METHODS
+from support.methods import METHODS, ROBUST
 from support.processes import ledger
 from support.scripted import ScriptedRun
 
@@ -25,7 +25,7 @@ def changes(run):
     return {line["round"]: line["changes"] for line in ledger(run) if "changes" in line}
 
 
-@pytest.mark.parametrize("name", [name for name in METHODS if name not in ("fedadam", "fedyogi")])
+@pytest.mark.parametrize("name", [name for name in METHODS if name not in ("fedadam", "fedyogi", *ROBUST)])
 def test_every_method_follows_the_roster_of_a_stopped_run(tmp_path, name):
     fedtide.simulate(experiment(10, name), out=tmp_path)
     roster.add(tmp_path, "3")

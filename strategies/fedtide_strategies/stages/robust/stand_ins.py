@@ -1,0 +1,130 @@
+"""The rule of `auto` with a filter between its memory and its step.
+
+Each client of the roster has one vector v_n in a round: its clipped update, or else its stand-in. The filter
+lowers the weights p_n of the clients whose vectors have lately stood out, and the step is d = η Σ w_n v_n.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fedtide_strategies.periods.absences import have_departed, longest_absences
+from fedtide_strategies.round import Attribution, Floats, Need, StageState, Step, changed
+from fedtide_strategies.stages.aggregation import WeightedSum, norm
+from fedtide_strategies.stages.robust.bounds import are_enough, ranked, top_share
+from fedtide_strategies.stages.robust.filter import kept_weights, opposition
+from fedtide_strategies.stages.robust.memory import Memory
+from fedtide_strategies.stages.stand_in_rule import step_size
+
+MOST_CLIENTS = 1000
+"""The filter's work grows as the cube of the roster."""
+RECENT_STEPS, NEWEST = 10, 0.3
+"""The filter sees the mean over about so many steps and, for sudden attacks, this much of the newest."""
+SLOW_SPAN = 0.1
+"""The opposition is averaged over this share of the steps so far, and the drift twice in a row."""
+LEAST_TRUST = 0.25
+"""The share of its length that a step keeps, if all have been heard but f that may never answer."""
+QUIET_STEPS = 10
+"""A step is half as long after this many in which only f clients have been heard."""
+
+
+@dataclass(frozen=True)
+class FilteredStandIns(WeightedSum):
+    """Withstands up to `attackers` clients of the roster."""
+
+    needs = Need.SINGLE_UPDATES
+
+    attackers: int
+    noisy: bool = False
+    """As for `StandIns`."""
+
+    def vectors(self, members: int) -> int:
+        return members
+
+    def working_vectors(self, members: int, cohort: int) -> int:
+        return members + cohort + 10
+
+    def traits(self) -> dict[str, Any]:
+        form = {"few_clients": MOST_CLIENTS, "copies": MOST_CLIENTS}
+        return {"memory": 1.0, "stand_ins": form, "attackers": self.attackers}
+
+    def init(self, clients: int) -> StageState:
+        return {
+            "memory": vars(Memory.empty(clients)),
+            "recent": np.zeros((clients, clients)),  # ⟨v_m, v_n⟩, averaged over the last steps.
+            "drift": {},
+            "opposition": np.zeros(clients),
+            "longest_absence": np.zeros(clients, np.int64),
+        }
+
+    def grow(self, state: StageState, added: int) -> StageState:
+        return _extended(state, self.init(len(state["recent"]) + added))
+
+    def forget(self, state: StageState, client: int) -> StageState:
+        cleared = {key: changed(state["memory"][key], [client], 0) for key in ("mass", "norms", "fits")}
+        others = np.arange(len(state["recent"])) != client
+        judged = {
+            "recent": state["recent"] * np.outer(others, others),
+            "opposition": state["opposition"] * others,
+        }
+        return {**state, **judged, "memory": state["memory"] | cleared}
+
+    def apply(self, state: StageState, step: Step) -> StageState:
+        round, f = step.round, self.attackers
+        state = {**state, "longest_absence": longest_absences(round, state["longest_absence"])}
+        if not (round.target[step.counted].any() and step.plan.work.lr):
+            return state
+        memory = Memory.of(state["memory"], round)
+        vectors = memory.vectors(step, state["drift"].get("twice"), f)
+        recent = state["recent"] + (vectors.products - state["recent"]) / min(RECENT_STEPS, memory.steps)
+
+        heard = np.flatnonzero(round.target * memory.mass)
+        target = round.target[heard] / round.target[heard].sum()
+        pairs, rate = np.ix_(heard, heard), min(1.0, 1 / (SLOW_SPAN * memory.steps))
+        seen, opposed = (recent + NEWEST * vectors.products)[pairs], state["opposition"].copy()
+        opposed[heard] += rate * (opposition(seen, f) - opposed[heard])
+        traits = np.vstack([vectors.along, opposed])[:, heard]
+        kept = kept_weights(seen, vectors.steady_products[pairs], traits, target, f)
+        weights = changed(np.zeros(len(recent)), heard, kept / kept.sum())
+        fresh = float(weights[step.counted].sum())
+        size = step_size(fresh, 1 - fresh) * self._trust(memory, round.target, target)
+        direction = vectors.direction(size * weights)
+
+        step.direction = direction * step.plan.work.lr
+        step.notes.update_norm = norm(step.direction)
+        lowered = 1 - kept / target * vectors.unclipped[heard]
+        step.notes.lowered = dict(zip(heard.tolist(), lowered.tolist(), strict=True))
+        # Influence is recorded without the filter, so that it does not change the verdict.
+        faded = changed(self.noisy | have_departed(round, state["longest_absence"]), step.counted, False)
+        left = np.where(faded, vectors.scales.clip(0, 1), 1)
+        step.attribution = Attribution(left * changed(np.zeros(len(left)), heard, size * target))
+        drift = _drift(state["drift"], direction, rate)
+        return {**state, "memory": vars(memory), "recent": recent, "drift": drift, "opposition": opposed}
+
+    def _trust(self, memory: Memory, target: Floats, heard: Floats) -> float:
+        """Steps are shorter while attackers may be more of the `heard` target, or all who lately replied."""
+        f = self.attackers
+        if not are_enough(len(heard), target, f):
+            return 0.0
+        margin, whole = (max(0.0, 1 - 2 * top_share(weights, f)) for weights in (heard, target))
+        least = LEAST_TRUST * (len(heard) + f >= np.count_nonzero(target))
+        quiet = memory.steps - ranked(memory.last_step, f)
+        return max(least, margin / (whole or np.inf)) / (1 + quiet / QUIET_STEPS)
+
+
+def _drift(before: StageState, direction: Tensor, rate: float) -> StageState:
+    once = before.get("once", direction).lerp(direction, rate)
+    return {"once": once, "twice": before.get("twice", once).lerp(once, rate)}
+
+
+def _extended(state: StageState, empty: StageState) -> StageState:
+    """The state with its arrays filled up with zeros to the shapes of those of `empty`."""
+    grown = dict(state)
+    for key, own in empty.items():
+        if isinstance(own, np.ndarray):
+            grown[key] = np.pad(state[key], [(0, more) for more in np.subtract(own.shape, state[key].shape)])
+        elif isinstance(own, dict):
+            grown[key] = _extended(state[key], own)
+    return grown
