@@ -78,7 +78,8 @@ class Prepared:
         return cls(filled, loaded, schedule, algorithm, Study.of(filled, loaded.sources))
 
     def new_roster(self) -> Roster:
-        return Roster(self.experiment.clients.ids, self.experiment.clients.target, self.schedule)
+        clients = self.experiment.clients
+        return Roster(clients.ids, clients.target, self.schedule, attackers=self.algorithm.recipe.attackers)
 
     @property
     def objective(self) -> str:

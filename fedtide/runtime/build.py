@@ -74,7 +74,7 @@ def build_loop(
     start = find_start(prepared, directory, backend, device)
     experiment, roster, snapshot = start.experiment, backend.roster, start.snapshot
     strategy, exchange = _strategy(start, roster), _exchange(start, backend, directory.path)
-    cohort = CohortLimits(experiment.clients.per_round, start.terms.min_cohort)
+    cohort = CohortLimits(experiment.clients.per_round, max(start.terms.min_cohort, 2 * roster.attackers + 1))
     membership = Membership(
         directory.path, roster, backend.grid, snapshot.membership, strategy, exchange.withdraw, cohort
     )

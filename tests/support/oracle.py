@@ -9,6 +9,7 @@ import numpy as np
 import fedtide
 from fedtide.trace import write_trace
 from fedtide_server.storage.control import changing_roster
+from support.liars import lying
 from support.oracle_draws import DIAMETER
 from support.oracle_task import make_task
 from support.processes import ledger
@@ -47,9 +48,10 @@ def outcome(draw, folder):
         keys |= {"availability.file": str(_write_trace(draw, folder)), "availability.round_seconds": 60}
 
     def simulate(**more):
-        return fedtide.simulate(
-            {}, overrides=keys, task=make_task(draw), out=out, workers=draw.workers, **more
-        )
+        with lying(list(map(str, draw.liars)), *draw.lies):
+            return fedtide.simulate(
+                {}, overrides=keys, task=make_task(draw), out=out, workers=draw.workers, **more
+            )
 
     def stop(record):
         if record.round > draw.resume_at:
@@ -78,7 +80,9 @@ def outcome(draw, folder):
         allowed = sampled * DIAMETER / 4 / np.sqrt(draw.cohort)
         error = max(error, abs(float(model["level"]) - draw.target() @ draw.centres[:, 0]) - allowed)
     records = ledger(out)
-    return Outcome(error, TOLERANCE + _sampling_error(draw, records), result, _cause(draw, records))
+    # Attackers can move their own share across the diameter, and have as much taken from honest clients.
+    tolerance = TOLERANCE + _sampling_error(draw, records) + 2 * draw.attackers_share * DIAMETER
+    return Outcome(error, tolerance, result, _cause(draw, records))
 
 
 def _write_trace(draw, folder):
@@ -111,7 +115,7 @@ def _cause(draw, records):
     progress /= progress[-1]
     first = np.where(online.any(0), progress[online.argmax(0)], 1)
     last = np.where(online.any(0), progress[len(online) - 1 - online[::-1].argmax(0)], 0)
-    predictable = draw.is_round and not (draw.large or draw.sums_only)
+    predictable = draw.is_round and not (draw.large or draw.sums_only or draw.attackers_share)
     uneven_steps = np.ptp(draw.sizes) and ("local.epochs" in draw.keys)
     hidden = unit and "privacy.disclose" not in draw.keys
     seldom = online[len(online) // 2 :].mean(0) < 0.6

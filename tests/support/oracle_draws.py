@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from support.liars import LIES
+
 DIAMETER = 10.0
 """The clients' centres lie on a segment of this length, or near it."""
 MOST_STEPS = 5_000
@@ -34,6 +36,8 @@ class Draw:
     removed: list = field(default_factory=list)
     trace: np.ndarray = None
     workers: int = 1
+    liars: list = field(default_factory=list)
+    lies: list = field(default_factory=list)
 
     @property
     def rounds(self):
@@ -60,6 +64,10 @@ class Draw:
         weights = np.array(weights, float)
         weights[self.removed] = 0
         return weights / weights.sum()
+
+    @property
+    def attackers_share(self):
+        return np.sort(self.target())[::-1][: self.keys.get("strategy.attackers", 0)].sum()
 
     def optimum(self):
         weights = self.target()[:, None] * self.curvatures
@@ -200,6 +208,24 @@ def workers(draw, random):
     draw.workers = 2 if random.random() < 0.08 else 1
 
 
+def attackers(draw, random):
+    """They have at most an eighth of the target, so that the optimum still tells much."""
+    refused = {"privacy.secure_aggregation", "warmup.rounds", "server.memory_budget_gb"} & draw.keys.keys()
+    if (
+        refused
+        or draw.keys.get("privacy.unit") == "client"
+        or len(draw.centres) > 150
+        or random.random() < 0.65
+    ):
+        return
+    most = np.count_nonzero(np.sort(draw.target())[::-1].cumsum() <= 1 / 8)
+    if most := min(most, draw.count // 8):
+        count = draw.keys["strategy.attackers"] = int(random.integers(1, most + 1))
+        draw.liars = random.choice(draw.count, random.integers(count + 1) or count, replace=False).tolist()
+        draw.workers = 1  # The lies are patched into this process.
+        draw.lies = random.choice(list(LIES), random.integers(4), replace=False).tolist()
+
+
 FEATURES = [
     fleet,
     losses,
@@ -211,6 +237,7 @@ FEATURES = [
     server,
     early_stopping,
     workers,
+    attackers,
 ]
 
 

@@ -67,6 +67,7 @@ class RoundRecord(Mapping[str, Any]):
     norms: Annotated[dict[str, float] | None, Reveals.SINGLE_UPDATES] = None
     losses: dict[str, float] | None = None
     staleness: Public[dict[str, int] | None] = None
+    lowered: Annotated[dict[str, float] | None, Reveals.SINGLE_UPDATES] = None
     set_aside: Public[list[str] | None] = None
     changes: Public[dict[str, Any] | None] = None
     examples: Annotated[dict[str, int] | None, Reveals.COUNTS] = None
