@@ -25,8 +25,8 @@ ANSWER_SECONDS = 300.0
 class NodeRoster(Roster, ABC):
     """A roster with a place for each client. Subclasses decide whose place a node takes."""
 
-    def __init__(self, ids: Sequence[str], target: Target) -> None:
-        super().__init__(ids, target, fixed_examples=False)
+    def __init__(self, ids: Sequence[str], target: Target, attackers: int = 0) -> None:
+        super().__init__(ids, target, fixed_examples=False, attackers=attackers)
 
     def refresh(self, grid: Grid, nodes: Sequence[int]) -> None:
         """Bring the places up to date with the nodes that are connected."""
@@ -41,8 +41,8 @@ class NodeRoster(Roster, ABC):
 class AnonymousRoster(NodeRoster):
     """A known node gets its place back. A new one takes an unused place, or the one empty for longest."""
 
-    def __init__(self, ids: Sequence[str], target: Target) -> None:
-        super().__init__(ids, target)
+    def __init__(self, ids: Sequence[str], target: Target, attackers: int = 0) -> None:
+        super().__init__(ids, target, attackers)
         self._holders: dict[int, int | str] = {}
         self._refreshes = 0
         self._crowded = False
@@ -72,8 +72,8 @@ class AnonymousRoster(NodeRoster):
 class NamedRoster(NodeRoster):
     """Each node is asked once for its id, unless the Grid has already checked that."""
 
-    def __init__(self, ids: Sequence[str], target: Target) -> None:
-        super().__init__(ids, target)
+    def __init__(self, ids: Sequence[str], target: Target, attackers: int = 0) -> None:
+        super().__init__(ids, target, attackers)
         self._places: dict[int, int | None] = {}
         """By node, oldest first. None for a node that cannot join."""
 

@@ -205,7 +205,9 @@ class Strategy(FlowerStrategy):
         algorithm = within_budget(algorithm, layout, experiment)
         format = StockFormat(layout, self._keys)
         roster_type = NamedRoster if self._named else AnonymousRoster
-        self._roster = roster_type(experiment.clients.ids, experiment.clients.target)
+        self._roster = roster_type(
+            experiment.clients.ids, experiment.clients.target, algorithm.recipe.attackers
+        )
         self._divergence = DivergenceCheck(self._roster, layout, resumable=False)
         state, bound = algorithm.init(format.read_model(arrays)), experiment.server.max_update_norm
         return RecipeStrategy(algorithm, state, self._roster, format, max_update_norm=bound)
