@@ -23,6 +23,7 @@ EXPERIMENT = """
 rounds = 3
 task.name = "task.py:make_task"
 clients.count = 2
+server.start_with = 2
 local = {steps = 2, batch_size = 8, personal = ["1.*"]}
 privacy = {unit = "example", epsilon = 4, delta = 1e-5, clip = 1, turns = 3}
 """
@@ -35,7 +36,7 @@ def make_task():
     return Task(
         model=lambda: torch.nn.Sequential(torch.nn.Linear(WIDTH, 3), torch.nn.Linear(3, 1)),
         loss=torch.nn.functional.mse_loss,
-        client_data=lambda client: (torch.randn(64, WIDTH), torch.randn(64, 1)),
+        client_data=lambda client: list(zip(torch.randn(64, WIDTH), torch.randn(64, 1))),
     )
 """
 
