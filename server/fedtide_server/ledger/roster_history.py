@@ -61,7 +61,9 @@ class RosterHistory:
     def changed(self) -> bool:
         return any("added" in changes or "removed" in changes for changes in self.changes.values())
 
-    def intervals(self, examples: Indices, recounts: Mapping[int, Mapping[int, int]]) -> Iterator[Interval]:
+    def intervals(
+        self, examples: Indices, recounts: Mapping[int, Mapping[int, int]], attackers: int = 0
+    ) -> Iterator[Interval]:
         """`examples` are the counts as first reported, and `recounts` the later ones by round and client."""
         members, examples = np.arange(len(self.ids)) < self._first, examples.copy()
         for round in sorted({1, *self.changes, *(recounts if self._target == "examples" else ())}):
@@ -69,7 +71,7 @@ class RosterHistory:
             members[self.clients(round, "removed")] = False
             for client, count in recounts.get(round, {}).items():
                 examples[client] = count
-            yield Interval(round, members, target_weights(self._target, examples, ~members))
+            yield Interval(round, members, target_weights(self._target, examples, ~members, attackers))
 
     def mask(self, ids: Iterable[str]) -> Mask:
         mask = np.zeros(len(self.ids), bool)
