@@ -14,7 +14,7 @@ from fedtide_strategies.round import Missed
 
 _BUCKETS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 MOST_NAMED = 50
-"""Clients that have a series of their own, for being set aside or for not having approved."""
+"""Clients that have a series of their own, for being set aside, losing weight or not having approved."""
 _LIVE = {
     "clients": "Clients on the roster.",
     "clients_connected": "Clients connected now.",
@@ -78,6 +78,7 @@ class Metrics:
         self._set_aside = gauge("clients_set_aside", "Clients whose updates screening is keeping out.")
         self._named = gauge("set_aside", f"1 for each of up to {MOST_NAMED} such clients.", "client")
         self._names: set[str] = set()
+        self._lowered = gauge("weight_lowered_ratio", "Share of its weight that a client lost.", "client")
         self._late = counter("late_updates", "Updates that were counted after the round that asked for them.")
         self._incomplete = gauge("incomplete", "1 once the run has ended with clients left out.")
         self._asked = counter("clients_asked", "Requests to train.")
@@ -137,6 +138,8 @@ class Metrics:
             self._phase_seconds.labels(phase).observe(seconds)
         self._reachable.set(record.reachable)
         self._show_set_aside(record.set_aside or [])
+        if record.weights:
+            self._show_lowered(record.lowered or {})
         self._late.inc(len(record.staleness or ()))
         self._asked.inc(len(record.asked))
         self._replied.inc(len(record.weights))
@@ -166,6 +169,11 @@ class Metrics:
             self._named.remove(id)
         for id in self._names - before:
             self._named.labels(id).set(1)
+
+    def _show_lowered(self, shares: dict[str, float]) -> None:
+        self._lowered.clear()
+        for id in sorted(shares, key=lambda id: -shares[id])[:MOST_NAMED]:
+            self._lowered.labels(id).set(shares[id])
 
     def _show(self, metrics: dict[str, float]) -> None:
         for name, gauge in ("loss", self._loss), ("accuracy", self._accuracy):
