@@ -81,6 +81,7 @@ def client(
     from fedtide.experiment.ids import parse_ids, split_ids
     from fedtide.experiment.loading import load_experiment, parse_settings
     from fedtide.runtime.client import Recording, run_client
+    from fedtide.site.floor import client_policy
     from fedtide_client.transport.online_hours import OnlineHours
     from fedtide_client.transport.options import ClientOptions
     from fedtide_client.transport.proxy import Proxy
@@ -108,7 +109,7 @@ def client(
         linger=linger,
         unknown_ids=unknown_ids,
     )
-    run_client(loaded, options, Recording(loaded, options))
+    run_client(loaded, options, Recording(loaded, options), client_policy(loaded, options))
 
 
 def _certified_ids(certs: Path | None) -> str:

@@ -13,6 +13,7 @@ import typer
 
 from fedtide.cli.arguments import Device, LogFormat, MetricsAddress
 from fedtide.cli.client import Online, ProxyUrl
+from fedtide.runtime.allocator import share_one_heap
 from fedtide.runtime.logs import printable
 from fedtide_proto.errors import InputError, listing
 from fedtide_proto.wire.address import Address
@@ -113,6 +114,7 @@ def serve(
     given = ClientOptions(
         Address("", 0), (), proxy=Proxy.parse(proxy) if proxy else None, hours=hours, device=device
     )
+    share_one_heap()
     supervisor = Supervisor(site, given)
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         with _writing(folder):
@@ -202,6 +204,8 @@ def _status_lines(folder: Path, found: dict[str, Any]) -> Iterator[str]:
             own.get("cause") or own.get("reason"),
         )
         yield f"  {hash[:12]:<14}{' '.join('; '.join(filter(None, parts)).split())}"
+        if "model" in own:
+            yield f"  {'':<14}{own['model']}"
     for hash in found["pending"]:
         yield f"To read what is pending: fedtide site show {shlex.quote(str(folder))} {hash[:12]}"
 

@@ -40,7 +40,7 @@ _SECRET_KEY = re.compile(
     r"pass(word|wd|phrase)|secret|credential|(^|(api|access|auth|hf|private)_?)(key|token)$", re.IGNORECASE
 )
 _ELSEWHERE = re.compile(
-    r"^[/\\~]|^[A-Za-z]:[/\\]|(^|[/\\])\.\.($|[/\\])|://|\b(password|pwd)=", re.IGNORECASE
+    r"^[/\\~]|^[A-Za-z]:[/\\]|(^|[/\\])\.\.($|[/\\])|://|\w:\S+@\w|\b(password|pwd)=", re.IGNORECASE
 )
 """Text that names a place outside the study's folder, or a login."""
 _FILE_PART = re.compile(r"(?!(con|prn|aux|nul|(com|lpt)\d)(\.|$))\w([\w .+-]{0,78}\w)?", re.IGNORECASE)
@@ -169,7 +169,9 @@ def _is_local(key: str, value: Any, files: Mapping[str, bytes]) -> bool:
         return any(_is_local(key, item, files) for item in value)
     if not isinstance(value, str) or value in files:
         return False
-    return is_path(key, value) or bool(_ELSEWHERE.search(value) or _SECRET_KEY.search(key))
+    # A short text for such a key is more likely a word, as for `pad_token` or `label_key`.
+    is_secret = _SECRET_KEY.search(key) or (key.lower().endswith(("key", "token")) and len(value) >= 16)
+    return is_path(key, value) or bool(is_secret or _ELSEWHERE.search(value))
 
 
 def _listed_files(experiment: Experiment, sources: Sources | None) -> dict[str, bytes]:

@@ -3,21 +3,20 @@
 import logging
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from cryptography import x509
 
-from fedtide.experiment.privacy import own_site_policy, terms_of
-from fedtide.experiment.schema import Experiment, Privacy
+from fedtide.experiment.privacy import terms_of
 from fedtide.experiment.study import Study
 from fedtide.experiment.task import SiteOptions
 from fedtide.runtime.client import Oversight, run_client
+from fedtide.site.floor import policy_for
 from fedtide.site.guard import Guard
 from fedtide.site.settings import SiteSettings
-from fedtide_client.site.policy import SitePolicy
 from fedtide_client.transport.connection import NoServerError
 from fedtide_client.transport.online_hours import OnlineHours
 from fedtide_client.transport.options import ClientOptions
@@ -107,17 +106,7 @@ def take_part(orders: Mapping[str, Any], ask: Ask) -> None:
         identity = _KeylessIdentity(Path(), "client", authority, certificate, ask)
         own = SiteOptions(settings.task, folder, options.clients, study.site_options)
         run_client(
-            experiment, options, oversight, _policy(experiment, settings.privacy, folder, identity), own
+            experiment, options, oversight, policy_for(experiment, settings.privacy, folder, identity), own
         )
     except BaseException as error:  # Even sys.exit() in a task is a failure to report.
         oversight.end(error)
-
-
-def _policy(experiment: Experiment, floor: Privacy | None, folder: Path, identity: Identity) -> SitePolicy:
-    """A study that promises less than the site's `floor` is refused before any data is read."""
-    own = experiment.model_copy(update={"privacy": floor}) if floor else experiment
-    policy = own_site_policy(own, folder, identity)
-    if experiment.rounds or experiment.start_from:
-        policy.terms.check_offer(replace(terms_of(experiment), turns=1))
-    earlier = [folder / Path(floor.accounts).expanduser()] if floor and floor.accounts else []
-    return replace(policy, other_accounts=earlier)

@@ -148,6 +148,8 @@ def _leaving(study: Study) -> Iterator[str]:
     if experiment.rounds or experiment.start_from:
         yield from ["The number of examples."] if terms.discloses("counts") else []
         yield from ["Metrics of the models on this site's data."] if terms.discloses("evaluations") else []
+    if local.personal:
+        yield f"Not the tensors that match {', '.join(local.personal)}, which stay here."
     if experiment.probes and experiment.probes.every:
         yield f"Every {experiment.probes.every} rounds, sketches of its gradients."
     if terms.secure_aggregation:

@@ -12,7 +12,7 @@ from fedtide_client.site.record import Entry, Record
 from fedtide_proto.durable import sync
 from fedtide_proto.errors import InputError, listing
 
-STUDIES, DOCUMENT = "studies", "study.json"
+STUDIES, DOCUMENT, MODEL = "studies", "study.json", "model.safetensors"
 SHORTEST_PREFIX = 8
 MOST_UNAPPROVED = 20
 """The documents of older offers that were never approved are deleted, so that no server can fill the disk."""
@@ -119,6 +119,8 @@ class Studies:
             for part in own.pop("parts") & running.keys():
                 _add_progress(own, running[part])
                 own["outcome"] = "running"
+            if hash.isalnum() and (model := self.document(hash).with_name(MODEL)).exists():
+                own["model"] = str(model)
             waiting = "pending" if hash == latest else "unanswered"
             own["state"] = own.pop("outcome", None) or own.get("decision") or waiting
         spent = [entry["epsilon"] for entry in (*self.record.read(), *running.values()) if "epsilon" in entry]

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from fedtide.experiment.study import Study
-from fedtide.runtime import logs
+from fedtide.runtime import allocator, logs
 from fedtide.site.process import Ending, StudyProcess
 from fedtide.site.settings import SITE_FILE, SiteSettings
 from fedtide.site.status import CONNECTION
@@ -45,6 +45,7 @@ class Supervisor:
         self.connected = False
         self._offer = Offer()
         self._study: Study | None = None
+        """The one on offer. Its files are emptied, to keep a waiting site small."""
         self._process: StudyProcess | None = None
         self._failure: tuple[object, str] = None, ""
         """The `_circumstances` in which the study could not run, and what the server is told."""
@@ -56,7 +57,9 @@ class Supervisor:
         log.info("Site %s is up, in %s.", listing(self._options().clients), self._folder.path)
         try:
             while True:
-                self._wait(self.step())
+                told = self.step()
+                allocator.release_memory()
+                self._wait(told)
         finally:
             self.close()
 
@@ -140,7 +143,7 @@ class Supervisor:
         kept = self._study if studies.document(hash).exists() else None
         if not (study := kept or studies.stored(hash) or self._fetch()):
             return
-        self._study = study
+        self._study = replace(study, files=dict.fromkeys(study.files, b""))
         if studies.latest != hash or studies.standings[hash].get("by") == "check":
             self._record_offer(study)
         objections, standing = self._settings.policy.objections(study), studies.standings[hash]
@@ -148,7 +151,7 @@ class Supervisor:
             studies.decide(hash, "withdrawn", "policy", reason="; ".join(objections))
         elif not objections and "decision" not in standing:
             studies.decide(hash, "approved", "policy")
-        self._announce(study, objections)
+        self._announce(objections)
 
     def _fetch(self) -> Study | None:
         hash = self._offer.study
@@ -175,13 +178,14 @@ class Supervisor:
         facts = {"task": study.experiment.task.name, "files": list(study.files)} if study else {}
         self._studies.record.add("offer", self._offer.study, server=self._settings.server, **facts)
 
-    def _announce(self, study: Study, objections: list[str]) -> None:
-        standing, name = self._studies.standings[study.hash], f"Study {study.hash[:12]}"
+    def _announce(self, objections: list[str]) -> None:
+        hash = self._offer.study
+        standing, name = self._studies.standings[hash], f"Study {hash[:12]}"
         if "decision" in standing:
             self._say("study", f"{name} is {standing['decision']} by the site's {standing['by']}.")
             return
         why = f", because {' and '.join(objections)}" if self._settings.policy.tasks else ""
-        command = f"fedtide site show {shlex.quote(str(self._folder.path))} {study.hash[:12]}"
+        command = f"fedtide site show {shlex.quote(str(self._folder.path))} {hash[:12]}"
         self._say("study", f"{name} waits for your answer{why}. To read it: {command}")
 
     def _review_process(self) -> None:
@@ -211,13 +215,16 @@ class Supervisor:
         self._offer.finished = True
 
     def _start_if_due(self) -> None:
-        study, hours = self._study, self._given.hours
-        if self._process or not study or self._offer.finished or self._state().answer != SiteState.APPROVED:
+        hash, hours = self._offer.study, self._given.hours
+        if self._process or self._offer.finished or self._state().answer != SiteState.APPROVED:
             return
         if hours and not hours.now():
-            self._say("hours", f"Study {study.hash[:12]} starts within the online hours.")
+            self._say("hours", f"Study {hash[:12]} starts within the online hours.")
             return
         if time.monotonic() < self._not_before:
+            return
+        if not (study := self._studies.stored(hash)):
+            self._study = None  # It has been changed on disk, and is fetched anew.
             return
         identity = self._identity()
         authority, _, certificate = identity.pems()

@@ -76,11 +76,12 @@ def test_a_task_in_a_package_brings_its_package(project, monkeypatch):
 
 def test_paths_logins_and_sites_own_options_stay_on_the_server(project):
     secret = {"api_key": "hunter2", "source": "postgres://me:hunter2@db", "db": {"password": "hunter2"}}
+    secret |= {"dsn": "me:hunter2@db", "tracker_key": "hunter2" * 3}
     changes = {f"task.{key}": value for key, value in secret.items()}
     changes |= {"task.ward": "hunter2", "clients.own_options": ["ward"], "start_from": str(project)}
     study = prepare(project, changes | {"task.pad_token": "[PAD]"}).study
     assert study.settings["task"] == {"name": "task.py:make_task", "width": 1, "pad_token": "[PAD]"}
-    assert study.site_options == ["api_key", "data", "db", "source", "ward"]
+    assert study.site_options == ["api_key", "data", "db", "dsn", "source", "tracker_key", "ward"]
     assert b"hunter2" not in study.document
     assert bytes(project) not in study.document
 

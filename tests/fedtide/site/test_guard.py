@@ -8,12 +8,15 @@ import pytest
 from fedtide.experiment.loading import load_experiment
 from fedtide.experiment.study import Study
 from fedtide.experiment.task import SiteOptions, load_task
+from fedtide.site.floor import client_policy
 from fedtide.site.guard import Guard
+from fedtide_client.transport.options import ClientOptions
 from fedtide_client.transport.witness import Witness
 from fedtide_proto.errors import MismatchError
 from fedtide_proto.messages.probe import PROBE
 from fedtide_proto.messages.setup import SETUP, read_json, write_json
 from fedtide_proto.messages.training import TRAIN
+from fedtide_proto.wire.address import Address
 from support import bowls
 from support.oracle_draws import drawn
 from support.oracle_task import make_task
@@ -168,3 +171,16 @@ def test_a_study_that_only_describes_is_given_no_model(tmp_path):
     run.grid.app = lambda request, context: guard(request, context, None)
     with pytest.raises(MismatchError, match="work on a model"):
         run.run()
+
+
+def test_the_sites_floor_binds_an_ordinary_client_and_never_loosens_its_own(tmp_path):
+    (tmp_path / "site.toml").write_text(
+        'server = "1"\n[privacy]\nunit = "example"\nepsilon = 2\ndelta = 1e-5'
+    )
+    options = ClientOptions(Address("localhost", 1), ["0"], site=tmp_path)
+    with pytest.raises(MismatchError, match=r"insists on privacy\.unit"):
+        client_policy(load_experiment(bowls.experiment(CENTRES)), options)
+    for epsilon in 1.0, 3.0:
+        privacy = {"unit": "example", "epsilon": epsilon, "delta": 1e-3, "clip": 1.0}
+        terms = client_policy(load_experiment(bowls.experiment(CENTRES, privacy=privacy)), options).terms
+        assert (terms.epsilon, terms.delta) == (min(epsilon, 2), 1e-5)
