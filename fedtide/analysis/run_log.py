@@ -49,7 +49,9 @@ class RunLog:
 
     def intervals(self) -> Iterator[Interval]:
         """A client's first count of examples also applies to the rounds before the server learnt it."""
-        return self.run.roster.intervals(self._first_examples, self.recounts)
+        return self.run.roster.intervals(
+            self._first_examples, self.recounts, self.run.method.get("attackers", 0)
+        )
 
     def mean_target(self, first_round: int = 1) -> Floats:
         """Each client's target weight p, averaged over the rounds."""

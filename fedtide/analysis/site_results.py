@@ -77,7 +77,7 @@ class SiteResults:
         if missing := {id: own["missing"] for id, own in self.by_id.items() if "missing" in own}:
             lines.append(f"There are no results for {by_reason(missing)}.")
         if not self.by_id and self.overall.get("scores") and (given := self.overall.get("delivered")):
-            lines.append(f"It went to {_sites(len(given))}. Each one's results stay in its own folder.")
+            lines.append(f"A model went to {_sites(len(given))}. Each one's results stay in its own folder.")
         return lines
 
     def _scores(self) -> Iterator[str]:

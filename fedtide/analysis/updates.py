@@ -96,8 +96,8 @@ class ClientUpdates:
             self._seeks_outliers &= not self._screens  # Such a release's screening judges in hindsight too.
         if record.client_steps:
             self.steps.add(record.client_steps)
-        if lowered := vars(record).get("lowered"):
-            self.lowered.add(lowered)
+        if record.lowered:
+            self.lowered.add(record.lowered)
         if record.weights:
             self._spread, self._sums = self._spread + (record.steps_spread or 0.0), self._sums + 1
         if norms := record.norms:

@@ -135,9 +135,7 @@ def _defence(diagnosis: Diagnosis, log: RunLog) -> list[str]:
         return []
     opening = f"It is set to withstand {attackers:,} attacker{'s' * (attackers > 1)}"
     if not log.run.method.get("stand_ins"):
-        return [
-            f"{opening}. The ledger does not say whose updates this rule left out, and nor do the weights."
-        ]
+        return [f"{opening}. The weights do not show whose updates this rule left out."]
     lowered = log.updates.mean_lowered
     named = [n for n in np.argsort(-lowered, kind="stable").tolist() if lowered[n] >= NOTABLY_LOWERED]
     if not named:

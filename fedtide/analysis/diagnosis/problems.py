@@ -115,7 +115,7 @@ def of_data(log: RunLog) -> Iterator[Problem]:
 def of_sites(sites: SiteResults) -> Iterator[Problem]:
     if harmed := sites.harmed():
         text = f"The delivered model is clearly worse than training alone for {sites.against_alone(harmed)}."
-        yield Problem("harmed", f"{text} Check whether the data there are coded as at the others.", harmed)
+        yield Problem("harmed", text, harmed)
     if spared := [id for id in sites.harmed("shared") if id not in harmed]:
         clients = sites.against_alone(spared, "shared")
         text = f"The shared model is clearly worse than training alone for {clients}."
@@ -124,7 +124,7 @@ def of_sites(sites: SiteResults) -> Iterator[Problem]:
         yield Problem("shared-harms", text, spared)
     if behind := sites.behind(far=True):
         text = f"The delivered model did far worse than training alone for {sites.against_alone(behind)}."
-        yield Problem("may-harm", f"{text} The held-out data cannot tell whether that is chance.", behind)
+        yield Problem("may-harm", f"{text} That may be chance.", behind)
 
 
 def _of_left_out(measured: Participation, shares: Shares, log: RunLog) -> Iterator[Problem]:

@@ -186,7 +186,7 @@ def _for_strategy(
             )
             if fitting * FEWEST_WINDOWS <= experiment.rounds:
                 return [_fit_period(period, fitting)]
-    advice = [_use_auto(problem)]
+    advice = [_use_auto(problem, log.run.method.get("attackers", 0))]
     if factor > 1 and not learning.step:
         lr = _rounded(experiment.local.lr * factor)
         reason = f"The learning rate was low because each window was amplified {factor:g} times."
@@ -205,9 +205,11 @@ def _oscillates(log: RunLog) -> bool:
     return bool(last > 1.25 * averaged > 0)
 
 
-def _use_auto(problem: str) -> Recommendation:
+def _use_auto(problem: str, attackers: int = 0) -> Recommendation:
+    """The advice replaces the table, and must not take a defence away with it."""
+    values = {"name": "auto"} | ({"attackers": attackers} if attackers else {})
     reason = f"Without it, {problem}. auto evens out turns and steps, and stands in for absent clients."
-    return Recommendation("Use the auto strategy", reason, "strategy", {"name": "auto"})
+    return Recommendation("Use the auto strategy", reason, "strategy", values)
 
 
 def _fit_period(period: int, fitting: int) -> Recommendation:

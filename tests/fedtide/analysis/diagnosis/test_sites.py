@@ -10,7 +10,17 @@ import pytest
 
 import fedtide
 from fedtide.report import write_report
-from support.ledgers import advised, diagnosed, learning_well, printed, problems, site, with_files, write_run
+from support.ledgers import (
+    advised,
+    diagnosed,
+    learning_well,
+    printed,
+    problems,
+    shifts,
+    site,
+    with_files,
+    write_run,
+)
 
 EVERYBODY = np.ones((40, 4), bool)
 COMPLETE = {"verdict": "complete"}
@@ -59,7 +69,7 @@ def test_sites_that_are_all_served_raise_no_problem(tmp_path):
 def test_under_a_secure_sum_only_the_figures_over_all_sites_are_claimed(tmp_path):
     delivery = {"scores": True, "delivered": list("0123"), "pooled": {"examples": 90, "auc": 0.9}}
     text = printed(run_with(tmp_path, delivery=delivery))
-    assert "together: auc 0.9. It went to 4 sites. Each one's results stay in its own folder." in text
+    assert "together: auc 0.9. A model went to 4 sites. Each one's results stay in its own folder." in text
     assert "Delivered" not in printed(with_files(tmp_path, delivery={"scores": False, "delivered": ["0"]}))
 
 
@@ -92,6 +102,17 @@ def test_the_weight_that_a_defence_took_is_shown_and_nobody_is_accused(tmp_path)
     assert [own["lowered"] for own in diagnosis["clients"].values()] == pytest.approx([0, 0.2, 0, 0.9])
     assert "lowered the weight of client 3 by 90%, 1 by 20%." in text
     assert (problems(diagnosis), re.findall(r"\S+ \S+ attacker", text)) == ([], ["withstand 1 attacker"])
+
+
+def test_under_a_defence_the_target_caps_a_claimed_count_as_the_server_does(tmp_path):
+    claims, method = {"examples": {"0": 10, "1": 10, "2": 10, "3": 10**6}}, {"method": {"attackers": 1}}
+    run = write_run(tmp_path, EVERYBODY, 4, 0, {"clients": {"target": "examples"}}, lambda _: claims, method)
+    assert diagnosed(run)["clients"]["3"]["target"] < 0.5
+
+
+def test_the_advice_to_use_auto_keeps_the_defence(tmp_path):
+    run = write_run(tmp_path, shifts(200, 8, 2, 5), metadata={"method": {"attackers": 2}})
+    assert advised(diagnosed(run)) == ["strategy.name=auto", "strategy.attackers=2"]
 
 
 def test_a_run_of_no_rounds_shows_the_sites_data_and_who_disagrees(tmp_path):
