@@ -1,6 +1,7 @@
 """Accuracy under attack, on FashionMNIST with the `mlp`. Four attackers are always online and see everything.
 
 python benchmarks/attacks.py FLEET RULE,... [ATTACK[:STRENGTH] ...] [--seeds 0,1,2]
+python benchmarks/attacks.py time
 
 A RULE is `auto` (undefended), `defended`, `median`, `trimmed-mean` or `krum`. With the ATTACK `absent`
 the roster has only the honest sites. Names in capitals are byzfl's: pip install --no-deps byzfl==0.0.11.
@@ -170,7 +171,31 @@ def accuracy(fleet, rule, attack, seed, out):
     return json.loads(saved.read_text())
 
 
-if __name__ == "__main__":
+def time_rounds(out):
+    """The mean round on 100 sites, once all have been heard."""
+    shifts = {"availability": {"kind": "cycle", "groups": 4, "rounds_online": 3}}
+    cohorts = {"10 a round": {"clients": {"count": 100, "per_round": 10}}, "four shifts": shifts, "all": {}}
+    for name, tables in cohorts.items():
+        times = []
+        for attackers in 0, 20:
+            experiment = {
+                "rounds": 72,
+                "task": {"name": "fashion-mnist", "model": "mlp", "partition": "dirichlet", "alpha": 0.3},
+                "clients": {"count": 100},
+                "local": {"steps": 5, "batch_size": 16, "lr": 0.04},
+                "strategy": {"attackers": attackers},
+                "evaluation": {"every": 1000},
+            }
+            shutil.rmtree(out, ignore_errors=True)
+            records = []
+            fedtide.simulate(experiment | tables, out=out, workers=1, device="cpu", on_round=records.append)
+            times.append(1000 * np.diff([record.time for record in records[11:-1]]).mean())
+        print(f"{name:14}{times[0]:.1f} ms, defended {times[1]:.1f} ms: {times[1] / times[0]:.2f} times")
+
+
+if __name__ == "__main__" and sys.argv[1:] == ["time"]:
+    time_rounds(Path("runs/attacks/time"))
+elif __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("fleet", choices=FLEETS)
     parser.add_argument("rules")

@@ -22,6 +22,7 @@ CLIP = 1.5
 """An update may be this many times as long as is usual for the client with the (f + 1)-th longest."""
 LARGEST_FACTOR = 4.0
 """A stand-in grows by at most this, however far the model moves against it."""
+_LARGE = 2**18
 _ROUNDING = 1e-5
 """Below this share of the squared clip norm, a stand-in's squared length may be mere rounding."""
 
@@ -54,7 +55,7 @@ class Vectors(NamedTuple):
         ahead = np.einsum("k,kn->n", weights[counted], self.products[np.ix_(counted, absent)])
         acting = respond(products, weights[absent], divide_or_zero(ahead, products.diagonal()), self.decay)
         factors = changed(np.zeros(len(weights)), absent, acting) * self.scales
-        return direction.addmv_(self.stand_ins.T, torch.tensor(factors).to(direction))
+        return direction.add_(torch.tensor(factors).to(direction) @ self.stand_ins)
 
 
 @dataclass
@@ -83,7 +84,8 @@ class Memory:
     @classmethod
     def of(cls, state: StageState, round: Round) -> Self:
         old = rows = state["stand_ins"]
-        if len(old) < len(round.target) or not round.in_place:
+        # One from a checkpoint may be out of alignment, which would change the last bits of products.
+        if len(old) < len(round.target) or not round.in_place or old.data_ptr() % 64:
             rows = torch.empty(len(round.target), len(round.model.parameters), dtype=round.dtype)
             rows[: len(old), : old.shape[1]], rows[len(old) :] = old, 0
         arrays = {key: own.copy() for key, own in state.items() if isinstance(own, np.ndarray)}
@@ -97,7 +99,7 @@ class Memory:
             step, parts, attackers, model, model * 0 if drift is None else drift
         )
         updates = rows[:-2]
-        among, across = (np.asarray((rows @ others.T).double()) for others in (updates, self.stand_ins))
+        among, across = (_products(rows, others) for others in (updates, self.stand_ins))
         (among, at_model, _), (across, moved, along_drift) = ((p[:-2], *p[-2:]) for p in (among, across))
         anchors = at_model.copy()
         for place in np.flatnonzero([client in step.late for client in step.updates]).tolist():
@@ -173,6 +175,13 @@ class Memory:
         self.anchors[clients] += parts * (anchors - self.anchors[clients])
         for client, part, update in zip(clients.tolist(), parts.tolist(), updates, strict=True):
             self.stand_ins[client].lerp_(update, part)
+
+
+def _products(first: Tensor, second: Tensor) -> Floats:
+    """Of their rows. Where it applies, oneDNN is up to twice as fast as torch's default."""
+    if first.dtype == torch.float32 and second.numel() > _LARGE and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        first = first.to_mkldnn()
+    return np.asarray(torch.nn.functional.linear(first, second).to_dense().double())
 
 
 def _within(lengths: Floats, bound: float) -> Floats:

@@ -11,11 +11,11 @@ import numpy as np
 from torch import Tensor
 
 from fedtide_strategies.periods.absences import have_departed, longest_absences
-from fedtide_strategies.round import Attribution, Floats, Need, StageState, Step, changed
+from fedtide_strategies.round import Attribution, Floats, Indices, Need, StageState, Step, changed
 from fedtide_strategies.stages.aggregation import WeightedSum, norm
 from fedtide_strategies.stages.robust.bounds import are_enough, ranked, top_share
 from fedtide_strategies.stages.robust.filter import kept_weights, opposition
-from fedtide_strategies.stages.robust.memory import Memory
+from fedtide_strategies.stages.robust.memory import Memory, Vectors
 from fedtide_strategies.stages.stand_in_rule import step_size
 
 MOST_CLIENTS = 1000
@@ -24,6 +24,8 @@ RECENT_STEPS, NEWEST = 10, 0.3
 """The filter sees the mean over about so many steps and, for sudden attacks, this much of the newest."""
 SLOW_SPAN = 0.1
 """The opposition is averaged over this share of the steps so far, and the drift twice in a row."""
+CLIENTS_PER_STRIDE, LONGEST_STRIDE = 32, 4
+"""On a large roster, the filter's weights serve for a few steps. It still sees the vectors of all of them."""
 LEAST_TRUST = 0.25
 """The share of its length that a step keeps, if all have been heard but f that may never answer."""
 QUIET_STEPS = 10
@@ -44,7 +46,7 @@ class FilteredStandIns(WeightedSum):
         return members
 
     def working_vectors(self, members: int, cohort: int) -> int:
-        return members + cohort + 10
+        return members + 2 * cohort + 12
 
     def traits(self) -> dict[str, Any]:
         form = {"few_clients": MOST_CLIENTS, "copies": MOST_CLIENTS}
@@ -56,6 +58,8 @@ class FilteredStandIns(WeightedSum):
             "recent": np.zeros((clients, clients)),  # ⟨v_m, v_n⟩, averaged over the last steps.
             "drift": {},
             "opposition": np.zeros(clients),
+            "kept": np.zeros(clients),
+            "judged": np.zeros(clients, bool),
             "longest_absence": np.zeros(clients, np.int64),
         }
 
@@ -78,30 +82,44 @@ class FilteredStandIns(WeightedSum):
             return state
         memory = Memory.of(state["memory"], round)
         vectors = memory.vectors(step, state["drift"].get("twice"), f)
-        recent = state["recent"] + (vectors.products - state["recent"]) / min(RECENT_STEPS, memory.steps)
-
         heard = np.flatnonzero(round.target * memory.mass)
         target = round.target[heard] / round.target[heard].sum()
-        pairs, rate = np.ix_(heard, heard), min(1.0, 1 / (SLOW_SPAN * memory.steps))
-        seen, opposed = (recent + NEWEST * vectors.products)[pairs], state["opposition"].copy()
-        opposed[heard] += rate * (opposition(seen, f) - opposed[heard])
-        traits = np.vstack([vectors.along, opposed])[:, heard]
-        kept = kept_weights(seen, vectors.steady_products[pairs], traits, target, f)
-        weights = changed(np.zeros(len(recent)), heard, kept / kept.sum())
+        state = {**state, **self._judged(state, vectors, heard, target, memory.steps)}
+        kept = target * state["kept"][heard]
+        weights = changed(np.zeros(len(round.target)), heard, kept / kept.sum())
         fresh = float(weights[step.counted].sum())
         size = step_size(fresh, 1 - fresh) * self._trust(memory, round.target, target)
         direction = vectors.direction(size * weights)
 
         step.direction = direction * step.plan.work.lr
         step.notes.update_norm = norm(step.direction)
-        lowered = 1 - kept / target * vectors.unclipped[heard]
+        lowered = 1 - (state["kept"] * vectors.unclipped)[heard]
         step.notes.lowered = dict(zip(heard.tolist(), lowered.tolist(), strict=True))
         # Influence is recorded without the filter, so that it does not change the verdict.
         faded = changed(self.noisy | have_departed(round, state["longest_absence"]), step.counted, False)
         left = np.where(faded, vectors.scales.clip(0, 1), 1)
         step.attribution = Attribution(left * changed(np.zeros(len(left)), heard, size * target))
-        drift = _drift(state["drift"], direction, rate)
-        return {**state, "memory": vars(memory), "recent": recent, "drift": drift, "opposition": opposed}
+        return {**state, "memory": vars(memory), "drift": _drift(state["drift"], direction, memory.steps)}
+
+    def _judged(
+        self, state: StageState, vectors: Vectors, heard: Indices, target: Floats, steps: int
+    ) -> StageState:
+        """What the filter has seen, and the share of its weight that it leaves each of the `heard`."""
+        recent = state["recent"] + (vectors.products - state["recent"]) / min(RECENT_STEPS, steps)
+        stride = min(LONGEST_STRIDE, 1 + len(heard) // CLIENTS_PER_STRIDE)
+        if steps % stride and np.array_equal(heard, np.flatnonzero(state["judged"])):
+            return {"recent": recent}
+        pairs, opposed = np.ix_(heard, heard), state["opposition"].copy()
+        seen, rate = (recent + NEWEST * vectors.products)[pairs], min(1.0, stride / (SLOW_SPAN * steps))
+        opposed[heard] += rate * (opposition(seen, self.attackers) - opposed[heard])
+        traits = np.vstack([vectors.along, opposed])[:, heard]
+        kept = kept_weights(seen, vectors.steady_products[pairs], traits, target, self.attackers) / target
+        return {
+            "recent": recent,
+            "opposition": opposed,
+            "kept": changed(np.zeros(len(recent)), heard, kept),
+            "judged": np.isin(np.arange(len(recent)), heard),
+        }
 
     def _trust(self, memory: Memory, target: Floats, heard: Floats) -> float:
         """Steps are shorter while attackers may be more of the `heard` target, or all who lately replied."""
@@ -114,7 +132,8 @@ class FilteredStandIns(WeightedSum):
         return max(least, margin / (whole or np.inf)) / (1 + quiet / QUIET_STEPS)
 
 
-def _drift(before: StageState, direction: Tensor, rate: float) -> StageState:
+def _drift(before: StageState, direction: Tensor, steps: int) -> StageState:
+    rate = min(1.0, 1 / (SLOW_SPAN * steps))
     once = before.get("once", direction).lerp(direction, rate)
     return {"once": once, "twice": before.get("twice", once).lerp(once, rate)}
 
