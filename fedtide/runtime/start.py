@@ -59,7 +59,13 @@ class Start:
 
     @property
     def is_large(self) -> bool:
-        return self.layout.size("parameters") > LARGE_PARAMETERS
+        return _is_large(self.layout, self.algorithm)
+
+
+def _is_large(layout: Layout, algorithm: Algorithm) -> bool:
+    """Against attackers, the clients' stand-ins are one table, which a round would otherwise have to copy."""
+    rows = algorithm.recipe.vectors(algorithm.clients) if algorithm.recipe.attackers else 0
+    return max(1, rows) * layout.size("parameters") > LARGE_PARAMETERS
 
 
 def find_start(prepared: Prepared, directory: RunDirectory, backend: Backend, device: str) -> Start:
@@ -81,7 +87,7 @@ def find_start(prepared: Prepared, directory: RunDirectory, backend: Backend, de
     task = loading_once(with_personal(task, experiment.local.personal))
     layout, model, frozen = _model(experiment, task, backend, checkpoint)
     algorithm = privacy.applied_to(within_budget(prepared.algorithm, layout, experiment))
-    in_place = layout.size("parameters") > LARGE_PARAMETERS and layout.dtype != torch.float64
+    in_place = _is_large(layout, algorithm) and layout.dtype != torch.float64
     algorithm = replace(algorithm, in_place=in_place)
     check_run(algorithm, model, frozen, simulated=backend.in_process)
     settings = prepared.settings | ({"frozen": digest(frozen)} if experiment.save_frozen is False else {})
