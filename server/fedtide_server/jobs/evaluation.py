@@ -8,7 +8,7 @@ import numpy as np
 from flwr.app import ConfigRecord
 
 from fedtide_proto.messages.training import EVALUATE, MOST_METRICS, read_metrics
-from fedtide_server.best import Sites
+from fedtide_server.best import Sites, Votes
 from fedtide_server.divergence import DivergenceCheck
 from fedtide_server.jobs import Context, Job, JobState
 from fedtide_server.ledger.record import StaleRecord
@@ -16,6 +16,7 @@ from fedtide_server.target import digest_of
 from fedtide_strategies.flower.requests import Replies, Requests, Summing
 from fedtide_strategies.flower.strategy import RecipeStrategy, mean_evaluation
 from fedtide_strategies.round import Floats, changed
+from fedtide_strategies.stages.robust.bounds import are_enough
 
 Metrics = dict[str, float]
 
@@ -90,13 +91,17 @@ class ClientEvaluation(Job[JobState, Metrics]):
 
     def _report(self, latest: Mapping[int, Evaluation], context: Context) -> None:
         record, ids, target = context.record, context.roster.ids, context.roster.target
-        if not (counted := {n: own for n, (_, metrics) in latest.items() if (own := _finite(metrics))}):
+        counted = {n: own for n, (_, metrics) in latest.items() if (own := _finite(metrics))}
+        if not are_enough(len(counted), target, attackers := context.roster.attackers):
             return
         worst = sorted(counted, key=lambda n: -counted[n].get("loss", math.inf))[:WORST_CLIENTS]
-        record.metrics, record.worst = mean_evaluation(counted, target), {ids[n]: counted[n] for n in worst}
+        record.metrics = mean_evaluation(counted, target, attackers)
+        record.worst = {ids[n]: counted[n] for n in worst}
         if earlier := {n: latest[n].round for n in counted if latest[n].round < record.round}:
             record.stale = StaleRecord(share=float(target[list(earlier)].sum()), since=min(earlier.values()))
-        if self._best_by:
+        if self._best_by and attackers:
+            context.sites = _votes(latest, self._best_by, context)
+        elif self._best_by:
             context.sites = _sites(latest, self._best_by, target, record.round)
 
 
@@ -119,6 +124,17 @@ def _sites(latest: Mapping[int, Evaluation], metric: str, target: Floats, round:
     whole = len(counted) == len(expected) and target[away].sum() <= STALE_SHARE
     coverage = min(1.0, float(target[counted].sum()))
     return Sites(digest_of(target, counted), coverage, bool(whole), digest_of(target, list(expected)))
+
+
+def _votes(latest: Mapping[int, Evaluation], metric: str, context: Context) -> Sites:
+    """Unlike in `_sites`, no client can veto a model or restart the search by withholding its value."""
+    target, attackers = context.roster.target, context.roster.attackers
+    values = {
+        n: own.metrics[metric] for n, own in latest.items() if target[n] and metric in _finite(own.metrics)
+    }
+    away = np.sort(target[[n for n in values if latest[n].round < context.record.round]])[:-attackers]
+    votes = Votes({str(n): value for n, value in values.items()}, target, attackers)
+    return Sites("", min(1.0, float(target[list(values)].sum())), bool(away.sum() <= STALE_SHARE), "", votes)
 
 
 def _finite(metrics: Mapping[str, float]) -> dict[str, float]:
