@@ -32,7 +32,7 @@ def of_mean(parts: Floats, weights: Floats, tail: float = 0.025) -> Interval | N
     """For the weighted mean of independent parts. None if they are too few, or not all finite.
 
     A loss is small on most rows and large on a few, so Student's interval covers it only 80 to 90% of the
-    time. Hall's (1992) transformation corrects for that skewness.
+    time. Hall's (1992) transformation widens it on the side of the long tail.
     """
     from scipy.special import stdtrit  # It takes a fifth of a second to import.
 
@@ -44,7 +44,8 @@ def of_mean(parts: Floats, weights: Floats, tail: float = 0.025) -> Interval | N
     if not (deviation := float(deviations.std(ddof=1))):
         return mean, mean
     skew = float(np.mean((deviations / deviation) ** 3)) / math.sqrt(count)
-    quantiles = stdtrit(count - 1, np.array([1 - tail, tail])) - skew / 6
-    root = np.cbrt(1 + skew * quantiles)
-    low, high = mean - deviation / math.sqrt(count) * 3 * quantiles / (root**2 + root + 1)
-    return float(low), float(high)
+    quantiles = stdtrit(count - 1, np.array([tail, 1 - tail]))
+    root = np.cbrt(1 + skew * (quantiles - skew / 6))
+    skewed = 3 * (quantiles - skew / 6) / (root**2 + root + 1)
+    ends = mean - deviation / math.sqrt(count) * np.r_[quantiles, skewed]
+    return float(ends.min()), float(ends.max())

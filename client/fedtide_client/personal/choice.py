@@ -31,7 +31,9 @@ FOLDS = 3
 ENOUGH_ROWS = 250
 """No further fold is trained once so many rows have been left out."""
 LEVEL = 0.05
-"""A model is clearly better if a one-sided test at this level says so."""
+"""A model is clearly better if a one-sided test of the mean loss at this level says so."""
+RANK_SCORE = 2.33
+"""Or if Wilcoxon's signed ranks reach this score, at the level of 1%. No odd row hides a gain there."""
 LEAST_GAIN = 0.01
 """It must also lower the loss by this share, as must a longer training."""
 
@@ -53,8 +55,11 @@ class Validation(NamedTuple):
         return math.inf if math.isnan(mean) else mean
 
     def clearly_beats(self, other: "Validation") -> bool:
-        gain = intervals.of_mean(other.losses - self.losses, self.weights, LEVEL)
-        return gain is not None and gain[0] > 0 and self.gains_on(other)
+        gains = other.losses - self.losses
+        if not (self.gains_on(other) and (interval := intervals.of_mean(gains, self.weights, LEVEL))):
+            return False
+        ranks = np.sign(gains) * (1 + np.abs(gains).argsort().argsort())
+        return bool(interval[0] > 0 or ranks.sum() > RANK_SCORE * np.linalg.norm(ranks))
 
     def gains_on(self, other: "Validation") -> bool:
         return other.loss - self.loss > LEAST_GAIN * abs(other.loss)
@@ -99,7 +104,7 @@ class Chooser:
         return [
             Fold(
                 self._trainer.on(self._client, _subset(examples, np.setdiff1d(rows, own))),
-                deal(examples, own, PARTS // len(left_out)),
+                deal(examples, own, 2 * PARTS // len(left_out)),
             )
             for own in left_out
         ]

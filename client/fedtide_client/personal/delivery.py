@@ -80,7 +80,9 @@ class Delivery:
                 sampler,
                 lambda state: evaluator.evaluate(state, client).metrics,
                 self._batch_size,
-                request,
+                request.threshold,
+                # A run that scores all rows may also describe them, and hides small counts there.
+                not request.tune and examples.count >= self._trainer.examples(client),
             )
             return scorer.score(chosen, states)
         if scoring.error is None or isinstance(scoring.error, NoExamplesError):

@@ -16,7 +16,7 @@ from fedtide_client.model.local_model import LocalModel
 from fedtide_client.personal.rows import PARTS, Outcome, deal, groups_of, run_parts
 from fedtide_proto import intervals
 from fedtide_proto.intervals import Floats, Interval
-from fedtide_proto.messages.results import Choice, Model, Request, SiteResult, column
+from fedtide_proto.messages.results import Choice, Model, SiteResult, column
 from fedtide_proto.model_layout import ModelState
 from fedtide_proto.score_counts import ScoreCounts, exact_auc
 
@@ -30,13 +30,16 @@ class Scorer:
         sampler: BatchSampler,
         evaluate: Callable[[ModelState], Mapping[str, float]],
         batch_size: int,
-        request: Request,
+        threshold: float,
+        hides_rare_classes: bool,
     ) -> None:
         """`evaluate` gives the exact metrics on the examples of `sampler`."""
         self._model, self._sampler, self._evaluate = model, sampler, evaluate
-        self._batch_size, self._threshold = batch_size, request.threshold
-        self._hides_rare_classes = not request.tune
-        """A run that trains nothing may also describe these very rows, and hides small counts there."""
+        self._batch_size, self._threshold, self._hides_rare_classes = (
+            batch_size,
+            threshold,
+            hides_rare_classes,
+        )
         self._count = sampler.examples.count
         self._parts = deal(sampler.examples, np.arange(self._count), PARTS)
         self._groups = groups_of(sampler.examples)[np.concatenate(self._parts)]
@@ -87,6 +90,7 @@ class Scorer:
         scores, positive, groups = scores[labelled], positive[labelled], self._groups[labelled]
         least, sizes = self._model.task.min_rows, (len(set(groups[side])) for side in (positive, ~positive))
         if binary and self._hides_rare_classes and any(0 < size < least for size in sizes):
+            estimates["auc"] = exact_auc(scores, positive), None
             return None
         counts = ScoreCounts.of(scores, positive, groups, self._threshold if binary else None, least)
         estimates |= counts.metrics(self._independent)

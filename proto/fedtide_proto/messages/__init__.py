@@ -7,6 +7,7 @@
 | `train`        | the model, `LocalWork`, a shift    | `Update`                          | training.py |
 | `evaluate`     | the last and the averaged model    | metrics on its held-out data      | training.py |
 | `query.probe`  | a model, `LocalWork`, a `Request`  | a `Reading`                       | probe.py    |
+| `query.results`| the shared model, a `Request`      | a `SiteResult`                    | results.py  |
 
 privacy.py has the terms of a private run, and ../secure_aggregation/ the messages of a secure sum.
 """
