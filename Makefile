@@ -27,15 +27,18 @@ test: .venv/dev-installed
 test-compose: .venv/dev-installed
 	FEDTIDE_IMAGE=$(IMAGE) $(BIN)/python -m pytest -m containers tests/deploy
 
-# Each has an environment of its own. uv comes with Flower.
-test-oldest: RESOLUTION := lowest-direct
-test-newest: RESOLUTION := highest
-test-oldest test-newest: test-%: install
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/$*
-	$(BIN)/uv pip compile pyproject.toml --quiet --python .venv/$* --resolution $(RESOLUTION) --no-deps \
-	  --extra huggingface --extra privacy --extra tensorboard --output-file .venv/$*/versions.txt
-	$(BIN)/uv pip install --quiet --python .venv/$* --constraint .venv/$*/versions.txt --editable '.[dev]'
-	.venv/$*/bin/python $(PYTEST)
+# These two test the ends of the ranges in pyproject.toml, each in an environment of its own. Flower brings uv.
+test-oldest: install
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/oldest
+	$(BIN)/uv pip compile pyproject.toml --quiet --python .venv/oldest --resolution lowest-direct --no-deps \
+	  --extra huggingface --extra privacy --extra tensorboard --output-file .venv/oldest/bounds.txt
+	$(BIN)/uv pip install --quiet --python .venv/oldest --constraint .venv/oldest/bounds.txt --editable '.[dev]'
+	.venv/oldest/bin/python $(PYTEST)
+
+test-newest: install
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/newest
+	$(BIN)/uv pip install --quiet --python .venv/newest --editable '.[dev]'
+	.venv/newest/bin/python $(PYTEST)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
