@@ -57,6 +57,7 @@ bench: .venv/dev-installed
 	$(BIN)/python benchmarks/framing.py
 	$(BIN)/python benchmarks/compression.py
 	$(BIN)/python benchmarks/secure.py
+	$(BIN)/python benchmarks/sites.py
 	$(BIN)/python benchmarks/fine_tuning.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/simulator.py
