@@ -12,7 +12,8 @@ from fedtide.report.abbreviation import TICK_LENGTH, short_names
 from fedtide.report.curves import rounded_or_none
 
 CLIENTS_IN_ALL = 100_000
-"""Over all runs of a report. Each takes about 60 bytes."""
+"""Over all runs of a report. Each takes about 50 bytes."""
+LISTED = "target", "realised", "lowered", "online", "counted", "missed", "staleness", "delay", "norm", "loss"
 
 
 def client_table(diagnosis: Diagnosis, log: RunLog, groups: int) -> dict[str, Any]:
@@ -24,10 +25,10 @@ def client_table(diagnosis: Diagnosis, log: RunLog, groups: int) -> dict[str, An
     off = np.nan_to_num(np.abs(columns["realised"] - columns["target"])) + run.roster.mask(notes)
     listed = np.sort(np.argsort(-off, kind="stable")[: CLIENTS_IN_ALL // groups])
     ids = [run.ids[client] for client in listed.tolist()]
-    known = {name: own[listed] for name, own in columns.items() if log.rounds and not np.isnan(own).all()}
-    values = {
-        name: own.tolist() if own.dtype.kind == "i" else rounded_or_none(own) for name, own in known.items()
-    }
+    values: dict[str, list[Any]] = {}
+    for name in LISTED if log.rounds else ():
+        if name in columns and not np.isnan(own := columns[name][listed]).all():
+            values[name] = own.tolist() if own.dtype.kind == "i" else rounded_or_none(own, 3)
     if run.description:
         values["rows"] = [run.description.get(id, {}).get("rows") for id in ids]
     return {"ids": ids, "all": len(run.ids), "notes": [notes.get(id, "") for id in ids], "columns": values}

@@ -57,13 +57,16 @@ def thinned(points: Floats, most: int, cycle: int | None) -> dict[str, Any]:
     }
 
 
-def rounded(values: Floats | list[float]) -> list[float]:
-    """Round to five digits, and clip to what JSON and a chart can hold."""
-    return [float(f"{value:.5g}") for value in np.nan_to_num(values).clip(-1e300, 1e300).tolist()]
+def rounded(values: Floats | list[float], digits: int = 5) -> list[float]:
+    """Round, and clip to what JSON and a chart can hold."""
+    return [float(f"{value:.{digits}g}") for value in np.nan_to_num(values).clip(-1e300, 1e300).tolist()]
 
 
-def rounded_or_none(values: Floats) -> list[float | None]:
-    return [own if known else None for own, known in zip(rounded(values), np.isfinite(values), strict=True)]
+def rounded_or_none(values: Floats, digits: int = 5) -> list[float | None]:
+    return [
+        own if known else None
+        for own, known in zip(rounded(values, digits), np.isfinite(values), strict=True)
+    ]
 
 
 def bucket_width(rounds: int, most: int, cycle: int | None) -> int:
