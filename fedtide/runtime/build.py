@@ -109,7 +109,7 @@ def build_loop(
         membership=membership,
         divergence=divergence,
         writer=writer,
-        judge=_judge(start, roster, directory.path),
+        judge=_judge(start, roster, directory.path, prepared.schedule.pattern.cycle or 0),
         hold=live.hold,
         conclude=delivery,
         snapshot=snapshot,
@@ -257,13 +257,13 @@ def _why_the_roster_is_fixed(algorithm: Algorithm, state: State) -> str | None:
     return None
 
 
-def _judge(start: Start, roster: Roster, run: Path) -> Judge:
+def _judge(start: Start, roster: Roster, run: Path, cycle: int) -> Judge:
     experiment, terms, strategy = start.experiment, start.terms, start.experiment.strategy
     strict = strategy.name == DEFAULT_STRATEGY and strategy.selection in SELECTIONS and not strategy.weighting
     turns = terms.turns if terms.unit == "example" else 0
     warmup = experiment.warmup.rounds + (experiment.local.lr_warmup or 0)
     hidden_steps = _hidden_steps(experiment, start.task, terms)
-    return Judge(roster, experiment.clients.ids, run, strict, turns, hidden_steps, warmup)
+    return Judge(roster, experiment.clients.ids, run, strict, turns, hidden_steps, warmup, cycle)
 
 
 def _hidden_steps(experiment: Experiment, task: Task, terms: Terms) -> str:

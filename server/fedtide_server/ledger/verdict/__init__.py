@@ -51,6 +51,8 @@ class Judge:
     """Why the clients' local steps may differ unseen, and what to change, if they may."""
     warmup: int = 0
     """The rounds before the method and its step size are under way."""
+    declared_cycle: int = 0
+    """The rounds after which [availability] repeats, if it does."""
     _awaits_until = 0.0
 
     def verdict(self, algorithm: Algorithm, state: State) -> Verdict:
@@ -93,15 +95,19 @@ class Judge:
         ledger, history = self._open_ledger()
         attendance = Attendance(self.roster, history, excuses=False)
         has_buffers = bool(len(state.model.float_buffers))
-        influence = InfluenceLog(self.roster, history, state.round, has_buffers=has_buffers)
+        influence = InfluenceLog(
+            self.roster, history, state.round, self.declared_cycle, has_buffers=has_buffers
+        )
         for record in ledger.records():
             attendance.read(record)
             influence.read(record)
         if (unreported := state.stages.get(INFLUENCE, {}).get("sums", np.zeros(0))).any():
             influence.add(np.arange(len(unreported)), unreported)
         # Under DP-SGD, stand-ins fade in every absence, and the running average evens out only short ones.
-        absence = float(self.roster.target @ attendance.usual_absence)
-        swings = self.strict and (not self.planned_turns or absence > SHORT_ABSENCE * state.round)
+        long_away = np.maximum(attendance.usual_absence, attendance.gone) > SHORT_ABSENCE * state.round
+        swings = self.strict and (
+            not self.planned_turns or self.roster.target[long_away].sum() > TOLERATED_SHARE
+        )
         return attendance, Shortfall(self.roster.target, attendance, influence, lasting_only=not swings)
 
     def _undeclared(self, algorithm: Algorithm) -> dict[int, str]:

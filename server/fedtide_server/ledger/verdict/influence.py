@@ -22,7 +22,9 @@ _AVERAGE_POWER = 12.0
 class InfluenceLog:
     """Give it every record of a run of so many `rounds` in order."""
 
-    def __init__(self, roster: Roster, history: RosterHistory, rounds: int, *, has_buffers: bool) -> None:
+    def __init__(
+        self, roster: Roster, history: RosterHistory, rounds: int, declared_cycle: int, *, has_buffers: bool
+    ) -> None:
         """A model's buffers follow the latest rounds, however small their step size."""
         self._has_buffers = has_buffers
         self.progress = [0.0]
@@ -31,7 +33,7 @@ class InfluenceLog:
         """Likewise of −log(1 − contraction), where that was measured."""
         self.measured = self.extrapolates = self.uneven_steps = False
         """As of the last round that had an update."""
-        self.cycle = 0
+        self.cycle, self._declared_cycle = 0, declared_cycle
         self.removed: dict[int, tuple[int, float]] = {}
         """For each client that was removed: the round, and its share until then."""
         self._roster, self._history, self._rounds = roster, history, rounds
@@ -66,8 +68,8 @@ class InfluenceLog:
         self._last[:, clients] += amounts * ((now - self._reported_at) / (float(amounts.sum()) or np.inf))
         self._reported_at = now
         # Whole cycles, so that neither part favours a shift.
-        length = max(1, self._rounds // 4)
-        length -= length % self.cycle if 0 < self.cycle <= length else 0
+        length, cycle = max(1, self._rounds // 4), self.cycle or self._declared_cycle
+        length -= length % cycle if 0 < cycle <= length else 0
         if (quarter := (self._rounds - done) // length) < 2:
             self._quarters[quarter, clients] += amounts
 

@@ -107,3 +107,19 @@ def test_a_client_that_is_added_after_an_early_stop_is_trained(tmp_path):
     result = points.simulate(tmp_path, [0, 2, 10], 200, resume=True, **keys)
     # It may stop once it lacks under 2.5% of the objective, which here is a distance of 0.25.
     assert (point(result), result.verdict) == (pytest.approx(4, abs=0.25), "complete")
+
+
+@pytest.mark.parametrize("secure", [{}, SECURE])
+def test_under_dp_sgd_one_site_that_has_long_been_away_has_faded(secure, tmp_path):
+    trace = tmp_path / "trace.csv"
+    trace.write_text("client,start,end\n0,0,50\n1,0,50\n2,0,50\n3,0,5\n3,20,39\n")
+    availability = {"kind": "trace", "file": str(trace), "round_seconds": 1}
+    tables = {"availability": availability, "privacy": EXAMPLE | secure, "local": {"steps": 1}}
+    result = points.simulate(tmp_path / "run", [0, 0, 0, 10], 50, [64] * 4, large=True, **tables)
+    assert (result.verdict, "3" in result.left_out) == ("incomplete", True)
+
+
+def test_under_dp_sgd_short_shifts_are_complete_wherever_the_run_ends(tmp_path):
+    availability = {"kind": "cycle", "groups": 2, "rounds_online": 5}
+    tables = {"availability": availability, "privacy": EXAMPLE, "local": {"steps": 1}}
+    assert points.simulate(tmp_path, [0, 10], 50, [64] * 2, large=True, **tables).verdict == "complete"
