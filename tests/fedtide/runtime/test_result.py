@@ -86,3 +86,10 @@ def test_the_runs_of_earlier_releases_load(run):
 def test_a_folder_that_is_no_run_is_named(tmp_path):
     with pytest.raises(fedtide.InputError, match="not a started run"):
         fedtide.load(tmp_path)
+
+
+def test_a_missing_model_and_a_wrong_task_are_named():
+    with pytest.raises(fedtide.InputError, match="keep_best"):
+        fedtide.load(STORED / "format-2/auto").state_dict(best=True)
+    with pytest.raises(fedtide.InputError, match="`task` is a function"):
+        fedtide.load(STORED / "format-2/auto", task=bowls.make_task)
