@@ -81,3 +81,21 @@ def test_a_users_weighting_is_kept_when_auto_is_over_its_memory_budget(tmp_path)
     )
     fedtide.simulate(experiment, weighting=Counting(), out=tmp_path)
     assert [line["weights"] for line in ledger(tmp_path)] == [{"0": 0.125, "1": 0.125}] * 2
+
+
+def test_an_own_stage_can_extend_what_it_inherits():
+    class Counting(fedtide.Weighting):
+        per_client = ("rate",)
+
+        def init(self, clients):
+            return {"rate": np.ones(clients), "members": clients}
+
+        def weigh(self, state, round, counted):
+            return round.target[counted]
+
+        def grow(self, state, added):
+            return {**super().grow(state, added), "members": state["members"] + added}
+
+    stage = Counting()
+    state = stage.forget(stage.grow({"rate": np.array([5.0, 6.0]), "members": 2}, 1), 0)
+    assert (state["rate"].tolist(), state["members"], stage.working_vectors(3, 3)) == ([1, 6, 1], 3, 0)
