@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedtide.analysis.stored_run import StoredRun
 from fedtide.model_files import read_object
-from fedtide.runtime.saved_model import load_model
+from fedtide.runtime.saved_model import load_model, model_path
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_proto.errors import InputError, suggestion
 from fedtide_server.ledger.reader import Ledger
@@ -107,7 +107,7 @@ class Result:
 
     def state_dict(self, averaged: bool = False, *, best: bool = False) -> dict[str, Tensor]:
         """The tensors of the last model, the running average, or the best under evaluation.keep_best."""
-        return load_file(self.directory / _file_name(averaged, best))
+        return load_file(model_path(self.directory, _file_name(averaged, best)))
 
     def model(self, averaged: bool = False, *, best: bool = False, client: str | None = None) -> nn.Module:
         """The same as the task's own module, on the CPU and in eval mode.
@@ -135,6 +135,8 @@ def load(run: str | Path, *, task: Task | SurveyedTask | None = None) -> Result:
     >>> fedtide.load("stored").model(averaged=True).training
     False
     """
+    if not isinstance(task, Task | SurveyedTask | None):
+        raise InputError(f"`task` is a {type(task).__name__}. Give the fedtide.Task that it returns.")
     stored = StoredRun.open(Path(run).expanduser())
     with stored.ledger.blamed():
         counted = {id for record in stored.ledger.records() for id in record.weights}

@@ -32,16 +32,23 @@ log = logging.getLogger("fedtide")
 _PREFIXES = {MODEL: "", AVERAGED: "averaged_", BEST: "best_"}
 
 
+def model_path(run: Path, name: str) -> Path:
+    if not (run / name).exists():
+        remedy = " Set evaluation.keep_best to write one." if name == BEST else ""
+        raise InputError(f"{run} has no {name}.{remedy}")
+    return run / name
+
+
 def load_model(
     run: Path, source: Task | SurveyedTask | None, name: str, client: str | None = None
 ) -> nn.Module:
     """With `client`, what that site was given takes the place of the file's tensors."""
     experiment = load_experiment(run)
-    task = task_of(run, source or load_task(experiment).source)
-    if not (run / name).exists():
-        remedy = " Set evaluation.keep_best to write one." if name == BEST else ""
-        raise InputError(f"{run} has no {name}.{remedy}")
-    tensors = load_file(run / name)
+    try:
+        task = task_of(run, source or load_task(experiment).source)
+    except InputError as error:
+        raise InputError(f"{error} If the task has moved, use fedtide.load(RUN, task=...).") from None
+    tensors = load_file(model_path(run, name))
     if experiment.save_frozen is False:
         tensors |= _read(run / name, experiment, task, ())[2]
     path = run / name
