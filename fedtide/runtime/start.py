@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from fedtide.experiment.method import within_budget
 from fedtide.experiment.prepared import Prepared
 from fedtide.experiment.privacy import PrivacyPlan, terms_of
 from fedtide.experiment.schema import Experiment
+from fedtide.model_files import shared_file
 from fedtide.runtime.agreement import reach_agreement
 from fedtide.runtime.backends import Backend
 from fedtide.runtime.evaluation import server_evaluation
@@ -131,7 +133,7 @@ def _model(
     layout, model, frozen = initial_model(
         task,
         experiment.seed,
-        None if checkpoint else experiment.start_from,
+        None if checkpoint else _first_model(experiment),
         clients=backend.roster.ids if backend.in_process and not private else (),
         batch_size=batch_size(experiment),
         stored=checkpoint.layout if checkpoint else None,
@@ -141,6 +143,13 @@ def _model(
     if private:
         check_buffers(layout)
     return layout, model, frozen
+
+
+def _first_model(experiment: Experiment) -> str | None:
+    """Training goes on from a run's last model, and a validation takes the one that sites were offered."""
+    run = Path(experiment.start_from or "")
+    is_validation = not experiment.rounds and (run / shared_file(run)).exists()
+    return str(run / shared_file(run)) if is_validation else experiment.start_from
 
 
 def _resumed(

@@ -11,7 +11,7 @@ from fedtide.trace import write_trace
 from fedtide_server.storage.control import changing_roster
 from support.liars import lying
 from support.oracle_draws import DIAMETER
-from support.oracle_task import make_task
+from support.oracle_task import make_task, own_target
 from support.processes import ledger
 
 TOLERANCE = 0.1 * DIAMETER
@@ -80,6 +80,8 @@ def outcome(draw, folder):
         allowed = sampled * DIAMETER / 4 / np.sqrt(draw.cohort)
         error = max(error, abs(float(model["level"]) - draw.target() @ draw.centres[:, 0]) - allowed)
     records = ledger(out)
+    for client in _drawn(records)[: 5 * draw.has_personal]:
+        assert 0 < result.model(client=str(client)).own.item() * own_target(client) < 1.2
     # Attackers can move their own share across the diameter, and have as much taken from honest clients.
     tolerance = TOLERANCE + _sampling_error(draw, records) + 2 * draw.attackers_share * DIAMETER
     return Outcome(error, tolerance, result, _cause(draw, records))

@@ -27,6 +27,7 @@ class Draw:
     noise: float = 0.0
     large: bool = False
     has_buffer: bool = False
+    has_personal: bool = False
     own_loop: str | None = None
     loader_batch: int | None = None
     steps: float = 1
@@ -226,6 +227,11 @@ def attackers(draw, random):
         draw.lies = random.choice(list(LIES), random.integers(4), replace=False).tolist()
 
 
+def personal_layers(draw, random):
+    if random.random() < 0.12:
+        draw.has_personal, draw.keys["local.personal"] = True, ["own"]
+
+
 FEATURES = [
     fleet,
     losses,
@@ -238,6 +244,7 @@ FEATURES = [
     early_stopping,
     workers,
     attackers,
+    personal_layers,
 ]
 
 

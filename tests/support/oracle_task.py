@@ -28,6 +28,21 @@ class Bowl(nn.Module):
         return rows[:, :-1] * self.w
 
 
+class PersonalBowl(Bowl):
+    """It has one more output, which each client fits by itself."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.own = nn.Parameter(torch.zeros(1))
+
+    def forward(self, rows):
+        return torch.cat([super().forward(rows), self.own.expand(len(rows), 1)], 1)
+
+
+def own_target(client):
+    return (-1) ** int(client)
+
+
 def loss(outputs, targets):
     return nn.functional.mse_loss(outputs, targets) * (outputs.shape[-1] / 2)
 
@@ -61,17 +76,20 @@ def make_task(draw):
             roots * (draw.centres[n] + noise - noise.mean(0))
         ).float()
 
+    def with_own(inputs, targets, value):
+        return TensorDataset(inputs, nn.functional.pad(targets, (0, int(draw.has_personal)), value=value))
+
     def client_data(client):
-        data = TensorDataset(*rows(client))
+        data = with_own(*rows(client), own_target(client))
         return DataLoader(data, draw.loader_batch) if draw.loader_batch else data
 
     def test_data():
         """The optimum itself, so that the evaluation loss measures the distance to it."""
         best = torch.tensor(draw.optimum()[None]).float()
-        return TensorDataset(torch.ones(1, best.shape[1] + draw.has_buffer), best)
+        return with_own(torch.ones(1, best.shape[1] + draw.has_buffer), best, 0)
 
     return Task(
-        model=lambda: Bowl(draw.start, draw.large, draw.has_buffer),
+        model=lambda: (PersonalBowl if draw.has_personal else Bowl)(draw.start, draw.large, draw.has_buffer),
         loss=loss,
         client_data=client_data,
         test_data=test_data,
