@@ -74,9 +74,7 @@ class Record:
         """Write the end of each part whose process was killed. Return the others' progress, by part."""
         running = {}
         for path in (self.folder.path / _RUNNING).glob("*.json"):
-            progress = {}
-            with suppress(OSError, ValueError):  # It is being written, or a power cut has emptied it.
-                progress = json.loads(path.read_bytes())
+            progress = _read_progress(path)
             try:
                 with self.writing(), _lock_of(path):
                     own = [entry for entry in self.read() if entry.get("part") == path.stem]
@@ -182,6 +180,13 @@ def describe(progress: Mapping[str, Any]) -> str:
     parts += [f"ε {progress['epsilon']:.3g}"] if "epsilon" in progress else []
     amounts = ", ".join(f"{kind} {count:,}" for kind, count in sent.items())
     return ", ".join([*parts, f"sent {size:,} bytes ({amounts})" if sent else "sent nothing"])
+
+
+def _read_progress(path: Path) -> Entry:
+    for _ in range(3):  # It may be being written.
+        with suppress(OSError, ValueError):
+            return dict(json.loads(path.read_bytes()))
+    return {}  # Nothing has been sent, or a power cut has emptied it.
 
 
 def _lock_of(progress: Path) -> FileLock:
