@@ -11,7 +11,6 @@ import torch
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.training import LocalWork, Update
 from fedtide_proto.model_layout import ModelState
-from fedtide_strategies.optional import forgotten, grown
 from fedtide_strategies.periods.windows import WindowSchedule
 from fedtide_strategies.recipes import Recipe
 from fedtide_strategies.round import (
@@ -235,7 +234,7 @@ class Algorithm:
 
     def grow(self, state: State, added: int) -> State:
         """The state with more clients at the end of the roster, for an Algorithm with that many."""
-        stages = {slot: grown(self.stages[slot], own, added) for slot, own in self._states(state).items()}
+        stages = {slot: self.stages[slot].grow(own, added) for slot, own in self._states(state).items()}
         return replace(state, history=state.history.grown(added, state.round), stages=stages)
 
     def forget(self, state: State, client: int) -> State:
@@ -246,7 +245,7 @@ class Algorithm:
         self, states: dict[str, StageState], client: int, only: Phase | None = None
     ) -> dict[str, StageState]:
         return {
-            slot: forgotten(stage, states[slot], client) if only in (None, stage.phase) else states[slot]
+            slot: stage.forget(states[slot], client) if only in (None, stage.phase) else states[slot]
             for slot, stage in self.stages.items()
         }
 

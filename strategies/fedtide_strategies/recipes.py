@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from annotated_types import Ge, Gt, Le, Lt
 
 from fedtide_proto.errors import InputError
-from fedtide_strategies.optional import FitsBudget, HasTraits, UsesWorkingMemory, vectors_of
+from fedtide_strategies.optional import FitsBudget, HasTraits, vectors_of
 from fedtide_strategies.periods.windows import Period
 from fedtide_strategies.round import Need, Stage
 from fedtide_strategies.stages.aggregation import Aggregation, BufferMean, WeightedSum
@@ -98,8 +98,7 @@ class Recipe:
 
     def working_vectors(self, members: int, cohort: int) -> int:
         """How many more they can hold at the peak of a round. The memory budget does not limit these."""
-        users = (stage for stage in self.stages.values() if isinstance(stage, UsesWorkingMemory))
-        return sum(stage.working_vectors(members, cohort) for stage in users)
+        return sum(stage.working_vectors(members, cohort) for stage in self.stages.values())
 
     def traits(self) -> dict[str, Any]:
         described = (stage for stage in self.stages.values() if isinstance(stage, HasTraits))

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from fedtide_proto.errors import InputError
 from fedtide_proto.randomness import generator
 
 if TYPE_CHECKING:  # `fedtide diagnose` uses this module, and starts faster without torch.
@@ -323,13 +324,15 @@ class Stage:
 
     `init` and `update` give the stage's first and next state. Subclass `Selection`, `Weighting`,
     `Aggregation` or `ServerOptimizer` if one of them fits, and otherwise set `phase` and write `apply`.
-    A stage whose state belongs to clients, or is as large as the model, also follows optional.py.
+    optional.py has what a stage may also say about itself.
     """
 
     phase = Phase.AGGREGATE
     needs = Need.NOTHING
     in_warmup = False
     """Whether it acts during the warm-up, which is otherwise plain FedAvg."""
+    per_client: tuple[str, ...] | None = None
+    """The keys of its state that are arrays with an entry for each client. None if that is not known."""
 
     def init(self, clients: int) -> StageState:
         return {}
@@ -349,3 +352,25 @@ class Stage:
     def update(self, state: StageState, round: Round, asked: Indices, counted: Indices) -> StageState:
         """The state after a round in which the `counted` among the `asked` replied validly."""
         return state
+
+    def grow(self, state: StageState, added: int) -> StageState:
+        """The state with `added` more clients at the end of the roster."""
+        new = self.init(added)
+        return {**state, **{key: np.concatenate([state[key], new[key]]) for key in self._client_keys(state)}}
+
+    def forget(self, state: StageState, client: int) -> StageState:
+        """The state as if this client had never taken part."""
+        new, where = self.init(1), np.array([client])
+        return {**state, **{key: changed(state[key], where, new[key]) for key in self._client_keys(state)}}
+
+    def working_vectors(self, members: int, cohort: int) -> int:
+        """How many more model-sized vectors it holds at the peak of a round. One of float64 counts twice."""
+        return 0
+
+    def _client_keys(self, state: StageState) -> tuple[str, ...]:
+        if self.per_client is None and state:
+            raise InputError(
+                f"The roster cannot change, because the stage {type(self).__name__} does not say which parts "
+                "of its state belong to a client. Give it `per_client`, or the methods `grow` and `forget`."
+            )
+        return self.per_client or ()

@@ -6,7 +6,6 @@ from typing import Literal
 
 import numpy as np
 
-from fedtide_strategies.optional import grow_arrays
 from fedtide_strategies.periods import history
 from fedtide_strategies.periods.absences import usual_absence
 from fedtide_strategies.round import Floats, Phase, Round, Stage, StageState, Step, changed
@@ -58,7 +57,7 @@ class WindowSchedule(Stage):
     def grow(self, state: StageState, added: int) -> StageState:
         """The cycle is learnt anew, because its sketches depend on the size of the roster."""
         return {
-            **grow_arrays(self, state, added),
+            **super().grow(state, added),
             "learner": self.init(len(state["sums"]) + added)["learner"],
         }
 

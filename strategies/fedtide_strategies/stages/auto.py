@@ -16,7 +16,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from fedtide_strategies.optional import grow_arrays
 from fedtide_strategies.periods.absences import have_departed, longest_absences
 from fedtide_strategies.round import (
     Attribution,
@@ -104,7 +103,7 @@ class StandIns(WeightedSum):
     def grow(self, state: StageState, added: int) -> StageState:
         stored = {**state["stored"], "shares": np.pad(state["stored"]["shares"], ((0, 0), (0, added)))}
         table = client_table.grown(state["table"], added)
-        return {**grow_arrays(self, state, added), "stored": stored, "table": table}
+        return {**super().grow(state, added), "stored": stored, "table": table}
 
     def forget(self, state: StageState, client: int) -> StageState:
         stored, table, where = StoredUpdates.from_state(state["stored"]), state["table"], np.array([client])

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from fedtide_proto.errors import InputError
-from fedtide_strategies.optional import grow_arrays
 from fedtide_strategies.round import Floats, Indices, Phase, Plan, Round, Stage, StageState, changed
 
 
@@ -63,7 +62,7 @@ class Balanced(Selection):
         return {"turns": np.zeros(clients), "chances": np.zeros(clients, np.int32), "usual": {}}
 
     def grow(self, state: StageState, added: int) -> StageState:
-        return {**grow_arrays(self, state, added), "usual": {}}
+        return {**super().grow(state, added), "usual": {}}
 
     def select(self, state: StageState, round: Round) -> Indices:
         reachable = np.flatnonzero(round.reachable)
