@@ -104,13 +104,13 @@ CASES = {
 def test_the_number_of_workers_changes_no_bit(name, tmp_path, monkeypatch):
     monkeypatch.setitem(stacked.BLOCK_VALUES, "cpu", 400)  # Several blocks.
     task, tables = CASES[name]
+    own = psutil.Process()
+    earlier = set(own.children())  # Such as another test's persistent DataLoader workers.
     for workers in 1, 3:
         simulate(tmp_path / str(workers), task, workers, **tables)
     assert workers_of(tmp_path / "3") == 3
     assert outcome(tmp_path / "3") == outcome(tmp_path / "1")
-    assert not [
-        child for child in psutil.Process().children() if child.cmdline() == psutil.Process().cmdline()
-    ]
+    assert not [child for child in set(own.children()) - earlier if child.cmdline() == own.cmdline()]
 
 
 def test_workers_start_only_once_they_pay_and_a_slow_client_gets_one_to_itself(tmp_path, monkeypatch):
