@@ -17,6 +17,7 @@ import time
 from itertools import chain
 from pathlib import Path
 
+import psutil
 import torch
 from pfl.aggregate.simulate import SimulatedBackend
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
@@ -27,7 +28,7 @@ from pfl.metrics import Metrics, Weighted
 from pfl.model.pytorch import PyTorchModel
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
-from workloads import BUILT_IN, CLIENTS, OWN
+from workloads import BUILT_IN, CLIENTS, OWN, pin, pin_workers
 
 import fedtide
 
@@ -53,7 +54,9 @@ def run_fedtide(name, workload, data):
     else:
         experiment["task"] = {"name": "fashion-mnist", "model": name, "partition": "majority-label"}
     with tempfile.TemporaryDirectory() as folder:
-        out = fedtide.simulate(experiment, task=task, out=folder, device="cpu").directory
+        out = fedtide.simulate(
+            experiment, task=task, out=folder, device="cpu", on_round=pin_workers
+        ).directory
         lines = [json.loads(line) for line in (out / "rounds.jsonl").read_text().splitlines()[:-1]]
         facts = json.loads(Path(out, "run.json").read_text())
     cohorts = [list(map(int, line["asked"])) for line in lines]
@@ -119,6 +122,9 @@ def apart(threads, runner, *arguments):
 
     def run():
         torch.set_num_threads(threads)
+        before = {thread.id for thread in psutil.Process().threads()}
+        torch.ones(2**20).sum()  # It starts torch's threads.
+        pin([thread.id for thread in psutil.Process().threads() if thread.id not in before])
         sink.send(runner(*arguments))
 
     results, sink = multiprocessing.Pipe()

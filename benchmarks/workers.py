@@ -15,7 +15,7 @@ import time
 import torch
 from flwr.app import RecordDict
 from torch.utils.data import TensorDataset
-from workloads import CLIENTS, OWN
+from workloads import CLIENTS, OWN, pin, pin_workers
 
 import fedtide
 from fedtide.runtime.executors.link import SocketLink
@@ -40,7 +40,9 @@ def rounds(workload, workers):
         "strategy": {"name": "fedavg"},
     }
     with tempfile.TemporaryDirectory() as folder:
-        out = fedtide.simulate(experiment, task=task, out=folder, device="cpu", workers=workers).directory
+        out = fedtide.simulate(
+            experiment, task=task, out=folder, device="cpu", workers=workers, on_round=pin_workers
+        ).directory
         lines = list(map(json.loads, (out / "rounds.jsonl").read_text().splitlines()))
     whole = statistics.median(lines[n]["time"] - lines[n - 1]["time"] for n in range(1, len(lines)))
     return whole, statistics.median(line["seconds"]["train"] for line in lines[1:])
@@ -53,6 +55,7 @@ def transfer(parameters):
         target=lambda: [far.send(*far.receive()) for _ in range(TRIPS)]
     )
     echo.start()
+    pin([echo.pid])
     body, times = RecordDict({"arrays": write_tensors({"parameters": torch.ones(parameters)})}), []
     for _ in range(TRIPS):
         began = time.perf_counter()

@@ -1,5 +1,7 @@
 """The models and data of the simulator's benchmark. But for the built-in tasks, the data is random."""
 
+import multiprocessing
+import os
 from functools import partial
 from typing import NamedTuple
 
@@ -117,3 +119,14 @@ OWN = both_ways(
     lstm=(Lstm, words, 12),
     transformer=(Transformer, words, 4),
 )
+
+
+def pin(others):
+    """With PIN=1, give this thread and the `others` a core each. A busy machine would put two on one."""
+    if os.environ.get("PIN") and others:
+        for core, id in enumerate([0, *others]):
+            os.sched_setaffinity(id, {core % os.cpu_count()})
+
+
+def pin_workers(record):
+    pin([child.pid for child in multiprocessing.active_children()])

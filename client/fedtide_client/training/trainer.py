@@ -153,10 +153,11 @@ class Trainer:
 
     def _choose(self, client: str, work: LocalWork, state: ModelState | None) -> tuple[BatchSampler, Engine]:
         key = client, work.batch_size, work.accumulate, work.precision
+        if key in self._engines:
+            return self._sampler_for(client, work, state), self._engines[key]
         with stopping_if_lost(self._config.chosen_device, f"Preparing client {client}"):
             sampler, selector = self._sampler_for(client, work, state), self._selector
-            if key not in self._engines:
-                self._engines[key] = selector.choose(sampler, work) if selector else self._reference
+            self._engines[key] = selector.choose(sampler, work) if selector else self._reference
         return sampler, self._engines[key]
 
 

@@ -79,11 +79,11 @@ class Pool(Executor):
         return facts | {"workers": 1 + len(self._links)}
 
     def run(self, kind: str, clients: Sequence[str], requests: Sequence[RecordDict]) -> list[Reply]:
+        if len(clients) <= (self._block_size if kind == TRAIN else 1):
+            return self._own.run(kind, clients, requests)
         work = read_work(requests[0]) if kind == TRAIN else None
         sizes, pace = self._sizes(kind, clients, work), self._paces[kind]
         blocks = split_blocks(sizes, self._block_size if work else 1)
-        if len(blocks) == 1:
-            return self._own.run(kind, clients, requests)
         ids = [[clients[n] for n in block] for block in blocks]
         asked = [[requests[n] for n in block] for block in blocks]
         costs = [sum(sizes[n] for n in block) for block in blocks]

@@ -70,14 +70,14 @@ def mlp_gradients(
         outputs.append(torch.baddbmm(parameters[bias].unsqueeze(2), parameters[weight], outputs[-1]))
         if activation:
             _ACTIVATIONS[activation][0](outputs[-1])
+    width = targets.shape[1]
     log_probabilities, labels = outputs[-1].log_softmax(1), targets.unsqueeze(1)
     log_likelihoods = log_probabilities.gather(1, labels)
-    error = log_probabilities.exp_().scatter_(1, labels, log_likelihoods.expm1())
-    shares: Tensor | float = 1 / targets.shape[1]
+    error = log_probabilities.exp_().scatter_(1, labels, log_likelihoods.expm1()).div_(width)
     if sizes:
         rows = np.array(sizes)[:, None, None]
-        shares = torch.from_numpy((np.arange(targets.shape[1]) < rows) / rows).to(error.dtype)
-    error *= shares
+        counted = torch.from_numpy((np.arange(width) < rows) * width / rows).to(error.dtype)
+        error, log_likelihoods = error.mul_(counted), log_likelihoods.mul_(counted)
 
     gradients: dict[int, Tensor | FactoredGradient] = {}
     for weight, bias, activation in reversed(layers):
@@ -87,6 +87,4 @@ def mlp_gradients(
         gradients[weight], gradients[bias] = FactoredGradient(error, outputs[-1].mT), error.sum(2)
         if len(outputs) > 1:
             error = parameters[weight].mT.bmm(error)
-    return log_likelihoods.mul_(shares).sum((1, 2)).neg_(), [
-        gradients[number] for number in range(len(gradients))
-    ]
+    return log_likelihoods.mean((1, 2)).neg_(), [gradients[number] for number in range(len(gradients))]

@@ -38,8 +38,6 @@ from fedtide_proto.model_layout import ModelState, Role
 
 BLOCK_VALUES = {"cpu": 2**21, "cuda": 2**26}
 """How many parameters and activations a block may hold. On a CPU, about what stays in cache."""
-USUAL_STACK = 8
-"""The clients that a block is expected to hold, if it has room for more."""
 
 Draws = list[tuple[torch.Generator, int | None]]
 """For each client, the source of its dropout, and its real rows if it has padding."""
@@ -54,6 +52,7 @@ class StackedEngine(Engine):
         """It raises if the model cannot be traced. `block_size` is 0 if another engine would be faster."""
         self._signature, self._trace_for = signature, cache(partial(trace_model, model))
         trace = self._trace_for(signature)
+        self._draws = not operations.DROPOUTS.isdisjoint(_names(trace))
         most, self._pads = _max_block_size(model, trace), False
         with Attempt():  # The model may treat a smaller batch in another way.
             one_row = tuple((torch.Size([1, *shape[1:]]), dtype) for shape, dtype in signature)
@@ -66,7 +65,7 @@ class StackedEngine(Engine):
             self.block_size = max(1, most) if stack else 1
         else:
             self.block_size = most if stack and most > 1 else 0
-        self._products = gains_from_products(model, signature[0][0][0] * min(self.block_size, USUAL_STACK))
+        self._gains = cache(partial(gains_from_products, model))
 
     @torch.no_grad()
     def train(
@@ -83,7 +82,9 @@ class StackedEngine(Engine):
         shifts = [shift for _, shift in clients if shift is not None]
         x = state.parameters.to(device)
         optimizer = LocalOptimizer(layout, work, x, torch.stack(shifts) if shifts else None, stack=(count,))
-        generators = [torch.Generator().manual_seed(sampler.seed_for("training")) for sampler in samplers]
+        generators = [
+            torch.Generator().manual_seed(sampler.seed_for("training")) for sampler in samplers if self._draws
+        ]
         totals, steps = x.new_zeros(count), np.zeros(count, int)
         stacks = {range(count): (optimizer, parameters, [*float_buffers, *int_buffers])}
         for number, step in enumerate(runs(samplers, work, padded=self._pads)):
@@ -97,7 +98,7 @@ class StackedEngine(Engine):
                 )
                 if number:
                     part.write(weights)
-                with fast_products(self._products):
+                with fast_products(self._gains(run.batch[0].shape[:2].numel())):
                     loss, gradients = self._step(model, weights, buffers, run, generators[rows])
                     part.step(gradients)
                 totals[rows].add_(loss)
@@ -111,7 +112,9 @@ class StackedEngine(Engine):
             zip(samplers, totals.tolist(), steps.tolist(), strict=True)
         ):
             report = sampler.examples.count, float(total) / int(taken), int(taken)
-            updates.append(Update(deltas[n], floats[n], ints[n], *report, {}, sampler.epoch_steps(work)))
+            updates.append(
+                Update(deltas[n], floats[n], ints[n], *report, {}, work.epochs and sampler.epoch_steps(work))
+            )
         return updates
 
     def _step(
