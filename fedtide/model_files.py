@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fedtide_client.personal.folder import METRICS, STUDIES, delivered_folder, read_personal
+from fedtide_client.personal.folder import METRICS, SITES, STUDIES, delivered_folder, read_personal
 from fedtide_client.personal.layers import PERSONAL
 from fedtide_proto.errors import InputError, suggestion
 from fedtide_server.storage.file_names import AVERAGED, BEST, DELIVERY, METADATA, MODEL
@@ -68,4 +68,6 @@ def given_at_site(path: Path, client: str | None) -> Path | None:
             log.warning("This site has the models of %d studies. The newest is in %s.", len(studies), path)
     if not (path / METRICS).exists():
         return None
+    if client is None and (path / SITES).exists():
+        raise InputError(f"Several clients have their models in {path}. Say whose to use, with --id.")
     return delivered_folder(path, client) if client else path

@@ -34,7 +34,7 @@ log = logging.getLogger("fedtide")
 MOST_SITES = 100
 """A larger roster gets results for each site only if evaluation.sites asks for them."""
 TUNING_SHARE, MOST_TUNING_TURNS = 1 / 8, 8
-"""A site fine-tunes for this share of the turns that it had in the run, within that limit."""
+"""A site fine-tunes for up to this share of the turns that it had in the run, within that limit."""
 _TRAININGS = 5
 """The folds of a site's cross-validation, the model that it then trains, and one more to spare."""
 
@@ -73,6 +73,8 @@ class Delivery:
         # Only results are worth a wait, and only a site that has taken part.
         patience = experiment.server.patience if request.scores else 0.0
         end = math.inf
+        if request.tune:
+            log.info("Each site now tries models of its own, and measures them (evaluation.sites).")
         while True:
             backend.refresh()
             if requests := job.plan(state, context):

@@ -9,6 +9,7 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,7 +74,7 @@ class Chooser:
     def choose(
         self, shared: ModelState, tune: int, first: ModelState, alone: int
     ) -> tuple[Choice, dict[Choice, ModelState]]:
-        """Fine-tune `shared` for `tune` turns, and train from `first` for the best number up to `alone`."""
+        """Fine-tune `shared` for up to `tune` turns, and train from `first` for up to `alone`."""
         plans: dict[Choice, tuple[ModelState, int]] = {"tuned": (shared, tune), "alone": (first, alone)}
         plans = {name: plan for name, plan in plans.items() if plan[1]}
         better: dict[Choice, float] = {}
@@ -81,7 +82,8 @@ class Chooser:
             if plans and (folds := self._folds()):
                 incumbent = self._validated(folds, [shared] * len(folds), 0)
                 for name, (start, turns) in plans.items():
-                    found = self._best(folds, start, turns, search=name == "alone")
+                    tried = self._tried(folds, start, turns)
+                    found = _tuning(tried, incumbent) if name == "tuned" else _training_alone(tried, turns)
                     plans[name] = start, found.turns
                     better |= {name: found.loss} if found.clearly_beats(incumbent) else {}
         if error := validating.error:
@@ -109,17 +111,10 @@ class Chooser:
             for own in left_out
         ]
 
-    def _best(self, folds: list[Fold], start: ModelState, turns: int, *, search: bool) -> Validation:
-        """With `search`, it stops once a doubling of the training has brought next to nothing."""
-        tried: list[Validation] = []
+    def _tried(self, folds: list[Fold], start: ModelState, turns: int) -> Iterator[Validation]:
         stages = (self._stages(fold.trainer, start, turns) for fold in folds)
         for done, *states in zip(_stops(turns), *stages, strict=True):
-            if search or done == turns:
-                tried.append(self._validated(folds, states, done))
-            # A network may learn little at first.
-            if len(tried) > 1 and done >= turns / 8 and not tried[-1].gains_on(tried[-2]):
-                break
-        return min(tried, key=lambda own: own.loss)
+            yield self._validated(folds, states, done)
 
     def _validated(self, folds: list[Fold], states: list[ModelState], turns: int) -> Validation:
         model, sampler = self._trainer.model, replace(self._trainer.sampler(self._client, 0), augment=None)
@@ -142,6 +137,24 @@ class Chooser:
                 mean = mean.lerp(state.parameters, 1 / turn)
             done = stop
             yield state._replace(parameters=mean)
+
+
+def _tuning(tried: Iterator[Validation], shared: Validation) -> Validation:
+    """The longest fine-tuning that is clearly better, since the lowest loss on a few rows is luck."""
+    first = next(tried)
+    gaining = list(takewhile(lambda own: own.gains_on(shared), chain([first], tried)))
+    return next((own for own in reversed(gaining) if own.clearly_beats(shared)), first)
+
+
+def _training_alone(tried: Iterator[Validation], most: int) -> Validation:
+    """It stops once a doubling of the training brings next to nothing, but a network may start slowly."""
+    best = next(tried)
+    for own in tried:
+        best, stalls = min(best, own, key=lambda one: one.loss), not own.gains_on(best)
+        if stalls and own.turns >= most / 8:
+            break
+    # With all rows it overfits later, and stopping too early costs more than stopping too late.
+    return best._replace(turns=min(most, 2 * best.turns))
 
 
 def _stops(turns: int) -> list[int]:

@@ -32,7 +32,7 @@ class Request:
     scores: bool
     """Whether the site measures its models."""
     tune: int
-    """The turns for which it fine-tunes the shared model."""
+    """The most turns for which it fine-tunes the shared model."""
     alone: int
     """The most turns for which it trains by itself."""
     threshold: float

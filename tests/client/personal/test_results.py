@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -328,6 +329,10 @@ def test_a_site_intercept_finds_each_base_rate(tmp_path, regularisation):
 def test_a_site_predicts_from_its_own_folder(tmp_path):
     ScriptedRun(table(tmp_path) | {"local": {"lr": 0.2}}, tmp_path / "site/run").run()
     [study] = (tmp_path / "site/studies").iterdir()
-    assert log_odds(tmp_path / "site") == log_odds(study) == pytest.approx(-2, abs=0.6)
+    assert log_odds(tmp_path / "site", client="low") == log_odds(study, client="low") == pytest.approx(-2, abs=0.6)
     assert log_odds(tmp_path / "site", client="high") == pytest.approx(2, abs=0.6)
     assert abs(log_odds(tmp_path / "site/run")) < 0.5
+    with pytest.raises(fedtide.InputError, match="Several clients"):
+        log_odds(study)
+    shutil.rmtree(study / "delivered")
+    assert log_odds(tmp_path / "site") == pytest.approx(-2, abs=0.6)
