@@ -6,8 +6,8 @@ directions of largest variance. All such directions count at once (Dong, Hopkins
 1906.11366), which spreads the cost over the honest clients if nobody attacks.
 
 A small but steady push hides among the honest clients' differences, and yet adds up. So the filter runs a
-second time, with four more coordinates in which honest clients hardly differ. It still runs without them,
-because a few honest clients that stand out in those would otherwise take all the blame.
+second time, on the vectors' directions alone, with four more coordinates in which honest clients hardly
+differ. Each run removes weight of its own, so honest clients that stand out in one cannot shield attackers.
 """
 
 import numpy as np
@@ -19,13 +19,17 @@ from fedtide_strategies.stages.robust.bounds import top_share
 
 REMOVED = 1.15
 """Each run removes this many times the attackers' share, since some of that falls on honest clients."""
+CUT = 0.6
+"""The share of its weight that the client which is furthest out loses in one pass."""
 DRIFT, MODEL, GROUP, OPPOSITION = 0.1, 0.03, 0.03, 0.15
-"""In each added coordinate, a usual client's squared offset is this share of a usual squared norm."""
+"""A usual client's squared offset in each added coordinate, beside directions of length 1."""
 RIDGE = 0.5
-"""In the search for a group, directions of less variance than this share of a squared norm count less."""
+"""In the search for a group, directions along which the squares sum to less than this count less."""
 _SEARCH_STEPS = 3
 _MOST_OFFSETS = 1e3
-_MOST_PASSES = 20
+_MOST_PASSES = 60
+_SHORTEST = 0.05
+"""A vector under this share of the usual length counts as short, and not by its direction alone."""
 _MOST_REMOVED = 0.49
 """So that the two runs leave some weight in common."""
 
@@ -37,10 +41,15 @@ def kept_weights(recent: Floats, steady: Floats, traits: Floats, weights: Floats
     rows of `traits` are the stand-ins' parts along the model's drift and the model, and the `opposition`.
     """
     # In torch, whose number of threads is fixed, so that runs repeat.
-    plain, (drift, model, opposed) = _scaled(torch.tensor(recent)), map(_offsets, torch.tensor(traits))
-    group = _offsets(_along_most_separate(_scaled(torch.tensor(steady)), attackers))
-    added = (DRIFT, drift), (MODEL, model), (GROUP, group), (OPPOSITION, opposed.clip(0))
-    extended = plain + sum(share * torch.outer(offsets, offsets) for share, offsets in added)
+    plain, (steady_cosines, lengths) = _scaled(torch.tensor(recent)), _cosines(torch.tensor(steady))
+    drift, model, opposed = torch.tensor(traits)
+    added = (
+        (DRIFT, _offsets(drift / lengths)),
+        (MODEL, _offsets(model / lengths)),
+        (GROUP, _offsets(_along_most_separate(steady_cosines, attackers))),
+        (OPPOSITION, _offsets(opposed).clip(0)),
+    )
+    extended = _cosines(plain)[0] + sum(share * torch.outer(offsets, offsets) for share, offsets in added)
     removed = min(REMOVED * top_share(weights, attackers), _MOST_REMOVED)
     return np.asarray(
         torch.minimum(*(_filtered(own, torch.tensor(weights), removed) for own in (plain, extended)))
@@ -54,14 +63,18 @@ def opposition(recent: Floats, attackers: int) -> Floats:
     return np.asarray(-usual / products.diagonal().clip(1e-12).sqrt())
 
 
-def _filtered(products: Tensor, left: Tensor, removed: float) -> Tensor:
-    for turn in range(_MOST_PASSES):
-        scores = _outlier_scores(products, left / left.sum()) * (left > 0)
+def _filtered(products: Tensor, weights: Tensor, removed: float) -> Tensor:
+    """Each vector is seen shorter as its weight falls, so only one that is far out loses all.
+
+    An honest client without weight would otherwise be served ever worse, and so stand out ever more.
+    """
+    left = weights
+    for _ in range(_MOST_PASSES):
+        shrunk = (left / weights).sqrt()
+        scores = _outlier_scores(products * shrunk * shrunk[:, None], left / left.sum())
         if not scores.max() > 0:
             break
-        # A pass takes all the weight of the worst client. Later ones take that of more, to end the search.
-        whole = scores[scores > 0].quantile(1 - turn / _MOST_PASSES * removed)
-        cuts = left * (scores / whole).clip(max=1)
+        cuts = left * scores * (CUT / scores.max())
         if (total := float(cuts.sum())) >= removed:
             return left - cuts * (removed / total)
         left, removed = left - cuts, removed - total
@@ -88,6 +101,13 @@ def _along_most_separate(products: Tensor, size: int) -> Tensor:
         groups = torch.zeros_like(fits).scatter_(1, fits.topk(min(size, count)).indices, 1)
         fits = groups @ smoother
     return fits[(fits * groups).sum(1).argmax()]  # type: ignore[no-any-return]
+
+
+def _cosines(products: Tensor) -> tuple[Tensor, Tensor]:
+    """The products of the vectors over their lengths, and those lengths."""
+    lengths = products.diagonal().clip(0).sqrt()
+    lengths = lengths.clip(_SHORTEST * _usual(lengths))
+    return products / lengths / lengths[:, None], lengths
 
 
 def _offsets(values: Tensor) -> Tensor:

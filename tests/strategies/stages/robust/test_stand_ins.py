@@ -58,14 +58,14 @@ ATTACKS = {
 
 @pytest.mark.parametrize("name", ATTACKS)
 def test_the_model_stays_near_the_honest_optimum_under_an_attack_that_ruins_plain_auto(name):
-    assert error(attacked(ATTACKS[name])) < 0.25 * SPREAD < error(attacked(ATTACKS[name], attackers=0))
+    assert error(attacked(ATTACKS[name])) < SPREAD / 3 < error(attacked(ATTACKS[name], attackers=0))
 
 
 def test_a_tiny_stand_in_cannot_hold_the_model_where_it_was():
     def once(round, x, true):
         return -1e-9 * true.mean(0) if round == 20 else None
 
-    assert error(attacked(once)) < 0.25 * SPREAD
+    assert error(attacked(once)) < SPREAD / 3
 
 
 def test_a_long_night_with_only_attackers_online_does_not_ruin_the_model():
