@@ -48,7 +48,7 @@ class Request:
             kind = key.curve.name if isinstance(key, ec.EllipticCurvePublicKey) else type(key).__name__
             raise InputError(
                 f"{path} has a key of the type {kind.removesuffix('PublicKey')}, and Fedtide needs ECDSA "
-                "P-256 or P-384. With openssl, use: -newkey ec -pkeyopt ec_paramgen_curve:P-256"
+                "P-256 or P-384. With openssl, use: -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256"
             )
         if not is_signed:
             raise InputError(f"{path} is not signed by its own key, so it was changed. Have it sent again.")
@@ -89,6 +89,13 @@ class Grant:
 
 def key_fingerprint(key: CertificatePublicKeyTypes) -> str:
     return _fingerprint(key.public_bytes(PEM, serialization.PublicFormat.SubjectPublicKeyInfo))
+
+
+def ids_of(folder: Path) -> list[str]:
+    """Those that a site has been granted, or else those that it has requested."""
+    if (folder / CERTIFICATE).exists():
+        return clients_of(read(folder / CERTIFICATE, x509.load_pem_x509_certificate))
+    return Request.read(folder / REQUEST).ids
 
 
 def write_request(folder: Path, ids: Sequence[str], *, change_key: bool = False) -> Request:

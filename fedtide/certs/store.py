@@ -184,12 +184,15 @@ class Store:
             raise InputError(f"{unknown}{hint}") from None
         return self._revoke(named)
 
+    def issued_to(self, key: PublicKey) -> list[Issued]:
+        return [issued for issued in self.issued if issued.certificate.public_key() == key]
+
     def sign(
         self, key: PublicKey, ids: Sequence[str], days: float, *, replace: bool
     ) -> tuple[Issued, list[Issued]]:
         """Certify a site's own key. Return its certificate, and those that it was told to `replace`."""
         now, named = datetime.now(UTC), set(ClientGroup("", ids).ids)
-        own = [issued for issued in self.issued if issued.certificate.public_key() == key]
+        own = self.issued_to(key)
         rivals = [
             issued
             for issued in self.issued

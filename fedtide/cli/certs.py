@@ -108,7 +108,7 @@ def sign(
     request: Annotated[Path, typer.Argument(metavar="REQUEST", help="A site's request.csr.")],
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="For the site. [default: ID.crt]")] = None,
     ids: Annotated[
-        str | None, typer.Option("--id", metavar="IDS", help="Grant these, and not the requested ones.")
+        str | None, typer.Option("--id", metavar="IDS", help="[default: the key's last, or those requested]")
     ] = None,
     replace: Annotated[
         bool, typer.Option("--replace", help="Withdraw these ids' certificates for other keys.")
@@ -122,14 +122,15 @@ def sign(
     from fedtide.certs.store import Store
 
     asked = Request.read(request)
-    granted = asked.ids if ids is None else new_ids(ids, "--id")
-    out = out or Path(f"{ClientGroup(','.join(granted), granted).folder_name(())}.crt")
-    try:
-        if out.exists() and out.stat().st_size:
-            Grant.read(out)
-    except InputError:
-        raise InputError(f"{out} exists, and is not an earlier certificate. Change --out.") from None
     with Store.open(directory) as store:
+        earlier = store.issued_to(asked.key)
+        granted = new_ids(ids, "--id") if ids is not None else earlier[-1].clients if earlier else asked.ids
+        out = out or Path(f"{ClientGroup(','.join(granted), granted).folder_name(())}.crt")
+        try:
+            if out.exists() and out.stat().st_size:
+                Grant.read(out)
+        except InputError:
+            raise InputError(f"{out} exists, and is not an earlier certificate. Change --out.") from None
         if not os.access(out if out.exists() else out.parent, os.W_OK):  # Before anything is withdrawn.
             raise InputError(f"Cannot write {out}. Change --out.")
         returning = [id for id in granted if id in store.withdrawn]
@@ -138,6 +139,8 @@ def sign(
     if replaced:
         _report("Withdrew", replaced)
         _tell_of_withdrawal(directory)
+    if ids is None and {*granted} != {*asked.names} and earlier:
+        typer.echo("This key keeps the ids that it was last granted. To grant others, give --id.")
     if returning:
         typer.echo(f"Client {listing(returning)} has been withdrawn before, and this certificate admits it.")
     typer.echo(describe_grant(f"Wrote {out}, for", grant))

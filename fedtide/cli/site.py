@@ -40,7 +40,7 @@ def init(
     new_key: Annotated[bool, typer.Option("--new-key", help="Request a certificate for a new key.")] = False,
 ) -> None:
     """Make a site's folder, its key and a request for its certificate. Run it again to renew."""
-    from fedtide.certs.enrolment import Request, key_fingerprint, write_request
+    from fedtide.certs.enrolment import ids_of, key_fingerprint, write_request
     from fedtide.certs.files import make_private, write_new
     from fedtide.certs.groups import new_ids
     from fedtide.site.settings import SITE_FILE, TEMPLATE, SiteSettings
@@ -54,7 +54,7 @@ def init(
             )
         if exists and address and address != str(Address.parse(SiteSettings.read(folder).server)):
             raise InputError(f"{folder} is a site of another server. Change `server` in its {SITE_FILE}.")
-        own = new_ids(ids, "--id") if ids else Request.read(folder / REQUEST).ids
+        own = new_ids(ids, "--id") if ids else ids_of(folder)
         with suppress(PermissionError):  # A volume may belong to somebody else. The key is private anyway.
             make_private(folder)
         request = write_request(folder, own, change_key=new_key)
@@ -153,11 +153,14 @@ def approve(folder: Folder, hash: Hash) -> None:
     from fedtide.site.settings import SiteSettings
 
     studies = _studies(folder)
-    study, policy = studies.load(studies.find(hash)), SiteSettings.read(folder).policy
+    study, settings = studies.load(studies.find(hash)), SiteSettings.read(folder)
     studies.decide(study.hash, "approved", "owner", user=_user())
     typer.echo(f"Approved study {study.hash}.")
-    if policy.tasks and (objections := policy.objections(study)):
+    if settings.policy.tasks and (objections := settings.policy.objections(study, settings.task)):
         typer.echo(printable(f"That goes beyond the site's policy, because {' and '.join(objections)}."))
+    if (latest := studies.find(None)) != study.hash:
+        state = studies.decision(latest) or "pending"
+        typer.echo(f"The server has since offered another study, {latest[:12]}, which is {state}.")
 
 
 @app.command()

@@ -8,17 +8,20 @@ import hashlib
 import json
 import re
 from base64 import b64decode, b64encode
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from glob import glob
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 from unicodedata import normalize
 
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.serialization import load_der_private_key
 from pydantic import ValidationError
 
 from fedtide.experiment.paths import PATH_KEY, is_path
-from fedtide.experiment.schema import Experiment
+from fedtide.experiment.schema import FROM_PYTHON, Experiment
 from fedtide.experiment.sources import Sources
 from fedtide.experiment.validation_errors import explain
 from fedtide_proto.errors import InputError
@@ -33,14 +36,21 @@ WAITING = (
     *("server.round_seconds", "server.over_select", "server.late_updates", "server.buffer"),
     *("server.max_staleness", "server.min_replies", "server.checkpoint_every", "server.memory_budget_gb"),
 )
-_STARTS = "<a model of the server's>"
+_STARTS, _OWN_STRATEGY = "<a model of the server's>", "server:"
 SERVERS_OWN = "save_frozen", "availability", "privacy.accounts", "compare", "study.files"
 
 _SECRET_KEY = re.compile(
-    r"pass(word|wd|phrase)|secret|credential|(^|(api|access|auth|hf|private)_?)(key|token)$", re.IGNORECASE
+    r"pass(word|wd|phrase)|pwd|secret|credential|(^|(api|access|auth|hf|private)_?)(key|token)$"
+    r"|(^|[_-])(pass|pw|auth|authori[sz]ation|login|cookie)$",
+    re.IGNORECASE,
+)
+_DATA_KEY = re.compile(
+    r"(^|_)data(_|$)|(^|_)(dataset|train(ing)?|test|val(id(ation)?)?|eval|csv)(_?(set|file|path|dir|folder))?s?$"
 )
 _ELSEWHERE = re.compile(
-    r"^[/\\~]|^[A-Za-z]:[/\\]|(^|[/\\])\.\.($|[/\\])|://|\w:\S+@\w|\b(password|pwd)=", re.IGNORECASE
+    r"^[/\\~]|^[A-Za-z]:[/\\]|(^|[/\\])\.\.($|[/\\])|://|\w:\S+@\w|\b(password|pwd)="
+    r"|^(bearer|basic|token) [\w.+/=-]{16,}$|PRIVATE KEY-----",
+    re.IGNORECASE,
 )
 """Text that names a place outside the study's folder, or a login."""
 _FILE_PART = re.compile(r"(?!(con|prn|aux|nul|(com|lpt)\d)(\.|$))\w([\w .+-]{0,78}\w)?", re.IGNORECASE)
@@ -79,10 +89,10 @@ class Study:
         withheld = {*_local_options(name, task, listed), *task.keys() & own} - {"name"}
         settings["task"] = {key: value for key, value in task.items() if key not in withheld} | {"name": name}
         strategy = settings["strategy"]
-        if ":" in strategy["name"]:  # Its options are the server's own, and may be secret.
-            settings["strategy"] = strategy = {"name": strategy["name"]}
-        for key in strategy.keys() & {"name", "selection", "weighting"}:
+        for key in strategy.keys() & {"selection", "weighting"}:
             strategy[key] = strategy[key].rpartition(":")[2]
+        if ":" in strategy["name"]:  # Its options are the server's own, and may be secret.
+            settings["strategy"] = {"name": _OWN_STRATEGY + strategy["name"].rpartition(":")[2]}
         return cls(settings, listed | files, sorted(withheld))
 
     @classmethod
@@ -121,6 +131,15 @@ class Study:
         except ValidationError as error:
             raise InputError(f"Its settings are not valid: {explain(error, Experiment)}") from None
 
+    @property
+    def has_own_strategy(self) -> bool:
+        return (name := self.experiment.strategy.name).startswith(_OWN_STRATEGY) or name == FROM_PYTHON
+
+    @property
+    def evens_steps(self) -> bool:
+        """Whether its method may give every client the mean of the steps of their epochs."""
+        return self.has_own_strategy or self.experiment.strategy.name == "auto"
+
     def check(self) -> None:
         _check_size(len(self.document))
         _check_names(self.files)
@@ -146,7 +165,9 @@ class Study:
             self.check()
         except InputError as problem:
             return str(problem)
-        for name in self.files:
+        for name, data in self.files.items():
+            if _holds_key(name, data):
+                return f"Its file {name} holds a private key. Have each site name its own in a task's option."
             if sources and not (sources.folder / name).resolve().is_relative_to(sources.folder.resolve()):
                 return f"Its file {name} is a link that leads out of the task's folder. Put a copy there."
         return ""
@@ -181,9 +202,7 @@ def _listed_files(experiment: Experiment, sources: Sources | None) -> dict[str, 
     if sources is None:
         raise InputError("study.files is for the files of a task of your own. Remove it.")
     _check_names(names := [PurePosixPath(name).as_posix() for name in names])
-    options = (experiment.task.model_extra or {}).items()
-    data = [Path(value) for key, value in options if "data" in key.split("_") and isinstance(value, str)]
-    files = {}
+    data, files = set(_data_paths(experiment, sources.folder)), {}
     for name in names:
         path = sources.folder / name
         try:
@@ -191,11 +210,31 @@ def _listed_files(experiment: Experiment, sources: Sources | None) -> dict[str, 
             files[name] = path.read_bytes()
         except OSError as error:
             raise InputError(f"study.files: cannot read {path}: {error.strerror}.") from None
-        if b"PRIVATE KEY-----" in files[name] or any(map(path.is_relative_to, data)):
+        if _holds_key(name, files[name]) or data & {path.resolve(), *path.resolve().parents}:
             raise InputError(
                 f"study.files: {path} is a key or the task's data, which no site is sent. Remove it."
             )
     return files
+
+
+def _data_paths(experiment: Experiment, folder: Path) -> Iterator[Path]:
+    """What the options name that have a file for each client, or whose keys say that they are data."""
+    for key, value in (experiment.task.model_extra or {}).items():
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+        for text in (item for item in items if item and isinstance(item, str)):
+            if "{client}" in text or _DATA_KEY.search(key):
+                for own in {text.replace("{client}", id) for id in experiment.clients.ids}:
+                    found = own, *glob(own, root_dir=folder, recursive=True)  # noqa: PTH207
+                    yield from ((folder / path).resolve() for path in found)
+
+
+def _holds_key(name: str, data: bytes) -> bool:
+    try:
+        return bool(load_der_private_key(data, None, unsafe_skip_rsa_key_validation=True))
+    except (TypeError, UnsupportedAlgorithm):  # It is encrypted, or of a rare type.
+        return True
+    except ValueError:
+        return b"PRIVATE KEY-----" in data or name.lower().endswith((".p12", ".pfx", ".jks", ".ppk"))
 
 
 def _check_size(size: int) -> None:

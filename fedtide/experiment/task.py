@@ -18,6 +18,7 @@ from fedtide.experiment.paths import is_path
 from fedtide.experiment.schema import FROM_PYTHON, Experiment, TaskSection
 from fedtide.experiment.section import plain_word
 from fedtide.experiment.sources import Sources
+from fedtide.tables.words import name_key
 from fedtide_client.seeding import seeded
 from fedtide_client.task import SurveyedTask, Task
 from fedtide_proto.errors import InputError, MismatchError, listing, suggestion
@@ -98,13 +99,28 @@ def _find(experiment: Experiment, name: str) -> Any:
 
 def _stricter(study: Mapping[str, Any], site: Mapping[str, Any]) -> dict[str, Any]:
     """A site's own options for a table never let more out than the study that it has approved."""
-    merged = {**study, **site}
+    merged, ignored = {**study, **site}, _columns(site.get("ignore"))
+    for key in sorted(study.keys() - site.keys()):
+        if key in ("target", "group_column", "client_column") and _columns(study[key]) & ignored:
+            raise MismatchError(
+                f"The study's task.{key} is a column that this site's task.ignore leaves out. To allow that, "
+                f"set task.{key} in site.toml."
+            )
+        if key == "column_names" and (ignored or "features" in site):
+            raise MismatchError(
+                "The study's task.column_names could rename a column that this site leaves out. To allow "
+                "that, set task.column_names in site.toml."
+            )
     with suppress(KeyError, TypeError):  # A wrong type is reported with the other options.
         merged["min_rows"] = max(study["min_rows"], site["min_rows"])
     with suppress(KeyError, TypeError):
         both = ([names] if isinstance(names, str) else names for names in (study["ignore"], site["ignore"]))
         merged["ignore"] = list(chain(*both))
     return merged
+
+
+def _columns(names: object) -> set[str]:
+    return {name_key(str(name)) for name in (names if isinstance(names, list) else [names]) if name}
 
 
 def _load(experiment: Experiment, site: SiteOptions | None) -> LoadedTask:

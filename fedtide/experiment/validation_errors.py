@@ -65,6 +65,7 @@ def _sentence(key: str, details: list[ErrorDetails], known: list[str]) -> str:
 def _nearest(key: str, known: list[str]) -> str:
     table, _, name = key.rpartition(".")
     siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == table]
-    if elsewhere := [other for other in known if other.rpartition(".")[2] == name]:
+    elsewhere = [other for other in known if other.rpartition(".")[2] == name]
+    if elsewhere and f"{name}s" not in siblings:
         return f"Did you mean {' or '.join(map(repr, elsewhere))}?"
     return suggestion(name, siblings)

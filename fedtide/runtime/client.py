@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
@@ -34,7 +34,8 @@ from fedtide_proto.errors import FedtideError, InputError, listing
 class Oversight:
     """What watches a client's requests and replies. This one does nothing."""
 
-    mods: Sequence[Mod] = ()
+    def mods(self, handlers: Handlers) -> list[Mod]:
+        return []
 
     def begin(self, study: str) -> None:
         """Called whenever the client has connected to a server with this study."""
@@ -51,7 +52,9 @@ class Recording(Oversight):
         self._facts = {"task": experiment.task.name, "server": str(options.server)}
         self._participation: Participation | None = None
         self._lock = threading.RLock()
-        self.mods = [Witness(self._note)]
+
+    def mods(self, handlers: Handlers) -> list[Mod]:
+        return [Witness(self._note)]
 
     def begin(self, study: str) -> None:
         with self._lock:
@@ -97,7 +100,7 @@ def run_client(
     policy = policy or own_site_policy(experiment, options.site, options.identity)
     handlers = Handlers(source, loaded.shared, options.device, policy, partial(_stop, oversight))
     counted = ClientMetrics()
-    mods: list[Mod] = [*oversight.mods, *([counted] if options.metrics else [])]
+    mods: list[Mod] = [*oversight.mods(handlers), *([counted] if options.metrics else [])]
     connection = Connection(client_app(handlers, mods), options, oversight.begin)
     counted.watch(connection)
     with metrics_endpoint.exposed(counted.registry, options.metrics) if options.metrics else nullcontext():

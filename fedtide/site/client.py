@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cryptography import x509
+from flwr.clientapp.typing import Mod
 
 from fedtide.experiment.privacy import terms_of
 from fedtide.experiment.study import Study
@@ -17,6 +18,7 @@ from fedtide.runtime.client import Oversight, run_client
 from fedtide.site.floor import policy_for
 from fedtide.site.guard import Guard
 from fedtide.site.settings import SiteSettings
+from fedtide_client.handlers.app import Handlers
 from fedtide_client.transport.connection import NoServerError
 from fedtide_client.transport.online_hours import OnlineHours
 from fedtide_client.transport.options import ClientOptions
@@ -46,11 +48,13 @@ class _Supervised(Oversight):
     """The supervisor ends this process as soon as it is told the end."""
 
     def __init__(self, study: Study, fewest_examples: int, ask: Ask) -> None:
-        self._hash, self._ask, self._last_error = study.hash, ask, ""
-        self.mods = [Witness(self._tell), Guard(study, fewest_examples, self.end)]
+        self._study, self._fewest_examples, self._ask, self._last_error = study, fewest_examples, ask, ""
+
+    def mods(self, handlers: Handlers) -> list[Mod]:
+        return [Witness(self._tell), Guard(self._study, self._fewest_examples, handlers)]
 
     def begin(self, study: str) -> None:
-        if study != self._hash:
+        if study != self._study.hash:
             raise NoServerError("The server runs another study now.")
 
     def end(self, error: BaseException | None) -> None:

@@ -34,7 +34,8 @@ def review(studies: Studies, hash: str, settings: SiteSettings) -> str:
     sections = {
         f"Study {hash}": [f"Offered at {standing['offered'][:19]} UTC, and {decided}."],
         "The server's description": _quoted(description or ""),
-        "Settings, apart from the step size and the server's waiting": _settings(study),
+        "Settings": _settings(study),
+        "Left to the server": _free(study),
         "From this site": _from_site(study, settings),
         **{f"File {name}": _quoted(_text(name, data)) for name, data in study.files.items()},
         **_difference(studies, study),
@@ -70,6 +71,21 @@ def _settings(study: Study) -> Iterator[str]:
             yield f"{table}{key and '.'}{key} = {json.dumps(own[key], ensure_ascii=False)}"
 
 
+def _free(study: Study) -> Iterator[str]:
+    """What `Guard` cannot hold to the settings."""
+    experiment = study.experiment
+    yield "The step size, the model's values, corrections to its gradients, and the server's waiting."
+    if experiment.rounds and experiment.evaluation.sites is not False:
+        yield f"For how many turns the site trains models of its own at the end, up to {experiment.rounds:,}."
+    if study.has_own_strategy:
+        yield "The proximal term mu, since the strategy is the server's own."
+    if experiment.local.epochs and study.evens_steps:
+        yield "The steps that the epochs take, which follow all sites' sizes: at least one for each epoch."
+    if experiment.task.name == "table":
+        yield "Which allowed columns are used, their scaling and categories, and the weight decay."
+        yield "The width of any hidden layer" + ("." if experiment.start_from else ", up to task.hidden.")
+
+
 def _from_site(study: Study, settings: SiteSettings) -> Iterator[str]:
     for key in dict.fromkeys([*study.site_options, *settings.task]):
         if key in settings.task:
@@ -82,7 +98,7 @@ def _from_site(study: Study, settings: SiteSettings) -> Iterator[str]:
     if settings.privacy:
         floor = settings.privacy.model_dump(exclude_defaults=True, exclude={"clip"})
         yield f"Approved or not, it runs only if it meets the site's [privacy]: {json.dumps(floor)}"
-    if settings.policy.tasks and (objections := settings.policy.objections(study)):
+    if settings.policy.tasks and (objections := settings.policy.objections(study, settings.task)):
         yield f"The site's policy does not cover it, because {' and '.join(objections)}."
     if missing := missing_packages(study):
         yield f"It imports packages that are not installed, and Fedtide installs none: {', '.join(missing)}"

@@ -1,6 +1,7 @@
 """site.toml: where the server is, the site's own values, and what may run without asking."""
 
 import tomllib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -41,8 +42,8 @@ class Policy(Section):
     min_rows: Count = 5
     max_rounds: Count | None = None
 
-    def objections(self, study: Study) -> list[str]:
-        """Why a study needs the owner's answer. There are none if the policy covers it."""
+    def objections(self, study: Study, own: Collection[str]) -> list[str]:
+        """Why a study needs the owner's answer, if it does. `own` has the keys of the site's [task]."""
         experiment = study.experiment
         if experiment.task.name not in self.tasks or study.files:
             return ["it brings code" if study.files else f"policy.tasks lacks {experiment.task.name}"]
@@ -58,6 +59,9 @@ class Policy(Section):
             ),
             f"its {experiment.rounds:,} rounds are above policy.max_rounds = {self.max_rounds}": (
                 experiment.rounds > (self.max_rounds or experiment.rounds)
+            ),
+            "it chooses its target, which the site's task.features does not limit": (
+                experiment.task.name == "table" and "features" in own and "target" not in own
             ),
             "its probes send gradients": experiment.probes and experiment.probes.every,
         }

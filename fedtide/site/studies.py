@@ -136,24 +136,28 @@ class Studies:
 
 def _standings(entries: Sequence[Entry]) -> dict[str, Entry]:
     standings: dict[str, Entry] = {}
+    latest = None
     for entry in entries:
         own = standings.setdefault(entry["study"], {"sent": {}, "parts": set()})
         match entry["event"]:
             case "offer":
-                standings[entry["study"]] = standings.pop(entry["study"])
+                latest = entry["study"]
+                standings[latest] = standings.pop(latest)
                 own |= {"offered": entry["time"], "task": entry.get("task")}
                 if own.get("by") == "check":  # That was about the document that came then.
                     _undecide(own)
             # The policy may have been asked at the very moment of the owner's answer.
             case "decision" if entry["by"] == "owner" or own.get("by") != "owner":
+                ended = _only(own, "outcome", "cause")
                 _undecide(own)
                 if entry["decision"] != "withdrawn":
                     own |= {"decided": entry["time"]} | _only(entry, "decision", "by", "reason")
                 if entry["decision"] == "approved":
-                    own["approved"] = entry["time"]
+                    is_retry = entry["study"] == latest and ended.get("outcome") != "finished"
+                    own |= {"approved": entry["time"]} | ({} if is_retry else ended)
             case "start":
                 own["parts"].add(entry["part"])
-                own |= _only(entry, "task")
+                own |= _only(entry, "task") | {"cause": None}
             case "end":
                 own["parts"].discard(entry["part"])
                 _add_progress(own, entry)

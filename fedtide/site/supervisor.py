@@ -109,7 +109,11 @@ class Supervisor:
         return replace(self._given, server=server, clients=clients, certs=self._folder.path)
 
     def _reload(self) -> None:
-        now = SiteSettings.read(self._folder.path), read(self._folder.path / _CERTIFICATE, bytes)
+        try:
+            now = SiteSettings.read(self._folder.path), read(self._folder.path / _CERTIFICATE, bytes)
+        except InputError as fault:  # The owner may have meant to forbid what is running.
+            self._end_process(Ending("interrupted", str(fault)))
+            raise InputError(f"{fault} No study runs until that is corrected.") from None
         if now == (self._settings, self._certificate):
             return
         log.info(change := f"{SITE_FILE if now[0] != self._settings else _CERTIFICATE} has changed.")
@@ -138,6 +142,8 @@ class Supervisor:
         if offer.study != self._offer.study:
             self._study, self._pause, self._not_before = None, 0, 0
         self._offer, hash, studies = offer, offer.study, self._studies
+        if self._state().answer == SiteState.FAILED:  # No use while the server refuses the site itself.
+            self._say("study", f"To try study {hash[:12]} again, change {SITE_FILE} or approve it again.")
         if offer.finished or self._failure[0] == self._circumstances():
             return
         kept = self._study if studies.document(hash).exists() else None
@@ -146,7 +152,8 @@ class Supervisor:
         self._study = replace(study, files=dict.fromkeys(study.files, b""))
         if studies.latest != hash or studies.standings[hash].get("by") == "check":
             self._record_offer(study)
-        objections, standing = self._settings.policy.objections(study), studies.standings[hash]
+        objections = self._settings.policy.objections(study, self._settings.task)
+        standing = studies.standings[hash]
         if objections and standing.get("by") == "policy":
             studies.decide(hash, "withdrawn", "policy", reason="; ".join(objections))
         elif not objections and "decision" not in standing:
@@ -207,7 +214,7 @@ class Supervisor:
             return
         if ending.outcome == "failed":
             self._failure = self._circumstances(), ending.told
-            log.warning("%s To try again, change %s or approve the study again.", ending.reason, SITE_FILE)
+            log.warning("%s", ending.reason)
         elif ending.outcome == "interrupted" and cause is None:
             self._pause = min(2 * self._pause or 1, _LONGEST_PAUSE_SECONDS)
             self._not_before = time.monotonic() + self._pause

@@ -22,14 +22,20 @@ class Tunnel:
     def __init__(self, options: Callable[[], ClientOptions]) -> None:
         """`options` is called for each connection, which so has the latest certificate."""
         self._options = options
+        self._relays: set[asyncio.Task[None]] = set()
         self._loop = asyncio.new_event_loop()
         self._server = self._loop.run_until_complete(
-            asyncio.start_server(self._relay, "127.0.0.1", 0, limit=_BUFFER_BYTES)
+            asyncio.start_server(self._accept, "127.0.0.1", 0, limit=_BUFFER_BYTES)
         )
         self.address = Address(*self._server.sockets[0].getsockname())
         threading.Thread(target=self._loop.run_forever, name="fedtide-tunnel", daemon=True).start()
         self.is_open = False
         """While it is not, every connection is turned away."""
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Once the child has gone, nothing else refers to the task, which still has the server to close."""
+        self._relays.add(task := asyncio.create_task(self._relay(reader, writer)))
+        task.add_done_callback(self._relays.discard)
 
     async def _relay(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # The child tries again, and the supervisor's own calls report what is wrong.

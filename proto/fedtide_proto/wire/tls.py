@@ -73,10 +73,14 @@ def check_speaks_for(allowed: list[str], ids: Iterable[str]) -> None:
 
 def read(path: Path, parse: Callable[[bytes], T]) -> T:
     try:
-        return parse(path.read_bytes())
+        return parse(data := path.read_bytes())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Copy its folder again, whole.") from None
     except (TypeError, ValueError):
+        if b"ENCRYPTED" in data:
+            raise InputError(
+                f"{path} is encrypted, and Fedtide asks for no passphrase. Decrypt it with `openssl pkey`."
+            ) from None
         raise InputError(f"{path} is damaged. Copy it again from where `fedtide certs` wrote it.") from None
 
 

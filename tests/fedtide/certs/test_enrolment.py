@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 from cryptography import x509
+from cryptography.hazmat.primitives.serialization import BestAvailableEncryption, Encoding, PrivateFormat
 
+from fedtide.certs.files import read_key
 from fedtide_proto.errors import InputError
 from fedtide_proto.wire.address import Address
 from fedtide_proto.wire.tls import Identity, clients_of, hosts_of
@@ -67,6 +69,9 @@ def test_the_lead_may_grant_other_ids_than_those_requested():
     assert "client oslo, lyon," in enrol("oslo")[0]
     assert "client bern," in enrol("oslo", "--id", "bern")[1]
     assert clients_of(Identity.load(Path("oslo"), "client").certificate) == ["bern"]
+    assert "client bern," in enrol("oslo")[1]
+    command("site", "init", "oslo", "--new-key")
+    assert "client bern," in enrol("oslo", "--replace")[1]
 
 
 def test_renewal_keeps_the_key_and_the_settings_and_withdrawal_covers_every_certificate():
@@ -124,12 +129,20 @@ def openssl(*key):
 @pytest.mark.parametrize("curve", ["P-256", "P-384"])
 def test_a_request_from_openssl_works_and_gets_nothing_but_its_id(curve):
     openssl("ec", "-pkeyopt", f"ec_paramgen_curve:{curve}")
-    Path("oslo/site.toml").write_text('server = "localhost:7600"')
+    command("site", "init", "oslo", "--server", "localhost:7600")
     enrol("oslo")
     certificate = Identity.load(Path("oslo"), "client").certificate
     assert not hosts_of(certificate)
     assert not certificate.extensions.get_extension_for_class(x509.BasicConstraints).value.ca
     assert refusal("oslo") == ""
+
+
+def test_an_encrypted_key_is_called_so():
+    init()
+    key = read_key(path := Path("oslo/client.key"))
+    path.write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, BestAvailableEncryption(b"word")))
+    with pytest.raises(InputError, match="is encrypted"):
+        init()
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,18 @@ from pathlib import Path
 
 import pytest
 import tomli_w
+from cryptography.hazmat.primitives.serialization import (
+    BestAvailableEncryption,
+    Encoding,
+    NoEncryption,
+    PrivateFormat,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
 import fedtide
+from fedtide.certs.files import key_bytes
+from fedtide.certs.signing import new_key
 from fedtide.experiment.loading import load_experiment
 from fedtide.experiment.paths import PATH_KEY
 from fedtide.experiment.prepared import Prepared
@@ -107,6 +115,38 @@ def test_data_keys_and_files_from_elsewhere_cannot_be_listed(project, name, word
     (project / "server.key").write_text("-----BEGIN PRIVATE KEY-----")
     with pytest.raises(InputError, match=words):
         prepare(project, {"study.files": [name]})
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"data": "{client}/a.csv"}, {"source": "{client}"}, {"train_file": "0/a.csv"}, {"test": ["*/a.csv"]}],
+)
+def test_data_cannot_be_listed_however_an_option_names_it(project, option, monkeypatch):
+    monkeypatch.chdir(project)
+    (project / "0").mkdir()
+    (project / "0/a.csv").write_text("1")
+    changes = {f"task.{key}": value for key, value in option.items()}
+    assert "words.txt" in prepare(project, changes | {"study.files": ["words.txt"]}).study.files
+    with pytest.raises(InputError, match="the task's data"):
+        prepare(project, changes | {"study.files": ["0/a.csv"]})
+
+
+def test_no_key_travels_in_code_or_in_binary_form(project):
+    for encryption in NoEncryption(), BestAvailableEncryption(b"word"):
+        (project / "k.bin").write_bytes(
+            new_key().private_bytes(Encoding.DER, PrivateFormat.PKCS8, encryption)
+        )
+        with pytest.raises(InputError, match="a key"):
+            prepare(project, {"study.files": ["k.bin"]})
+    (project / "parts/common.py").write_text(f"KEY = {key_bytes(new_key())}")
+    prepared = prepare(project)
+    assert "common.py holds a private key" in prepared.study.why_not_offered(prepared.task.sources)
+
+
+def test_logins_are_known_by_short_names_and_by_their_values(project):
+    secret = dict.fromkeys(["auth", "db_pass", "db_pwd"], "hunter2") | {"header": "Bearer " + "hunter2" * 3}
+    study = prepare(project, {f"task.{key}": v for key, v in (secret | {"author": "Ibsen"}).items()}).study
+    assert set(study.site_options) == {"data", *secret}
 
 
 def test_a_link_out_of_the_folder_is_not_offered(project):

@@ -19,6 +19,7 @@ from fedtide_client.site import record
 from fedtide_client.site.folder import SiteFolder
 from fedtide_client.transport.online_hours import OnlineHours
 from fedtide_client.transport.options import ClientOptions
+from fedtide_proto import rate_limited_log
 from fedtide_proto.errors import InputError
 from fedtide_proto.messages.setup import SURVEY, seal, write_json
 from fedtide_proto.messages.survey import with_detail
@@ -237,6 +238,47 @@ def test_a_renewed_key_is_taken_up_without_a_restart(script, started, tmp_path):
     assert "withdrawn" in (site.path / ".connection").read_text()
     site("join", tmp_path / "new")
     assert (script.settle(), started) == ("APPROVED", [hash, hash])
+
+
+def test_an_error_in_the_sites_file_pauses_a_running_study(script, started):
+    hash = script.prepare(task=TABLE).study.hash
+    script.settle()
+    script.site.configure(POLICY.replace("tasks", "task"))
+    script.supervisor.step()
+    assert script.supervisor._process is None
+    assert "Did you mean 'tasks'? No study runs" in (script.site.path / ".connection").read_text()
+    script.site.configure(POLICY)
+    assert (script.settle(), started) == ("APPROVED", [hash, hash])
+
+
+def test_a_site_that_lists_its_features_is_asked_about_the_target(script, started):
+    script.site.configure(POLICY.replace("[policy]", 'features = ["x"]\n[policy]'))
+    script.prepare(task=TABLE)
+    assert (script.settle(), started) == ("UNANSWERED", [])
+
+
+def test_a_start_outdates_a_failure_and_a_stale_approval_keeps_the_outcome(script, started):
+    hash, site = script.prepare(task=TABLE).study.hash, script.site
+    script.settle()
+    own = record.Record(SiteFolder(site.path))
+    record.Participation(own, hash, ["oslo"]).end("failed", "It has been withdrawn.")
+    running = record.Participation(own, hash, ["oslo"])
+    assert "withdrawn" not in site("status")
+    running.end("finished")
+    second = script.prepare().study.hash
+    script.settle()
+    assert f"{second[:12]}, which is pending" in site("approve", hash)
+    assert site.status["studies"][hash]["state"] == "finished"
+
+
+def test_a_site_outside_the_roster_is_told_what_helps_and_logged_once(script, tmp_path, caplog):
+    script.site = Site(tmp_path, "bern", script.address)
+    script.restart()
+    for _ in range(3):
+        script.supervisor.step()
+    rate_limited_log.flush()
+    assert "--id" not in caplog.text
+    assert caplog.text.count("Offered a site nothing") == 1
 
 
 def test_old_offers_do_not_fill_the_disk_but_an_approved_one_stays(script, started, monkeypatch):

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Protocol
 
 import grpc
@@ -58,7 +59,8 @@ class FleetServicer:
         grid.revocations, grid.answers = revocations, sites.answers if sites else {}
         self._certificates: dict[ClientStream, PeerCertificate] = {}
         self._log = RateLimitedLog("refusal")
-        self._release_log, self._site_log = RateLimitedLog(), RateLimitedLog("refusal")
+        self._release_log = RateLimitedLog()
+        self._warn_once = lru_cache(1_000)(RateLimitedLog("refusal").warn)
         self._unidentified = 0
         self._closing: Close | None = None
 
@@ -103,7 +105,7 @@ class FleetServicer:
                 raise InputError("Only `fedtide server` with --certs offers a study.")
         except InputError as refusal:
             # A site that this study does not need keeps asking, which is worth one line.
-            self._site_log.warn(f"Offered a site nothing. {refusal}", key=str(refusal))
+            self._warn_once(f"Offered a site nothing. {refusal}")
             return Offer(refusal=str(refusal)).SerializeToString()
         offer = self._sites.poll(state)
         offer.finished |= self._closing is not None
@@ -195,9 +197,8 @@ class FleetServicer:
             check_speaks_for(certificate.clients, ids)
         if self._roster is not None and (unknown := [id for id in hello.clients if id not in self._roster]):
             raise InputError(
-                f"The server's roster has no client {listing(unknown)}. "
-                "Give --id one that is under [clients] in the server's experiment file, or add it with "
-                "`fedtide roster add`."
+                f"The server's roster has no client {listing(unknown)}. Whoever runs the server can add it "
+                "with `fedtide roster add`." + ("" if certificate else " Or give --id one that it has.")
             )
 
     async def _displace(self, holder: ClientStream, stream: ClientStream) -> None:
