@@ -44,13 +44,13 @@ PFLLIB = {
     "evaluation": {"every": 1000},
 }
 SHIFTS = {"availability.kind": "cycle", "availability.groups": 4, "availability.rounds_online": 5}
-HEAD, ALONE, FEW = {"local.personal": "head"}, {"evaluation.alone": True}, {"task.examples_per_client": 100}
+HEAD, ALONE = {"local.personal": "head"}, {"evaluation.alone": True}
+FEW = {"task.examples_per_client": 100, "rounds": 200, "local.steps": 5, "local.lr": 0.02}
 RUNS = {
     "shared": {},
     "head": HEAD | ALONE,
     "shifts": HEAD | SHIFTS,
     "few": FEW | ALONE,
-    "few-head": FEW | HEAD,
 }
 SHARES = np.array([0.3, 0.25, 0.2, 0.15, 0.1])
 
@@ -59,7 +59,10 @@ def images(folder, arguments, changes):
     head = {"cnn": "9", "mlp": "3"}[changes.get("task.model", "cnn")]
     for name in arguments.runs or RUNS:
         own = RUNS[name] | ({"local.personal": [head]} if "local.personal" in RUNS[name] else {})
-        sites = fedtide.simulate(PFLLIB, overrides=own | changes, out=folder / name, workers=1).sites
+        out = folder / name
+        sites = fedtide.simulate(
+            PFLLIB, overrides=own | changes, out=out, resume=out.exists(), workers=1
+        ).sites
         sites = sites.dropna(subset="accuracy")
         figures = [
             f"{column} {100 * np.average(sites[column], weights=sites.examples):.2f} "
@@ -198,7 +201,7 @@ if __name__ == "__main__":
     parser.add_argument("runs", nargs="*")
     parser.add_argument("--seeds", type=int, default=4)
     parser.add_argument("--set", action="append", default=[])
-    parser.add_argument("--out", help="a folder in which to keep the runs")
+    parser.add_argument("--out", help="a folder in which to keep the runs, and to resume those of `images`")
     given = parser.parse_args()
     logging.disable(logging.WARNING)
     pd.set_option("display.width", 200, "display.max_columns", 20)

@@ -17,7 +17,13 @@ log = logging.getLogger("fedtide")
 
 
 def shared_file(run: Path) -> str:
-    """The model that sites are offered."""
+    """The model that sites were offered, or else the one that `predict` uses."""
+    if offered := read_object(run / DELIVERY).get("model"):
+        return str(offered)
+    return AVERAGED if stored_personal(run) else best_file(run)
+
+
+def best_file(run: Path) -> str:
     return BEST if (run / BEST).exists() else AVERAGED
 
 

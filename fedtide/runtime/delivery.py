@@ -4,15 +4,15 @@ import json
 import logging
 import math
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from flwr.app import RecordDict
 from safetensors.torch import load_file
 
 from fedtide.experiment.local_work import batch_size, local_schedule
-from fedtide.model_files import read_object, shared_file
+from fedtide.model_files import best_file, read_object
 from fedtide.runtime.backends import Backend
+from fedtide.runtime.earlier_run import before_any_run
 from fedtide.runtime.initial_model import initial_model, saved_attributes
 from fedtide.runtime.start import Start
 from fedtide_client.personal.folder import SiteModels
@@ -26,7 +26,7 @@ from fedtide_server.jobs import Context, JobState
 from fedtide_server.jobs.results import SiteResults
 from fedtide_server.ledger.record import RoundRecord
 from fedtide_server.ledger.writer import Writer
-from fedtide_server.storage.file_names import AVERAGED, DELIVERY, MODEL, SITES
+from fedtide_server.storage.file_names import AVERAGED, DELIVERY, DESCRIPTION, MODEL, SITES
 from fedtide_server.storage.run_directory import RunDirectory, Snapshot
 
 log = logging.getLogger("fedtide")
@@ -65,7 +65,7 @@ class Delivery:
         request = self._request(snapshot)
         if experiment.evaluation.sites is False or (backend.is_local and not request.scores):
             return
-        facts = {"round": snapshot.state.round, "model": shared_file(self.directory.path), **vars(request)}
+        facts = {"round": snapshot.state.round, "model": self._shared_file(), **vars(request)}
         job = SiteResults(
             self._content(request), sharing(self.start.terms), self._deadline(request, snapshot)
         )
@@ -93,6 +93,14 @@ class Delivery:
                 *(listing(without), self.directory.path),
             )
 
+    def _shared_file(self) -> str:
+        """A best round that the held-out rows chose would be flattered by them, and is taken only on request.
+
+        Personal layers fit the last rounds, and no earlier one.
+        """
+        is_wanted = self.start.evaluate or self.start.experiment.evaluation.keep_best
+        return best_file(self.directory.path) if is_wanted and not self.start.layout.personal else AVERAGED
+
     def _request(self, snapshot: Snapshot) -> Request:
         experiment, task, rounds = self.start.experiment, self.start.task, snapshot.state.round
         evaluation, members = experiment.evaluation, int((~self.backend.roster.excluded).sum())
@@ -108,18 +116,19 @@ class Delivery:
             tune=trains * min(MOST_TUNING_TURNS, math.ceil(TUNING_SHARE * turns)),
             alone=trains * alone * rounds,
             threshold=evaluation.threshold or 0.5,
+            described=(self.directory.path / DESCRIPTION).exists(),
             with_frozen=not self.backend.is_local and experiment.save_frozen is not False,
         )
 
     def _content(self, request: Request) -> RecordDict:
         experiment, layout, format = self.start.experiment, self.start.layout, NativeFormat(self.start.layout)
-        path = self.directory.path / shared_file(self.directory.path)
+        path = self.directory.path / self._shared_file()
         attributes = {spec.names[0]: value for spec, value in saved_attributes(path).items()}
         content = write_json(vars(request))
         content["arrays"] = format.write_model(layout.pack(load_file(path) | attributes))
         content["config"] = write_work(replace(local_schedule(experiment).work, round=1))
         if request.alone:
-            given = experiment.start_from if Path(experiment.start_from or "").exists() else None
+            given = before_any_run(experiment.start_from)
             size, stored = batch_size(experiment), layout.describe()
             first = initial_model(self.start.task, experiment.seed, given, batch_size=size, stored=stored)[1]
             content["first"] = format.write_model(first)

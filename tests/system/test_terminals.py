@@ -51,7 +51,12 @@ def printed(folder, monkeypatch):
 
 @pytest.mark.parametrize(
     "command",
-    ["diagnose run", "simulate experiment.toml", "roster remove run --id 北京", "certs init --id 北京"],
+    [
+        "diagnose run",
+        "simulate experiment.toml --set evaluation.sites=false",
+        "roster remove run --id 北京",
+        "certs init --id 北京",
+    ],
 )
 def test_letters_that_the_terminal_lacks_are_escaped(printed, command):
     assert rb"\u5317\u4eac" in printed(*command.split())

@@ -81,8 +81,7 @@ class Delivery:
                 lambda state: evaluator.evaluate(state, client).metrics,
                 self._batch_size,
                 request.threshold,
-                # A run that scores all rows may also describe them, and hides small counts there.
-                not request.tune and examples.count >= self._trainer.examples(client),
+                request.described,
             )
             return scorer.score(chosen, states)
         if scoring.error is None or isinstance(scoring.error, NoExamplesError):

@@ -31,14 +31,14 @@ class Scorer:
         evaluate: Callable[[ModelState], Mapping[str, float]],
         batch_size: int,
         threshold: float,
-        hides_rare_classes: bool,
+        is_described: bool,
     ) -> None:
         """`evaluate` gives the exact metrics on the examples of `sampler`."""
         self._model, self._sampler, self._evaluate = model, sampler, evaluate
-        self._batch_size, self._threshold, self._hides_rare_classes = (
+        self._batch_size, self._threshold, self._is_described = (
             batch_size,
             threshold,
-            hides_rare_classes,
+            is_described,
         )
         self._count = sampler.examples.count
         self._parts = deal(sampler.examples, np.arange(self._count), PARTS)
@@ -71,13 +71,20 @@ class Scorer:
             outcome = outcome._replace(losses=outcome.losses * math.nan)
         loss = intervals.of_mean(outcome.losses, outcome.weights)
         known: Estimates = {"loss": (metrics["loss"], _within(loss, outcome.losses))}
-        counts = None
+        counts, hides_auc = None, False
         if (accuracy := metrics.get("accuracy", math.nan)) <= 1:
-            known["accuracy"] = accuracy, intervals.of_share(accuracy, self._count * self._independent)
+            lowest, _ = share = intervals.of_share(accuracy, self._count * self._independent)
+            known["accuracy"] = accuracy, share
+            if loss := known["loss"][1]:  # A few easy rows show no error, and each would cost at least ln 2.
+                unseen = metrics["loss"] + (accuracy - lowest) * math.log(2)
+                known["loss"] = metrics["loss"], (loss[0], max(loss[1], unseen))
             if outcome.scores and (found := _probabilities(*outcome.scores, metrics["loss"])):
                 counts = self._count_scores(*found, known)
+                hides_auc = counts is None
         estimates: Estimates = {}
         for name, value in metrics.items():
+            if hides_auc and "auc" in name.lower():
+                continue
             same = known.get("auc" if "auc" in name.lower() else name)
             is_known = same is not None and math.isclose(same[0], value, abs_tol=1e-4)
             estimates[name] = value, same[1] if same and is_known else self._jackknife(name, value, outcome)
@@ -88,19 +95,19 @@ class Scorer:
     ) -> ScoreCounts | None:
         labelled = ~np.isnan(scores)
         scores, positive, groups = scores[labelled], positive[labelled], self._groups[labelled]
-        least, sizes = self._model.task.min_rows, (len(set(groups[side])) for side in (positive, ~positive))
-        if binary and self._hides_rare_classes and any(0 < size < least for size in sizes):
-            estimates["auc"] = exact_auc(scores, positive), None
-            return None
+        least = self._model.task.min_rows
         counts = ScoreCounts.of(scores, positive, groups, self._threshold if binary else None, least)
-        estimates |= counts.metrics(self._independent)
+        found = counts.metrics(self._independent)
         if binary and 0 < (positives := int(positive.sum())) < len(positive):
-            area, share = exact_auc(scores, positive), self._independent
-            estimates["auc"] = (
-                area,
-                intervals.of_auc(area, positives * share, (len(positive) - positives) * share),
-            )
-        return counts
+            area, sizes = exact_auc(scores, positive), np.array([positives, len(positive) - positives])
+            found["auc"] = area, intervals.of_auc(area, *(sizes * self._independent))
+        sides = {"sensitivity": positive, "specificity": ~positive} if binary else {}
+        if rare := [name for name, side in sides.items() if 0 < len(set(groups[side])) < least]:
+            # These would tell how the model did on a few people, and the intervals how many they are.
+            kept = () if self._is_described else ("auc", *sides.keys() - rare)
+            found = {name: (found[name][0], None) for name in kept if name in found}
+        estimates |= found
+        return None if rare and self._is_described else counts
 
     @torch.no_grad()
     def _jackknife(self, name: str, value: float, outcome: Outcome) -> Interval | None:

@@ -76,7 +76,7 @@ def build(agreement: Agreement, options: Options, files: SiteFiles) -> Task:
         client_data=client_data,
         client_test_data=held_out if options.holdout_share or own_tests or agreement.unseen else None,
         test_data=partial(test_data, None) if pooled else None,
-        metrics=task_metrics(agreement, pooled),
+        metrics=task_metrics(agreement, pooled, options.min_rows if options.describe else 1),
         personal=["site_intercept"] if agreement.site_intercept else [],
         min_rows=options.min_rows,
     )

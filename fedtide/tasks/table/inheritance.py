@@ -29,6 +29,7 @@ def inherit(
             update={"linear_decay": new.linear_decay, "hidden_decay": new.hidden_decay}
         )
     changes = about_sites(options, summaries) | {"regularisation": regularisation, "inherited": True}
+    changes |= {"split": "shuffle"} if validates and earlier.split == "shuffle" else {}
     seen = sorted({*earlier.sites, *earlier.earlier_sites} - {*earlier.unseen})
     # An agreement of release 0.2.0 may name no sites, and the model may then have seen any.
     unseen = [id for id in summaries if id not in seen] if validates and earlier.sites else []

@@ -1,5 +1,6 @@
 """The task's own metrics. Each is one number for a whole set of rows, so no row's score leaves a site."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -9,11 +10,20 @@ from fedtide.tasks.table.records import Agreement
 from fedtide_proto.score_counts import exact_auc
 
 
-def task_metrics(agreement: Agreement, pooled: bool) -> dict[str, Callable[[Tensor, Tensor], float]]:
-    """`pooled` says that one process evaluates all the rows. A mean of the sites' AUCs gets another name."""
+def task_metrics(
+    agreement: Agreement, pooled: bool, least: int = 1
+) -> dict[str, Callable[[Tensor, Tensor], float]]:
+    """`pooled` says that one process evaluates all the rows. A mean of the sites' AUCs gets another name.
+
+    A site has no AUC if a class has under `least` rows.
+    """
     if scale := agreement.target_scale:
         return {"mae": partial(_error, scale.deviation, 1), "mse": partial(_error, scale.deviation, 2)}
-    return {"auc" if pooled else "site_auc": _auc} if len(agreement.classes) == 2 else {}
+    return (
+        {"auc" if pooled else "site_auc": partial(_auc, least=1 if pooled else least)}
+        if len(agreement.classes) == 2
+        else {}
+    )
 
 
 def _error(deviation: float, power: int, output: Tensor, target: Tensor) -> float:
@@ -21,5 +31,7 @@ def _error(deviation: float, power: int, output: Tensor, target: Tensor) -> floa
     return float((output - target).abs().pow(power).mean()) * deviation**power
 
 
-def _auc(output: Tensor, target: Tensor) -> float:
+def _auc(output: Tensor, target: Tensor, least: int = 1) -> float:
+    if target.bincount(minlength=2).min() < least:
+        return math.nan
     return exact_auc((output[:, 1] - output[:, 0]).double().numpy(force=True), target.cpu().numpy() == 1)

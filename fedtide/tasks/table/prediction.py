@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from fedtide.model_files import given_at_site, given_in_run, shared_file
+from fedtide.model_files import best_file, given_at_site, given_in_run
 from fedtide.tables.escaping import escape_cell
 from fedtide.tables.files import frame_table, read_table
 from fedtide.tables.table import Table
@@ -107,7 +107,7 @@ def _load(run: Path, averaged: bool | None, client: str | None) -> tuple[Agreeme
         elif client:
             path, personal = given_in_run(run, client)
         else:
-            path = run / {None: shared_file(run), True: AVERAGED, False: MODEL}[averaged]
+            path = run / {None: best_file(run), True: AVERAGED, False: MODEL}[averaged]
             if agreement.site_intercept:
                 logger.warning("These predictions have no site's intercept. For a site's, give its id.")
         with torch.device("meta"):  # Leaves the caller's random generator alone.

@@ -36,6 +36,8 @@ class Request:
     alone: int
     """The most turns for which it trains by itself."""
     threshold: float
+    described: bool
+    """Whether the run also describes the site, and hides small counts there."""
     with_frozen: bool
     """Whether its model file holds the frozen tensors too."""
 
@@ -92,7 +94,8 @@ class SiteResult(BaseModel):
 
     def entry(self) -> dict[str, Any]:
         """As sites.json has it."""
-        curves = {model: ScoreCounts.from_list(own).calibration() for model, own in self.counts.items()}
+        shown = (model for model in self.counts if column(model, "calibration_error") in self.metrics)
+        curves = {model: ScoreCounts.from_list(self.counts[model]).calibration() for model in shown}
         facts = {"model": self.model, "missing": self.missing, "examples": self.examples}
         details = {"intervals": self.intervals, "calibration": curves}
         metrics = {name: value for name, value in self.metrics.items() if name not in facts | details}

@@ -154,6 +154,17 @@ def test_copies_of_a_row_in_one_group_do_not_narrow_the_intervals(tmp_path):
     assert min(point["rows"] for point in copied["calibration"]["shared"]) >= 25
 
 
+def test_a_few_easy_rows_do_not_promise_a_small_loss(tmp_path):
+    easy = TensorDataset(torch.tensor([[9.0, 0], [-9, 0]] * 4), torch.tensor([1, 0] * 4))
+    simulate(
+        tmp_path,
+        classifier(client_test_data=lambda _: easy),
+        classifier_experiment(**{"clients.names": ["a"]}),
+    )
+    entry = stored(tmp_path)["a"]
+    assert entry["loss"] < 0.01 < 0.2 < entry["intervals"]["loss"][1]
+
+
 def test_a_site_without_held_out_rows_is_marked_and_still_gets_its_model(tmp_path):
     task = classifier(client_test_data=lambda client: [] if client == "inverted" else labelled(client, 20))
     result = simulate(tmp_path, task, classifier_experiment(**ALONE))
@@ -184,15 +195,17 @@ def test_zero_rounds_validate_a_model_on_all_rows_of_sites_that_hold_none_out(re
     assert not sites.filter(regex="tuned|alone").size
 
 
-def test_a_validation_on_all_rows_does_not_count_a_rare_class(result, tmp_path):
-    x, _ = labelled("x", 30).tensors
-    task = classifier(
-        client_data=lambda _: TensorDataset(x, (torch.arange(30) < 2).long()), client_test_data=None
-    )
-    simulate(tmp_path, task, {"rounds": 0, "start_from": str(result.directory), "clients.names": ["x"]})
-    entry = stored(tmp_path)["x"]
-    assert "auc" in entry.keys() - entry["intervals"].keys()
-    assert not entry.keys() & {"sensitivity", "specificity", "calibration"}
+def test_a_validation_refuses_a_hold_out_that_the_model_was_trained_on(result, tmp_path):
+    keys = {"rounds": 0, "start_from": str(result.directory), "clients.names": ["a"], "seed": 1}
+    with pytest.raises(fedtide.InputError, match="Set seed to 0"):
+        simulate(tmp_path, classifier(), keys)
+
+
+def test_training_alone_does_not_start_from_an_earlier_runs_model(result, tmp_path):
+    keys = classifier_experiment(**ALONE, rounds=1, **{"clients.names": ["a"]})
+    fresh = simulate(tmp_path / "fresh", classifier(), keys).sites
+    later = simulate(tmp_path / "later", classifier(), keys | {"start_from": str(result.directory)}).sites
+    assert later.alone_loss["a"] == fresh.alone_loss["a"] != later.shared_loss["a"] != fresh.shared_loss["a"]
 
 
 def scripted(folder, start="new", **keys):
@@ -329,10 +342,43 @@ def test_a_site_intercept_finds_each_base_rate(tmp_path, regularisation):
 def test_a_site_predicts_from_its_own_folder(tmp_path):
     ScriptedRun(table(tmp_path) | {"local": {"lr": 0.2}}, tmp_path / "site/run").run()
     [study] = (tmp_path / "site/studies").iterdir()
-    assert log_odds(tmp_path / "site", client="low") == log_odds(study, client="low") == pytest.approx(-2, abs=0.6)
+    assert (
+        log_odds(tmp_path / "site", client="low")
+        == log_odds(study, client="low")
+        == pytest.approx(-2, abs=0.6)
+    )
     assert log_odds(tmp_path / "site", client="high") == pytest.approx(2, abs=0.6)
     assert abs(log_odds(tmp_path / "site/run")) < 0.5
     with pytest.raises(fedtide.InputError, match="Several clients"):
         log_odds(study)
     shutil.rmtree(study / "delivered")
     assert log_odds(tmp_path / "site") == pytest.approx(-2, abs=0.6)
+
+
+@pytest.mark.parametrize(
+    ("keys", "file"),
+    [
+        ({}, "averaged"),
+        ({"evaluation.keep_best": "loss"}, "best"),
+        ({"evaluation.keep_best": "loss", "task.site_intercept": True}, "averaged"),
+    ],
+)
+def test_the_held_out_rows_pick_the_round_only_on_request_and_never_under_personal_layers(
+    tmp_path, keys, file
+):
+    run = fedtide.simulate(table(tmp_path), overrides=keys | {"rounds": 2}, out=tmp_path / "run", workers=1)
+    assert (run.directory / "best.safetensors").exists()
+    assert stored(run.directory, "delivery.json")["model"] == f"{file}.safetensors"
+
+
+@pytest.mark.parametrize("describe", [False, True])
+def test_a_site_withholds_what_it_knows_of_a_rare_class(tmp_path, describe):
+    experiment = table(tmp_path, describe=describe, min_rows=15)
+    run = fedtide.simulate(experiment, overrides={"rounds": 2}, out=tmp_path / "run", workers=1)
+    low, even = (stored(run.directory)[site] for site in ("low", "even"))
+    of_classes = {"auc", "site_auc", "sensitivity", "specificity", "precision", "calibration"}
+    assert even.keys() >= of_classes
+    assert low.keys() & of_classes == (set() if describe else {"auc", "site_auc", "specificity"})
+    assert not low["intervals"].keys() & of_classes
+    assert ("site_auc" in run.worst["low"]) != describe
+    assert run.pooled["examples"] == (even["examples"] if describe else run.sites.examples.sum())
