@@ -103,6 +103,22 @@ def test_all_lies_at_once_do_no_harm_with(tmp_path, tables):
     assert all(ledger(tmp_path)[-1]["lowered"][id] > 0.5 for id in LIARS)
 
 
+def test_personal_layers_stay_at_each_site_while_the_shared_ones_are_defended(tmp_path):
+    class Offset(Level):
+        def __init__(self):
+            super().__init__()
+            self.own = nn.Parameter(torch.zeros(1))
+
+        def forward(self, rows):
+            return super().forward(rows) + 0.1 * self.own
+
+    local = {"steps": 2, "batch_size": 4, "lr": 0.15, "personal": ["own"]}
+    with lying(LIARS, "huge", "buffers"):
+        result = simulate(tmp_path, replace(TASK, model=Offset), local=local)
+    assert_unharmed(result)
+    assert result.model(client="0").own < result.model(client="5").own
+
+
 def test_a_claim_of_many_examples_buys_little_weight_and_no_more_steps(tmp_path):
     with lying(LIARS, "huge", examples=2**52):
         result = simulate(tmp_path, clients={"target": "examples"})

@@ -179,7 +179,7 @@ class Memory:
 
 def _products(first: Tensor, second: Tensor) -> Floats:
     """Of their rows. Where it applies, oneDNN is up to twice as fast as torch's default."""
-    if first.dtype == torch.float32 and second.numel() > _LARGE and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+    if first.dtype == torch.float32 and second.numel() > _LARGE and torch.backends.mkldnn.is_available():
         first = first.to_mkldnn()
     return np.asarray(torch.nn.functional.linear(first, second).to_dense().double())
 
