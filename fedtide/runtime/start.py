@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,9 +12,9 @@ from fedtide.experiment.method import within_budget
 from fedtide.experiment.prepared import Prepared
 from fedtide.experiment.privacy import PrivacyPlan, terms_of
 from fedtide.experiment.schema import Experiment
-from fedtide.model_files import shared_file
 from fedtide.runtime.agreement import reach_agreement
 from fedtide.runtime.backends import Backend
+from fedtide.runtime.earlier_run import check_held_out, first_model
 from fedtide.runtime.evaluation import server_evaluation
 from fedtide.runtime.initial_model import initial_model, loading_once, resumed, with_personal
 from fedtide.runtime.memory_estimate import check_module, check_run
@@ -86,6 +85,7 @@ def find_start(prepared: Prepared, directory: RunDirectory, backend: Backend, de
     task, agreement = _task(prepared, backend, directory, resumed=agreed)
     directory.check_present()  # A survey can take days.
     check_own_loop(experiment, prepared.algorithm.recipe.needs, task)
+    check_held_out(experiment, task)
     task = loading_once(with_personal(task, experiment.local.personal))
     layout, model, frozen = _model(experiment, task, backend, checkpoint)
     algorithm = privacy.applied_to(within_budget(prepared.algorithm, layout, experiment))
@@ -133,7 +133,7 @@ def _model(
     layout, model, frozen = initial_model(
         task,
         experiment.seed,
-        None if checkpoint else _first_model(experiment),
+        None if checkpoint else first_model(experiment),
         clients=backend.roster.ids if backend.in_process and not private else (),
         batch_size=batch_size(experiment),
         stored=checkpoint.layout if checkpoint else None,
@@ -143,13 +143,6 @@ def _model(
     if private:
         check_buffers(layout)
     return layout, model, frozen
-
-
-def _first_model(experiment: Experiment) -> str | None:
-    """Training goes on from a run's last model, and a validation takes the one that sites were offered."""
-    run = Path(experiment.start_from or "")
-    is_validation = not experiment.rounds and (run / shared_file(run)).exists()
-    return str(run / shared_file(run)) if is_validation else experiment.start_from
 
 
 def _resumed(
