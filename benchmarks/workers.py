@@ -26,7 +26,7 @@ NETWORK_BYTES_A_SECOND = 1.25e9
 
 
 def rounds(workload, workers):
-    """The median seconds of a round, and of its training alone."""
+    """The median seconds of a round's training, and of the rest of it but for checkpoints."""
     data = workload.tensors()
     task = fedtide.Task(
         model=workload.model,
@@ -44,8 +44,8 @@ def rounds(workload, workers):
             experiment, task=task, out=folder, device="cpu", workers=workers, on_round=pin_workers
         ).directory
         lines = list(map(json.loads, (out / "rounds.jsonl").read_text().splitlines()))
-    whole = statistics.median(lines[n]["time"] - lines[n - 1]["time"] for n in range(1, len(lines)))
-    return whole, statistics.median(line["seconds"]["train"] for line in lines[1:])
+    parts = [(line["seconds"].pop("train"), sum(line["seconds"].values())) for line in lines[1:]]
+    return list(map(statistics.median, zip(*parts, strict=True)))
 
 
 def transfer(parameters):
@@ -78,8 +78,8 @@ if __name__ == "__main__":
     print("| Model | A client | A message | The server | 1 | 2, measured | 2 | 8 | 64 | 64 over 10 Gbit/s |")
     for name in sys.argv[1:] or ("resnet-steps", "cnn-steps"):
         parameters = sum(tensor.numel() for tensor in OWN[name].model().parameters())
-        (one, training), (two, _) = rounds(OWN[name], 1), rounds(OWN[name], 2)
-        client, server, message = training / COHORT, one - training, transfer(parameters)
+        (training, server), two = rounds(OWN[name], 1), sum(rounds(OWN[name], 2))
+        client, one, message = training / COHORT, training + server, transfer(parameters)
         figures = [
             client,
             message,

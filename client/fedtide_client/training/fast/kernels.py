@@ -20,6 +20,14 @@ FOURIER_SAVING = 2.1
 
 _RESHAPES = {Tensor.view, Tensor.reshape, torch.reshape, Tensor.flatten, torch.flatten, Tensor.contiguous}
 _NOISES = {torch.rand_like, torch.randn_like, torch.bernoulli, Tensor.bernoulli}
+_BY_MEMORY = {
+    *("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "stride", "storage_offset"),
+    *("storage", "untyped_storage", "data_ptr", "resize_", "resize_as_", "set_"),
+    *("dropout", "dropout_", "native_dropout", "alpha_dropout", "alpha_dropout_", "rrelu", "rrelu_"),
+    *("normal", "normal_", "uniform_", "bernoulli_", "random_", "randint_like", "poisson", "gumbel_softmax"),
+    *("exponential_", "geometric_", "cauchy_", "log_normal_", "trunc_normal_"),
+}
+"""Calls that read a tensor's layout, or draw random numbers in its order, and have no replacement."""
 
 
 class Kernels(TorchFunctionMode):
@@ -28,6 +36,7 @@ class Kernels(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._changed_layout = False
+        self._refusal = ""
         self._reshaped: list[tuple[Tensor, int]] = []
         # A checkpoint would compute its part again outside this context, and so save other tensors.
         self._no_checkpoints = disable_saved_tensors_hooks("it checkpoints or offloads its activations")
@@ -41,11 +50,16 @@ class Kernels(TorchFunctionMode):
     def __exit__(self, *error: Any) -> None:
         TorchFunctionMode.__exit__(self, *error)
         self._no_checkpoints.__exit__(*error)
+        if not error[0] and self._refusal:  # The model has caught it.
+            raise Untraceable(self._refusal)
         if not error[0] and any(tensor._version != version for tensor, version in self._reshaped):
             raise Untraceable("it writes to a tensor that is a view in one layout and a copy in another")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._changed_layout and func not in _REPLACED and getattr(func, "__name__", "") in _BY_MEMORY:
+            self._refusal = f"its {func.__name__} depends on the layout of a convolution's result"
+            raise Untraceable(self._refusal)
         if func not in _REPLACED or not args or type(args[0]) not in (Tensor, nn.Parameter):
             return func(*args, **kwargs)
         if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
@@ -80,7 +94,9 @@ class Kernels(TorchFunctionMode):
             return None
         if func is Tensor.view and not kwargs and not isinstance(args[0], torch.dtype):
             func = Tensor.reshape  # Unlike `view`, it takes any layout.
-        result: Tensor = func(tensor, *args, **kwargs)
+        # Whatever follows then has the layout that it would have had.
+        is_changed = func is not Tensor.contiguous and tensor.is_contiguous(memory_format=torch.channels_last)
+        result: Tensor = func(tensor.contiguous() if is_changed else tensor, *args, **kwargs)
         self._reshaped += [(tensor, tensor._version), (result, result._version)]
         return result
 

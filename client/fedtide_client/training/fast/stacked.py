@@ -52,11 +52,13 @@ class StackedEngine(Engine):
         """It raises if the model cannot be traced. `block_size` is 0 if another engine would be faster."""
         self._signature, self._trace_for = signature, cache(partial(trace_model, model))
         trace = self._trace_for(signature)
-        self._draws = not operations.DROPOUTS.isdisjoint(_names(trace))
+        self._draws = not operations.DROPOUTS.isdisjoint(call.name for call in trace.calls)
         most, self._pads = _max_block_size(model, trace), False
         with Attempt():  # The model may treat a smaller batch in another way.
             one_row = tuple((torch.Size([1, *shape[1:]]), dtype) for shape, dtype in signature)
-            self._pads = can_pad(trace) and _names(self._trace_for(one_row)) == _names(trace)
+            self._pads = (
+                can_pad(trace) and self._trace_for(one_row).but_for_shapes() == trace.but_for_shapes()
+            )
         # The hand-written gradient raises on ignored labels. CUDA cannot recover from that.
         by_hand = self._pads and model.device.type == "cpu"
         self._layers = find_mlp_layers(trace, len(model.parameters)) if by_hand else None
@@ -139,10 +141,6 @@ class StackedEngine(Engine):
             )
         draws = list(zip(generators, run.sizes or repeat(None), strict=False))
         return _autograd(trace, weights, [*buffers, inputs, targets], draws)
-
-
-def _names(trace: RecordedCalls) -> list[str]:
-    return [call.name for call in trace.calls]
 
 
 def _max_block_size(model: LocalModel, trace: RecordedCalls) -> int:

@@ -67,6 +67,13 @@ class RecordedCalls(NamedTuple):
     uses: dict[int, int]
     """How many times each Value is an argument, by its number."""
 
+    def but_for_shapes(self) -> Any:
+        """It is equal for two traces that differ in nothing but the size of their batches."""
+        calls = [
+            call[:1] if call.name in operations.RESHAPES else (call.name, *call[2:4]) for call in self.calls
+        ]
+        return _replace(Tensor, id, calls)
+
 
 def is_dense(part: Any) -> bool:
     """Only a batch whose input and target are one such tensor each can be traced."""

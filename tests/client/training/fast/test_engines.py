@@ -120,6 +120,7 @@ STACKED = {
     "dropout": task_of(lambda: mlp(nn.Dropout(0.3), nn.Dropout(0), nn.Dropout(0.5, inplace=True))),
     "rows apart": around(lambda net, h: F.dropout(h + net.norm(h), 0.3), norm=lambda: nn.LayerNorm(8)),
     "by batch size": around(lambda _, h: h / len(h)),
+    "loss by batch size": task_of(loss=lambda y, t: F.cross_entropy(y, t, label_smoothing=1 / (1 + len(t)))),
     "frozen": task_of(frozen_first),
     "regression": task_of(loss=regression),
     "binary": task_of(loss=binary),
@@ -254,7 +255,17 @@ def test_a_model_that_a_trace_would_get_wrong_runs_its_own_code(name):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
-    "name", ["deep", "norms", "rows apart", "by batch size", "class weights", "summed", "augment"]
+    "name",
+    [
+        "deep",
+        "norms",
+        "rows apart",
+        "by batch size",
+        "loss by batch size",
+        "class weights",
+        "summed",
+        "augment",
+    ],
 )
 @pytest.mark.parametrize(
     "changes",

@@ -101,6 +101,7 @@ ACCELERATED = {
     ),
     "dropouts": layers(nn.Dropout, lambda: nn.Dropout(0.2, inplace=True), lambda: nn.Dropout2d(0.2)),
     "noise": around(lambda _, h: h + torch.randn_like(h) * torch.rand_like(h)),
+    "dropout on patches": around(lambda _, h: F.dropout(h.flatten(2).mT).contiguous()),
     "branch on data": around(lambda _, h: h if h.sum() > 0 else -h),
     "keywords": around(lambda net, h: F.conv2d(h, weight=net.first.weight.repeat(1, 2, 1, 1), padding=1)),
     "weights written to": around(lambda net, h: h + 0 * net.last.bias.data.mul_(0.5).sum()),
@@ -109,6 +110,10 @@ LEFT_ALONE = {
     "view written to": around(through_a_view),
     "copy written to": around(through_a_copy),
     "second derivative": around(penalty, inner=lambda: nn.Conv2d(4, 4, 3, padding=1)),
+    "strides assumed": around(lambda _, h: h.as_strided(h.shape, (144, 36, 6, 1))),
+    "strides read": around(lambda _, h: h * h.stride(1)),
+    "alpha dropout": layers(lambda: nn.AlphaDropout(0.3)),
+    "noise in place": around(lambda _, h: h + torch.empty_like(h).normal_()),
     "checkpoint": checkpointed(False),
     "reentrant checkpoint": checkpointed(True),
 }
