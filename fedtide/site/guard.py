@@ -74,6 +74,8 @@ class Guard:
         _require(alone or not request.alone, "training by itself")
         _require(max(request.tune, request.alone) <= self._experiment.rounds, "longer training by itself")
         _compare(vars(request), {"threshold": evaluation.threshold or 0.5})
+        if is_table and self._experiment.describes and self._terms.discloses("descriptions"):
+            _compare(vars(request), {"described": True})
 
     def _check_work(self, work: training.LocalWork, kind: str) -> None:
         _require(0 < work.lr < math.inf, f"lr = {work.lr}")
@@ -125,8 +127,8 @@ class Guard:
         labels = [{*map(label_key, own)} for own in (options.labels, agreement.classes)]
         _require(not options.classes or labels[0] == labels[1], "other classes")
         _require(not (agreement.unseen and experiment.rounds), "metrics on training rows")
-        _require(not options.group_column or agreement.split != "shuffle", "a hold-out that parts groups")
-        if not experiment.start_from:  # Such a model brings its own shape.
+        if not experiment.start_from:  # Such a model brings its own shape and hold-out.
+            _require(not options.group_column or agreement.split != "shuffle", "a hold-out that parts groups")
             _require(agreement.hidden <= options.hidden, f"hidden = {agreement.hidden}")
             _compare(vars(agreement), {"site_intercept": bool(options.site_intercept)})
             _require(options.regularisation != 0 or not agreement.regularisation, "regularisation")

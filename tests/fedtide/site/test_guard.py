@@ -142,10 +142,12 @@ def test_what_a_method_chooses_stays_within_the_study(tmp_path, strategy, change
         ({"sites": False}, {"tune": 1}, "own results"),
         ({"alone": False}, {"scores": True, "alone": 1}, "by itself"),
         ({}, {"threshold": 0.1}, "threshold"),
+        ({}, {"described": False}, "described"),
     ],
 )
 def test_results_beyond_the_study_are_never_given(evaluation, change, words):
-    study = Study(bowls.experiment(CENTRES, 2) | {"evaluation": evaluation}, {}, [])
+    task = {"name": "table", "target": "y", "describe": True}
+    study = Study({"rounds": 2, "clients": {"count": 1}, "task": task, "evaluation": evaluation}, {}, [])
     asked = dict.fromkeys(Request.__annotations__, False) | {"threshold": 0.5} | change
     with pytest.raises(MismatchError, match=words):
         Guard(study, 0, Handlers(None, {}, "cpu"))._check(RESULTS, write_json(asked))
