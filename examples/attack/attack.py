@@ -8,6 +8,7 @@ To add an attack, write a function from a `View` and a strength to an update, an
 
 from dataclasses import dataclass, replace
 from inspect import signature
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -108,7 +109,11 @@ def _followed(state, model, round, honest):
 
 
 def attacked(
-    rule: str = "auto", attackers: int = 4, liars: int = 4, attack: str = "hidden", strength: float = 1.0
+    rule: Literal[*RECIPES] = "auto",
+    attackers: int = 4,
+    liars: int = 4,
+    attack: Literal[*ATTACKS] = "hidden",
+    strength: float = 1.0,
 ):
     """The method `rule`, set to withstand so many `attackers` if it can, while `liars` clients attack."""
     method = RECIPES[rule]

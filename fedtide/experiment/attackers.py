@@ -7,6 +7,7 @@ from fedtide.experiment.schema import Experiment
 from fedtide_proto.errors import InputError
 from fedtide_strategies.recipes import Recipe
 from fedtide_strategies.stages.robust.bounds import top_share
+from fedtide_strategies.stages.robust.published import Krum
 from fedtide_strategies.stages.robust.stand_ins import MOST_CLIENTS, FilteredStandIns
 from fedtide_strategies.stages.weighting import Weighting
 
@@ -16,10 +17,11 @@ def check_attackers(experiment: Experiment, recipe: Recipe, weighting: Weighting
         return
     key, target, terms = f"strategy.attackers = {attackers}", experiment.clients.target, terms_of(experiment)
     weights = np.ones(len(experiment.clients.ids)) if isinstance(target, str) else np.array(target, float)
-    if (clients := np.count_nonzero(weights)) <= 2 * attackers:
+    spare = 3 if isinstance(recipe.stages["aggregation"], Krum) else 1
+    if (clients := np.count_nonzero(weights)) < 2 * attackers + spare:
         raise InputError(
-            f"{key} needs a roster of at least {2 * attackers + 1} clients, so that most are honest. "
-            f"This one has {clients}, and bears at most {(clients - 1) // 2}."
+            f"{key} needs a roster of at least {2 * attackers + spare} clients, so that most are honest. "
+            f"This one has {clients}, and bears at most {max(0, int(clients - spare) // 2)}."
         )
     if not isinstance(recipe.stages["aggregation"], FilteredStandIns):
         return

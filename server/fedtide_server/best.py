@@ -29,11 +29,11 @@ class Votes(NamedTuple):
     attackers: int
 
     def change_since(self, earlier: Mapping[str, float]) -> float | None:
-        """None if more clients are new to it than can be attackers."""
-        if len(self.values.keys() - earlier.keys()) > self.attackers:
+        """Among the earlier voters. None if so many are new that most of those are honest."""
+        if len(self.values.keys() - earlier.keys()) > 2 * self.attackers:
             return None
-        clients = sorted(earlier.keys() | self.values.keys())
-        changes = [self.values.get(n, math.nan) - earlier.get(n, math.nan) for n in clients]
+        clients = sorted(earlier)
+        changes = [self.values.get(n, math.nan) - earlier[n] for n in clients]
         bounded = winsorised(np.nan_to_num(changes), self.attackers)
         return float((self.target[list(map(int, clients))] * bounded).sum())
 

@@ -13,6 +13,7 @@ from fedtide_proto.model_layout import Layout
 from fedtide_proto.rate_limited_log import RateLimitedLog
 from fedtide_server.roster.roster import Roster
 from fedtide_strategies.algorithm import RoundResult
+from fedtide_strategies.recipes import CLAIMS
 from fedtide_strategies.round import REJECTIONS, Miss, Missed
 from fedtide_strategies.state import State
 
@@ -84,7 +85,13 @@ class DivergenceCheck:
             raise DivergenceError(f"the evaluation loss was {median_low(losses):.3g} after round {number}")
 
     def check_end(self, state: State) -> None:
-        if state.history.times_counted.any():
+        heard, attackers = int((state.history.times_counted > 0).sum()), self._roster.attackers
+        if 0 < heard <= 2 * attackers and CLAIMS in state.stages:
+            raise FedtideError(
+                f"Only {heard} clients gave an update, and strategy.attackers = {attackers} needs "
+                f"{2 * attackers + 1}, so the model is untrained. Bring in the others, or lower that key."
+            )
+        if heard:
             return
         if self._rejected:
             raise self._all_rejected(state.round)

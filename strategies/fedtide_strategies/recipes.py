@@ -41,6 +41,8 @@ Decay = Annotated[float, Ge(0), Lt(1)]
 Whole = Annotated[int, Ge(0)]
 Probabilities = Fraction | list[Fraction] | None
 
+CLAIMS = "claims"
+"""A slot that only `auto` with `attackers` has."""
 _FEDAVG: dict[str, tuple[type[Stage], Stage]] = {
     "selection": (Selection, Uniform()),
     "weighting": (Weighting, Share()),

@@ -19,3 +19,8 @@ def test_auto_withstands_the_attack(tmp_path, attack):
 
 def test_the_rounds_median_does_not(tmp_path):
     assert accuracy(tmp_path, rule="median") < 0.6
+
+
+def test_an_unknown_attack_is_refused_with_the_known_ones(tmp_path):
+    with pytest.raises(fedtide.FedtideError, match=r"strategy\.attack.*mimic"):
+        accuracy(tmp_path, attack="typo")

@@ -9,7 +9,7 @@ _KEYS = {
     "fedau": {"cutoff": 5},
     "fedstale": {"beta": 0.5},
     "trimmed-mean": {"attackers": 1},
-    "krum": {"attackers": 1},
+    "krum": {"attackers": 0},
 }
 METHODS = {name: {"name": name, **_KEYS.get(name, {})} for name in RECIPES}
 METHODS["auto with attackers"] = {"name": "auto", "attackers": 1}

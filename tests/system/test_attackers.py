@@ -195,6 +195,40 @@ def test_attackers_cannot_choose_a_later_model_by_first_evaluating_then(tmp_path
     assert best_round(tmp_path) == 1
 
 
+def test_attackers_cannot_restart_the_search_for_the_best_by_coming_with_an_honest_client(tmp_path):
+    calls, tables = itertools.count(), {"evaluation": {"every": 1, "keep_best": "loss"}, "availability": {}}
+    task = replace(TASK, client_test_data=lambda client: TensorDataset(*torch.zeros(2, 2, 1)))
+    with lying(["0", *LIARS], evaluation=lambda metrics: {} if next(calls) < 12 else metrics):
+        simulate(tmp_path, task, rounds=6, **tables)
+    assert best_round(tmp_path) == 1
+
+
+def test_a_metric_that_too_few_give_has_no_best_and_the_run_says_so(tmp_path, caplog):
+    tables = {"evaluation": {"every": 1, "keep_best": "loss"}, "availability": {}, "clients": {"count": 5}}
+    with lying(["3", "4"], evaluation=withheld):
+        simulate(tmp_path, EVALUATED, rounds=3, **tables)
+    assert not any("metrics" in line for line in ledger(tmp_path))
+    assert "Only 3 clients gave evaluations" in caplog.text
+
+
+def test_long_names_of_metrics_cost_only_that_reply(tmp_path):
+    long = {"x" * 201: 1.0}
+    with lying(["9"], lambda update, round: {"metrics": long}, evaluation=lambda metrics: metrics | long):
+        simulate(tmp_path, EVALUATED, rounds=1, availability={})
+    [line] = ledger(tmp_path)
+    assert (line["missed"], line["metrics"]["coverage"]) == ({"9": "malformed"}, pytest.approx(0.9))
+
+
+def test_attackers_that_are_most_of_those_heard_can_do_nothing(tmp_path):
+    tables = {"strategy": {"attackers": 4}, "availability": {"join": {"2-5": 20}}}
+    with lying(list("6789"), "huge", "loss", "buffers"):
+        with pytest.raises(fedtide.FedtideError, match=r"Only 6 clients.*needs 9, so the model is untrained"):
+            simulate(tmp_path, rounds=15, **tables)
+        assert not any(line["update_norm"] or "train_loss" in line for line in ledger(tmp_path))
+        result = simulate(tmp_path, resume=True, rounds=80, **tables)
+    assert result.state_dict(averaged=True)["w"].item() == pytest.approx(5, abs=1.5)
+
+
 def test_attackers_that_are_alone_at_first_and_send_nan_do_not_end_the_run(tmp_path):
     with lying(LIARS, lambda update, round: {"loss": math.nan}):
         result = simulate(tmp_path, availability={"join": {"0-7": 10}})
@@ -242,7 +276,7 @@ def test_the_roster_may_change_but_not_to_fewer_than_outvote_the_attackers(tmp_p
     ("tables", "words"),
     [
         ({"clients": {"count": 4}}, "at least 5 clients.*bears at most 1"),
-        ({"clients": {"count": 4}, "strategy": {"name": "krum", "attackers": 2}}, "at least 5 clients"),
+        ({"clients": {"count": 6}, "strategy": {"name": "krum", "attackers": 2}}, "at least 7 clients"),
         ({"clients": {"target": [9, 9] + [2] * 8}}, "53% of clients.target"),
         ({"clients": {"count": 1001}}, "at most 1,000"),
         ({"privacy": {"secure_aggregation": True}}, "privacy.secure_aggregation, which hides"),

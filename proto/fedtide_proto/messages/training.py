@@ -26,6 +26,7 @@ TRAIN = "train"
 EVALUATE = "evaluate"
 EXAMPLES = "num-examples"
 MOST_METRICS = 200
+LONGEST_NAME = 200
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -226,7 +227,13 @@ def _read_own_metrics(reply: RecordDict) -> dict[str, float]:
     numbers = {name: float(value) for name, value in record.items() if isinstance(value, int | float)}
     if len(numbers) != len(record) or len(numbers) > MOST_METRICS:
         raise MalformedError(f"the reply's training metrics are not at most {MOST_METRICS} numbers")
-    return numbers
+    return _with_short_names(numbers)
+
+
+def _with_short_names(metrics: dict[str, float]) -> dict[str, float]:
+    if any(len(name) > LONGEST_NAME for name in metrics):
+        raise MalformedError(f"the name of one of its metrics has over {LONGEST_NAME} characters")
+    return metrics
 
 
 def read_metrics(reply: RecordDict) -> dict[str, float]:
@@ -239,7 +246,7 @@ def read_metrics(reply: RecordDict) -> dict[str, float]:
     }
     if not numbers.pop(EXAMPLES, 0) > 0 or len(numbers) > MOST_METRICS or math.isnan(numbers.get("loss", 0)):
         return {}
-    return {name: value for name, value in numbers.items() if math.isfinite(value)}
+    return _with_short_names({name: value for name, value in numbers.items() if math.isfinite(value)})
 
 
 def write_tensors(tensors: Mapping[str, Tensor]) -> ArrayRecord:

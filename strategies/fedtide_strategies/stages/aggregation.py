@@ -76,7 +76,7 @@ def mean_metrics(
 ) -> dict[str, Any]:
     """Each metric's weighted mean over the clients that gave a finite value. A value may be a list.
 
-    With `attackers`, values are winsorised, and a metric that only so many have given is left out.
+    With `attackers`, values are winsorised, and a metric whose givers do not outvote them is left out.
     """
     given: dict[str, list[tuple[float, Any]]] = {}
     for own, weight in zip(metrics, weights, strict=True):
@@ -87,7 +87,7 @@ def mean_metrics(
     for name, pairs in given.items():
         shares, values = zip(*pairs, strict=True)
         with suppress(ValueError):  # Lists of different lengths have no mean.
-            if len(values) > attackers:
+            if len(values) > 2 * attackers:
                 bounded = winsorised(np.array(values, np.float64), attackers)
                 means[name] = (np.array(shares) @ bounded / sum(shares)).tolist()
     return means

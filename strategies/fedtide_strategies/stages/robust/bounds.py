@@ -5,11 +5,6 @@ import numpy as np
 from fedtide_strategies.round import Floats, Indices
 
 
-def are_enough(heard: int, target: Floats, attackers: int) -> bool:
-    """Whether so many clients outvote the attackers, or are all that will be heard if those keep silent."""
-    return heard > 2 * attackers or heard >= max(attackers + 1, int(np.count_nonzero(target)) - attackers)
-
-
 def ranked(values: Floats | Indices, attackers: int) -> float:
     """The (f + 1)-th largest, which is at most an honest client's."""
     return float(np.sort(values)[-attackers - 1])

@@ -12,7 +12,7 @@ import torch
 
 from fedtide_strategies.round import Need, Phase, Stage, StageState, Step, changed
 from fedtide_strategies.stages.aggregation import convex_sum
-from fedtide_strategies.stages.robust.bounds import are_enough, winsorised
+from fedtide_strategies.stages.robust.bounds import winsorised
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class BoundedClaims(Stage):
             return state
         latest = changed(state["latest"], step.counted, [(u.loss, u.steps) for u in step.updates.values()])
         heard, believed = ~np.isnan(latest[:, 0]), np.tile([np.nan, 0], (len(latest), 1))
-        if are_enough(int(heard.sum()), step.round.target, self.attackers):
+        if heard.sum() > 2 * self.attackers:
             believed[heard] = winsorised(latest[heard], self.attackers)
         for client, update in step.updates.items():
             loss, steps = believed[client].tolist()

@@ -1,6 +1,5 @@
 """Published robust rules. Each looks at one round, and gives every reply the same weight."""
 
-from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,16 +12,12 @@ from fedtide_strategies.stages.aggregation import WeightedSum, norm
 
 
 @dataclass(frozen=True)
-class _RoundRule(WeightedSum):
-    """Applies to the parameters and to the buffers."""
+class TrimmedMean(WeightedSum):
+    """For each coordinate, the mean without the f largest and the f smallest values (Yin et al., 2018)."""
 
     needs = Need.SINGLE_UPDATES
 
     attackers: int
-
-    @abstractmethod
-    def combine(self, deltas: Tensor, *buffers: Tensor) -> list[Tensor]:
-        """One row for each of these tables, which have a row for each reply."""
 
     def working_vectors(self, members: int, cohort: int) -> int:
         return 2 * cohort + 1
@@ -43,14 +38,11 @@ class _RoundRule(WeightedSum):
         step.weights, step.notes.update_norm = np.full(len(updates), 1 / len(updates)), norm(step.direction)
         return state
 
-
-class TrimmedMean(_RoundRule):
-    """For each coordinate, the mean without the f largest and the f smallest values (Yin et al., 2018)."""
-
     def trimmed(self, replies: int) -> int:
         return min(self.attackers, (replies - 1) // 2)
 
     def combine(self, deltas: Tensor, *buffers: Tensor) -> list[Tensor]:
+        """One row for each of these tables, which have a row for each reply."""
         kept = slice(self.trimmed(len(deltas)), len(deltas) - self.trimmed(len(deltas)))
         return [torch.from_numpy(np.sort(rows.numpy(), 0)[kept]).mean(0) for rows in (deltas, *buffers)]
 
@@ -62,12 +54,15 @@ class Median(TrimmedMean):
         return (replies - 1) // 2
 
 
-class Krum(_RoundRule):
-    """Of m updates, the one that is closest to its m − f − 2 nearest (Blanchard et al., 2017)."""
+class Krum(TrimmedMean):
+    """Of m updates, the one that is closest to its m − f − 2 nearest (Blanchard et al., 2017).
+
+    The distance does not see buffers, so those take the trimmed mean.
+    """
 
     def combine(self, deltas: Tensor, *buffers: Tensor) -> list[Tensor]:
         attackers = min(self.attackers, max(0, (len(deltas) - 3) // 2))
         distances = torch.cdist(deltas, deltas, compute_mode="donot_use_mm_for_euclid_dist").double()
         # The nearest of all is the update itself.
         scores = distances.sort(1).values[:, 1 : len(deltas) - attackers - 1].square().sum(1)
-        return [rows[scores.argmin()].clone() for rows in (deltas, *buffers)]
+        return [deltas[scores.argmin()].clone(), *super().combine(*buffers)]

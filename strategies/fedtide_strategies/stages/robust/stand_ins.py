@@ -13,7 +13,7 @@ from torch import Tensor
 from fedtide_strategies.periods.absences import have_departed, longest_absences
 from fedtide_strategies.round import Attribution, Floats, Indices, Need, StageState, Step, changed
 from fedtide_strategies.stages.aggregation import WeightedSum, norm
-from fedtide_strategies.stages.robust.bounds import are_enough, ranked, top_share
+from fedtide_strategies.stages.robust.bounds import ranked, top_share
 from fedtide_strategies.stages.robust.filter import kept_weights, opposition
 from fedtide_strategies.stages.robust.memory import Memory, Vectors
 from fedtide_strategies.stages.stand_in_rule import step_size
@@ -26,8 +26,6 @@ SLOW_SPAN = 0.1
 """The opposition is averaged over this share of the steps so far, and the drift twice in a row."""
 CLIENTS_PER_STRIDE, LONGEST_STRIDE = 32, 4
 """On a large roster, the filter's weights serve for a few steps. It still sees the vectors of all of them."""
-LEAST_TRUST = 0.25
-"""The share of its length that a step keeps, if all have been heard but f that may never answer."""
 QUIET_STEPS = 10
 """A step is half as long after this many in which only f clients have been heard."""
 
@@ -124,12 +122,11 @@ class FilteredStandIns(WeightedSum):
     def _trust(self, memory: Memory, target: Floats, heard: Floats) -> float:
         """Steps are shorter while attackers may be more of the `heard` target, or all who lately replied."""
         f = self.attackers
-        if not are_enough(len(heard), target, f):
+        if len(heard) <= 2 * f:
             return 0.0
         margin, whole = (max(0.0, 1 - 2 * top_share(weights, f)) for weights in (heard, target))
-        least = LEAST_TRUST * (len(heard) + f >= np.count_nonzero(target))
         quiet = memory.steps - ranked(memory.last_step, f)
-        return max(least, margin / (whole or np.inf)) / (1 + quiet / QUIET_STEPS)
+        return margin / (whole or np.inf) / (1 + quiet / QUIET_STEPS)
 
 
 def _drift(before: StageState, direction: Tensor, steps: int) -> StageState:

@@ -40,7 +40,9 @@ def test_each_rule_is_as_published_with_the_largest_f_that_the_round_bears(repli
         for name, row in expected.items():
             result = committed(name, rows, attackers=3)
             np.testing.assert_allclose(result.state.model.parameters, row)
-            np.testing.assert_allclose(result.state.model.float_buffers, row)
+            np.testing.assert_allclose(
+                result.state.model.float_buffers, expected["trimmed-mean"] if name == "krum" else row
+            )
             assert result.weights == dict.fromkeys(range(replies), 1 / replies)
 
 

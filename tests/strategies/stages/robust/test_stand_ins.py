@@ -80,12 +80,6 @@ def test_the_model_does_not_move_until_the_attackers_are_outvoted():
     assert [result.notes.update_norm > 0 for result in results] == [False] * (LIARS + 1) + [True] * 2
 
 
-def test_the_smallest_roster_trains_although_its_attacker_never_answers():
-    problem = Quadratics(np.array([[1.0], [2.0], [9.0]]), np.ones(3))
-    state = problem.rounds(algorithm(auto(1), 3, 3, lr=0.2), [-20.0], np.tile([1, 1, 0], (200, 1)))[-1][2]
-    assert 0.99 < state.model.parameters.item() < 2.01
-
-
 def test_the_notes_say_whose_weight_was_lowered_and_influence_ignores_it():
     notes = attacked(ATTACKS["a steady push"])[-1].notes
     assert min(notes.lowered[n] for n in range(HONEST, HONEST + LIARS)) > 0.9
