@@ -95,7 +95,7 @@ class ScoreCounts:
         if curve := self.calibration():
             gaps = [abs(point["score"] - point["rate"]) for point in curve]
             metrics["calibration_error"] = float(np.average(gaps, weights=[p["rows"] for p in curve])), None
-        if positives and negatives and curve:
+        if positives and negatives and self.bins.sum(0).all():
             area = auc(self.bins)
             metrics["auc"] = area, intervals.of_auc(area, positives * independent, negatives * independent)
         return metrics

@@ -22,6 +22,8 @@ MODELS: tuple[Model, ...] = get_args(Model)
 Sharing = Literal["all", "metrics", "sum", "nothing"]
 
 _Name = Annotated[str, Field(max_length=200)]
+_Value = Annotated[float, Field(gt=-1e100, lt=1e100)]
+"""Sums and squares of these cannot overflow."""
 _Counts = Annotated[list[Annotated[int, Field(ge=0, lt=2**40)]], Field(min_length=SIZE, max_length=SIZE)]
 
 
@@ -64,8 +66,10 @@ class SiteResult(BaseModel):
         None
     )
     examples: Annotated[int, Field(ge=1, lt=2**53)] | None = None
-    metrics: Annotated[dict[_Name, float], Field(max_length=len(MODELS) * MOST_METRICS)] = {}
-    intervals: Annotated[dict[_Name, Interval], Field(max_length=len(MODELS) * MOST_METRICS)] = {}
+    metrics: Annotated[dict[_Name, _Value], Field(max_length=len(MODELS) * MOST_METRICS)] = {}
+    intervals: Annotated[
+        dict[_Name, tuple[_Value, _Value]], Field(max_length=len(MODELS) * MOST_METRICS)
+    ] = {}
     counts: dict[Model, _Counts] = {}
 
     @classmethod

@@ -1,5 +1,6 @@
 """Evaluation on the clients' held-out data, in which a client that is away counts by its latest answer."""
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -16,7 +17,8 @@ from fedtide_server.target import digest_of
 from fedtide_strategies.flower.requests import Replies, Requests, Summing
 from fedtide_strategies.flower.strategy import RecipeStrategy, mean_evaluation
 from fedtide_strategies.round import Floats, changed
-from fedtide_strategies.stages.robust.bounds import are_enough
+
+log = logging.getLogger("fedtide")
 
 Metrics = dict[str, float]
 
@@ -92,7 +94,15 @@ class ClientEvaluation(Job[JobState, Metrics]):
     def _report(self, latest: Mapping[int, Evaluation], context: Context) -> None:
         record, ids, target = context.record, context.roster.ids, context.roster.target
         counted = {n: own for n, (_, metrics) in latest.items() if (own := _finite(metrics))}
-        if not are_enough(len(counted), target, attackers := context.roster.attackers):
+        attackers = context.roster.attackers
+        voters = sum(self._best_by in own for own in counted.values()) or len(counted)
+        if voters <= 2 * attackers:
+            if attackers and context.is_last:
+                log.warning(
+                    "Only %d clients gave evaluations, and strategy.attackers = %d needs %d. So there are no "
+                    "metrics, and no model is the best.",
+                    *(voters, attackers, 2 * attackers + 1),
+                )
             return
         worst = sorted(counted, key=lambda n: -counted[n].get("loss", math.inf))[:WORST_CLIENTS]
         record.metrics = mean_evaluation(counted, target, attackers)
