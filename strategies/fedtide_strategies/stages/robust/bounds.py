@@ -25,8 +25,3 @@ def winsorised(values: Floats, attackers: int) -> Floats:
 def top_share(weights: Floats, clients: int) -> float:
     """The largest share of the weights that so many clients have."""
     return float(np.sort(weights)[::-1][:clients].sum() / (weights.sum() or 1.0))
-
-
-def are_enough(heard: int, target: Floats, attackers: int) -> bool:
-    """Whether so many clients outvote the attackers."""
-    return heard > 2 * attackers
