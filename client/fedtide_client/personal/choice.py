@@ -94,7 +94,11 @@ class Chooser:
         for name, (start, turns) in plans.items():
             [last] = deque(self._stages(self._trainer, start, turns), 1)
             models |= {name: last} if last.parameters.isfinite().all() else {}
-        return min(better.keys() & models.keys(), key=lambda n: (better[n], n), default="shared"), models
+        for name in sorted(better.keys() & models.keys(), key=lambda n: (better[n], n)):
+            # The training on all rows may have gone wrong where that of the folds did not.
+            if self._validated(folds, [models[name]] * len(folds), 0).gains_on(incumbent):
+                return name, models
+        return "shared", models
 
     def _folds(self) -> list[Fold]:
         examples = self._trainer.sampler(self._client, 0).examples

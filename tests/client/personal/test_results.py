@@ -93,6 +93,20 @@ def own_loop(model, data, context):
         optimizer.step()
 
 
+def test_a_model_whose_last_training_went_wrong_is_not_delivered(tmp_path):
+    def train(model, data, context):
+        own_loop(model, DataLoader(data, 40), context)
+        if len(data) < 150:
+            folds.add(context.client)
+        elif context.client in folds:
+            model.weight.data *= -1
+
+    folds = set()
+    sites = simulate(tmp_path, classifier(train=train), classifier_experiment(rounds=8)).sites
+    assert sites.tuned_loss["a"] > 2 * sites.shared_loss["a"]
+    assert sites.model[["a", "b", "c"]].tolist() == ["shared"] * 3
+
+
 class WithLoss(nn.Linear):
     def forward(self, x, labels):
         logits = super().forward(x)
