@@ -45,10 +45,13 @@ def stored_personal(run: Path) -> dict[str, list[str]]:
 def personal_tensors(run: Path, client: str) -> dict[str, Tensor]:
     if not (facts := stored_personal(run)):
         return {}
-    if not (found := read_personal(run, facts["keys"], client)):
+    if not (run / PERSONAL).is_dir():
         raise InputError(
-            f"{run} has no personal layers of client {client!r}. They are there only once `simulate` or "
-            "`run` has ended, and only if that client has trained."
+            f"{run} has no personal layers. They are there only once `simulate` or `run` has ended."
+        )
+    if not (found := read_personal(run, facts["keys"], client)):
+        log.warning(
+            "Client %s has not trained in this run, so its personal layers have the initial values.", client
         )
     return {name: found[name] for name in facts["tensors"] if name in found}
 

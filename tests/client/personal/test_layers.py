@@ -78,6 +78,12 @@ def test_each_site_finds_its_own_offset_and_all_find_the_slope(tmp_path, keys, c
     assert result.state_dict()["offset"] == 0
 
 
+def test_a_client_that_never_trained_has_the_initial_values(tmp_path, caplog):
+    result = simulate(tmp_path, lines(), lines_experiment(rounds=2, **{"availability.join": {"d": 9}}))
+    assert [offset == 0 for offset in offsets(result)] == [False, False, False, True]
+    assert "Client d has not trained" in caplog.text
+
+
 def test_dp_sgd_clips_the_personal_gradient_together_with_the_shared_one(tmp_path):
     keys = {**WIDE, "privacy.unit": "example", "privacy.clip": 0.01, "local.batch_size": "full", "rounds": 1}
     result = simulate(tmp_path, lines(), lines_experiment(**keys))
