@@ -49,7 +49,7 @@ def test_a_method_with_fixed_cohorts_keeps_the_deadline_and_says_who_was_lost_to
 def test_a_hung_client_is_waited_for_once_and_is_named(tmp_path):
     run = scripted(tmp_path, [1, 1, 1, math.inf], rounds=100)
     assert run.run().left_out == {"3": "never counted: its update did not arrive"}
-    assert run.grid.now == 600 + 90
+    assert run.grid.now == 600 + 90 + 60  # The last deadline is for giving it the model.
     assert sum("3" in line["asked"] for line in run.ledger) == 1
 
 

@@ -255,7 +255,7 @@ def test_a_crash_at_any_write_never_has_a_released_round_computed_again(tmp_path
     tables = experiment(
         CLIENT | {"disclose": ["evaluations"]}, 3, 3, evaluation={"every": 1, "keep_best": "averaged_loss"}
     )
-    sync, apply = atomic._sync, NoisyMean.apply
+    sync, apply = atomic.sync, NoisyMean.apply
     for crash_at in itertools.count():
         run, released, syncs = tmp_path / str(crash_at), {0}, itertools.count()
 
@@ -279,7 +279,7 @@ def test_a_crash_at_any_write_never_has_a_released_round_computed_again(tmp_path
             scripted.grid.tamper = seen
             return scripted.run()
 
-        monkeypatch.setattr(atomic, "_sync", crashing)
+        monkeypatch.setattr(atomic, "sync", crashing)
         monkeypatch.setattr(NoisyMean, "apply", computing)
         try:
             start()
