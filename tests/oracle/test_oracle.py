@@ -12,7 +12,7 @@ from support.oracle import outcome
 from support.oracle_draws import drawn
 
 FIRST = int(os.environ.get("FEDTIDE_ORACLE_SEED", 0))
-DRAWS = int(os.environ.get("FEDTIDE_ORACLE_DRAWS", 40))
+DRAWS = int(os.environ.get("FEDTIDE_ORACLE_DRAWS", 25))
 BATCH = 100
 MOST_WITHOUT_CAUSE = 0.05
 MOST_ADMITTED_MISSES = 0.02

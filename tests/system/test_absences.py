@@ -51,7 +51,7 @@ def test_an_outage_of_half_the_roster_uses_up_no_rounds(fedtide, tmp_path):
 
 
 def test_a_stuck_client_still_ends_with_the_run(fedtide, tmp_path):
-    path = write(tmp_path, 2, server={"over_select": 1}, clients={"per_round": 3})
+    path = write(tmp_path, 2, server={"over_select": 1, "deadline": 8}, clients={"per_round": 3})
     (tmp_path / "hang-3").touch()
     server, _, stuck = fedtide.server(path), fedtide.client(path, "0-2"), fedtide.client(path, "3")
     server.succeeds()

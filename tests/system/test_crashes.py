@@ -297,7 +297,8 @@ def test_a_run_survives_random_faults(fedtide, tmp_path, waiting):
         local={"lr": 0.01},
         strategy=METHODS["auto"],
         evaluation={"every": 5},
-        server={"checkpoint_every": CHECKPOINT_EVERY, "deadline": 0.1, **waiting},
+        # A round in which everybody at work hangs lasts for the whole patience.
+        server={"checkpoint_every": CHECKPOINT_EVERY, "deadline": 0.1, "patience": 10, **waiting},
     )
     with Proxy(fedtide.address) as proxy:
         fleet = Fleet(fedtide, path, proxy, chance)
