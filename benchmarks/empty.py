@@ -89,7 +89,8 @@ class Server:
         experiment = {
             "rounds": rounds,
             "task": {"name": f"{__file__}:make_task", "parameters": parameters},
-            "clients": {"count": clients, "per_round": per_round or clients},
+            "clients": {"count": clients, "per_round": per_round or clients, "own_options": ["code"]},
+            "evaluation": {"sites": False},  # The clients have no folder for a model.
             "strategy": {"name": strategy},
             "server": server,
         }
