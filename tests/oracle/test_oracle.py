@@ -37,6 +37,7 @@ def test_a_run_is_right_or_is_incomplete_for_a_cause(first, tmp_path_factory):
         pytest.param(20148, id="stale updates in the warm-up"),
         pytest.param(21958, id="half leave before they are drawn"),
         pytest.param(21126, id="DP-SGD in sums on long shifts"),
+        pytest.param(30227, id="a shift leaves under the defence"),
     ],
 )
 def test_a_rare_draw_is_not_complete_and_wrong(seed, tmp_path):

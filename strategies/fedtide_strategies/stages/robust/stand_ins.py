@@ -26,6 +26,8 @@ SLOW_SPAN = 0.1
 """The opposition is averaged over this share of the steps so far, and the drift twice in a row."""
 CLIENTS_PER_STRIDE, LONGEST_STRIDE = 32, 4
 """On a large roster, the filter's weights serve for a few steps. It still sees the vectors of all of them."""
+LONG_ABSENCE = 1 / 5
+"""After this share of the rounds so far, even a usual absence counts only for what is left of a stand-in."""
 QUIET_STEPS = 10
 """A step is half as long after this many in which only f clients have been heard."""
 
@@ -94,7 +96,9 @@ class FilteredStandIns(WeightedSum):
         lowered = 1 - (state["kept"] * vectors.unclipped)[heard]
         step.notes.lowered = dict(zip(heard.tolist(), lowered.tolist(), strict=True))
         # Influence is recorded without the filter, so that it does not change the verdict.
-        faded = changed(self.noisy | have_departed(round, state["longest_absence"]), step.counted, False)
+        long_away = round.number - round.history.last_reachable > LONG_ABSENCE * round.number
+        faded = self.noisy | have_departed(round, state["longest_absence"]) | (long_away & ~round.reachable)
+        faded[step.counted] = False
         left = np.where(faded, vectors.scales.clip(0, 1), 1)
         step.attribution = Attribution(left * changed(np.zeros(len(left)), heard, size * target))
         return {**state, "memory": vars(memory), "drift": _drift(state["drift"], direction, memory.steps)}
