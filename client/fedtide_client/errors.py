@@ -33,7 +33,7 @@ _CHECK_THEIR_FLOATS = (
 
 
 class DeviceError(InputError):
-    """A GPU has failed in a way that only a new process can mend, such as a device-side assert."""
+    """A GPU failure, such as a device-side assert, that only a new process can recover from."""
 
     @classmethod
     def during(cls, activity: str, error: BaseException) -> Self:

@@ -160,7 +160,7 @@ class Backward:
             loss.backward(torch.full_like(loss, self._scale), retain_graph=True)
             scaled = self._take_gradients()
             found = torch._foreach_div([value, *(g for g in scaled if g is not None)], self._scale)
-            # No scale would mend a loss that is itself not finite.
+            # No scale would fix a loss that is itself not finite.
             is_done = torch.stack(torch._foreach_norm(found, 1)).isfinite().all() | ~value.isfinite()
             self._before_waiting()
             if is_done:
